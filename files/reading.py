@@ -1,0 +1,35 @@
+"""Reads text as editors and shells really save it."""
+
+import codecs
+from pathlib import Path
+
+MAX_TEXT_BYTES = 16 << 20
+
+
+class FileError(ValueError):
+    """A file cannot be used. The message names the file and the cause."""
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """Returns UTF-8, UTF-16 or Windows-1252 text with `\\n` line ends and no byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limit:
+        raise FileError(f"{path} is larger than the limit of {limit:,} bytes")
+    text = _decode(data)
+    if "\0" in text:
+        raise FileError(f"{path} is a binary file, not text")
+    # Text pasted from a web page has no-break spaces, and DOS tools end a file with Ctrl-Z.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")

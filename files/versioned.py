@@ -1,0 +1,69 @@
+"""Stored formats that carry their name and version."""
+
+import io
+import json
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .atomic import write_bytes, write_text
+from .reading import FileError, read_text
+
+MAX_ARCHIVE_BYTES = 1 << 30
+_HEADER = "header.json"
+
+
+@dataclass(frozen=True)
+class Format:
+    """A JSON object, alone or beside arrays in an `.npz`. Nothing in it is pickled."""
+
+    name: str
+    version: int
+
+    def stamp(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"format": self.name, "format_version": self.version, **fields}
+
+    def write_json(self, path: Path, fields: dict[str, Any]) -> None:
+        write_text(path, json.dumps(self.stamp(fields), indent=2, allow_nan=False) + "\n")
+
+    def read_json(self, path: Path) -> dict[str, Any]:
+        return self._fields(path, read_text(path))
+
+    def write_arrays(
+        self, path: Path, fields: dict[str, Any], arrays: dict[str, np.ndarray]
+    ) -> None:
+        header = np.frombuffer(json.dumps(self.stamp(fields)).encode(), np.uint8)
+        buffer = io.BytesIO()
+        np.savez_compressed(buffer, allow_pickle=False, **{_HEADER: header}, **arrays)
+        write_bytes(path, buffer.getvalue())
+
+    def read_arrays(self, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if sum(entry.file_size for entry in archive.infolist()) > MAX_ARCHIVE_BYTES:
+                    raise ValueError(f"it unpacks to more than {MAX_ARCHIVE_BYTES:,} bytes")
+            with np.load(path, allow_pickle=False) as stored:
+                arrays = dict(stored)
+            header = arrays.pop(_HEADER).tobytes().decode()
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise FileError(f"{path} is not a usable {self.name} file: {error}") from None
+        return self._fields(path, header), arrays
+
+    def _fields(self, path: Path, text: str) -> dict[str, Any]:
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise FileError(f"{path} is damaged: {error}") from None
+        if not isinstance(fields, dict) or fields.pop("format", None) != self.name:
+            raise FileError(f"{path} is not a {self.name} file")
+        version = fields.pop("format_version", None)
+        if version != self.version:
+            raise FileError(
+                f"{path} has version {version} of {self.name}; "
+                f"this release reads version {self.version}"
+            )
+        return fields

@@ -1,0 +1,5 @@
+"""The CPU device: compiles PTX with LLVM, and runs each warp as vectors of 32 lanes."""
+
+from .device import CpuDevice
+
+__all__ = ["CpuDevice"]

@@ -1,0 +1,1 @@
+"""Compiles a PTX kernel into a native function that runs one warp."""

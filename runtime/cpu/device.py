@@ -1,0 +1,123 @@
+"""The CPU device, its modules and its kernels."""
+
+import ctypes
+import os
+import platform
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ...grammar.ptx import PtxError
+from ..arrays import DeviceArray
+from ..device import Device, Event
+from ..errors import DeviceError, Triple
+from ..foreign import Strided
+from ..modules import Kernel, Module
+from ..parameters import Signature
+from .image import Image, build_image
+from .jit import link
+from .launcher import Launcher, Program
+from .regions import Allocation, Registration
+
+MAX_SHARED_BYTES = 227 << 10  # as on the H100
+
+
+def _processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+class CpuDevice(Device):
+    location, arch = "cpu", 90
+
+    def __init__(self, threads: int | None, check: bool, time_limit: float | None) -> None:
+        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
+            raise DeviceError(f"threads must be a whole number from 1 to 1,024, not {threads!r}")
+        self.name, self.time_limit = f"CPU ({_processor_name()})", time_limit
+        self.multiprocessors = threads or _cores()
+        self.launcher = Launcher(self.multiprocessors, check)
+
+    def record(self) -> Event:
+        return _CpuEvent()
+
+    def synchronize(self) -> None:
+        """A launch has finished when it returns."""
+
+    def copy_in(self, pointer: int, source: np.ndarray) -> None:
+        ctypes.memmove(pointer, source.ctypes.data, source.nbytes)
+
+    def copy_out(self, pointer: int, target: np.ndarray) -> None:
+        ctypes.memmove(target.ctypes.data, pointer, target.nbytes)
+
+    def _clear(self, pointer: int, size: int) -> None:
+        ctypes.memset(pointer, 0, size)
+
+    def _allocate(self, size: int) -> tuple[int, object]:
+        allocation = Allocation(size)
+        return allocation.pointer, (allocation, Registration(allocation.pointer, size, True))
+
+    def _register(self, memory: Strided) -> object:
+        return memory.owner, Registration(memory.pointer, memory.owner.nbytes, memory.writable)
+
+    def _load(self, ptx: str) -> Module:
+        return _CpuModule(self, build_image(ptx))
+
+
+class _CpuEvent(Event):
+    def __init__(self) -> None:
+        self.moment = time.perf_counter()
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, _CpuEvent)
+        return self.moment - earlier.moment
+
+
+class _CpuModule(Module):
+    def __init__(self, device: CpuDevice, image: Image) -> None:
+        super().__init__(device, image.signatures)
+        self.launcher, self.image = device.launcher, image
+        self.library = link(image.code, [kernel.symbol for kernel in image.kernels.values()])
+        self.data = data = Allocation(image.data.size)
+        for offset, digits in image.data.contents:
+            ctypes.memmove(data.pointer + offset, bytes.fromhex(digits), len(digits) // 2)
+        for offset, target, first, count in image.data.pointers:
+            address = (data.pointer + target).to_bytes(8, "little")
+            ctypes.memmove(data.pointer + offset, address[first : first + count], count)
+        self._registrations = [
+            Registration(data.pointer + offset, size, space == "global")
+            for space, offset, size in image.data.variables.values()
+        ]
+
+    def variable(self, name: str) -> DeviceArray:
+        if name not in self.image.data.variables:
+            raise PtxError(f"the module has no variable named {name!r}")
+        _, offset, size = self.image.data.variables[name]
+        pointer = self.data.pointer + offset
+        return DeviceArray(self.device, pointer, (size,), np.dtype(np.uint8), self)
+
+    def _kernel(self, signature: Signature) -> Kernel:
+        return _CpuKernel(self, signature)
+
+
+class _CpuKernel(Kernel):
+    def __init__(self, module: _CpuModule, signature: Signature) -> None:
+        super().__init__(module, signature)
+        compiled = module.image.kernels[signature.name]
+        self.max_dynamic_shared = MAX_SHARED_BYTES - compiled.static_shared_bytes
+        code = module.library[compiled.symbol]
+        self._program = Program(signature.name, compiled, code, module.data.pointer)
+        self._launcher = module.launcher
+
+    def _launch(
+        self, packed: bytes, arrays: list[DeviceArray], grid: Triple, block: Triple, shared: int
+    ) -> None:
+        limit = self.device.time_limit
+        self._launcher.run(self._program, packed, arrays, grid, block, shared, limit)

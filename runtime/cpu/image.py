@@ -1,0 +1,71 @@
+"""A compiled module, as the disk cache keeps it."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from ...files import cached_bytes
+from ...grammar.ptx import PtxError, parse_ptx
+from ..parameters import Parameter, Signature
+from .compiler.flatten import Flattener
+from .compiler.kernel import CompiledKernel, emit_kernel
+from .compiler.variables import ModuleData, lay_out
+from .ir import Unit
+from .jit import fingerprint, host, machine_code
+
+MAX_STATIC_SHARED_BYTES = 48 << 10
+
+
+@dataclass
+class Image:
+    signatures: list[Signature]
+    kernels: dict[str, CompiledKernel]
+    data: ModuleData
+    code: bytes = b""
+
+
+def translate(ptx: str) -> tuple[Image, Unit]:
+    """Checks a module, and writes its LLVM IR."""
+    module, unit = parse_ptx(ptx), Unit()
+    if module.address_size != 64:
+        raise PtxError("only .address_size 64 is supported")
+    data, symbols = lay_out(module)
+    image, called = Image([], {}, data), set()
+    for number, entry in enumerate(module.entries):
+        flattener, signature = Flattener(module, symbols), Signature.of(entry)
+        kernel = flattener.flatten(entry)
+        if kernel.static_shared_bytes > MAX_STATIC_SHARED_BYTES:
+            cause = (
+                f"{entry.name} has more than {MAX_STATIC_SHARED_BYTES:,} bytes of static .shared"
+            )
+            raise PtxError(cause, entry.line)
+        if any("cluster" in directive for directive in entry.directives):
+            raise PtxError(f"{entry.name}: the CPU device does not support clusters", entry.line)
+        image.signatures.append(signature)
+        image.kernels[entry.name] = emit_kernel(unit, f"kernel{number}", kernel, signature.size)
+        called |= flattener.inlined
+    for function in module.functions.values():
+        if function.body and function.name not in called:  # Checked like the rest, then dropped.
+            emit_kernel(Unit(), "unused", Flattener(module, symbols).flatten(function), 0)
+    return image, unit
+
+
+def build_image(ptx: str) -> Image:
+    def build() -> bytes:
+        image, unit = translate(ptx)
+        description = {key: value for key, value in asdict(image).items() if key != "code"}
+        return json.dumps(description).encode() + b"\n" + machine_code(str(unit), host())
+
+    key = fingerprint() + ptx.encode(errors="replace")
+    description, _, code = cached_bytes("cpu", key, build).partition(b"\n")
+    fields = json.loads(description)
+    signatures = [
+        Signature(
+            found["name"],
+            tuple(Parameter(**parameter) for parameter in found["parameters"]),
+            found["max_threads"],
+            tuple(found["required_block"]),
+        )
+        for found in fields["signatures"]
+    ]
+    kernels = {name: CompiledKernel(**kernel) for name, kernel in fields["kernels"].items()}
+    return Image(signatures, kernels, ModuleData(**fields["data"]), code)

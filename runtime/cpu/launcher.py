@@ -1,0 +1,178 @@
+"""Runs a grid on the host's cores.
+
+Native code works in short slices and then returns, so Python can notice Ctrl-C or a time limit.
+The calling thread runs the first slice alone: small launches never wait for another thread.
+"""
+
+import ctypes
+import functools
+import struct
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import DeviceArray
+from ..errors import LaunchError, TimeLimitError, Triple
+from .compiler.kernel import CompiledKernel
+from .faults import explain
+from .jit import support
+from .native.context import PREFIX
+from .native.layout import (
+    BLOCK_HEADER,
+    SITE_BYTES,
+    WARP_SIZE,
+    Launch,
+    Shadow,
+    Status,
+    Worker,
+    padded,
+)
+from .printing import PRINT
+from .regions import TABLE, Allocation
+
+MAX_RESIDENT_BYTES = 2 << 30  # for the blocks that one thread keeps waiting for each other
+_KEPT_ARENA_BYTES = 64 << 20
+# Fuel is counted in instructions of a warp.
+_FIRST_FUEL, _FUEL, _CHECKING_FUEL = 30_000, 1_000_000, 20_000
+
+
+class Program(NamedTuple):
+    name: str
+    compiled: CompiledKernel
+    code: int
+    data: int
+
+
+class _Plan(NamedTuple):
+    launch: Launch
+    thread_ids: np.ndarray  # which `launch` points to
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    program: Program, grid: Triple, block: Triple, shared: int, threads: int, check: bool
+) -> _Plan:
+    """The part of a launch that does not depend on its arguments."""
+    compiled, launch = program.compiled, Launch(code=program.code, data=program.data)
+    launch.nctaid[:], launch.ntid[:] = grid, block
+    launch.blocks, launch.threads = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
+    launch.warps, launch.warp_bytes = -(-launch.threads // WARP_SIZE), compiled.warp_bytes
+    launch.batch = max(1, min(64, launch.blocks // (32 * threads)))
+    launch.sites, launch.checking, launch.local_bytes = compiled.sites, check, compiled.local_bytes
+    launch.shared_bytes, launch.dynamic_shared_bytes = compiled.static_shared_bytes + shared, shared
+    launch.shared_at = BLOCK_HEADER + launch.warps * compiled.warp_bytes
+    launch.local_at = launch.shared_at + padded(launch.shared_bytes)
+    launch.shadow_at = launch.local_at + padded(launch.warps * WARP_SIZE * compiled.local_bytes)
+    launch.slot_bytes = launch.shadow_at + padded(
+        check * launch.shared_bytes * ctypes.sizeof(Shadow)
+    )
+    index = np.arange(launch.warps * WARP_SIZE, dtype=np.uint32).reshape(-1, WARP_SIZE)
+    axes = [index % block[0], index // block[0] % block[1], index // (block[0] * block[1])]
+    thread_ids = np.stack(axes, axis=1)
+    launch.thread_ids, launch.all_regions = thread_ids.ctypes.data, TABLE.pointer
+    launch.print = ctypes.cast(PRINT, ctypes.c_void_p)
+    return _Plan(launch, thread_ids)
+
+
+class _Core:
+    """One host thread's state. Its memory is kept from launch to launch."""
+
+    def __init__(self) -> None:
+        self.state = Worker()
+        self._arena, self._sites = Allocation(0), Allocation(0)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
+        self._work = signature(support().symbols[PREFIX + "work"])
+
+    def prepare(self, launch: Launch) -> None:
+        if not launch.slot_bytes <= self._arena.size <= max(launch.slot_bytes, _KEPT_ARENA_BYTES):
+            self._arena = Allocation(launch.slot_bytes)
+        if self._sites.size < launch.sites * SITE_BYTES:
+            self._sites = Allocation(launch.sites * SITE_BYTES)
+        self.state = Worker(ctypes.addressof(launch), self._arena.pointer, self._sites.pointer)
+        self.state.capacity = self._arena.size // launch.slot_bytes
+
+    def run_slice(self, fuel: int, launch: Launch, name: str) -> bool:
+        """Returns whether there is more to do."""
+        state = self.state
+        state.fuel = fuel
+        status = self._work(ctypes.addressof(state))
+        if status == Status.FAULTED:
+            raise explain(name, state, launch)
+        if (
+            status == Status.CROWDED
+            and 2 * state.capacity * launch.slot_bytes <= MAX_RESIDENT_BYTES
+        ):
+            state.capacity *= 2
+            self._arena = self._arena.grown(state.capacity * launch.slot_bytes)
+            state.arena = self._arena.pointer
+        return status != Status.DONE
+
+
+class Launcher:
+    def __init__(self, threads: int, check: bool) -> None:
+        self._threads, self._check = threads, check
+        self._fuel = _CHECKING_FUEL if check else _FUEL
+        self._cores = [_Core() for _ in range(threads)]
+        self._pool = ThreadPoolExecutor(max(1, threads - 1), "ptxgym-cpu")
+        self._lock = threading.Lock()
+
+    def run(
+        self,
+        program: Program,
+        packed: bytes,
+        arrays: list[DeviceArray],
+        grid: Triple,
+        block: Triple,
+        shared: int,
+        time_limit: float | None,
+    ) -> None:
+        plan = _plan(program, grid, block, shared, self._threads, self._check)
+        launch = Launch.from_buffer_copy(plan.launch)
+        # One aligned buffer holds the parameters, then the regions that the launch may touch.
+        start = padded(len(packed), 16)
+        memory = (ctypes.c_uint64 * (start // 8 + 3 * (len(arrays) + 1) + 2))()
+        launch.parameters = parameters = padded(ctypes.addressof(memory), 16)
+        regions = [parameters, len(packed), 0]
+        for array in sorted(arrays, key=lambda array: not array.writable):
+            regions += array.pointer, array.nbytes, array.writable
+        skipped = parameters - ctypes.addressof(memory)
+        struct.pack_into(f"{start}s{len(regions)}Q", memory, skipped, packed, *regions)
+        launch.regions, launch.region_count = parameters + start, len(arrays) + 1
+        launch.all_region_count = TABLE.count
+        with self._lock:
+            deadline = time.monotonic() + (time_limit or float("inf"))
+            self._cores[0].prepare(launch)
+            if not self._cores[0].run_slice(min(_FIRST_FUEL, self._fuel), launch, program.name):
+                return
+            if not self._finish(launch, program.name, deadline):
+                raise TimeLimitError(program.name, time_limit or 0)
+
+    def _finish(self, launch: Launch, name: str, deadline: float) -> bool:
+        """Runs the rest on all cores. Returns False if the time ran out."""
+        stop = threading.Event()
+
+        def work(core: _Core) -> bool:
+            try:
+                while core.run_slice(self._fuel, launch, name):
+                    if stop.is_set() or time.monotonic() > deadline:
+                        return False
+            except (LaunchError, MemoryError):
+                stop.set()
+                raise
+            return True
+
+        helpers: list[Future[bool]] = []
+        try:
+            for core in self._cores[1 : 1 + max(0, launch.blocks - launch.next_block)]:
+                core.prepare(launch)
+                helpers.append(self._pool.submit(work, core))
+            finished = work(self._cores[0])
+            return all([finished, *(helper.cancel() or helper.result() for helper in helpers)])
+        finally:
+            stop.set()
+            for helper in helpers:  # They use this launch's memory, so they must stop first.
+                if not helper.cancel():
+                    helper.exception()

@@ -1,0 +1,195 @@
+"""The checking mode: races, uninitialised reads and barriers that threads miss.
+
+Every shared byte remembers its last write and three reads. An earlier access is ordered before the
+present one if a barrier, a `bar.warp.sync`, or a fence with a flag lies between them. Vector clocks
+keep track of that, so a race is found whichever side happens to run first.
+"""
+
+import ctypes
+
+from ..ir import I8, I32, I64, PTR, Record, Unit, Value
+from .addresses import has
+from .context import Context
+from .layout import BARRIERS, WARP_SIZE, Access, Barrier, Fault, Shadow, Status
+
+_CLOCK = I32.times(WARP_SIZE)
+_CLOCK_BYTES = 4 * WARP_SIZE
+_IN_FLIGHT, _STRONG = 1 << 31, 1 << 30
+
+
+class _Stamp:
+    """An access: time (32 bits) | in flight | strong | line (20) | thread (10). Zero is none.
+
+    While a `cp.async` is in flight, its time field holds the number of its group.
+    """
+
+    def __init__(self, bits: Value) -> None:
+        low = bits.resize(32)
+        self.exists, self.time = bits.ne(0), (bits >> 32).resize(32)
+        self.in_flight, self.strong = has(low, _IN_FLIGHT), has(low, _STRONG)
+        self.line, self.thread = low >> 10 & 0xFFFFF, low & 1023
+
+    @staticmethod
+    def pack(time: Value, flags: Value | int, line: Value, thread: Value) -> Value:
+        return time.resize(64) << 32 | (line.min(0xFFFFF) << 10 | thread | flags).resize(64)
+
+
+def define(unit: Unit) -> None:
+    _start(Context.define(unit, "check_start"))
+    _access(Context.define(unit, "check_access", PTR, PTR, I32, I32, I32, I32))
+    _arrive(Context.define(unit, "check_arrive"))
+    _release(Context.define(unit, "check_release", I32))
+    _warp_sync(Context.define(unit, "check_warp_sync", I32, PTR))
+    _fence(Context.define(unit, "check_fence"))
+    _async_wait(Context.define(unit, "check_async_wait", I32, I32))
+
+
+def _shadow(c: Context, offset: Value) -> Record:
+    start = c.block.pointer.at(c.launch["shadow_at"])
+    return Record(Shadow, start.at(offset * ctypes.sizeof(Shadow)))
+
+
+def _tick(c: Context) -> Value:
+    """Returns the time of everything so far, and makes what follows later."""
+    now = c.block["time"]
+    c.block["time"] = now + 1
+    return now
+
+
+def _own_clock(c: Context) -> Value:
+    return c.lane_ids.eq(c.warp["index"]).select(_tick(c), c.warp["seen"])
+
+
+def _barrier_clock(c: Context, barrier: Value) -> Value:
+    return c.block.address("barrier_clocks").at(barrier * _CLOCK_BYTES)
+
+
+def _start(c: Context) -> None:
+    b, zeros = c.b, c.b.constant(_CLOCK, 0)
+    c.block["time"], c.block["published"] = 1, 0
+    with b.count(b.constant(I32, BARRIERS)) as barrier:
+        _barrier_clock(c, barrier).store(zeros)
+    with b.count(c.launch["warps"]) as index:
+        warp = c.warp_at(index)
+        warp["seen"] = warp["fenced"] = warp["committed"] = 0
+        with b.count(b.constant(I32, WARP_SIZE)) as lane:
+            warp.address("lane_seen").at(lane * _CLOCK_BYTES).store(zeros)
+    with b.count(c.launch["shared_bytes"]) as offset:
+        _shadow(c, offset).pointer.store(b.constant(I64.times(4), 0))
+    b.ret(Status.DONE)
+
+
+def _access(c: Context) -> None:
+    b, warp = c.b, c.warp
+    addresses, data, mask, line, access, size = c.arguments
+    writes, strong = has(access, Access.WRITE), has(access, Access.STRONG)
+    reads, deferred = ~writes | has(access, Access.UPDATE), has(access, Access.ASYNC)
+    with b.when(strong):
+        with b.when(reads):
+            warp["seen"] = warp["seen"].max(c.block["published"])
+        with b.when(writes):
+            c.block["published"] = c.block["published"].max(warp["fenced"])
+    flags = strong.select(_STRONG, 0) | deferred.select(_IN_FLIGHT, 0)
+    with b.each_lane(mask) as lane, b.count(size) as byte:
+        thread = c.thread(lane)
+        offset = addresses.at(lane * 8).load(I64).resize(32) + byte
+        shadow = _shadow(c, offset)
+
+        def report(wrong: Value, kind: Fault, other: _Stamp, wrote: bool) -> None:
+            with b.when(wrong, likely=False):
+                c.worker["fault_address"] = offset.resize(64)
+                c.worker["fault_access"] = access
+                c.worker["other_line"], c.worker["other_thread"] = other.line, other.thread
+                c.worker["other_wrote"] = int(wrote)
+                c.fault(kind, line, thread)
+
+        def races(other: _Stamp) -> Value:
+            its_warp = other.thread >> 5
+            in_warp = warp["lane_seen", lane * WARP_SIZE + (other.thread & 31)]
+            seen = warp["seen", its_warp].max(its_warp.eq(warp["index"]).select(in_warp, 0))
+            return other.thread.ne(thread) & other.time.gt(seen) & ~(other.strong & strong)
+
+        last = _Stamp(shadow["write"])
+        report(reads & ~last.exists, Fault.UNINITIALISED, last, True)
+        report(last.in_flight & (~deferred | last.thread.eq(thread)), Fault.IN_FLIGHT, last, True)
+        # Threads that store the same value, as when they raise one flag, give one result.
+        harmless = ~reads & data.at(lane * size + byte).load(I8).eq(c.shared.at(offset).load(I8))
+        report((races(last) | last.in_flight) & ~harmless, Fault.RACE, last, True)
+        time = deferred.select(warp["committed", lane], c.block["time"])
+        stamp = _Stamp.pack(time, flags, line, thread)
+        with b.when(writes):
+            for index in range(3):
+                reader = _Stamp(shadow["reads", index])
+                report(races(reader), Fault.RACE, reader, False)
+            shadow["write"] = stamp
+        with b.when(~writes):
+            # Keep the newest read, one by another lane, and one by another warp.
+            newest = shadow["reads", 0]
+            apart = _Stamp(newest).thread ^ thread
+            with b.when(apart.ne(0) & newest.ne(0)):
+                shadow["reads", apart.lt(WARP_SIZE).select(1, 2)] = newest
+            shadow["reads", 0] = stamp
+    b.ret(Status.DONE)
+
+
+def _arrive(c: Context) -> None:
+    b, block, warp = c.b, c.block, c.warp
+    barrier, first = warp["barrier"], warp["alive"].intrinsic("cttz")
+    place = warp["place", first]
+    whole_block = warp["barrier_threads"].eq(0)
+    with b.when(has(warp["barrier_flags"], Barrier.ALIGNED)):
+        elsewhere = warp["place"].ne(place).to_mask() & warp["alive"]
+        apart = block["arrived", barrier].ne(0) & block["barrier_place", barrier].ne(place)
+        lanes = (whole_block & apart).select(warp["alive"], elsewhere)
+        c.fault_in(lanes, Fault.SPLIT_BARRIER, warp["wait_line"])
+    block["barrier_place", barrier] = place
+    clock = _barrier_clock(c, barrier)
+    clock.store(clock.load(_CLOCK).max(_own_clock(c)))
+    b.ret(Status.DONE)
+
+
+def _release(c: Context) -> None:
+    b, launch = c.b, c.launch
+    (barrier,) = c.arguments
+    clock, line = _barrier_clock(c, barrier), b.variable(b.constant(I32, 0))
+    with b.count(launch["warps"]) as index:
+        warp = c.warp_at(index)
+        with b.when(warp["counted"].ne(0) & warp["barrier"].eq(barrier)):
+            warp["seen"] = warp["seen"].max(clock.load(_CLOCK))
+            line.set(warp["wait_line"])
+    clock.store(b.constant(_CLOCK, 0))
+    with b.when(c.block["expected", barrier].eq(0)), b.count(launch["warps"]) as index:
+        warp = c.warp_at(index)
+        gone = c.thread(c.lane_ids, warp).lt(launch["threads"]).to_mask() & ~warp["alive"]
+        with b.when(gone.ne(0)):
+            c.fault(Fault.PARTIAL_BARRIER, line.get(), c.thread(gone.intrinsic("cttz"), warp))
+    b.ret(Status.DONE)
+
+
+def _warp_sync(c: Context) -> None:
+    mask, members = c.arguments
+    now = _tick(c)
+    with c.b.each_lane(mask) as lane:
+        clock = c.warp.address("lane_seen").at(lane * _CLOCK_BYTES)
+        clock.store_lanes(now, members.at(lane * 4).load(I32))
+    c.b.ret(Status.DONE)
+
+
+def _fence(c: Context) -> None:
+    c.warp["fenced"] = _own_clock(c)
+    c.b.ret(Status.DONE)
+
+
+def _async_wait(c: Context) -> None:
+    """Lands the lanes' copies, but for their newest `pending` groups, as writes made now."""
+    b = c.b
+    mask, pending = c.arguments
+    with b.count(c.launch["shared_bytes"]) as offset:
+        shadow = _shadow(c, offset)
+        copy = _Stamp(shadow["write"])
+        with b.when(copy.in_flight & (copy.thread >> 5).eq(c.warp["index"])):
+            lane = copy.thread & 31
+            old_enough = (copy.time + pending).lt(c.warp["committed", lane])
+            with b.when(has(mask >> lane, 1) & old_enough):
+                shadow["write"] = _Stamp.pack(c.block["time"], 0, copy.line, copy.thread)
+    b.ret(Status.DONE)

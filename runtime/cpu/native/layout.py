@@ -1,0 +1,140 @@
+"""The memory that Python, the scheduler and compiled kernels share.
+
+A worker thread owns a `Worker` and an arena of equal slots, one for each resident block:
+
+    Block | Warp and its registers, for each warp | shared memory | local memory | shadow
+
+Slots hold no pointers into themselves, so the arena can move when it grows.
+"""
+
+import ctypes
+from ctypes import Structure, c_uint32, c_uint64, c_void_p
+from enum import IntEnum, IntFlag
+from typing import Any
+
+WARP_SIZE = 32
+BARRIERS = 16
+NOWHERE, START = 0xFFFFFFFF, 0xFFFFFFFE  # places that are no piece of a kernel
+# Generic addresses of shared and local memory lie where no host address does.
+SHARED_WINDOW, LOCAL_WINDOW = 1 << 62, 1 << 61
+SITE_BYTES = 16  # Each global access remembers the start and length of the region it last used.
+
+
+class Status(IntEnum):
+    DONE = 0
+    PAUSED = 1  # out of fuel; calling again goes on
+    FAULTED = 2
+    YIELDED = 3  # waiting for another block
+    CROWDED = 4  # needs a larger arena to start another block
+
+
+class Fault(IntEnum):
+    OUT_OF_BOUNDS = 1
+    MISALIGNED = 2
+    READ_ONLY = 3
+    TRAP = 4
+    ASSERTION = 5
+    DEADLOCK = 6
+    BAD_BARRIER = 7
+    BAD_TARGET = 8
+    RACE = 9
+    UNINITIALISED = 10
+    IN_FLIGHT = 11
+    PARTIAL_BARRIER = 12
+    SPLIT_BARRIER = 13
+    BAD_PRINT = 14
+
+
+class Access(IntFlag):
+    """What an access does. With no space named, the address is generic."""
+
+    GLOBAL = 1
+    SHARED = 2
+    LOCAL = 4
+    WRITE = 8
+    STRONG = 16  # atomic or volatile: two of these do not race
+    ASYNC = 32
+    UPDATE = 64  # reads before it writes
+
+
+class Barrier(IntFlag):
+    WAITS = 1  # all but `bar.arrive`
+    ALIGNED = 2
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, type_) for type_, names in groups for name in names.split()]
+
+
+def padded(size: int, alignment: int = 64) -> int:
+    return -(-size // alignment) * alignment
+
+
+class Region(Structure):
+    _fields_ = _fields((c_uint64, "start length writable"))
+
+
+class Launch(Structure):
+    """Written by Python before a launch. Only `next_block` changes during one."""
+
+    _fields_ = _fields(
+        (c_void_p, "code parameters data thread_ids print"),
+        # The launch's own regions are searched first, then every array on the device.
+        (c_void_p, "regions all_regions"),
+        (c_uint64, "region_count all_region_count blocks"),
+        (c_uint64, "warp_bytes shared_at local_at shadow_at slot_bytes"),
+        (c_uint32 * 3, "nctaid ntid"),
+        (c_uint32, "threads warps sites checking batch"),
+        (c_uint32, "shared_bytes dynamic_shared_bytes local_bytes"),
+        (ctypes.c_char * 64, "own_cache_line"),
+        (c_uint64, "next_block"),
+    )
+
+
+class Worker(Structure):
+    _fields_ = _fields(
+        (c_void_p, "launch arena site_cache"),
+        (c_uint64, "fuel clock claimed claimed_end fault_address"),
+        (c_uint32, "started capacity resident cursor idle_turns"),
+        (c_uint32, "fault fault_line fault_thread fault_access fault_size"),
+        (c_uint32, "other_line other_thread other_wrote"),
+        (c_uint32 * 3, "fault_block"),
+        (ctypes.c_char * 64, "own_cache_line"),
+    )
+
+
+class Block(Structure):
+    _fields_ = _fields(
+        (c_uint32 * 3, "ctaid"),
+        (c_uint32, "live_warps cursor progressed yielded"),
+        (c_uint32 * BARRIERS, "arrived expected voted_true voters barrier_place"),
+        # The checker's vector clocks, with an entry for each warp.
+        (c_uint32, "time"),
+        (c_uint32 * WARP_SIZE, "published"),
+        (c_uint32 * (BARRIERS * WARP_SIZE), "barrier_clocks"),
+    )
+
+
+class Warp(Structure):
+    """A lane that is alive and not running is in one of the five masks after `alive`."""
+
+    _fields_ = _fields(
+        (c_uint32, "index alive ready released yielded at_barrier at_sync"),
+        (c_uint32, "mask next_place spins wait_line from_exchange counted"),
+        (c_uint32, "barrier barrier_threads barrier_flags barrier_votes voted_true voters"),
+        (c_uint32 * WARP_SIZE, "place members"),
+        (c_uint64 * WARP_SIZE, "deposit exchange"),
+        # The checker's: what this warp has seen of each warp, and each lane of each other lane.
+        (c_uint32 * WARP_SIZE, "seen fenced committed"),
+        (c_uint32 * (WARP_SIZE * WARP_SIZE), "lane_seen"),
+    )
+
+
+class Shadow(Structure):
+    """The checker's memory of one shared byte. Each access is a packed stamp."""
+
+    _fields_ = _fields((c_uint64, "write"), (c_uint64 * 3, "reads"))
+
+
+BLOCK_HEADER = padded(ctypes.sizeof(Block))
+WARP_HEADER = padded(ctypes.sizeof(Warp))

@@ -1,0 +1,184 @@
+"""One warp's access to memory.
+
+The fast path serves a full warp in which each group of eight lanes reads one address, or
+neighbouring ones. It checks the bounds once for the warp. All else takes the general path.
+"""
+
+from typing import NamedTuple
+
+from ..compiler.op import Op
+from ..compiler.steps import Memory, Operand, Register, Symbol
+from ..compiler.strides import GROUP
+from ..ir import I32, I64, PTR, Type, Value
+from ..native.layout import SITE_BYTES, WARP_SIZE, Access
+
+GROUPS = WARP_SIZE // GROUP
+GENERIC = Access(0)
+SPACES = {
+    **dict.fromkeys(("global", "const", "param", "param::entry", "param::func"), Access.GLOBAL),
+    **dict.fromkeys(("shared", "shared::cta", "dynamic"), Access.SHARED),
+    "local": Access.LOCAL,
+    "": GENERIC,
+}
+_LARGEST_SPAN = 1 << 40
+
+
+class _Pattern(NamedTuple):
+    holds: Value
+    starts: list[Value]  # of each group
+    lowest: Value
+    span: Value  # from the lowest start to the highest
+    low_bits: Value  # of all starts together, for the alignment
+
+
+class Site:
+    """An address operand, with the number of bytes that each lane moves."""
+
+    def __init__(self, op: Op, operand: Operand, space: str, size: int, flags: Access) -> None:
+        if not isinstance(operand, Memory):
+            raise op.error("expected an address in brackets")
+        base = operand.base
+        if isinstance(base, Symbol):
+            self.space = SPACES.get(base.space, GENERIC)
+            in_function = space.startswith("param") and base.space == "local"
+            if not self.space or (SPACES[space] not in (GENERIC, self.space) and not in_function):
+                raise op.error(f"the variable is not in .{space or 'global'} memory")
+            value = op.address_of(base)
+        else:
+            self.space = SPACES[space]
+            bits = max(32, base.bits) if isinstance(base, Register) else 64
+            value = op.read(base, f"u{bits}") if base else op.b.constant(I64, 0)
+        self.op, self.size, self.flags, self.offset = op, size, flags, operand.offset
+        self._key = (value.text, self.space)
+        self.base = value.resize(32 if self.space in (Access.SHARED, Access.LOCAL) else 64)
+        self.lanes = op.lanes
+        self.stride = op.running.strides.of(base) if value.type.lanes else 0
+        self.cache = op.c.worker["site_cache"].at(op.running.sites * SITE_BYTES)
+        op.running.sites += 1
+
+    def store_addresses(self) -> None:
+        self.op.running.addresses.store((self.base + self.offset).resize(64).spread(WARP_SIZE))
+
+    def call(self, function: str, *more: int) -> None:
+        """Takes the general path, with the lanes' data side by side in the scratch space."""
+        self.store_addresses()
+        running, flags = self.op.running, int(self.flags | self.space)
+        arguments = (running.addresses, running.data, self.lanes, self.op.step.line, flags)
+        self.op.c.call_or_fault(function, *arguments, self.cache, *more)
+
+    def _pattern(self, stride: int) -> _Pattern:
+        key, remembered, base = (*self._key, stride), self.op.running.remembered, self.base
+        if key not in remembered:
+            groups = range(0, WARP_SIZE, GROUP) if base.type.lanes else [0]
+            starts = [base.lane(first).resize(64, signed=True) for first in groups]
+            lowest = highest = low_bits = starts[0]
+            for start in starts[1:]:
+                lowest, highest = lowest.min(start, True), highest.max(start, True)
+                low_bits |= start
+            holds = (highest - lowest).lt(_LARGEST_SPAN)
+            if base.type.lanes:
+                steps = self.op.b.vector(
+                    base.type.times(0), (i % GROUP * stride for i in range(32))
+                )
+                expected = base.shuffle(lane - lane % GROUP for lane in range(WARP_SIZE)) + steps
+                holds &= (base ^ expected).reduce("or").eq(0) & self.op.running.mask.eq(-1)
+            remembered[key] = _Pattern(holds, starts, lowest, highest - lowest, low_bits)
+        return remembered[key]
+
+    def _fast(self, stride: int) -> tuple[Value, list[Value]]:
+        """Whether the fast path applies, and the host's address of each group if it does."""
+        c, pattern = self.op.c, self._pattern(stride)
+        first, reach = pattern.lowest + self.offset, pattern.span + (GROUP - 1) * stride + self.size
+        if self.space == Access.SHARED:
+            if "shared" not in self.op.running.remembered:
+                limit = c.checking.select(0, c.launch["shared_bytes"]).resize(64)
+                self.op.running.remembered["shared"] = c.shared, limit
+            memory, limit = self.op.running.remembered["shared"]
+            pointers = [memory.at(start).at(self.offset) for start in pattern.starts]
+        else:
+            first, limit = first - self.cache.load(I64), self.cache.at(8).load(I64)
+            pointers = [start.as_pointer().at(self.offset) for start in pattern.starts]
+        aligned = ((pattern.low_bits | self.offset) & self.size - 1).eq(0)
+        fast = pattern.holds & aligned & first.lt(limit) & (first + reach).le(limit)
+        if self.op.guard is not None and self.base.type.lanes:
+            fast &= self.lanes.eq(-1)
+        return fast, pointers
+
+    @property
+    def _plain(self) -> bool:
+        return self.space != Access.LOCAL and not self.flags & (Access.STRONG | Access.ASYNC)
+
+    def _group_pointers(self, general: str | None) -> tuple[Value | None, list[Value]]:
+        """Where each group's data is: in place on the fast path, or else in the scratch space."""
+        b, data = self.op.b, self.op.running.data
+        scratch = [data.at(group * GROUP * self.size) for group in range(GROUPS)]
+        if not (self._plain and self.stride == self.size):
+            if general:
+                self.call(general)
+            return None, scratch
+        fast, pointers = self._fast(self.size)
+        chosen = [b.variable(pointer) for pointer in pointers]
+        with b.when(~fast, likely=False):
+            if general:
+                self.call(general)
+            for variable, pointer in zip(chosen, scratch, strict=True):
+                variable.set(pointer)
+        return fast, [variable.pointer.load(PTR) for variable in chosen]
+
+    def load(self, element: Type, count: int) -> list[Value]:
+        b, data, width = self.op.b, self.op.running.data, element.bits // 8
+        general = f"load{self.size}"
+        # A generic address may be local, and then means another place in each lane.
+        uniform = not self.base.type.lanes and self.space in (Access.GLOBAL, Access.SHARED)
+
+        def from_scratch() -> list[Value]:
+            self.call(general)
+            if not uniform:
+                return _split(
+                    [data.at(g * GROUP * self.size) for g in range(GROUPS)], element, count
+                )
+            mine = data.at((self.lanes.intrinsic("cttz") & WARP_SIZE - 1) * self.size)
+            return [mine.at(index * width).load(element) for index in range(count)]
+
+        if self.stride != 0:
+            return _split(self._group_pointers(general)[1], element, count)
+        if not self._plain:
+            return from_scratch()
+        fast, pointers = self._fast(0)
+        results = [b.variable(element.times(0 if uniform else WARP_SIZE)) for _ in range(count)]
+        done = b.label()
+        with b.when(fast, likely=True):
+            for index, result in enumerate(results):
+                values = [pointer.at(index * width).load(element) for pointer in pointers]
+                result.set(_join([x.spread(GROUP) for x in values]) if values[1:] else values[0])
+            b.jump(done)
+        for result, value in zip(results, from_scratch(), strict=True):
+            result.set(value)
+        b.begin(done)
+        return [result.get() for result in results]
+
+    def store(self, values: list[Value]) -> None:
+        fast, pointers = self._group_pointers(None)
+        values = [value.spread(WARP_SIZE) for value in values]
+        for group, pointer in enumerate(pointers):
+            lanes = range(group * GROUP, (group + 1) * GROUP)
+            columns = _join([value.shuffle(lanes) for value in values])
+            order = (index * GROUP + lane for lane in range(GROUP) for index in range(len(values)))
+            pointer.store(columns.shuffle(order))
+        with self.op.b.when(self.op.b.constant(I32, 1).ne(0) if fast is None else ~fast, False):
+            self.call(f"store{self.size}")
+
+
+def _join(parts: list[Value]) -> Value:
+    while len(parts) > 1:
+        lanes = range(2 * parts[0].type.lanes)
+        parts = [a.shuffle(lanes, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _split(pointers: list[Value], element: Type, count: int) -> list[Value]:
+    groups = [pointer.load(element.times(GROUP * count)) for pointer in pointers]
+    return [
+        _join([group.shuffle(range(index, GROUP * count, count)) for group in groups])
+        for index in range(count)
+    ]

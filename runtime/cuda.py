@@ -1,0 +1,191 @@
+"""An NVIDIA GPU, through PyCUDA.
+
+Everything runs on the default stream of the primary context, which PyTorch and CuPy share. The
+context is pushed around each call, because its stack belongs to a thread.
+"""
+
+import contextlib
+import ctypes
+import importlib
+import re
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..grammar.ptx import PtxError, parse_ptx
+from .arrays import DeviceArray
+from .device import Device, Event
+from .errors import DeviceError, LaunchError, TimeLimitError, Triple
+from .modules import Kernel, Module
+from .parameters import Signature
+
+
+def has_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _import_driver() -> Any:
+    if not has_driver():
+        raise DeviceError("no NVIDIA driver is installed (a GPU needs the driver and PyCUDA)")
+    try:
+        driver = importlib.import_module("pycuda.driver")
+    except ImportError as error:
+        raise DeviceError(f"PyCUDA is missing ({error}): run pip install '.[cuda]'") from None
+    try:
+        driver.init()
+    except driver.Error as error:
+        raise DeviceError(f"the NVIDIA driver finds no usable GPU ({error})") from None
+    return driver
+
+
+class CudaDevice(Device):
+    def __init__(self, index: int, time_limit: float | None) -> None:
+        self.driver = driver = _import_driver()
+        if index >= driver.Device.count():
+            raise DeviceError(f"there is no cuda:{index}; GPUs found: {driver.Device.count()}")
+        try:
+            card = driver.Device(index)
+            self._context = card.retain_primary_context()
+        except driver.Error as error:
+            raise DeviceError(f"cuda:{index} cannot be opened ({error})") from None
+        major, minor = card.compute_capability()
+        self.name, self.location, self.arch = card.name(), f"cuda:{index}", 10 * major + minor
+        self.multiprocessors, self.time_limit = card.multiprocessor_count, time_limit
+        self.resident_threads: int = card.max_threads_per_multiprocessor
+        self.max_shared: int = card.get_attribute(
+            driver.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        )
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[Any]:
+        try:
+            self._context.push()
+            try:
+                yield self.driver
+            finally:
+                self._context.pop()
+        except self.driver.MemoryError:
+            raise MemoryError(f"{self.name} is out of memory") from None
+        except self.driver.Error as error:
+            raise LaunchError(f"{self.name}: {error}") from None
+
+    def record(self) -> Event:
+        with self.current() as driver:
+            return _CudaEvent(self, _Handle(self, driver.Event().record()))
+
+    def synchronize(self) -> None:
+        with self.current():
+            self._context.synchronize()
+
+    def copy_in(self, pointer: int, source: np.ndarray) -> None:
+        if source.size:
+            with self.current() as driver:
+                driver.memcpy_htod(pointer, source.reshape(-1).view(np.uint8))
+
+    def copy_out(self, pointer: int, target: np.ndarray) -> None:
+        if target.size:
+            with self.current() as driver:
+                driver.memcpy_dtoh(target.reshape(-1).view(np.uint8), pointer)
+
+    def _clear(self, pointer: int, size: int) -> None:
+        with self.current() as driver:
+            driver.memset_d8(pointer, 0, size)
+
+    def _allocate(self, size: int) -> tuple[int, object]:
+        with self.current() as driver:
+            memory = _Handle(self, driver.mem_alloc(max(size, 1)))
+            return int(memory.value), memory
+
+    def _load(self, ptx: str) -> Module:
+        signatures = [Signature.of(entry) for entry in parse_ptx(ptx, bodies=False).entries]
+        # The driver takes ASCII only, even in comments.
+        text = ptx.removeprefix("\ufeff").encode("ascii", errors="replace") + b"\0"
+        self.synchronize()  # So that an earlier launch's failure is not blamed on this text.
+        with self.current() as driver:
+            try:
+                return _CudaModule(self, signatures, _Handle(self, driver.module_from_buffer(text)))
+            except driver.Error as error:
+                found = re.search(r"line (\d+); (?:error|fatal)\s*: (.*)", str(error))
+                if found:
+                    raise PtxError(found[2], int(found[1])) from None
+                raise PtxError(" ".join(str(error).split())) from None
+
+
+class _Handle:
+    """Holds a PyCUDA object, which must be destroyed with its context current, on any thread."""
+
+    def __init__(self, device: CudaDevice, value: Any) -> None:
+        self._box = [value]
+        weakref.finalize(self, _destroy, device, self._box)
+
+    @property
+    def value(self) -> Any:
+        return self._box[0]
+
+
+def _destroy(device: CudaDevice, box: list[Any]) -> None:
+    with contextlib.suppress(LaunchError), device.current():
+        box.clear()
+
+
+class _CudaEvent(Event):
+    def __init__(self, device: CudaDevice, handle: _Handle) -> None:
+        self.device, self.handle = device, handle
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, _CudaEvent)
+        with self.device.current():
+            return self.handle.value.synchronize().time_since(earlier.handle.value) / 1000
+
+
+class _CudaModule(Module):
+    def __init__(self, device: CudaDevice, signatures: list[Signature], handle: _Handle) -> None:
+        super().__init__(device, signatures)
+        self.card, self.handle = device, handle
+
+    def variable(self, name: str) -> DeviceArray:
+        with self.card.current() as driver:
+            try:
+                pointer, size = self.handle.value.get_global(name)
+            except driver.LogicError:
+                raise PtxError(f"the module has no variable named {name!r}") from None
+        return DeviceArray(self.card, int(pointer), (size,), np.dtype(np.uint8), self)
+
+    def _kernel(self, signature: Signature) -> Kernel:
+        return CudaKernel(self, signature)
+
+
+class CudaKernel(Kernel):
+    def __init__(self, module: _CudaModule, signature: Signature) -> None:
+        super().__init__(module, signature)
+        self._card = card = module.card
+        with card.current() as driver:
+            function = module.handle.value.get_function(signature.name)
+            function.prepare([f"{signature.size}s"] if signature.size else [])
+            self.registers: int = function.num_regs
+            self.max_dynamic_shared = card.max_shared - function.shared_size_bytes
+            largest = driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+            function.set_attribute(largest, self.max_dynamic_shared)
+            self._function = _Handle(card, function)
+
+    def _launch(
+        self, packed: bytes, arrays: list[DeviceArray], grid: Triple, block: Triple, shared: int
+    ) -> None:
+        limit, arguments = self._card.time_limit, [packed] if packed else []
+        with self._card.current() as driver:
+            self._function.value.prepared_call(grid, block, *arguments, shared_size=shared)
+            if limit is not None:
+                # A GPU cannot stop a kernel: it runs on until the process ends.
+                deadline, done = time.monotonic() + limit, driver.Event().record()
+                while not done.query():
+                    if time.monotonic() > deadline:
+                        raise TimeLimitError(self.name, limit)
+                    time.sleep(1e-5)

@@ -1,0 +1,130 @@
+"""What every device offers."""
+
+import itertools
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .arrays import DeviceArray
+from .foreign import Strided, describe, to_host
+from .modules import Module
+
+
+class Event(ABC):
+    """A moment in a device's queue of work."""
+
+    @abstractmethod
+    def seconds_since(self, earlier: "Event") -> float:
+        """Waits for this event."""
+
+
+class Device(ABC):
+    name: str  # of the card or processor
+    location: str  # "cpu" or "cuda:N"; devices with one location share their arrays
+    arch: int  # 90 for sm_90
+    multiprocessors: int
+    time_limit: float | None
+
+    def __repr__(self) -> str:
+        return f"<{self.location} device: {self.name}>"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.location != "cpu"
+
+    def load(self, ptx: str | bytes) -> Module:
+        """Compiles PTX text. Raises `PtxError` if the device cannot run it."""
+        if not isinstance(ptx, str | bytes):
+            raise TypeError(f"load takes PTX text, not {type(ptx).__name__}")
+        return self._load(ptx if isinstance(ptx, str) else ptx.decode(errors="replace"))
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> DeviceArray:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+        dtype = np.dtype(dtype)
+        if any(size < 0 for size in sizes):
+            raise ValueError(f"the shape {sizes} has a negative size")
+        if dtype.hasobject or dtype.kind in "US":
+            raise TypeError(f"a device array holds numbers, not {dtype}")
+        pointer, owner = self._allocate(math.prod(sizes) * dtype.itemsize)
+        return DeviceArray(self, pointer, sizes, dtype.newbyteorder("="), owner)
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> DeviceArray:
+        array = self.empty(shape, dtype)
+        self._clear(array.pointer, array.nbytes)
+        return array
+
+    def to_device(self, data: Any) -> DeviceArray:
+        """Returns a C-ordered array on this device.
+
+        NumPy arrays and lists are copied. A contiguous tensor or device array that is already
+        here is shared, as with PyTorch's `Tensor.to`.
+        """
+        if isinstance(data, DeviceArray) and data.device.location == self.location:
+            return data
+        memory = None if isinstance(data, np.ndarray) else describe(data)
+        if memory and memory.location == self.location and memory.is_dense:
+            return self.adopt(memory)
+        host = to_host(data)
+        array = self.empty(host.shape, host.dtype)
+        array.write(host)
+        return array
+
+    def share(self, data: Any) -> DeviceArray:
+        """Wraps a NumPy array, tensor or DLPack object without a copy, or says why it cannot."""
+        memory = describe(data)
+        if memory is None:
+            raise TypeError(f"a {type(data).__name__} has no memory to share")
+        if memory.location != self.location:
+            raise ValueError(f"the array is on {memory.location}, not on {self.location}")
+        if not memory.is_dense:
+            raise ValueError("only an aligned, C-ordered array can be shared; to_device copies it")
+        return self.adopt(memory)
+
+    def adopt(self, memory: Strided) -> DeviceArray:
+        """Wraps dense memory that is on this device, once its owner's work on it is done."""
+        if memory.on_side_stream:
+            self.synchronize()
+        owner = self._register(memory)
+        return DeviceArray(self, memory.pointer, memory.shape, memory.dtype, owner, memory.writable)
+
+    def time(self, work: Callable[[], object], repeats: int = 11, warm_up: int = 2) -> list[float]:
+        """The seconds that each of several runs of `work` takes, measured with events."""
+        for _ in range(warm_up):
+            work()
+        events = [self.record()]
+        for _ in range(repeats):
+            work()
+            events.append(self.record())
+        return [end.seconds_since(start) for start, end in itertools.pairwise(events)]
+
+    @abstractmethod
+    def record(self) -> Event: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all launches. Raises `LaunchError` if one of them failed."""
+
+    @abstractmethod
+    def copy_in(self, pointer: int, source: np.ndarray) -> None:
+        """Copies a C-ordered host array to an address on the device."""
+
+    @abstractmethod
+    def copy_out(self, pointer: int, target: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _load(self, ptx: str) -> Module: ...
+
+    @abstractmethod
+    def _allocate(self, size: int) -> tuple[int, object]:
+        """Returns an address, and an object that frees the memory when it is collected."""
+
+    @abstractmethod
+    def _clear(self, pointer: int, size: int) -> None: ...
+
+    def _register(self, memory: Strided) -> object:
+        return memory.owner

@@ -1,0 +1,40 @@
+"""Opens a device by its name."""
+
+import re
+import sys
+
+from .device import Device
+from .errors import DeviceError
+
+
+def open_device(
+    name: str | Device = "auto",
+    *,
+    threads: int | None = None,
+    check: bool = False,
+    time_limit: float | None = None,
+) -> Device:
+    """Opens "cpu", "cuda" or "cuda:N". "auto" prefers a GPU, and says so when there is none.
+
+    `threads` (by default, all cores) and `check` (report races, uninitialised reads and missed
+    barriers) are settings of the CPU device. `time_limit` is in seconds, for each launch.
+    """
+    if isinstance(name, Device):
+        return name
+    found = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
+    if not found:
+        raise DeviceError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
+    if time_limit is not None and not time_limit > 0:
+        raise DeviceError(f"time_limit must be a positive number of seconds, not {time_limit}")
+    if found[0] != "cpu":
+        from .cuda import CudaDevice
+
+        try:
+            return CudaDevice(int(found[1] or 0), time_limit)
+        except DeviceError as error:
+            if found[0] != "auto":
+                raise
+            print(f"ptxgym: using the CPU device, because {error}", file=sys.stderr)
+    from .cpu import CpuDevice
+
+    return CpuDevice(threads, check, time_limit)
