@@ -59,7 +59,8 @@ class CudaDevice(Device):
         major, minor = card.compute_capability()
         self.name, self.location, self.arch = card.name(), f"cuda:{index}", 10 * major + minor
         self.multiprocessors, self.time_limit = card.multiprocessor_count, time_limit
-        self.resident_threads: int = card.max_threads_per_multiprocessor
+        self.resident_threads = card.max_threads_per_multiprocessor
+        self.hertz = 1000 * card.get_attribute(driver.device_attribute.CLOCK_RATE)
         self.max_shared: int = card.get_attribute(
             driver.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         )

@@ -28,6 +28,8 @@ class Device(ABC):
     location: str  # "cpu" or "cuda:N"; devices with one location share their arrays
     arch: int  # 90 for sm_90
     multiprocessors: int
+    resident_threads: int = 256  # that a multiprocessor holds at once
+    hertz: float = 0  # the peak clock of a GPU
     time_limit: float | None
 
     def __repr__(self) -> str:

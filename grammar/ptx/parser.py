@@ -1,5 +1,6 @@
 """Parses a PTX module: its declarations, functions and statements."""
 
+import re
 from dataclasses import replace
 
 from .operands import parse_operand, parse_size, whole_number
@@ -65,10 +66,8 @@ def _definition(tokens: Tokens, module: Module, bodies: bool) -> None:
 
 def _skip_annotation(tokens: Tokens) -> bool:
     """Passes over debugging information and hints, which cannot change a result."""
-    if tokens.accept(".pragma"):
-        while tokens.next.kind == "string" or tokens.next.text == ",":
-            tokens.take()
-        tokens.expect(";")
+    if tokens.next.text == ".pragma":
+        _pragma(tokens)
     elif tokens.accept(".section"):
         tokens.take()
         tokens.skip_braces()
@@ -85,6 +84,15 @@ def _skip_annotation(tokens: Tokens) -> bool:
     else:
         return False
     return True
+
+
+def _pragma(tokens: Tokens) -> str:
+    tokens.expect(".pragma")
+    text = tokens.expect_kind("string")
+    while tokens.accept(","):
+        text += tokens.expect_kind("string")
+    tokens.expect(";")
+    return text
 
 
 def _names(tokens: Tokens) -> tuple[str, ...]:
@@ -182,7 +190,7 @@ def _declarator(tokens: Tokens, variable: Variable) -> Variable:
 
 
 def _scope(tokens: Tokens) -> Scope:
-    scope = Scope()
+    scope, used_bytes = Scope(), -1
     tokens.expect("{")
     with tokens.nested():
         while not tokens.accept("}"):
@@ -190,12 +198,16 @@ def _scope(tokens: Tokens) -> Scope:
                 scope.statements.append(_scope(tokens))
             elif tokens.next.text in _SPACES:
                 scope.statements += _variables(tokens)
+            elif tokens.next.text == ".pragma":
+                found = re.search(r"used_bytes_mask (0x[0-9a-fA-F]{1,8}|\d{1,10})", _pragma(tokens))
+                used_bytes = int(found[1], 16 if "x" in found[1] else 10) if found else used_bytes
             elif not (_skip_annotation(tokens) or tokens.accept(";")):
-                scope.statements.append(_statement(tokens))
+                scope.statements.append(_statement(tokens, used_bytes))
+                used_bytes = -1
     return scope
 
 
-def _statement(tokens: Tokens) -> Instruction | Label:
+def _statement(tokens: Tokens, used_bytes: int) -> Instruction | Label:
     guard = None
     if tokens.accept("@"):
         negated = tokens.accept("!")
@@ -213,7 +225,7 @@ def _statement(tokens: Tokens) -> Instruction | Label:
         if operands and not tokens.accept(","):
             raise PtxError(f"{word}: expected ',' or ';' after operand {len(operands)}", line)
         operands.append(parse_operand(tokens, lists=word == "call"))
-    return Instruction(word, tuple(modifiers), tuple(operands), guard, line)
+    return Instruction(word, tuple(modifiers), tuple(operands), guard, line, used_bytes)
 
 
 def _label(tokens: Tokens, name: str, line: int) -> Label:

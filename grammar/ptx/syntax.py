@@ -64,6 +64,7 @@ class Instruction:
     operands: tuple[Operand, ...]
     guard: Name | None
     line: int
+    used_bytes: int = -1  # nvcc widens loads, and says in a pragma which bytes matter
 
 
 @dataclass(frozen=True)

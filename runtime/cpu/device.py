@@ -1,10 +1,12 @@
 """The CPU device, its modules and its kernels."""
 
 import ctypes
+import functools
 import os
 import platform
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from ..errors import DeviceError, Triple
 from ..foreign import Strided
 from ..modules import Kernel, Module
 from ..parameters import Signature
+from .compiler.kernel import KERNEL_SYMBOL
 from .image import Image, build_image
 from .jit import link
 from .launcher import Launcher, Program
@@ -68,7 +71,7 @@ class CpuDevice(Device):
         return memory.owner, Registration(memory.pointer, memory.owner.nbytes, memory.writable)
 
     def _load(self, ptx: str) -> Module:
-        return _CpuModule(self, build_image(ptx))
+        return _CpuModule(self, *build_image(ptx))
 
 
 class _CpuEvent(Event):
@@ -81,10 +84,10 @@ class _CpuEvent(Event):
 
 
 class _CpuModule(Module):
-    def __init__(self, device: CpuDevice, image: Image) -> None:
+    def __init__(self, device: CpuDevice, image: Image, code: Callable[[str], bytes]) -> None:
         super().__init__(device, image.signatures)
         self.launcher, self.image = device.launcher, image
-        self.library = link(image.code, [kernel.symbol for kernel in image.kernels.values()])
+        self.library = functools.cache(lambda name: link(code(name), [KERNEL_SYMBOL]))
         self.data = data = Allocation(image.data.size)
         for offset, digits in image.data.contents:
             ctypes.memmove(data.pointer + offset, bytes.fromhex(digits), len(digits) // 2)
@@ -112,7 +115,7 @@ class _CpuKernel(Kernel):
         super().__init__(module, signature)
         compiled = module.image.kernels[signature.name]
         self.max_dynamic_shared = MAX_SHARED_BYTES - compiled.static_shared_bytes
-        code = module.library[compiled.symbol]
+        code = module.library(signature.name)[KERNEL_SYMBOL]
         self._program = Program(signature.name, compiled, code, module.data.pointer)
         self._launcher = module.launcher
 

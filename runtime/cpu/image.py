@@ -1,6 +1,8 @@
 """A compiled module, as the disk cache keeps it."""
 
+import functools
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from ...files import cached_bytes
@@ -20,17 +22,17 @@ class Image:
     signatures: list[Signature]
     kernels: dict[str, CompiledKernel]
     data: ModuleData
-    code: bytes = b""
 
 
-def translate(ptx: str) -> tuple[Image, Unit]:
-    """Checks a module, and writes its LLVM IR."""
-    module, unit = parse_ptx(ptx), Unit()
+def translate(ptx: str) -> tuple[Image, dict[str, Unit]]:
+    """Checks a module, and writes the LLVM IR of each kernel."""
+    module = parse_ptx(ptx)
     if module.address_size != 64:
         raise PtxError("only .address_size 64 is supported")
     data, symbols = lay_out(module)
     image, called = Image([], {}, data), set()
-    for number, entry in enumerate(module.entries):
+    units = {entry.name: Unit() for entry in module.entries}
+    for entry in module.entries:
         flattener, signature = Flattener(module, symbols), Signature.of(entry)
         kernel = flattener.flatten(entry)
         if kernel.static_shared_bytes > MAX_STATIC_SHARED_BYTES:
@@ -41,23 +43,27 @@ def translate(ptx: str) -> tuple[Image, Unit]:
         if any("cluster" in directive for directive in entry.directives):
             raise PtxError(f"{entry.name}: the CPU device does not support clusters", entry.line)
         image.signatures.append(signature)
-        image.kernels[entry.name] = emit_kernel(unit, f"kernel{number}", kernel, signature.size)
+        image.kernels[entry.name] = emit_kernel(units[entry.name], kernel, signature.size)
         called |= flattener.inlined
     for function in module.functions.values():
         if function.body and function.name not in called:  # Checked like the rest, then dropped.
-            emit_kernel(Unit(), "unused", Flattener(module, symbols).flatten(function), 0)
-    return image, unit
+            emit_kernel(Unit(), Flattener(module, symbols).flatten(function), 0)
+    return image, units
 
 
-def build_image(ptx: str) -> Image:
-    def build() -> bytes:
-        image, unit = translate(ptx)
-        description = {key: value for key, value in asdict(image).items() if key != "code"}
-        return json.dumps(description).encode() + b"\n" + machine_code(str(unit), host())
-
+def build_image(ptx: str) -> tuple[Image, Callable[[str], bytes]]:
+    """Also returns a function that gives a kernel's machine code, which is made on first use."""
     key = fingerprint() + ptx.encode(errors="replace")
-    description, _, code = cached_bytes("cpu", key, build).partition(b"\n")
-    fields = json.loads(description)
+    translated = functools.cache(lambda: translate(ptx))
+
+    def code(name: str) -> bytes:
+        return cached_bytes(
+            "cpu", name.encode() + key, lambda: machine_code(str(translated()[1][name]), host())
+        )
+
+    fields = json.loads(
+        cached_bytes("cpu", key, lambda: json.dumps(asdict(translated()[0])).encode())
+    )
     signatures = [
         Signature(
             found["name"],
@@ -68,4 +74,4 @@ def build_image(ptx: str) -> Image:
         for found in fields["signatures"]
     ]
     kernels = {name: CompiledKernel(**kernel) for name, kernel in fields["kernels"].items()}
-    return Image(signatures, kernels, ModuleData(**fields["data"]), code)
+    return Image(signatures, kernels, ModuleData(**fields["data"])), code

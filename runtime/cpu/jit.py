@@ -111,7 +111,7 @@ def support() -> Support:
         unit = support_library()
         return " ".join(unit.functions).encode() + b"\n" + machine_code(str(unit), host())
 
-    listed, _, code = cached_bytes("cpu", fingerprint(), build).partition(b"\n")
+    listed, _, code = cached_bytes("cpu-support", fingerprint(), build).partition(b"\n")
     names, symbols = listed.decode().split(), _c_functions()
     jit = llvm.create_lljit_compiler(machine_for(host()))
     library = _link(jit, code, symbols, names)
@@ -120,4 +120,4 @@ def support() -> Support:
 
 def link(code: bytes, exports: Sequence[str]) -> Any:
     """Returns a mapping from names to addresses. The code lives as long as the mapping does."""
-    return _link(support().jit, code, support().symbols, exports) if exports else {}
+    return _link(support().jit, code, support().symbols, exports)

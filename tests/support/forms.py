@@ -80,7 +80,8 @@ _PATTERNS = [
     "testp.<finite|infinite|number|notanumber|normal|subnormal>.<T:f32|f64> =pred, $T",
     # Floating point
     f"<add|sub|mul><{ROUND}><|.ftz><|.sat>.<T:{FLOATS}> =T, $T, $T",
-    f"<fma|mad><{ROUND}><|.ftz><|.sat|.relu>.<T:{FLOATS}> =T, $T, $T, $T",
+    f"<fma|mad><{ROUND}><|.ftz><|.sat>.<T:f32|f64> =T, $T, $T, $T",
+    f"fma.rn<|.ftz><|.sat|.relu>.<T:{HALVES}> =T, $T, $T, $T",
     f"div<{ROUND}|.approx|.full><|.ftz>.<T:f32|f64> =T, $T, $T",
     f"<rcp|sqrt><{ROUND}><|.ftz>.<T:f32|f64> =T, $T",
     f"<rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh>.approx<|.ftz>.<T:{FLOATS}> =T, $T",

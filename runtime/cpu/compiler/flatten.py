@@ -180,7 +180,7 @@ class Flattener:
     def _instruction(self, instruction: Instruction, names: Names) -> None:
         opcode, line = instruction.opcode, instruction.line
         guard = instruction.guard and names.resolve(instruction.guard, line)
-        step = Step(opcode, instruction.modifiers, (), line)
+        step = Step(opcode, instruction.modifiers, (), line, used_bytes=instruction.used_bytes)
         if guard is not None and not (isinstance(guard, Register) and guard.bits == 1):
             raise step.error("its guard is not a declared predicate")
         if opcode not in _CONTROL:

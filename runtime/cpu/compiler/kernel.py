@@ -16,6 +16,7 @@ from .pieces import Piece, cut
 from .registers import RegisterFile
 from .steps import FlatKernel
 
+KERNEL_SYMBOL = "ptxgym_kernel"
 _SPINS_BEFORE_YIELD = 8
 _STACK_FRAMES = 256  # how deep a recursion can go
 _MAX_STACK_BYTES = 128 << 10
@@ -23,21 +24,19 @@ _MAX_STACK_BYTES = 128 << 10
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    symbol: str
     warp_bytes: int
     static_shared_bytes: int
     local_bytes: int
     sites: int
 
 
-def emit_kernel(unit: Unit, symbol: str, kernel: FlatKernel, parameters: int) -> CompiledKernel:
+def emit_kernel(unit: Unit, kernel: FlatKernel, parameters: int) -> CompiledKernel:
     pieces, unreached = cut(kernel.body)
-    running = _Emitter(unit, symbol, kernel, parameters, pieces).emit()
+    running = _Emitter(unit, kernel, parameters, pieces).emit()
     if unreached:
         _check_only(kernel, parameters, unreached)
     stack = min(kernel.frame_bytes * _STACK_FRAMES, _MAX_STACK_BYTES) * kernel.recursive
     return CompiledKernel(
-        symbol,
         padded(running.registers.size),
         kernel.static_shared_bytes,
         kernel.frame_bytes + stack,
@@ -48,14 +47,14 @@ def emit_kernel(unit: Unit, symbol: str, kernel: FlatKernel, parameters: int) ->
 def _check_only(kernel: FlatKernel, parameters: int, pieces: list[Piece]) -> None:
     """Dead code is not compiled, but an instruction in it that is not supported is still refused."""
     dead = Piece([step for piece in pieces for step in piece.steps], index=0)
-    _Emitter(Unit(), "dead", kernel, parameters, [dead]).emit()
+    _Emitter(Unit(), kernel, parameters, [dead]).emit()
 
 
 class _Emitter:
     def __init__(
-        self, unit: Unit, symbol: str, kernel: FlatKernel, parameters: int, pieces: list[Piece]
+        self, unit: Unit, kernel: FlatKernel, parameters: int, pieces: list[Piece]
     ) -> None:
-        self.b = b = unit.function(symbol, I32, PTR, PTR, PTR, I32)
+        self.b = b = unit.function(KERNEL_SYMBOL, I32, PTR, PTR, PTR, I32)
         self.c, self.pieces = Context(b), pieces
         self.warp, self.divergence = self.c.warp, Divergence(pieces)
         self.labels = [b.label() for _ in pieces]

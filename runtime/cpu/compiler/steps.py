@@ -79,6 +79,7 @@ class Step:
     operands: tuple[Operand, ...]
     line: int
     guard: Register | None = None
+    used_bytes: int = -1
 
     @property
     def _results(self) -> int:

@@ -101,9 +101,10 @@ def _float_sum(op: Op, type_: str, pointer: Value, old: Value, value: Value) -> 
             type_, lambda a, b: narrow(widen(a, format_) + widen(b, format_), format_), old, value
         )
     a, b = old.as_float(), value.as_float()
-    if type_ == "f64":
-        return propagate_nan(a + b, b, a).as_int()
-    # Only global memory flushes subnormals.
     shared = (pointer.as_int() - op.c.shared.as_int()).lt(op.c.launch["shared_bytes"].resize(64))
+    # Global memory has adders of its own. They flush subnormals, and leave a NaN as it is.
+    if type_ == "f64":
+        in_global = propagate_nan(a + b, b, a, quiet=False)
+        return shared.select(propagate_nan(a + b, a, b), in_global).as_int()
     flushed = flush(flush(a, SINGLE) + flush(b, SINGLE), SINGLE)
     return canonical(shared.select(a + b, flushed)).as_int()

@@ -4,6 +4,7 @@ from ....grammar.ptx.syntax import TYPE_BITS
 from ..compiler.op import Op, handles
 from ..ir import F32, F64, Value, integer
 from .formats import (
+    BF16,
     DOUBLE,
     FORMATS,
     ROUNDINGS,
@@ -12,6 +13,7 @@ from .formats import (
     Format,
     canonical,
     flush,
+    flush_if_tiny,
     is_nan,
     join_halves,
     magnitude,
@@ -48,7 +50,7 @@ def convert(op: Op) -> None:
     op.expect(3 if target.endswith("x2") else 2)
     values = [op.read(operand, source, wider=True) for operand in op.operands[1:]]
     ftz = "f32" in (target, source) and op.has("ftz")
-    if ftz and source == "f32":
+    if ftz and source == "f32" and target != "f16":  # The H100 does not flush on the way to f16.
         values = [flush(value, SINGLE) for value in values]
     if source in _INTEGERS and target in _INTEGERS:
         (x,), signed, bits = values, source[0] == "s", TYPE_BITS[target]
@@ -96,15 +98,24 @@ def _round(x: Value, format_: Format, rounding: str) -> Value:
     return rounded(rounding, lambda wide: wide.resize(format_.bits), x)
 
 
-def _between_floats(x: Value, source: Format, target: Format, rounding: str) -> Value:
+def _between_floats(x: Value, source: Format, target: Format, rounding: str, ftz: bool) -> Value:
+    """Whether a NaN keeps its bits is as the H100 has it."""
+    if source == target and source.bits > 16 and not (rounding or ftz):
+        return x
     wide = widen(x, source)
+    wide = canonical(wide) if ftz and source != DOUBLE else wide
     if rounding in _TO_INTEGER:
         wide, rounding = wide.intrinsic(_TO_INTEGER[rounding]), "rn"
     result = _round(wide, target, rounding or "rn")
-    if target == DOUBLE and source == DOUBLE:
+    if source != DOUBLE:
+        return canonical(result) if target == SINGLE and source != BF16 else result
+    if target == DOUBLE:
         return propagate_nan(result, x)
-    keeps_payload = DOUBLE in (source, target) or (source.mantissa == 7 and target == SINGLE)
-    return canonical(result) if target == SINGLE and not keeps_payload else result
+    if target == SINGLE:
+        return flush_if_tiny(result, _round(x * 2.0, SINGLE, rounding), SINGLE) if ftz else result
+    payload = (x.as_int() >> DOUBLE.mantissa - target.mantissa).resize(16) & target.nan
+    sign = (x.as_int() >> 48).resize(16) & target.sign
+    return x.is_nan().select(sign | payload | target.smallest_normal >> 1, result)
 
 
 def _to_float(op: Op, target: str, source: str, values: list[Value], ftz: bool) -> Value:
@@ -122,7 +133,7 @@ def _to_float(op: Op, target: str, source: str, values: list[Value], ftz: bool) 
         if source in _INTEGERS:
             result = _from_integer(x, source[0] == "s", format_, rounding)
         else:
-            result = _between_floats(x, FORMATS[source], format_, rounding)
+            result = _between_floats(x, FORMATS[source], format_, rounding, ftz)
         result = flush(result, SINGLE) if ftz and target == "f32" else result
         result = saturate(result, format_) if sat else result
         result = relu(result, format_) if rectify else result

@@ -15,6 +15,7 @@ from .formats import (
     canonical,
     each_element,
     flush,
+    flush_if_tiny,
     is_nan,
     magnitude,
     narrow,
@@ -38,6 +39,15 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Value], tuple[int, ...]]] = {
     "sqrt": (lambda a: a.intrinsic("sqrt"), (0,)),
 }
 
+# Twice the result of each operation that can round up from a subnormal.
+_DOUBLED: dict[str, Callable[..., Value]] = {
+    "mul": lambda a, b: a * 2.0 * b,
+    "fma": lambda a, b, c: (a * 2.0).intrinsic("fma", b, c * 2.0),
+    "mad": lambda a, b, c: (a * 2.0).intrinsic("fma", b, c * 2.0),
+    "div": lambda a, b: a * 2.0 / b,
+    "rcp": lambda a: 2.0 / a,
+}
+
 
 def single_sources(op: Op, count: int, ftz: bool) -> list[Value]:
     """Float32 operands. Arithmetic ignores a NaN's bits, so their correction is left out."""
@@ -58,27 +68,30 @@ def arithmetic(op: Op) -> None:
     compute, nan_order = _ARITHMETIC[op.opcode]
     plain = op.opcode in ("add", "sub", "mul", "fma")
     type_ = op.need(*(FLOAT_TYPES if plain else ("f32", "f64")))
-    directed = type_ not in HALF_TYPES or (op.opcode == "fma" and type_[0] == "b")
-    modes = ROUNDINGS if directed else ("rn",)
+    modes = ("rn",) if type_ in HALF_TYPES else ROUNDINGS
     rounding = op.pick(*modes) if op.opcode in ("add", "sub", "mul") else op.need(*modes)
     if type_ in HALF_TYPES:
-        _half_arithmetic(op, type_, rounding)
+        _half_arithmetic(op, type_, compute, len(nan_order))
     elif type_ == "f64":
+        if op.opcode == "rcp":
+            op.has("ftz")  # The H100 accepts it, and flushes nothing.
         values = op.sources(*["f64"] * len(nan_order))
-        ftz = op.opcode == "rcp" and op.has("ftz")
-        result = rounded(rounding, compute, *(flush(x, DOUBLE) if ftz else x for x in values))
-        result = flush(result, DOUBLE) if ftz else result
+        result = rounded(rounding, compute, *values)
         op.result(propagate_nan(result, *(values[index] for index in nan_order)))
     else:
         ftz = op.has("ftz")
-        result = rounded(rounding, compute, *single_sources(op, len(nan_order), ftz))
+        values = single_sources(op, len(nan_order), ftz)
+        result = rounded(rounding, compute, *values)
+        if ftz and op.opcode in _DOUBLED:
+            doubled = rounded(rounding, _DOUBLED[op.opcode], *values)
+            result = flush_if_tiny(result, doubled, SINGLE)
         if (plain or op.opcode == "mad") and op.has("sat"):
             result = saturate(result, SINGLE).as_float()
-        single_result(op, result, ftz)
+        single_result(op, result, ftz and op.opcode not in _DOUBLED)
 
 
-def _half_arithmetic(op: Op, type_: str, rounding: str) -> None:
-    format_, compute, count = FORMATS[type_], _ARITHMETIC[op.opcode][0], 2 + (op.opcode == "fma")
+def _half_arithmetic(op: Op, type_: str, compute: Callable[..., Value], count: int) -> None:
+    format_ = FORMATS[type_]
     ftz, sat = (type_[0] == "f" and op.has(word) for word in ("ftz", "sat"))
     rectify = count == 3 and op.has("relu")
 
@@ -86,14 +99,11 @@ def _half_arithmetic(op: Op, type_: str, rounding: str) -> None:
         values = [widen(flush(x, format_) if ftz else x, format_) for x in operands]
         if count == 3:
             a, b, c = (value.resize(64) for value in values)
-            # An exact zero is negative when rounding down.
-            total = (
-                -round_to_odd_sum(-a * b, -c) if rounding == "rm" else round_to_odd_sum(a * b, c)
-            )
-            result = narrow(total, format_, rounding)
+            wide = round_to_odd_sum(a * b, c)
         else:  # Float32 has over twice the digits, so rounding twice changes nothing.
-            result = narrow(compute(*values), format_)
-        result = flush(result, format_) if ftz else result
+            wide = compute(*values)
+        result = narrow(wide, format_)
+        result = flush_if_tiny(result, narrow(wide * 2.0, format_), format_) if ftz else result
         return saturate(result, format_) if sat else relu(result, format_) if rectify else result
 
     op.result(each_element(type_, element, *op.sources(*[type_] * count)))

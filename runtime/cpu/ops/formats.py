@@ -6,7 +6,7 @@ The 16-bit formats are handled with integer arithmetic, so they need nothing fro
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..ir import F32, I32, Value
+from ..ir import F32, Value
 
 HALF_TYPES = ("f16", "f16x2", "bf16", "bf16x2")
 FLOAT_TYPES = ("f32", "f64", *HALF_TYPES)
@@ -69,6 +69,15 @@ def flush(x: Value, format_: Format) -> Value:
     return flushed.as_float() if x.type.kind == "f" else flushed
 
 
+def flush_if_tiny(x: Value, doubled: Value, format_: Format) -> Value:
+    """Flushes a result that is subnormal when rounded to full precision, as `doubled` shows."""
+    bits = x.as_int()
+    tiny = magnitude(x).lt(format_.smallest_normal)
+    tiny |= magnitude(doubled).lt(2 * format_.smallest_normal)
+    flushed = tiny.select(bits & format_.sign, bits)
+    return flushed.as_float() if x.type.kind == "f" else flushed
+
+
 def saturate(x: Value, format_: Format) -> Value:
     """Clamps to [0, 1]. NaN and -0 become 0."""
     bits = x.as_int()
@@ -81,14 +90,16 @@ def relu(bits: Value, format_: Format) -> Value:
 
 def canonical(x: Value) -> Value:
     """Gives a float32 the GPU's NaN."""
-    return x.is_nan().select(x.b.constant(I32, SINGLE.nan).as_float(), x)
+    # Not a select of floats: LLVM takes one NaN to be as good as another.
+    nan = x.is_nan().resize(32, signed=True)
+    return ((x.as_int() | nan) ^ nan << 31).as_float()
 
 
-def propagate_nan(result: Value, *operands: Value) -> Value:
+def propagate_nan(result: Value, *operands: Value, quiet: bool = True) -> Value:
     """A float64 result is the first operand that is NaN, made quiet."""
     nan = result.b.constant(result.as_int().type.times(0), DOUBLE_NAN)
     for operand in reversed(operands):
-        nan = operand.is_nan().select(operand.as_int() | DOUBLE_QUIET, nan)
+        nan = operand.is_nan().select(operand.as_int() | DOUBLE_QUIET * quiet, nan)
     return result.is_nan().select(nan.as_float(), result)
 
 

@@ -56,11 +56,24 @@ def load(op: Op) -> None:
     element = Type("f", bits) if type_[0] == "f" else integer(bits)
     if isinstance(address, Memory) and _is_parameter(address):
         values = _parameters(op, address, element, count)
+    elif isinstance(address, Memory) and op.step.used_bytes != -1:
+        values = [_used_part(op, address, space, bits // 8, index) for index in range(count)]
     else:
         values = Site(op, address, space, bits // 8 * count, flags).load(element, count)
     acquire(op, ordering)
     for target, value in zip(op.items(op.operands[0], count), values, strict=True):
         op.write(target, value, extend=type_)
+
+
+def _used_part(op: Op, address: Memory, space: str, width: int, index: int) -> Value:
+    """Reads only those bytes of an element that matter: the rest may be unset or out of bounds."""
+    used, value = op.step.used_bytes >> index * width, op.b.constant(integer(8 * width), 0)
+    size = width if ~used & (1 << width) - 1 == 0 else 1
+    for byte in (byte for byte in range(0, width, size) if used >> byte & 1):
+        place = Memory(address.base, address.offset + index * width + byte)
+        (part,) = Site(op, place, space, size, GENERIC).load(integer(8 * size), 1)
+        value |= part.resize(8 * width) << 8 * byte
+    return value
 
 
 def _is_parameter(address: Memory) -> bool:

@@ -1,0 +1,134 @@
+"""A function to find a program for, and the error that is acceptable."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ..grammar.mask import MAX_INPUTS
+from .types import FloatType, TaskError, WordType
+
+MAX_OUTPUTS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """An elementwise function of 32-bit words.
+
+    reference: takes one NumPy array for each input, and returns one for each output. Integers have
+        their own type, and floats are float64.
+    atol, rtol: a float result is right within `atol + rtol * |reference|`, and also when it is the
+        reference rounded to nearest. With both at 0, its bits must be those.
+    where: a precondition, called like the reference, that returns booleans.
+    sample: a function of `rng, n` that returns more inputs, for those that chance would not find.
+    banned: opcodes (`"MUFU"`, `"IMAD.HI"`) or PTX instructions (`"cvt"`) that a program may not use.
+    baseline: CUDA source whose last `__device__` function is the code to race.
+    """
+
+    reference: Callable[..., Any]
+    inputs: Sequence[WordType]
+    outputs: Sequence[WordType]
+    _: KW_ONLY
+    atol: float = 0.0
+    rtol: float = 0.0
+    where: Callable[..., Any] | None = None
+    sample: Callable[[np.random.Generator, int], Any] | None = None
+    banned: Sequence[str] = ()
+    baseline: str | None = None
+    name: str = "task"
+    summary: str = ""
+
+    def __post_init__(self) -> None:
+        for role, limit in (("inputs", MAX_INPUTS), ("outputs", MAX_OUTPUTS)):
+            types = getattr(self, role)
+            if not isinstance(types, list | tuple) or not all(
+                isinstance(x, WordType) for x in types
+            ):
+                raise TaskError(f"{role} must be a list of types, such as [U32()] or [F32(-1, 1)]")
+            if not 1 <= len(types) <= limit:
+                raise TaskError(f"a task has 1 to {limit} {role}, not {len(types)}")
+        for role in ("reference", "where", "sample"):
+            function = getattr(self, role)
+            if not callable(function) and (function is not None or role == "reference"):
+                raise TaskError(f"{role} must be a function, not {type(function).__name__}")
+        for role in ("atol", "rtol"):
+            value = getattr(self, role)
+            if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+                raise TaskError(f"{role} must be a number that is not negative, not {value!r}")
+        if self.is_tolerant and not any(isinstance(x, FloatType) for x in self.outputs):
+            raise TaskError("atol and rtol apply to float outputs, and this task has none")
+        banned = (self.banned,) if isinstance(self.banned, str) else tuple(self.banned)
+        if not all(isinstance(name, str) and re.fullmatch(r"[\w.]+", name) for name in banned):
+            raise TaskError(f"banned must list opcodes, not {self.banned!r}")
+        object.__setattr__(self, "banned", banned)
+
+    @property
+    def is_tolerant(self) -> bool:
+        return bool(self.atol or self.rtol)
+
+    def expected(self, words: np.ndarray) -> list[np.ndarray]:
+        """The reference's values for words of shape [input, n]."""
+        returned = self._call("reference", *self._values(words))
+        return _arrays("the reference", returned, self.outputs, words.shape[1])
+
+    def admits(self, words: np.ndarray) -> np.ndarray:
+        """Which of the inputs are in range and meet the precondition."""
+        inside = np.logical_and.reduce(
+            [t.contains(x) for t, x in zip(self.inputs, words, strict=True)]
+        )
+        if self.where is not None and inside.any():
+            met = np.asarray(self._call("where", *self._values(words[:, inside])))
+            if met.dtype != bool or met.shape != (inside.sum(),):
+                raise TaskError(
+                    f"where must return a boolean for each input, not {met.dtype} {met.shape}"
+                )
+            inside[inside] = met
+        return inside
+
+    def sampled(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        arrays = _arrays("sample", self._call("sample", rng, count), self.inputs, count)
+        return np.stack([type_.words(x) for type_, x in zip(self.inputs, arrays, strict=True)])
+
+    def _values(self, words: np.ndarray) -> list[np.ndarray]:
+        return [type_.values(x) for type_, x in zip(self.inputs, words, strict=True)]
+
+    def _call(self, role: str, *arguments: Any) -> Any:
+        try:
+            with np.errstate(all="ignore"):
+                return getattr(self, role)(*arguments)
+        except (Exception, SystemExit) as error:
+            raise TaskError(f"the task's {role} raised {type(error).__name__}: {error}") from error
+
+
+def _arrays(who: str, returned: Any, types: Sequence[WordType], count: int) -> list[np.ndarray]:
+    stacked = (
+        isinstance(returned, np.ndarray) and returned.ndim > 1 and len(returned) == len(types) > 1
+    )
+    parts = list(returned) if stacked or isinstance(returned, tuple | list) else [returned]
+    if len(parts) != len(types):
+        raise TaskError(f"{who} must return {len(types)} arrays, and returned {len(parts)}")
+    return [_array(who, part, type_, count) for part, type_ in zip(parts, types, strict=True)]
+
+
+def _array(who: str, part: Any, type_: WordType, count: int) -> np.ndarray:
+    name, shape = type(type_).__name__, (count, *type_.shape)
+    if not isinstance(part, np.ndarray | np.generic | numbers.Number):
+        raise TaskError(f"{who} returned {type(part).__name__}, not a NumPy array")
+    array = np.asarray(part)
+    if array.shape != shape:
+        raise TaskError(
+            f"{who} returned shape {array.shape} for {count} inputs; {name} needs {shape}"
+        )
+    if array.dtype.kind not in ("f" if isinstance(type_, FloatType) else "biu"):
+        raise TaskError(f"{who} returned the type {array.dtype} for {name}")
+    if isinstance(type_, FloatType):
+        return array.astype(np.float64)
+    converted = type_.values(type_.words(array))
+    if (converted != array).any():
+        value = array[converted != array][0]
+        raise TaskError(f"{who} returned {value} (type {array.dtype}), which {name} cannot hold")
+    return converted

@@ -1,0 +1,103 @@
+"""Measures a program's throughput, and shows that every evaluation really ran."""
+
+import collections
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..grammar import Body
+from ..grammar.lowering import apply_kernel
+from ..ptx_kernels import render
+from ..runtime import LaunchError
+from ..runtime.isolated import Guarded, Result
+from ..runtime.toolchain import ToolError, assemble, disassemble
+from .inputs import random_inputs
+from .verifier import Verifier
+
+EVALUATIONS = 32  # in each round, so that the loop's own instructions hardly count
+_BLOCK, _REGISTER_FILE = 256, 1 << 16
+_TARGET_SECONDS = 2e-3
+
+
+class TimingError(LaunchError):
+    """The timing loop did not do the work that it should have."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # for one evaluation, with the whole card at work: the median
+    spread: float  # from the fastest run to the slowest, over the median
+    occupancy: float
+    doubling: float  # the time for twice the rounds, over the time for these
+
+
+class Timer:
+    """Times bodies for a verifier's task, on its GPU and in its worker."""
+
+    def __init__(self, verifier: Verifier) -> None:
+        self._worker, device, task = verifier.worker, verifier.device, verifier.task
+        self._arch, self._resident = device.arch, device.resident_threads
+        self._threads = device.multiprocessors * self._resident // _BLOCK * _BLOCK
+        self._sets = {1: 8, 2: 4, 3: 4, 4: 2}.get(len(task.inputs), 2)
+        words = random_inputs(task, np.random.default_rng(0), self._sets * self._threads)
+        self._inputs = words.reshape(len(task.inputs), self._sets, self._threads)
+
+    def harness(self, body: Body) -> str:
+        template = Path(__file__).with_name("timing.ptx.jinja")
+        shape = {"block": _BLOCK, "blocks": self._resident // _BLOCK, "sets": self._sets}
+        return render(template, body=body, evaluations=EVALUATIONS, **shape)
+
+    def _race(self, rounds: int, feedback: int = 0, repeats: int = 0) -> Result:
+        arrays = Guarded(self._inputs), Guarded(np.zeros(self._threads, np.uint32))
+        return self._worker.launch(
+            [*arrays, rounds, feedback], self._threads // _BLOCK, _BLOCK, repeats
+        )
+
+    def time(self, body: Body) -> Timing:
+        self._worker.load(self.harness(body), "race")
+        rounds = 1 + int(64 * _TARGET_SECONDS / min(self._race(64, repeats=3).seconds))
+        once, twice = self._race(rounds, repeats=15), self._race(2 * rounds, repeats=5)
+        median = statistics.median(once.seconds)
+        doubling = statistics.median(twice.seconds) / median
+        if doubling < 1.5:
+            raise TimingError(
+                f"twice the work took {doubling:.2f} times as long, so some was removed"
+            )
+        return Timing(
+            median / (rounds * EVALUATIONS * self._threads),
+            (max(once.seconds) - min(once.seconds)) / median,
+            min(1.0, _REGISTER_FILE / (-(-once.registers // 8) * 8 * self._resident)),
+            doubling,
+        )
+
+    def check_chain(self, body: Body, harness: str | None = None) -> None:
+        """Turns the feedback on, and repeats the loop's work with one launch for each evaluation."""
+        feedback, result = np.uint32(0x00FFFFFF), np.zeros(_BLOCK, np.uint32)
+        self._worker.load(harness or self.harness(body), "race")
+        looped = self._race(2, int(feedback)).arrays[1][:_BLOCK]
+        self._worker.load(apply_kernel(body), "apply")
+        for evaluation in range(2 * EVALUATIONS):
+            inputs = self._inputs[:, evaluation % self._sets, :_BLOCK] ^ result & feedback
+            arrays = map(Guarded, [*inputs, *np.zeros((body.outputs, _BLOCK), np.uint32)])
+            outputs = self._worker.launch([*arrays, _BLOCK], 1, _BLOCK).arrays[body.inputs :]
+            result = np.bitwise_xor.reduce(outputs)
+        if not np.array_equal(looped, result):
+            raise TimingError(
+                "the timing loop gives another result than its evaluations one by one"
+            )
+
+    def machine_code(self, body: Body) -> dict[str, float] | None:
+        """The machine instructions in the loop, for each evaluation. None without the toolkit."""
+        try:
+            listing = disassemble(assemble(self.harness(body), self._arch))
+        except ToolError:
+            return None
+        loops = [
+            listing[listing.index(jump[1] + ":") : jump.end()]
+            for jump in re.finditer(r"BRA(?:\.U !?UP\d,)? `\((\.L\w+)\)", listing)
+        ]
+        opcodes = re.findall(r"\*/\s+(?:@!?U?P\d )?(MUFU\.\w+|[A-Z]\w+)", max(loops, key=len))
+        return {name: count / EVALUATIONS for name, count in collections.Counter(opcodes).items()}

@@ -1,0 +1,239 @@
+"""Decides whether a compiled program is right.
+
+Each call gets fresh inputs, poisoned outputs and guard zones, and the module stays loaded between
+calls of different sizes. The comparison is in float64, and shares no code with the screen's.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..grammar import Language, Program, SassError, lower
+from ..grammar.ptx import PtxError, parse_ptx, syntax
+from ..runtime import Device, LaunchError, open_device
+from ..runtime.isolated import Guarded, Isolated
+from ..runtime.parameters import Signature
+from .bans import banned_in_ptx, is_banned, mnemonics
+from .inputs import all_inputs, domain_size, edge_inputs, random_inputs
+from .loading import TaskLike, find_task
+from .task import Task
+from .types import FloatType, TaskError, WordType
+from .verdict import Counterexample, Evidence, Verdict
+
+FRESH_INPUTS = 1 << 20
+SMALL_DOMAIN = 1 << 24  # Up to here every input is tried without being asked.
+MAX_DOMAIN = 1 << 32
+_GUARD = 1024  # words on each side of every array
+_CHUNK = 1 << 21
+
+
+class _Wrong(Exception):
+    def __init__(self, reason: str, counterexample: Counterexample | None = None) -> None:
+        self.verdict = Verdict("wrong", reason, counterexample=counterexample)
+
+
+@dataclass
+class _Tally:
+    """What one output has shown so far."""
+
+    max_error: float = 0.0
+    max_size: float = 0.0
+
+
+def acceptable(task: Task, type_: WordType, words: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Every test is one that NaN fails, unless NaN is the right answer."""
+    if not isinstance(type_, FloatType):
+        return type_.values(words) == expected
+    got = type_.values(words)
+    good = np.where(np.isnan(expected), np.isnan(got), type_.split(words) == type_.encode(expected))
+    if task.is_tolerant:
+        with np.errstate(invalid="ignore"):
+            near = abs(got - expected) <= task.atol + task.rtol * abs(expected)
+        good |= near & np.isfinite(expected)
+    return good.all(-1) if type_.shape else good
+
+
+class Verifier:
+    """Checks programs for one task, in a worker process. Close it, or use it in a `with`."""
+
+    def __init__(
+        self,
+        task: TaskLike,
+        device: str | Device = "auto",
+        language: Language | None = None,
+        time_limit: float = 10,
+    ) -> None:
+        self.task, self.device = find_task(task), open_device(device)
+        self.language = language or Language()
+        self.worker = Isolated(self.device.location, time_limit)
+
+    def __enter__(self) -> "Verifier":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.worker.close()
+
+    def check(
+        self,
+        source: str | Program,
+        *,
+        exhaustive: bool = False,
+        seed: int | None = None,
+        enforce_bans: bool = True,
+    ) -> Verdict:
+        """Takes a program, or SASS or PTX text. Without a seed, the inputs are new each time."""
+        size = domain_size(self.task)
+        if exhaustive and size > MAX_DOMAIN:
+            raise TaskError(f"{self.task.name} has more than 2^32 inputs, too many to try them all")
+        exhaustive = exhaustive or size <= SMALL_DOMAIN
+        try:
+            ptx = self._ptx(source)
+            module = parse_ptx(ptx)
+            signature = self._signature(module)
+            banned = banned_in_ptx(self.task, self.language.instructions, module)
+            if banned and enforce_bans:
+                raise _Wrong(f"it uses {banned}, which the task bans")
+            self.worker.load(ptx, "apply")
+            count, tallies = self._run(signature, exhaustive, np.random.default_rng(seed))
+        except (SassError, PtxError) as error:
+            return Verdict("unusable", str(error))
+        except LaunchError as error:
+            return Verdict("wrong", str(error))
+        except _Wrong as wrong:
+            return wrong.verdict
+        approximate = any(re.search(r"\.(approx|full)\b", name) for name in mnemonics(module))
+        evidence = Evidence(
+            "exhaustive" if exhaustive else "tested",
+            count,
+            self.device.name,
+            approximate and not self.device.is_gpu,
+            max(tally.max_error for tally in tallies),
+            max(tally.max_error / (tally.max_size or 1) for tally in tallies),
+        )
+        return Verdict("right", evidence=evidence)
+
+    def _ptx(self, source: str | Program) -> str:
+        if isinstance(source, str):
+            if re.search(r"(?m)^[^/#\n]*\.(version|entry)\b|\*/\s*\.version\b", source):
+                return source
+            source = self.language.parse(source)
+        if not isinstance(source, Program):
+            raise SassError(f"expected SASS or PTX text, not {type(source).__name__}")
+        for statement in source.statements:
+            if is_banned(self.task, statement.instruction):
+                raise _Wrong(f"it uses {statement.instruction.name}, which the task bans")
+        return lower(source, len(self.task.inputs), len(self.task.outputs))
+
+    def _signature(self, module: syntax.Module) -> Signature:
+        arrays = len(self.task.inputs) + len(self.task.outputs)
+        for signature in map(Signature.of, module.entries):
+            *pointers, count = signature.parameters or [None]
+            fits = count and count.type in ("u32", "s32", "b32") and len(pointers) == arrays
+            if signature.name == "apply" and fits and all(x and x.takes_pointer for x in pointers):
+                return signature
+        raise PtxError(f"the module needs an entry apply with {arrays} pointers and then a .u32 n")
+
+    def _batches(
+        self, exhaustive: bool, rng: np.random.Generator
+    ) -> Iterator[tuple[np.ndarray, bool]]:
+        """Inputs, and whether they count as evidence. Small calls come first, to fail fast."""
+        yield random_inputs(self.task, rng, 1000 + int(rng.integers(1000))), not exhaustive
+        yield edge_inputs(self.task, rng), not exhaustive
+        if exhaustive:
+            yield from ((words, True) for words in all_inputs(self.task, _CHUNK))
+        else:
+            yield random_inputs(self.task, rng, FRESH_INPUTS + 2 * int(rng.integers(100)) + 1), True
+        for size in (1, 33, 256):
+            yield random_inputs(self.task, rng, size), not exhaustive
+
+    def _run(
+        self, signature: Signature, exhaustive: bool, rng: np.random.Generator
+    ) -> tuple[int, list[_Tally]]:
+        task, count, tallies = self.task, 0, [_Tally() for _ in self.task.outputs]
+        for call, (words, counts) in enumerate(self._batches(exhaustive, rng)):
+            if not words.size:
+                continue
+            block = (*signature.required_block, min(128 << call % 2, signature.max_threads))[0]
+            poison, results = self._call(words, block, rng)
+            for index, expected in enumerate(task.expected(words)):
+                self._compare(index, words, expected, results[index], poison[index], call)
+                if isinstance(task.outputs[index], FloatType):
+                    self._tally(index, tallies[index], results[index], expected, call)
+            count += words.shape[1] * counts
+        return count, tallies
+
+    def _call(
+        self, words: np.ndarray, block: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        inputs, n = words.shape
+        before = rng.integers(
+            2**32, size=(inputs + len(self.task.outputs), n + 2 * _GUARD), dtype=np.uint32
+        )
+        before[:inputs, _GUARD:-_GUARD] = words
+        for row, type_ in zip(before[inputs:], self.task.outputs, strict=True):
+            if isinstance(type_, FloatType):  # NaN in each format, and never the GPU's own
+                row |= np.uint32(0xFFC0FFC0 if type_.shape else 0xFFC00001)
+        arguments = [*(Guarded(row, _GUARD) for row in before), n]
+        after = self.worker.launch(arguments, -(-n // block), block).arrays
+        for index, (old, new) in enumerate(zip(before, after, strict=True)):
+            changed = old != new
+            if changed[:_GUARD].any() or changed[-_GUARD:].any():
+                raise _Wrong(f"it writes outside its arrays when n is {n}")
+            if index < inputs and changed.any():
+                raise _Wrong(f"it changes input {index}")
+        return before[inputs:, _GUARD:-_GUARD], [row[_GUARD:-_GUARD] for row in after[inputs:]]
+
+    def _example(
+        self, index: int, words: np.ndarray, expected: np.ndarray, got: np.ndarray, at: int
+    ) -> Counterexample:
+        type_, inputs = self.task.outputs[index], tuple(words[:, at].tolist())
+        shown = tuple(x.show(word) for x, word in zip(self.task.inputs, inputs, strict=True))
+        wanted = f"{expected[at].tolist()} ({int(type_.words(expected[at : at + 1])[0]):#010x})"
+        return Counterexample(inputs, shown, index, wanted, type_.show(int(got[at])))
+
+    def _compare(
+        self,
+        index: int,
+        words: np.ndarray,
+        expected: np.ndarray,
+        got: np.ndarray,
+        poison: np.ndarray,
+        call: int,
+    ) -> None:
+        type_ = self.task.outputs[index]
+        good = acceptable(self.task, type_, got, expected)
+        if isinstance(type_, FloatType):
+            good &= got != poison
+        if not good.all():
+            at = int(good.argmin())
+            reason = (
+                f"{np.count_nonzero(~good):,} of {len(good):,} results of call {call + 1} are wrong"
+            )
+            reason += ", and it leaves an output unwritten" * bool(got[at] == poison[at])
+            raise _Wrong(reason, self._example(index, words, expected, got, at))
+
+    def _tally(
+        self, index: int, tally: _Tally, got: np.ndarray, expected: np.ndarray, call: int
+    ) -> None:
+        values = self.task.outputs[index].values(got)
+        finite = np.isfinite(expected) & np.isfinite(values)
+        values, expected = values[finite], expected[finite]
+        errors, sizes = abs(values - expected), abs(expected)
+        tally.max_error = max(tally.max_error, float(errors.max(initial=0)))
+        tally.max_size = max(tally.max_size, float(sizes.max(initial=0)))
+        if call == 0 and self.task.is_tolerant and len(values) and np.ptp(expected) > 0:
+            if np.ptp(values) == 0 or errors.sum() >= sizes.sum():
+                raise _Wrong(
+                    f"output {index} is within the tolerance only because that is loose: "
+                    "it is a constant, or no closer to the reference than zeros are"
+                )
+
+
+def score(task: TaskLike, texts: Iterable[str], device: str | Device = "auto") -> list[Verdict]:
+    """A verdict for each SASS or PTX text. A malformed one is `unusable`, and raises nothing."""
+    if isinstance(texts, str):
+        raise TypeError("score takes a list of texts; put a single one in a list")
+    with Verifier(task, device) as verifier:
+        return [verifier.check(text) for text in texts]

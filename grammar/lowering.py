@@ -1,0 +1,122 @@
+"""From a program to PTX."""
+
+from dataclasses import dataclass, replace
+from string import Template
+
+from .program import Immediate, Predicate, Program, Register, SassError, Source, Statement
+from .table import OLDEST_ARCH, Kind
+
+SCRATCH = ".reg .b32 %t<2>; .reg .b16 %h<2>;"
+
+
+@dataclass(frozen=True)
+class Body:
+    """PTX that reads the words `%in0`, `%in1`, ... and writes `%out0`, ... It needs its own scope."""
+
+    text: str
+    inputs: int
+    outputs: int
+    header: str  # `.version` and `.target`, and anything that the text needs outside a kernel
+
+
+def header(arch: int) -> str:
+    """The oldest version that knows the architecture, so that old drivers load it."""
+    version, target = ("7.8", 90) if arch >= 90 else ("7.0", min(max(arch, OLDEST_ARCH), 80))
+    return f".version {version}\n.target sm_{target}\n.address_size 64\n"
+
+
+def lower_body(program: Program, inputs: int, outputs: int) -> Body:
+    results = program.outputs(outputs)
+    written: set[Source] = {Register(index) for index in range(inputs)}
+    lines = [f"mov.b32 %R{index}, %in{index};" for index in range(inputs)]
+    for statement in program.statements:
+        for source in (*statement.sources, *filter(None, [statement.guard])):
+            if _needs_value(source) and _plain(source) not in written:
+                raise SassError(f"{_plain(source)} is read before it holds a value", statement.line)
+        first_write = statement.result not in written
+        lines += [f"// {statement}", *_statement(statement, first_write)]
+        written.add(statement.result)
+    for index, result in enumerate(results):
+        if result not in written:
+            raise SassError(f"the result {result} holds no value")
+        lines.append(f"mov.b32 %out{index}, %{result};")
+    count = 1 + max(x.index for x in written if isinstance(x, Register))
+    declarations = [f".reg .b32 %R<{count}>, %k<4>, %new; .reg .pred %P<7>, %q<2>;", SCRATCH]
+    return Body("\n".join(declarations + lines), inputs, outputs, header(program.arch))
+
+
+def _needs_value(source: Source) -> bool:
+    return not isinstance(source, Immediate) and source.index is not None
+
+
+def _plain(source: Source) -> Source:
+    return replace(source, negated=False) if isinstance(source, Predicate) else source
+
+
+def _statement(statement: Statement, first_write: bool) -> list[str]:
+    row, lines = statement.instruction, []
+
+    def name(source: Source, kind: Kind, spare: str) -> str:
+        """Immediates go through registers, which ptxas folds, so that snippets see one form."""
+        if isinstance(source, Immediate):
+            if kind == Kind.TABLE and row.immediate_ptx:
+                return f"{source.bits:#04x}"
+            lines.append(f"mov.b32 {spare}, {source.bits:#010x};")
+        elif isinstance(source, Predicate) and source.index is None:
+            lines.append(f"mov.pred {spare}, {int(not source.negated)};")
+        elif isinstance(source, Predicate) and source.negated:
+            lines.append(f"not.pred {spare}, %P{source.index};")
+        else:
+            return f"%{source}"
+        return spare
+
+    operands = {
+        placeholder: name(source, kind, "%q0" if kind == Kind.PREDICATE else f"%k{index}")
+        for index, (placeholder, source, kind) in enumerate(
+            zip(row.placeholders, statement.sources, row.sources, strict=True)
+        )
+    }
+    target = f"%{statement.result}"
+    type_, spare = ("pred", "%q1") if row.result == Kind.PREDICATE else ("b32", "%new")
+    # A snippet may write its result before it has read all its sources.
+    direct = statement.guard is None and first_write
+    snippet = Template(row.immediate_ptx or row.ptx).substitute(
+        operands, d=target if direct else spare
+    )
+    lines += [f"{part.strip()};" for part in snippet.split(";") if part.strip()]
+    if statement.guard:
+        lines += [f"mov.{type_} {target}, 0;"] * first_write
+        guard = name(statement.guard, Kind.PREDICATE, "%q0")
+        lines.append(f"@{guard} mov.{type_} {target}, {spare};")
+    elif not direct:
+        lines.append(f"mov.{type_} {target}, {spare};")
+    return lines
+
+
+def apply_kernel(body: Body) -> str:
+    """The module whose entry `apply(input pointers, output pointers, n)` runs a body n times."""
+    inputs = [f"in{index}" for index in range(body.inputs)]
+    outputs = [f"out{index}" for index in range(body.outputs)]
+
+    def locate(name: str) -> list[str]:
+        return [f"ld.param.u64 %address, [{name}];", "add.u64 %address, %address, %offset;"]
+
+    lines = [
+        f".reg .b32 %in<{body.inputs}>, %out<{body.outputs}>, %i, %n, %threads, %thread;",
+        ".reg .b64 %address, %offset;",
+        ".reg .pred %beyond;",
+        *("mov.u32 %i, %ctaid.x;", "mov.u32 %threads, %ntid.x;", "mov.u32 %thread, %tid.x;"),
+        *("mad.lo.u32 %i, %i, %threads, %thread;", "ld.param.u32 %n, [n];"),
+        *("setp.ge.u32 %beyond, %i, %n;", "@%beyond ret;", "mul.wide.u32 %offset, %i, 4;"),
+        *(x for name in inputs for x in (*locate(name), f"ld.global.b32 %{name}, [%address];")),
+        *("{", *(f"    {line}" for line in body.text.splitlines()), "}"),
+        *(x for name in outputs for x in (*locate(name), f"st.global.b32 [%address], %{name};")),
+        "ret;",
+    ]
+    parameters = ", ".join([*(f".param .u64 {name}" for name in inputs + outputs), ".param .u32 n"])
+    indented = "".join(f"    {line}\n" for line in lines)
+    return f"{body.header}\n.visible .entry apply({parameters})\n{{\n{indented}}}\n"
+
+
+def lower(program: Program, inputs: int, outputs: int) -> str:
+    return apply_kernel(lower_body(program, inputs, outputs))

@@ -1,0 +1,137 @@
+"""Runs untrusted PTX in another process.
+
+A GPU cannot stop an endless kernel, and after an illegal address its process can never use it
+again. So a kernel that hangs or faults costs this worker, and the next one gets a new worker.
+"""
+
+import contextlib
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..grammar.ptx import PtxError
+from .errors import DeviceError, LaunchError, TimeLimitError
+from .messages import Message, receive, send
+
+_START_SECONDS = _LOAD_SECONDS = 120
+
+
+class Guarded(NamedTuple):
+    """An argument that points `skip` elements into its array. All of the array comes back."""
+
+    array: np.ndarray
+    skip: int = 0
+
+
+class Result(NamedTuple):
+    arrays: list[np.ndarray]  # the array arguments, as the kernel left them
+    seconds: list[float]
+    registers: int  # of each thread, on a GPU
+
+
+class _Process:
+    def __init__(self, location: str) -> None:
+        self.errors = tempfile.TemporaryFile()
+        # -P keeps the current folder's modules from shadowing any that the worker imports.
+        command = [sys.executable, "-P", "-m", f"{__package__}.worker", location]
+        pipe = subprocess.PIPE
+        self.child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.errors)
+        self.replies: queue.Queue[Message | None] = queue.Queue()
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self.listener.start()
+        self.started = False
+
+    def _listen(self) -> None:
+        assert self.child.stdout
+        with self.child.stdout:
+            while message := receive(self.child.stdout):
+                self.replies.put(message)
+        self.replies.put(None)
+
+    def last_words(self) -> str:
+        self.errors.seek(0)
+        lines = self.errors.read().decode(errors="replace").strip().splitlines()
+        return lines[-1] if lines else f"exit status {self.child.poll()}"
+
+    def stop(self) -> None:
+        self.child.kill()
+        self.child.wait()
+        self.listener.join()
+        self.errors.close()
+        with contextlib.suppress(OSError):
+            if self.child.stdin:
+                self.child.stdin.close()
+
+
+class Isolated:
+    """One kernel at a time, on the device at `location`. `time_limit` is for each launch."""
+
+    def __init__(self, location: str, time_limit: float = 10) -> None:
+        self.location, self.time_limit = location, time_limit
+        self.workers_started = 0
+        self._process: _Process | None = None
+        self._kernel = ""
+
+    def start(self) -> _Process:
+        """Starts the worker without waiting for it."""
+        if self._process is None or self._process.child.poll() is not None:
+            self.close()
+            self._process = _Process(self.location)
+            self._stop = weakref.finalize(self, self._process.stop)
+            self.workers_started += 1
+        return self._process
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process = None
+            self._stop()
+
+    def load(self, ptx: str, kernel: str) -> None:
+        self._kernel = kernel
+        self._ask({"ptx": ptx, "kernel": kernel}, [], _LOAD_SECONDS)
+
+    def launch(
+        self, arguments: Sequence[Guarded | int], grid: int, block: int, repeats: int = 0
+    ) -> Result:
+        """Launches the kernel that was loaded last. With `repeats`, it is also timed."""
+        arrays, described = [], []
+        for argument in arguments:
+            if isinstance(argument, Guarded):
+                described.append({"array": len(arrays), "skip": argument.skip})
+                arrays.append(argument.array)
+            else:
+                described.append(argument)
+        request = {"kernel": self._kernel, "arguments": described, "repeats": repeats}
+        reply, after = self._ask(request | {"grid": grid, "block": block}, arrays, self.time_limit)
+        return Result(after, reply["seconds"], reply["registers"])
+
+    def _ask(self, request: dict[str, Any], arrays: list[np.ndarray], seconds: float) -> Message:
+        process = self.start()
+        assert process.child.stdin
+        try:
+            if not process.started:
+                process.started = process.replies.get(timeout=_START_SECONDS) is not None
+                if not process.started:
+                    raise DeviceError(f"a worker could not start: {process.last_words()}")
+            with contextlib.suppress(OSError):  # A dead worker shows in the reply.
+                send(process.child.stdin, request, arrays)
+            reply = process.replies.get(timeout=seconds)
+            if reply is None:
+                raise LaunchError(f"the worker died: {process.last_words()}")
+            if "error" in reply[0] and not reply[0]["in_ptx"]:
+                raise LaunchError(reply[0]["error"])
+        except BaseException as error:
+            self.close()
+            if isinstance(error, queue.Empty):
+                raise TimeLimitError(self._kernel, seconds) from None
+            raise
+        if "error" in reply[0]:
+            raise PtxError(reply[0]["error"])
+        return reply
