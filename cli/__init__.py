@@ -1,0 +1,65 @@
+"""The `ptxgym` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from . import bench, check, doctor, tasks, train
+
+_COMMANDS = (train, check, tasks, bench, doctor)
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ptxgym", description="An agent writes PTX, which is verified and timed.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _is_bad_input(error: Exception) -> bool:
+    from ..runtime import DeviceError, LaunchError
+    from ..runtime.toolchain import ToolError
+
+    return isinstance(
+        error, ValueError | OSError | MemoryError | DeviceError | LaunchError | ToolError
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv, out = sys.argv[1:] if argv is None else argv, sys.stdout
+    try:
+        arguments = _parser().parse_args(argv)
+        # A task file may print, and with --json nothing but the result belongs on stdout.
+        with contextlib.redirect_stdout(sys.stderr if arguments.json else out):
+            result = arguments.run(arguments)
+        print(json.dumps(result.fields, indent=2) if arguments.json else result.text, flush=True)
+    except KeyboardInterrupt:
+        print("ptxgym: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `ptxgym tasks | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+        return 0
+    except Exception as error:
+        if not _is_bad_input(error):
+            raise
+        message = " ".join(str(error).split())[:1000]
+        print(f"ptxgym: {message}", file=sys.stderr)
+        if "--json" in argv:
+            print(json.dumps({"error": message}))
+        return BAD_INPUT
+    return result.status

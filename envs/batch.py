@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from ..grammar import Program, mask
-from ..grammar.code import BLANK, FLAGS, RESULT, ROWS, SOURCES, decode
-from ..grammar.mask import ENDED, LENGTH, Rules
+from ..grammar.code import BLANK, RESULT, ROWS, decode
+from ..grammar.mask import ENDED, LENGTH
 from ..grammar.vocabulary import REGISTERS
-from .closeness import NEAR_MISS, relate
+from .closeness import NEAR_MISS, relate_all
 from .probes import LANES
 from .scorer import Candidate, Scorer
 
@@ -36,42 +35,6 @@ class Step(NamedTuple):
     finished: np.ndarray
     wrote: np.ndarray  # the episodes that completed a statement
     right: dict[int, Candidate]
-
-
-@numba.njit(cache=True, _nrt=False)
-def _advance(
-    rules: Rules, cursors: np.ndarray, codes: np.ndarray, actions: np.ndarray, wrote: np.ndarray
-) -> None:
-    for index in range(len(cursors)):
-        cursor, code, token = cursors[index], codes[index], actions[index]
-        length = cursor[LENGTH]
-        if 0 <= token < len(rules.roles) and mask.allows(rules, cursor, code[length], token):
-            mask.advance(rules, cursor, code, token)
-        else:
-            cursor[ENDED] = 1
-        wrote[index] = cursor[LENGTH] > length
-
-
-@numba.njit(cache=True)
-def _relate_all(
-    owners: np.ndarray,
-    statements: np.ndarray,
-    written: np.ndarray,
-    targets: np.ndarray,
-    windows: np.ndarray,
-    floating: np.ndarray,
-    relations: np.ndarray,
-    used: np.ndarray,
-) -> None:
-    for owner, statement, values in zip(owners, statements, written):  # noqa: B905
-        for source in range(4):
-            if not statement[FLAGS] >> source & 1:
-                used[owner, statement[SOURCES + source]] = True
-        row = statement[RESULT]
-        used[owner, row] = False
-        for output in range(len(floating) if row < REGISTERS else 0):
-            found = relate(values, targets[owner, output], windows[owner, output], floating[output])
-            relations[owner, output, row] = found
 
 
 class SynthesisBatch:
@@ -101,6 +64,23 @@ class SynthesisBatch:
         self.results = np.zeros((count, outputs), np.int64)  # of the closest program so far
         self._lengths = np.zeros(count, np.int64)  # of that program
         self._over = np.zeros(count, bool)
+        self._scores = (
+            self.relations,
+            self.used,
+            self.closeness,
+            self._paid,
+            self.results,
+            self._lengths,
+            self._over,
+        )
+        self._state = (
+            self.cursors,
+            self.codes,
+            self.values,
+            self.targets,
+            self._windows,
+            *self._scores,
+        )
         device = scorer.device
         self._files = (
             device.empty(self.values.shape, np.uint32)
@@ -115,16 +95,25 @@ class SynthesisBatch:
         self.cursors[which], self.codes[which] = self.scorer.rules.start, BLANK
         self.values[which, : self.inputs] = probes.inputs
         self.targets[which], self._windows[which] = probes.targets, probes.windows
-        for state in (
-            self.relations,
-            self.used,
-            self.closeness,
-            self._paid,
-            self.results,
-            self._lengths,
-            self._over,
-        ):
+        for state in self._scores:
             state[which] = 0
+        self._stale = self.scorer.device.is_gpu
+
+    def begin_with(self, index: int, opening: Program) -> bool:
+        """Restarts an episode with statements already written. Returns whether it can go on."""
+        self.restart(slice(index, index + 1))
+        cursor, scorer = self.cursors[index], self.scorer
+        for statement in opening.statements:
+            if not mask.rewrite(scorer.rules, cursor, self.codes[index], scorer.words, statement):
+                return False
+            self._execute(np.array([index]))
+        self._paid[index] = 0 if self._reward else self.closeness[index]
+        return not cursor[ENDED] and cursor[LENGTH] < scorer.rules.max_length
+
+    def copy_from(self, other: "SynthesisBatch", theirs: np.ndarray, ours: np.ndarray) -> None:
+        """Continues some of another batch's episodes in place of some of these."""
+        for target, source in zip(self._state, other._state, strict=True):
+            target[ours] = source[theirs]
         self._stale = self.scorer.device.is_gpu
 
     def action_masks(self) -> np.ndarray:
@@ -135,7 +124,9 @@ class SynthesisBatch:
     def step(self, actions: np.ndarray) -> Step:
         """A token that the mask forbids ends its episode, as END does."""
         wrote = np.empty(self.count, bool)
-        _advance(self.scorer.rules, self.cursors, self.codes, np.asarray(actions, np.int64), wrote)
+        mask.advance_all(
+            self.scorer.rules, self.cursors, self.codes, np.asarray(actions, np.int64), wrote
+        )
         owners = np.flatnonzero(wrote)
         right = self._execute(owners) if len(owners) else {}
         finished = self.cursors[:, ENDED] != 0
@@ -161,7 +152,8 @@ class SynthesisBatch:
             else:
                 total[index] = default_reward(*scores)
         total[self._over] = self._paid[self._over]
-        rewards, self._paid, self._over = total - self._paid, total, finished.copy()
+        rewards = total - self._paid
+        self._paid[:], self._over[:] = total, finished
         return Step(rewards, finished, owners, right)
 
     def _execute(self, owners: np.ndarray) -> dict[int, Candidate]:
@@ -173,7 +165,7 @@ class SynthesisBatch:
         written = self.scorer.screen.extend(statements, owners, self._files)
         self.values[owners, statements[:, RESULT]] = written
         state = (self.targets, self._windows, self.scorer.floating, self.relations, self.used)
-        _relate_all(owners, statements, written, *state)
+        relate_all(owners, statements, written, *state)
         scores = self.relations[owners, :, :, 0]
         rows, closeness, right = scores.argmax(2), scores.max(2).mean(1), {}
         for place in np.flatnonzero(closeness == 1):

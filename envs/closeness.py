@@ -5,6 +5,8 @@ import math
 import numba
 import numpy as np
 
+from ..grammar.code import FLAGS, RESULT, SOURCES
+from ..grammar.vocabulary import REGISTERS
 from .probes import FLIP, LANES
 
 NEAR_MISS = 0.95  # the most that anything short of a pass can score
@@ -65,12 +67,12 @@ def _float_agreement(values: np.ndarray, targets: np.ndarray) -> tuple[float, fl
 
 @numba.njit(cache=True)
 def _digits(unexplained: float) -> float:
-    digits = math.log10(1 + 1 / max(unexplained, 1e-12)) / 2
-    return digits / (digits + 2)
+    """From 0 for no digit to 1 for five or more."""
+    return min(1.0, math.log10(1 + 1 / max(unexplained, 1e-12)) / 10)
 
 
 @numba.njit(cache=True)
-def relate(
+def _relate(
     values: np.ndarray, targets: np.ndarray, windows: np.ndarray, floating: bool
 ) -> tuple[float, float, float]:
     """Returns the closeness, the share of probes passed, and the agreement in shape."""
@@ -80,3 +82,28 @@ def relate(
     else:
         direct, shape = passed, _bit_agreement(values, targets)
     return 1.0 if passed == 1 else NEAR_MISS * (direct + shape) / 2, passed, shape
+
+
+@numba.njit(cache=True)
+def relate_all(
+    owners: np.ndarray,
+    statements: np.ndarray,
+    written: np.ndarray,
+    targets: np.ndarray,
+    windows: np.ndarray,
+    floating: np.ndarray,
+    relations: np.ndarray,
+    used: np.ndarray,
+) -> None:
+    """Notes what each new statement read, and how its values relate to each output."""
+    for owner, statement, values in zip(owners, statements, written):  # noqa: B905
+        for source in range(4):
+            if not statement[FLAGS] >> source & 1:
+                used[owner, statement[SOURCES + source]] = True
+        row = statement[RESULT]
+        used[owner, row] = False
+        for output in range(len(floating) if row < REGISTERS else 0):
+            found = _relate(
+                values, targets[owner, output], windows[owner, output], floating[output]
+            )
+            relations[owner, output, row] = found

@@ -79,17 +79,21 @@ class Verifier:
         self,
         source: str | Program,
         *,
+        written_in: str | None = None,
         exhaustive: bool = False,
         seed: int | None = None,
         enforce_bans: bool = True,
     ) -> Verdict:
-        """Takes a program, or SASS or PTX text. Without a seed, the inputs are new each time."""
+        """Takes a program or text, whose language ("sass" or "ptx") is guessed unless it is given.
+
+        Without a seed, the inputs are new each time.
+        """
         size = domain_size(self.task)
         if exhaustive and size > MAX_DOMAIN:
             raise TaskError(f"{self.task.name} has more than 2^32 inputs, too many to try them all")
         exhaustive = exhaustive or size <= SMALL_DOMAIN
         try:
-            ptx = self._ptx(source)
+            ptx = self._ptx(source, written_in)
             module = parse_ptx(ptx)
             signature = self._signature(module)
             banned = banned_in_ptx(self.task, self.language.instructions, module)
@@ -114,9 +118,11 @@ class Verifier:
         )
         return Verdict("right", evidence=evidence)
 
-    def _ptx(self, source: str | Program) -> str:
+    def _ptx(self, source: str | Program, written_in: str | None) -> str:
         if isinstance(source, str):
-            if re.search(r"(?m)^[^/#\n]*\.(version|entry)\b|\*/\s*\.version\b", source):
+            if written_in == "ptx" or (
+                written_in is None and re.search(r"\.(version|entry)\s", source)
+            ):
                 return source
             source = self.language.parse(source)
         if not isinstance(source, Program):

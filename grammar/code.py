@@ -68,3 +68,28 @@ def prune(code: np.ndarray, results: np.ndarray, inputs: int) -> tuple[np.ndarra
             names[statement[RESULT]], predicate = predicate, predicate + 1
         statement[RESULT] = names[statement[RESULT]]
     return pruned, names[results]
+
+
+def _row(operand: Register | Predicate) -> int:
+    return operand.index if isinstance(operand, Register) else REGISTERS + (operand.index or 0)
+
+
+def encode(program: Program, instructions: Sequence[Instruction]) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `decode`, for programs that were written under the mask."""
+    code = np.tile(np.array(BLANK, np.uint32), (len(program), 1))
+    for words, statement in zip(code, program.statements, strict=True):
+        operands = (statement.result, statement.guard, *statement.sources)
+        if any(isinstance(x, Register) and x.index >= REGISTERS for x in operands):
+            raise ValueError(f"{statement} uses a register that the screen does not have")
+        words[OPCODE], words[RESULT] = (
+            instructions.index(statement.instruction),
+            _row(statement.result),
+        )
+        words[GUARD] = 2 * _row(statement.guard) + statement.guard.negated if statement.guard else 0
+        for index, source in enumerate(statement.sources):
+            words[SOURCES + index] = source.bits if isinstance(source, Immediate) else _row(source)
+            if not isinstance(source, Immediate):
+                words[FLAGS] ^= 1 << index | NEGATED * (
+                    isinstance(source, Predicate) and source.negated
+                )
+    return code, np.array([register.index for register in program.results])

@@ -22,7 +22,7 @@ _DESCRIPTIONS |= {"PREDICATE": "a predicate", "TRUE": "PT", "$END": "the end"}
 
 
 @cache
-def _parser(grammar: str, instructions: tuple[Instruction, ...]) -> Lark:
+def _parser(grammar: str, instructions: tuple[Instruction, ...], strict: bool) -> Lark:
     def terminals(_: object, name: str) -> tuple[str, str]:
         if name != "table.lark":
             raise OSError(name)
@@ -36,7 +36,7 @@ def _parser(grammar: str, instructions: tuple[Instruction, ...]) -> Lark:
 
     try:
         return Lark(
-            grammar, parser="lalr", strict=True, keep_all_tokens=True, import_paths=[terminals]
+            grammar, parser="lalr", strict=strict, keep_all_tokens=True, import_paths=[terminals]
         )
     except (LarkError, OSError, re.error) as error:
         raise SassError(f"the grammar is not usable: {' '.join(str(error).split())}") from None
@@ -52,9 +52,9 @@ class Language:
         self._rows = {x: row for row in self.instructions for x in (row.name, row.alias) if x}
         if len({row.name for row in self.instructions}) < len(self.instructions):
             raise SassError("an added instruction has the name of another")
-        self.parser = _parser(
-            GRAMMAR.read_text() if grammar is None else grammar, self.instructions
-        )
+        # The check for conflicts takes a second, so a test makes it for our own grammar.
+        text = GRAMMAR.read_text() if grammar is None else grammar
+        self.parser = _parser(text, self.instructions, strict=grammar is not None)
 
     def parse(self, text: str) -> Program:
         if len(text) > MAX_PROGRAM_CHARACTERS:

@@ -12,8 +12,9 @@ import numpy as np
 
 from .code import BLANK, FLAGS, GUARD, NEGATED, OPCODE, RESULT, SOURCES, WIDTH
 from .language import Language
+from .program import Statement
 from .table import Instruction, Kind
-from .vocabulary import PREDICATES, REGISTERS, Role, automaton, prior, vocabulary
+from .vocabulary import PREDICATES, REGISTERS, Role, Word, automaton, prior, spelling, vocabulary
 
 # A cursor is a row of integers: these fields, then the kind of each register.
 STATE, LENGTH, REGISTERS_SET, PREDICATES_SET, KINDS_SET, SLOT, DIGITS = range(7)
@@ -86,7 +87,7 @@ def rules_for(
 
 
 # Reference counting would cost these functions more than their work does.
-_compiled = numba.njit(cache=True, _nrt=False, inline="always")
+_compiled = numba.njit(cache=True, _nrt=False, forceinline=True)
 
 
 @_compiled
@@ -213,6 +214,38 @@ def advance(rules: Rules, cursor: np.ndarray, code: np.ndarray, token: int) -> N
         leaves = rules.roles[token] != Role.MARK and rules.roles[token] != Role.END
         if count != 1 or (cursor[LENGTH] > length and leaves):
             return
+
+
+@numba.njit(cache=True, _nrt=False)
+def advance_all(
+    rules: Rules, cursors: np.ndarray, codes: np.ndarray, actions: np.ndarray, wrote: np.ndarray
+) -> None:
+    """Writes a token to each program, and ends those for which it is forbidden."""
+    for index in range(len(cursors)):
+        cursor, code, token = cursors[index], codes[index], actions[index]
+        length = cursor[LENGTH]
+        if 0 <= token < len(rules.roles) and allows(rules, cursor, code[length], token):
+            advance(rules, cursor, code, token)
+        else:
+            cursor[ENDED] = 1
+        wrote[index] = cursor[LENGTH] > length
+
+
+@numba.njit(cache=True, _nrt=False)
+def _write_all(rules: Rules, cursor: np.ndarray, code: np.ndarray, tokens: np.ndarray) -> bool:
+    for token in tokens:
+        if not allows(rules, cursor, code[cursor[LENGTH]], token):
+            return False
+        _write(rules, cursor, code[cursor[LENGTH]], token)
+    return True
+
+
+def rewrite(
+    rules: Rules, cursor: np.ndarray, code: np.ndarray, words: Sequence[Word], statement: Statement
+) -> bool:
+    """Writes a whole statement, token by token. Returns False if the mask forbids it."""
+    numbers = {word.text: index for index, word in enumerate(words)}
+    return _write_all(rules, cursor, code, np.array([numbers[x] for x in spelling(statement)]))
 
 
 @numba.njit(cache=True, _nrt=False)

@@ -10,7 +10,7 @@ import numpy as np
 from lark import Lark, Token
 
 from .immediates import immediate_bits
-from .program import SassError
+from .program import Immediate, SassError, Source, Statement
 from .table import Instruction, Kind
 
 REGISTERS, PREDICATES = 32, 7
@@ -18,6 +18,7 @@ MAX_STATES = 20_000
 # Numbers that any program may want. All others are spelled, a hexadecimal digit at a time.
 _WORDS = ("1", "-1", "2", "3", "4", "8", "16", "24", "31", "32", "0xff", "0xffff", "0x80000000")
 _FLOATS = ("1.0", "-1.0", "0.5", "-0.5", "2.0", "-2.0", "0.25", "3.0")
+_SMALL = ("1", "-1", "1.0", "0.5")
 _BASE_CHANGES = ("1.442695", "-1.442695", "0.6931472")  # EX2 and LG2 work in base 2
 
 
@@ -63,9 +64,41 @@ def vocabulary(instructions: Sequence[Instruction]) -> tuple[Word, ...]:
 
 
 def prior(words: Sequence[Word]) -> np.ndarray:
-    """How often a search tries each token before it has learnt anything."""
-    weights = {Role.REGISTER: 24, Role.END: 1, Role.SPELL: 1, Role.GUARD: 16}
-    return np.array([weights.get(word.role, 4) for word in words])
+    """How often a search tries each token before it has learnt anything.
+
+    Registers come before constants, and small constants before others. There are many comparisons,
+    so each has a small share.
+    """
+    weights = {
+        Role.REGISTER: 32,
+        Role.OPCODE: 8,
+        Role.GUARD: 8,
+        Role.FLOAT: 4,
+        Role.END: 1,
+        Role.SPELL: 1,
+    }
+    return np.array(
+        [
+            12 if x.text in _SMALL else 2 if "SET" in x.text else weights.get(x.role, 2)
+            for x in words
+        ]
+    )
+
+
+def spelling(statement: Statement) -> list[str]:
+    """A statement's tokens, marks included, with every immediate in digits."""
+
+    def operand(value: Source, kind: Kind) -> list[str]:
+        if isinstance(value, Immediate):
+            return ["0x", *(f"_{x}" for x in f"{value.bits:0{2 if kind == Kind.TABLE else 8}x}")]
+        return re.findall(r"!|\w+", str(value))
+
+    row = statement.instruction
+    tokens = ["@", *operand(statement.guard, Kind.PREDICATE)] if statement.guard else []
+    tokens += [row.name, str(statement.result)]
+    for source, kind in zip(statement.sources, row.sources, strict=True):
+        tokens += [",", *operand(source, kind)]
+    return [*tokens, ";"]
 
 
 def terminals_of(parser: Lark, word: Word) -> list[str]:

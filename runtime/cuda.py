@@ -34,7 +34,9 @@ def has_driver() -> bool:
 
 def _import_driver() -> Any:
     if not has_driver():
-        raise DeviceError("no NVIDIA driver is installed (a GPU needs the driver and PyCUDA)")
+        raise DeviceError(
+            "no NVIDIA driver is installed (a GPU needs it, and PyCUDA: pip install '.[cuda]')"
+        )
     try:
         driver = importlib.import_module("pycuda.driver")
     except ImportError as error:

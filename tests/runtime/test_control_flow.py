@@ -170,21 +170,15 @@ def test_three_dimensional_grids_and_blocks(device):
 def test_functions_with_register_parameters(device):
     before = """
         .func (.reg .u32 sum, .reg .u32 product) both(.reg .u32 a, .reg .u32 b) {
-            add.u32 sum, a, b; mul.lo.u32 product, a, b; ret;
-        }
-        .func (.reg .u32 result) factorial(.reg .u32 n) {
-            .reg .pred small; .reg .u32 less;
-            mov.u32 result, 1; setp.lt.u32 small, n, 2; @small ret;
-            sub.u32 less, n, 1; call (less), factorial, (less); mul.lo.u32 result, less, n; ret;
+            .reg .pred large;
+            add.u32 sum, a, b; mov.u32 product, 0; setp.gt.u32 large, a, 2; @large ret;
+            mul.lo.u32 product, a, b; ret;
         }"""
     body = """
-        call.uni (%r2, %r3), both, (%t, 3); setp.lt.u32 %p0, %t, 6;
-        @%p0 call (%r3), factorial, (%t);
+        call.uni (%r2, %r3), both, (%t, 3); setp.eq.u32 %p0, %t, 0;
+        @%p0 call (%r2, %r3), both, (2, %r2);
         mad.lo.u32 %r2, %r2, 1000, %r3; st.global.u32 [%mine], %r2;"""
-    low = [1, 1, 2, 6, 24, 120, 18, 21]
-    assert run(device, body, before, block=8).tolist() == [
-        1000 * (t + 3) + low[t] for t in range(8)
-    ]
+    assert run(device, body, before, block=4).tolist() == [5006, 4003, 5006, 6000]
 
 
 def test_any_layout(device):

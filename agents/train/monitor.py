@@ -1,0 +1,79 @@
+"""Shows a run: a live line, TensorBoard's log and the learning curve."""
+
+import io
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from ...files import write_bytes
+from ..search import Progress, Search
+
+
+class Monitor:
+    def __init__(self, search: Search, folder: Path, show: bool) -> None:
+        self._search, self._show = search, show
+        self._writer = EventFileWriter(str((folder / "tensorboard").resolve()), flush_secs=2)
+        self._live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._shown = -np.inf
+        self._width = 0
+
+    def update(self, scalars: dict[str, float]) -> None:
+        progress = self._search.progress
+        scalars = {
+            **scalars,
+            "best_closeness": progress.best_closeness,
+            "episodes": progress.episodes,
+        }
+        values = [
+            Summary.Value(tag=f"search/{name}", simple_value=x) for name, x in scalars.items()
+        ]
+        self._writer.add_event(
+            Event(wall_time=time.time(), step=progress.steps, summary=Summary(value=values))
+        )
+        # A log file gets a line now and then, and a terminal one line that changes.
+        if time.monotonic() - self._shown > (0.25 if self._live else 5):
+            self._print()
+
+    def _print(self) -> None:
+        self._shown, progress, best = time.monotonic(), self._search.progress, self._search.best
+        found = f"closeness {progress.best_closeness:.3f}"
+        found = (
+            f"verified: {len(best.program)} instructions, cost {best.cost:.3g}" if best else found
+        )
+        mean = f"mean return {progress.curve[-1][2]:.3f} | " if progress.curve else ""
+        line = f"{progress.seconds:5.1f} s | {progress.episodes:,} episodes | {mean}{found}"
+        if self._live:
+            line = "\r" + line.ljust(self._width)[: shutil.get_terminal_size((120, 1)).columns - 1]
+            self._width = len(line.rstrip())
+        if self._show:
+            print(line, end="" if self._live else "\n", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        self._writer.close()
+        self._print()
+        if self._live and self._show:
+            print(file=sys.stderr)
+
+
+def draw_curve(path: Path, progress: Progress, title: str) -> None:
+    last = [progress.seconds, progress.episodes, np.nan, progress.best_closeness]
+    seconds, _, returns, closeness = np.array([*progress.curve, last]).T
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(seconds, returns, label="mean return")
+    axes.step(seconds, closeness, where="post", label="best closeness (1 is right)")
+    if progress.seconds_to_solve is not None:
+        axes.axvline(progress.seconds_to_solve, color="grey", linestyle=":", label="first verified")
+    axes.set(xlabel="seconds of search", xlim=(0, None), ylim=(0, None))
+    axes.set_title(title, parse_math=False)
+    axes.legend()
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    write_bytes(path, picture.getvalue())

@@ -1,0 +1,30 @@
+"""Launchers for the three ordinary GPU kernels that the CPU device is measured on."""
+
+from pathlib import Path
+
+from ..ptx_kernels import render
+from ..runtime import Device, DeviceArray
+
+_HERE = Path(__file__).parent
+_BLOCK, _EACH, TILE = 256, 128, 32
+
+
+class Kernels:
+    def __init__(self, device: Device) -> None:
+        self._saxpy = device.load((_HERE / "saxpy.ptx").read_text()).kernel("saxpy")
+        self._reduce = device.load(render(_HERE / "reduce.ptx.jinja", each=_EACH)).kernel("reduce")
+        self._matmul = device.load(render(_HERE / "matmul.ptx.jinja", tile=TILE)).kernel("matmul")
+
+    def saxpy(self, a: float, x: DeviceArray, y: DeviceArray) -> None:
+        self._saxpy(a, x, y, x.size, grid=-(-x.size // _BLOCK), block=_BLOCK)
+
+    def reduce(self, x: DeviceArray, total: DeviceArray) -> None:
+        self._reduce(x, total, x.size, grid=-(-x.size // (_BLOCK * _EACH)), block=_BLOCK)
+
+    def matmul(self, a: DeviceArray, b: DeviceArray, c: DeviceArray) -> None:
+        n = len(a)
+        if n % TILE or not a.shape == b.shape == c.shape == (n, n):
+            raise ValueError(
+                f"this matmul takes square matrices whose size is a multiple of {TILE}"
+            )
+        self._matmul(a, b, c, n, grid=(n // TILE, n // TILE), block=(TILE, TILE))

@@ -1,0 +1,66 @@
+"""Runs a suite, and reads and prints results."""
+
+import importlib
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from ..files import Format
+
+RESULTS = Format("ptxgym-benchmark", 1)
+_UNITS = [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"), (1e-12, "ps")]
+
+
+def commit() -> str | None:
+    """The checkout's commit. A copy without git can name it in PTXGYM_COMMIT."""
+    root = Path(__file__).parents[1]
+    if "PTXGYM_COMMIT" in os.environ or not (root / ".git").exists():
+        return os.environ.get("PTXGYM_COMMIT")
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        return (
+            subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip() or None
+        )
+    except OSError:
+        return None
+
+
+def run_suite(name: str, device: str | None = None) -> dict[str, Any]:
+    device_name, rows = importlib.import_module(f"{__package__}.{name}").run(device)
+    return {"device": device_name, "commit": commit(), "rows": rows}
+
+
+def row(
+    case: str, seconds: float, peer: str, peer_seconds: float, error: float, **more: Any
+) -> dict[str, Any]:
+    times = {"seconds": seconds, "peer": peer, "peer_seconds": peer_seconds}
+    return {"case": case, **times, "speedup": peer_seconds / seconds, "error": error, **more}
+
+
+def recorded(name: str) -> dict[str, Any]:
+    return RESULTS.read_json(Path(__file__).parent / "results" / f"{name}.json")
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = next((pair for pair in _UNITS if seconds >= pair[0]), _UNITS[-1])
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def table(results: dict[str, Any]) -> str:
+    """The rows in Markdown, as the docs show them."""
+    lines = [
+        "| Case | Ours | Peer | Its time | Speed-up | Our error |",
+        "|---|---|---|---|---|---|",
+    ]
+    for x in results["rows"]:
+        speedup = f"{x['speedup']:,.{2 if x['speedup'] < 100 else 0}f}"
+        cells = [
+            x["case"],
+            _duration(x["seconds"]),
+            x["peer"],
+            _duration(x["peer_seconds"]),
+            speedup,
+        ]
+        lines.append(f"| {' | '.join(cells)} | {x['error']:.1g} |")
+    return "\n".join(lines)

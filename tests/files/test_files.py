@@ -1,0 +1,67 @@
+import os
+
+import numpy as np
+import pytest
+
+from ptxgym.files import FileError, Format, cached_bytes, read_text, write_text
+
+THING = Format("thing", 2)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    write_text(tmp_path / "kept", "old")
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        write_text(tmp_path / "kept", "new")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("kept", "old")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
+    (tmp_path / "text").write_bytes(f"café{ending}b\xa0c{ending}".encode(encoding))
+    assert read_text(tmp_path / "text") == "café\nb c\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"), [(b"\x7fELF\0", "binary"), (b"x" * 11, "limit of 10"), (None, "No such")]
+)
+def test_what_is_not_text_is_named(tmp_path, data, cause):
+    if data:
+        (tmp_path / "file").write_bytes(data)
+    with pytest.raises(FileError, match=cause):
+        read_text(tmp_path / "file", limit=10)
+
+
+def test_formats_know_their_name_and_version(tmp_path):
+    THING.write_arrays(tmp_path / "a", {"size": 3}, {"x": np.arange(3)})
+    fields, arrays = THING.read_arrays(tmp_path / "a")
+    assert (fields, arrays["x"].tolist()) == ({"size": 3}, [0, 1, 2])
+    with pytest.raises(FileError, match="version 2"):
+        Format("thing", 1).read_arrays(tmp_path / "a")
+    with pytest.raises(FileError, match="not a other file"):
+        Format("other", 2).read_arrays(tmp_path / "a")
+
+
+def test_nothing_is_unpickled(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.array([print], object))
+    with pytest.raises(FileError, match="allow_pickle"):
+        THING.read_arrays(tmp_path / "a.npz")
+
+
+def test_a_cache_that_cannot_be_written_still_answers(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path / "file"))
+    assert cached_bytes("section", b"key", lambda: b"built") == b"built"
+
+
+def test_the_cache_stays_within_its_size(tmp_path, monkeypatch):
+    monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
+    monkeypatch.setattr("ptxgym.files.cache.MAX_SECTION_BYTES", 1000)
+    for key in range(10):
+        cached_bytes("section", bytes([key]), lambda: bytes(300))
+    assert len(list((tmp_path / "section").iterdir())) == 3
