@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -14,6 +15,7 @@ from .cpu_kernels import Kernels
 from .suites import row
 
 ELEMENTS, MATRIX, SIMULATED = 1 << 24, 512, 1 << 13
+_TURNS = 9
 _TOLERANCE = 1e-5
 _PEER_TOLERANCE = 1e-3  # One running float32 sum for each vector lane loses more digits.
 
@@ -31,32 +33,38 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
     device = open_device("cpu", threads=numba.get_num_threads())
     kernels, rng, rows = Kernels(device), np.random.default_rng(0), []
 
-    def median(work: Callable[[], object], repeats: int = 31) -> float:
-        time.sleep(0.1)  # Numba's threads spin for a while after their work.
-        return statistics.median(device.time(work, repeats))
+    def medians(*sides: Callable[[], object], repeats: int = 7) -> list[float]:
+        """The sides take turns, so that a busy moment on the machine slows both."""
+        times: list[list[float]] = [[] for _ in sides]
+        for _ in range(_TURNS):
+            for seconds, work in zip(times, sides, strict=True):
+                time.sleep(0.05)  # Numba's threads spin for a while after their work.
+                seconds += device.time(work, repeats)
+        return [statistics.median(seconds) for seconds in times]
 
-    def saxpy(case: str, n: int, repeats: int = 31) -> dict[str, Any]:
+    def race(
+        case: str,
+        ours: Callable[[], object],
+        peer: Callable[[], object],
+        error: float,
+        repeats: int = 7,
+    ) -> dict[str, Any]:
+        seconds, peer_seconds = medians(ours, peer, repeats=repeats)
+        return row(case, seconds, "Numba", peer_seconds, error)
+
+    def saxpy(case: str, n: int, repeats: int = 7, each: int = 32) -> dict[str, Any]:
         x, y = rng.random((2, n), np.float32)
-        ours, a, expected = (
-            (device.to_device(x), device.to_device(y)),
-            np.float32(2),
-            2 * x.astype(float) + y,
-        )
-        kernels.saxpy(2.0, *ours)
-        numba_peers.saxpy(a, x, y)
-        error, _ = _error(ours[1], expected), _error(y, expected)
-        seconds = median(lambda: kernels.saxpy(2.0, *ours), repeats)
-        if n == SIMULATED:
-            return row(
-                case,
-                seconds,
-                "Numba's CUDA simulator",
-                numba_peers.simulated_saxpy_seconds(n),
-                error,
-            )
-        return row(
-            case, seconds, "Numba", median(lambda: numba_peers.saxpy(a, x, y), repeats), error
-        )
+        expected = 2 * x.astype(float) + y
+        our_y = device.to_device(y)
+        ours = partial(kernels.saxpy, 2.0, device.to_device(x), our_y, each)
+        peer = partial(numba_peers.saxpy, np.float32(2), x, y)
+        ours()
+        peer()
+        error, _ = _error(our_y, expected), _error(y, expected)
+        if n != SIMULATED:
+            return race(case, ours, peer, error, repeats)
+        simulated = numba_peers.simulated_saxpy_seconds(n)
+        return row(case, medians(ours)[0], "Numba's CUDA simulator", simulated, error)
 
     rows.append(saxpy("saxpy", ELEMENTS))
 
@@ -65,8 +73,9 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
     expected = host.sum(dtype=float, keepdims=True)
     kernels.reduce(x, total)
     error, _ = _error(total, expected), _error(numba_peers.reduce(host), expected, _PEER_TOLERANCE)
-    seconds = median(lambda: kernels.reduce(x, total))
-    rows.append(row("reduce", seconds, "Numba", median(lambda: numba_peers.reduce(host)), error))
+    rows.append(
+        race("reduce", partial(kernels.reduce, x, total), partial(numba_peers.reduce, host), error)
+    )
 
     matrices = [device.to_device(m) for m in rng.standard_normal((3, MATRIX, MATRIX), np.float32)]
     a, b, c = map(np.asarray, matrices)
@@ -75,8 +84,15 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
     error, c[:] = _error(c, expected), np.nan
     numba_peers.matmul(a, b, c)
     _error(c, expected)
-    seconds = median(lambda: kernels.matmul(*matrices))
-    rows.append(row("matmul", seconds, "Numba", median(lambda: numba_peers.matmul(a, b, c)), error))
+    rows.append(
+        race(
+            "matmul",
+            partial(kernels.matmul, *matrices),
+            partial(numba_peers.matmul, a, b, c),
+            error,
+        )
+    )
 
-    rows += [saxpy("launch", 32, repeats=2001), saxpy(f"saxpy-{SIMULATED}/simulator", SIMULATED)]
+    rows.append(saxpy("saxpy-one-element-a-thread", ELEMENTS, each=1))
+    rows += [saxpy("launch", 32, repeats=301), saxpy(f"saxpy-{SIMULATED}/simulator", SIMULATED)]
     return f"{device.name}, {device.multiprocessors} threads", rows

@@ -6,17 +6,21 @@ from ..ptx_kernels import render
 from ..runtime import Device, DeviceArray
 
 _HERE = Path(__file__).parent
-_BLOCK, _EACH, TILE = 256, 128, 32
+_BLOCK, _EACH, TILE = 256, 256, 32
 
 
 class Kernels:
     def __init__(self, device: Device) -> None:
-        self._saxpy = device.load((_HERE / "saxpy.ptx").read_text()).kernel("saxpy")
+        self._saxpy = {
+            each: device.load(render(_HERE / "saxpy.ptx.jinja", each=each)).kernel("saxpy")
+            for each in (1, 32)
+        }
         self._reduce = device.load(render(_HERE / "reduce.ptx.jinja", each=_EACH)).kernel("reduce")
         self._matmul = device.load(render(_HERE / "matmul.ptx.jinja", tile=TILE)).kernel("matmul")
 
-    def saxpy(self, a: float, x: DeviceArray, y: DeviceArray) -> None:
-        self._saxpy(a, x, y, x.size, grid=-(-x.size // _BLOCK), block=_BLOCK)
+    def saxpy(self, a: float, x: DeviceArray, y: DeviceArray, each: int = 32) -> None:
+        """`each` is the elements that a thread takes: 32, or 1."""
+        self._saxpy[each](a, x, y, x.size, grid=-(-x.size // (_BLOCK * each)), block=_BLOCK)
 
     def reduce(self, x: DeviceArray, total: DeviceArray) -> None:
         self._reduce(x, total, x.size, grid=-(-x.size // (_BLOCK * _EACH)), block=_BLOCK)

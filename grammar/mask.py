@@ -32,7 +32,7 @@ class Rules(NamedTuple):
     values: np.ndarray
     lottery: np.ndarray  # [state, n]: a count, then those tokens, each as often as its weight
     slots: np.ndarray  # [opcode, slot]: the kinds of the result and the sources
-    last_value: np.ndarray  # [opcode]: the last slot that can read a register
+    reads_later: np.ndarray  # [opcode, slot]: the kinds of register that later slots can read
     enabled: np.ndarray  # [opcode]
     reads: np.ndarray  # [kind]: a bit for each kind of register that such a source can read
     floats: bool
@@ -61,6 +61,9 @@ def rules_for(
     slots = np.array([(row.result, *row.sources, *[_NONE] * 5)[:6] for row in rows], np.int32)
     reads = np.array([1 << Kind.WORD | 1 << kind for kind in Kind], np.int32)
     reads[Kind.ANY], reads[Kind.PREDICATE :] = 0b1111, 0
+    reads_later = np.zeros_like(slots)
+    for slot in reversed(range(4)):
+        reads_later[:, slot] = reads_later[:, slot + 1] | reads[slots[:, slot + 1]]
     start = np.zeros(CURSOR_WIDTH, np.int32)
     start[REGISTERS_SET], start[SLOT] = len(input_kinds), _NONE
     start[KINDS_SET] = sum({1 << kind for kind in input_kinds})
@@ -72,7 +75,7 @@ def rules_for(
         np.array([word.value for word in words], np.int64),
         lottery,
         slots,
-        np.array([sum(kind <= Kind.ANY for kind in row.sources) for row in rows], np.int32),
+        reads_later,
         np.array([row in allowed for row in rows]),
         reads,
         any(Kind.F32 in row.sources for row in allowed),
@@ -100,7 +103,7 @@ def _can_start(rules: Rules, cursor: np.ndarray, guarded: bool, opcode: int) -> 
         return False
     if rules.slots[opcode, 3] == Kind.PREDICATE and cursor[PREDICATES_SET] == 0:
         return False
-    return rules.reads[rules.slots[opcode, rules.last_value[opcode]]] & cursor[KINDS_SET] != 0
+    return rules.reads_later[opcode, 0] & cursor[KINDS_SET] != 0
 
 
 @_compiled
@@ -138,7 +141,9 @@ def allows(rules: Rules, cursor: np.ndarray, statement: np.ndarray, token: int) 
         return role == Role.SPELL
     if role == Role.REGISTER:
         return value < cursor[REGISTERS_SET] and rules.reads[kind] >> cursor[KINDS + value] & 1 != 0
-    if slot == rules.last_value[statement[OPCODE]] and not cursor[READS_REGISTER]:
+    if not (
+        cursor[READS_REGISTER] or rules.reads_later[statement[OPCODE], slot] & cursor[KINDS_SET]
+    ):
         return False
     if role == Role.WORD:
         return kind == Kind.WORD or kind == Kind.ANY

@@ -35,6 +35,9 @@ class Device(ABC):
     def __repr__(self) -> str:
         return f"<{self.location} device: {self.name}>"
 
+    def __deepcopy__(self, _: object) -> "Device":
+        return self  # Gymnasium copies an environment's arguments.
+
     @property
     def is_gpu(self) -> bool:
         return self.location != "cpu"

@@ -44,28 +44,30 @@ def host() -> Target:
 def machine_for(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # `jit` makes Windows code ELF, and only the large code model reaches any address from there.
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, codemodel="large", jit=True
+        cpu=target.cpu, features=target.features, opt=2, jit=True
     )
 
 
-def optimise(text: str, machine: Any, target: Target) -> Any:
+def optimise(text: str, machine: Any, target: Target, fully: bool = False) -> Any:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
-    # The code is already in vector form, so it needs tidying and no more.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
+    if fully:
+        passes = builder.getModulePassManager()
+    else:  # A kernel is already in vector form, so it needs tidying and no more.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+    passes.run(module, builder)
     return module
 
 
-def machine_code(text: str, target: Target) -> bytes:
+def machine_code(text: str, target: Target, fully: bool = False) -> bytes:
     machine = machine_for(target)
-    return machine.emit_object(optimise(text, machine, target))
+    return machine.emit_object(optimise(text, machine, target, fully))
 
 
 @functools.cache
@@ -109,7 +111,9 @@ def support() -> Support:
 
     def build() -> bytes:
         unit = support_library()
-        return " ".join(unit.functions).encode() + b"\n" + machine_code(str(unit), host())
+        return (
+            " ".join(unit.functions).encode() + b"\n" + machine_code(str(unit), host(), fully=True)
+        )
 
     listed, _, code = cached_bytes("cpu-support", fingerprint(), build).partition(b"\n")
     names, symbols = listed.decode().split(), _c_functions()

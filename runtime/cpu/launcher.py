@@ -1,7 +1,7 @@
 """Runs a grid on the host's cores.
 
 Native code works in short slices and then returns, so Python can notice Ctrl-C or a time limit.
-The calling thread runs the first slice alone: small launches never wait for another thread.
+A small launch starts with a slice on the calling thread alone, and often needs no other.
 """
 
 import ctypes
@@ -36,7 +36,8 @@ from .regions import TABLE, Allocation
 MAX_RESIDENT_BYTES = 2 << 30  # for the blocks that one thread keeps waiting for each other
 _KEPT_ARENA_BYTES = 64 << 20
 # Fuel is counted in instructions of a warp.
-_FIRST_FUEL, _FUEL, _CHECKING_FUEL = 30_000, 1_000_000, 20_000
+_FIRST_FUEL, _FUEL, _CHECKING_FUEL = 20_000, 1_000_000, 20_000
+_MANY_WARPS = 1024
 
 
 class Program(NamedTuple):
@@ -63,9 +64,10 @@ def _plan(
     launch.batch = max(1, min(64, launch.blocks // (32 * threads)))
     launch.sites, launch.checking, launch.local_bytes = compiled.sites, check, compiled.local_bytes
     launch.shared_bytes, launch.dynamic_shared_bytes = compiled.static_shared_bytes + shared, shared
+    launch.local_stride = padded(compiled.local_bytes, 32)
     launch.shared_at = BLOCK_HEADER + launch.warps * compiled.warp_bytes
     launch.local_at = launch.shared_at + padded(launch.shared_bytes)
-    launch.shadow_at = launch.local_at + padded(launch.warps * WARP_SIZE * compiled.local_bytes)
+    launch.shadow_at = launch.local_at + padded(launch.warps * WARP_SIZE * launch.local_stride)
     launch.slot_bytes = launch.shadow_at + padded(
         check * launch.shared_bytes * ctypes.sizeof(Shadow)
     )
@@ -145,7 +147,8 @@ class Launcher:
         with self._lock:
             deadline = time.monotonic() + (time_limit or float("inf"))
             self._cores[0].prepare(launch)
-            if not self._cores[0].run_slice(min(_FIRST_FUEL, self._fuel), launch, program.name):
+            small = launch.blocks * launch.warps < _MANY_WARPS
+            if small and not self._cores[0].run_slice(_FIRST_FUEL, launch, program.name):
                 return
             if not self._finish(launch, program.name, deadline):
                 raise TimeLimitError(program.name, time_limit or 0)

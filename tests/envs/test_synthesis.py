@@ -71,12 +71,12 @@ def test_a_seed_reproduces_an_episode(make):
 
 def test_reward_rises_with_closeness_and_then_with_speed(make):
     env = make()
-    episodes = ["END", "BREV R0 END", "IADD R0 -1 END", "IADD R0 -1 LOP.AND R1 R0"]
-    episodes.insert(3, "IMAD.HI RZ RZ R0 IADD R1 -1 LOP.AND R2 R0")
+    episodes = ["END", "BREV END", "IADD R0 -1 END", "IADD R0 -1 LOP.AND R1 R0"]
+    episodes.insert(3, "IMAD -1 1 LOP.AND R1 R0")
     returns = [play(env, tokens)[0] for tokens in episodes]
     assert returns == sorted(set(returns))
     assert returns[0] == 0 and returns[2] < 1 < returns[3]
-    assert play(env, "POPC R0 IADD R0 -1 LOP.AND R2 R0")[0] == pytest.approx(returns[-1])
+    assert play(env, "POPC IADD R0 -1 LOP.AND R2 R0")[0] == pytest.approx(returns[-1])
 
 
 def test_giving_up_never_beats_trying(make):
@@ -97,7 +97,7 @@ def test_a_forbidden_token_ends_the_episode(make):
 
 def test_any_immediate_can_be_spelled_and_render_shows_it(make):
     env = make(Task(lambda x: x ^ np.uint32(0xDEADBEEF), [U32()], [U32()]))
-    _, (observation, *_, info) = play(env, "LOP3.LUT R0 0x _d _e _a _d _b _e _e _f RZ 0x _3 _c")
+    _, (observation, *_, info) = play(env, "LOP3.LUT R0 0x _d _e _a _d _b _e _e _f RZ _3 _c")
     assert info["is_success"]
     assert "LOP3.LUT R1, R0, 0xdeadbeef, RZ, 0x3c;\nRET R1;" in env.render()
     np.testing.assert_array_equal(observation["values"][32:64], observation["targets"][:32])
@@ -147,15 +147,15 @@ def test_an_added_row_and_a_reward_of_ones_own(make):
 
 def test_a_program_that_fits_only_the_probes_is_not_right_and_its_counterexample_joins_them(make):
     env = make(Task(lambda x: np.where(x == 0x55555555, 0, x), [U32()], [U32()]))
-    assert not play(env, "MOV R0 END")[1][4]["is_success"]
+    assert not play(env, "MOV END")[1][4]["is_success"]
     assert 0x55555555 in env.reset()[0]["values"][:32]
 
 
 def test_scoring_every_episode_catches_what_the_screen_misses(make):
     task = Task(lambda x: np.where(x == 54321, 0, x), [U32(0, 10**6)], [U32()])
-    assert play(make(task), "MOV R0")[0] > 2
+    assert play(make(task), "MOV")[0] > 2
     env = make(task, score_every_episode=True)
-    assert play(env, "MOV R0")[0] < 1
+    assert play(env, "MOV")[0] < 1
     assert 54321 in env.reset()[0]["values"][:32]
     env.close()
 

@@ -11,8 +11,8 @@ from support.kernels import run
 
 TARGETS = {
     "apple-silicon": jit.Target("arm64-apple-darwin", "apple-m1"),
-    "windows": jit.Target("x86_64-pc-windows-msvc", "x86-64-v3"),
-    "windows-without-avx": jit.Target("x86_64-pc-windows-msvc", "x86-64"),
+    "windows": jit.Target("x86_64-pc-windows-msvc-elf", "x86-64-v3"),
+    "windows-without-avx": jit.Target("x86_64-pc-windows-msvc-elf", "x86-64"),
     "linux-arm": jit.Target("aarch64-unknown-linux-gnu", "neoverse-n1"),
 }
 
@@ -38,10 +38,10 @@ def test_a_module_is_compiled_once_and_a_damaged_entry_again(cpu, tmp_path, monk
     assert len(compiled) == 4
 
 
-def external_symbols(unit, target):
+def external_symbols(unit, target, fully=False):
     """What the code refers to and does not define, read from its assembly."""
     machine = jit.machine_for(target)
-    module = jit.optimise(str(unit), machine, target)
+    module = jit.optimise(str(unit), machine, target, fully)
     assembly = machine.emit_assembly(module)
     pattern = r"^\s+(?:bl|b|callq|jmp)\s+([A-Za-z_][\w.]*)|\$([A-Za-z_][\w.]*)|^\s+adrp\s+\w+, (?::got:)?([\w.]+)"
     used = {"".join(found) for found in re.findall(pattern, assembly, re.MULTILINE)}
@@ -76,4 +76,4 @@ def test_code_for_other_hosts_needs_only_what_we_supply(sampler, name):
     supplied = {*jit.C_FUNCTIONS, *support.functions, *[jit.STACK_PROBE] * ("windows" in name)}
     needed = external_symbols(sampler, TARGETS[name])
     assert "ptxgym_resolve" in needed
-    assert needed | external_symbols(support, TARGETS[name]) <= supplied
+    assert needed | external_symbols(support, TARGETS[name], fully=True) <= supplied

@@ -85,10 +85,10 @@ def test_endless_recursion_overflows_its_stack(fast):
         (FILL + "bar.warp.sync -1; membar.cta; ld.shared.u32 %r5, [%r2];", "race"),
         (
             FILL
-            + "bar.sync 0; ld.shared.u32 %r5, [%r2+252]; bar.warp.sync -1;\nst.shared.u32 [%r3], 7;",
+            + "bar.sync 0; ld.shared.u32 %r5, [%r2+252]; bar.warp.sync -1; st.shared.u32 [%r3], 7;",
             "race",
         ),
-        (FILL + "bar.sync 0; ld.shared.u32 %r5, [%r3];\nred.shared.add.u32 [%r2], 1;", "race"),
+        (FILL + "bar.sync 0; ld.shared.u32 %r5, [%r3]; red.shared.add.u32 [%r2], 1;", "race"),
         (COPY + "bar.sync 0; ld.shared.u32 %r5, [%r3];", "does not wait for the cp.async"),
         (COPY + "cp.async.wait_group 1; ld.shared.u32 %r5, [%r3];", "cp.async"),
         (COPY + "cp.async.wait_all;" + NEIGHBOUR.format(4) + "ld.shared.u32 %r5, [%r4];", "race"),

@@ -81,7 +81,9 @@ class Flattener:
         self._body(copy)
         self._add("exit", entry.line)
         self._insert_saves()
-        self.kernel.frame_bytes = padded(self.kernel.frame_bytes, 32)
+        self.kernel.frame_bytes = padded(
+            self.kernel.frame_bytes, 32 if self.kernel.recursive else 1
+        )
         for declared in self._outermost.memory.values():
             if declared.symbol.space == "dynamic":
                 alignment = max(16, declared.variable.align)

@@ -11,6 +11,7 @@ from ..native.context import Context
 from ..native.layout import START, WARP_SIZE, Fault, Status, padded
 from ..ops import emit_step, waiting
 from .divergence import Divergence
+from .linear import linear_result, remember_result
 from .op import Op, Running
 from .pieces import Piece, cut
 from .registers import RegisterFile
@@ -97,7 +98,10 @@ class _Emitter:
         running.remembered.clear()
         running.registers.forget()
         for step in piece.steps:
-            emit_step(Op(running, step))
+            op = Op(running, step)
+            form = linear_result(op)
+            emit_step(op)
+            remember_result(op, form)
             running.strides.follow(step)
         running.registers.write_back(piece, mask)
         if piece.loop_steps:

@@ -52,6 +52,7 @@ class RegisterFile:
         self._changed.clear()
 
     def write_back(self, piece: Piece, mask: Value) -> None:
+        b, blended = mask.b, []
         for register in self._changed:
             if not self._divergence.outlives(piece, register):
                 continue
@@ -62,6 +63,15 @@ class RegisterFile:
                 bits = value.to_mask()
                 home.store(bits & mask | home.load(I32) & ~mask if protected else bits)
             elif protected:
-                home.store_lanes(value, mask)
+                blended.append((home, value.spread(WARP_SIZE)))
             else:
                 home.store(value.spread(self._stored_type(register).lanes))
+        if blended:  # A warp that may be apart seldom is.
+            done = b.label()
+            with b.when(mask.eq(-1), likely=True):
+                for home, value in blended:
+                    home.store(value)
+                b.jump(done)
+            for home, value in blended:
+                home.store_lanes(value, mask)
+            b.begin(done)

@@ -46,11 +46,20 @@ class Builder:
         self._lines: list[str] = []
         self._names = 0
         self._open = True
+        self.inline = False
 
     def __str__(self) -> str:
         head = f"{self.result or 'void'} @{self.name}({', '.join(map(str, self.arguments))})"
         last = ["unreachable" if self.result else "ret void"] * self._open
-        return "\n".join([f"define {head} #0 {{", *self._stack, *self._lines, *last, "}"])
+        return "\n".join(
+            [
+                f"define {head} {'alwaysinline ' * self.inline}#0 {{",
+                *self._stack,
+                *self._lines,
+                *last,
+                "}",
+            ]
+        )
 
     def label(self) -> str:
         self._names += 1

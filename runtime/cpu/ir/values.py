@@ -181,6 +181,11 @@ class Value:
     def max(self, other: Value | int, signed: bool = False) -> Value:
         return self.intrinsic("smax" if signed else "umax", other)
 
+    def keep_here(self) -> None:
+        """Stops LLVM from putting a sum off until it is used, and spilling all its terms meanwhile."""
+        self.b.unit.declarations["llvm.fake.use"] = "declare void @llvm.fake.use(...)"
+        self.b.emit(f"call void (...) @llvm.fake.use({self})")
+
     def reduce(self, name: str) -> Value:
         return self.b.call(
             f"llvm.vector.reduce.{name}.{self.type.suffix}", self.type.times(0), self

@@ -87,7 +87,7 @@ def _resolve(c: Context) -> None:
     with b.when(local.get().ne(0)):
         beyond = outside(offsets, launch["local_bytes"])
         refuse(beyond & local.get(), Fault.OUT_OF_BOUNDS, Access.LOCAL)
-        frames = c.thread(c.lane_ids) * launch["local_bytes"]
+        frames = c.thread(c.lane_ids) * launch["local_stride"]
         base = c.block.pointer.at(launch["local_at"]).as_int()
         buffer.store_lanes((frames + offsets).resize(64) + base, local.get())
     b.ret(Status.DONE)

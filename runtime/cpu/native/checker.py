@@ -122,6 +122,8 @@ def _access(c: Context) -> None:
                 reader = _Stamp(shadow["reads", index])
                 report(races(reader), Fault.RACE, reader, False)
             shadow["write"] = stamp
+            with b.when(~reads):  # So that the next lane compares its value with this one.
+                c.shared.at(offset).store(data.at(lane * size + byte).load(I8))
         with b.when(~writes):
             # Keep the newest read, one by another lane, and one by another warp.
             newest = shadow["reads", 0]

@@ -85,7 +85,7 @@ class Launch(Structure):
         (c_uint64, "warp_bytes shared_at local_at shadow_at slot_bytes"),
         (c_uint32 * 3, "nctaid ntid"),
         (c_uint32, "threads warps sites checking batch"),
-        (c_uint32, "shared_bytes dynamic_shared_bytes local_bytes"),
+        (c_uint32, "shared_bytes dynamic_shared_bytes local_bytes local_stride"),
         (ctypes.c_char * 64, "own_cache_line"),
         (c_uint64, "next_block"),
     )
@@ -119,11 +119,11 @@ class Warp(Structure):
     """A lane that is alive and not running is in one of the five masks after `alive`."""
 
     _fields_ = _fields(
+        (c_uint64 * WARP_SIZE, "deposit exchange"),
+        (c_uint32 * WARP_SIZE, "members place"),
         (c_uint32, "index alive ready released yielded at_barrier at_sync"),
         (c_uint32, "mask next_place spins wait_line from_exchange counted"),
         (c_uint32, "barrier barrier_threads barrier_flags barrier_votes voted_true voters"),
-        (c_uint32 * WARP_SIZE, "place members"),
-        (c_uint64 * WARP_SIZE, "deposit exchange"),
         # The checker's: what this warp has seen of each warp, and each lane of each other lane.
         (c_uint32 * WARP_SIZE, "seen fenced committed"),
         (c_uint32 * (WARP_SIZE * WARP_SIZE), "lane_seen"),

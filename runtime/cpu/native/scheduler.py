@@ -31,6 +31,8 @@ def define(unit: Unit) -> None:
     _run_warp(Context.define(unit, "run_warp"))
     _run_block(Context.define(unit, "run_block"))
     _work(unit)
+    for name in ("start_block", "arrive", "run_warp"):  # A warp may do less work than a call is.
+        unit.functions[PREFIX + name].inline = True
 
 
 def _lowest_place(warp: Record, lanes: Value) -> Value:
@@ -64,7 +66,7 @@ def _start_block(c: Context) -> None:
         warp["index"] = index
         for field in ("ready", "yielded", "at_barrier", "at_sync", "spins", "counted"):
             warp[field] = 0
-        warp["barrier_votes"], warp["place"] = 0, START
+        warp["barrier_votes"], warp["place", 0] = 0, START
     c.worker["fuel"] -= (launch["warps"] * _START_FUEL).resize(64)
     with b.when(c.checking):
         c.call("check_start")
@@ -87,13 +89,17 @@ def _release_collectives(c: Context) -> None:
     b.ret(freed.get())
 
 
+def _awaited(block: Record, barrier: Value) -> Value:
+    expected = block["expected", barrier]
+    return expected.eq(0).select(block["live_warps"] * WARP_SIZE, expected)
+
+
 def _release_barrier(c: Context) -> None:
     """Frees the warps at a barrier if it is complete. Threads that have exited count as there."""
     b, block = c.b, c.block
     (barrier,) = c.arguments
-    arrived, expected = block["arrived", barrier], block["expected", barrier]
-    everyone = block["live_warps"] * WARP_SIZE
-    with b.when(arrived.eq(0) | arrived.lt(expected.eq(0).select(everyone, expected))):
+    arrived = block["arrived", barrier]
+    with b.when(arrived.eq(0) | arrived.lt(_awaited(block, barrier))):
         b.ret(Status.DONE)
     with b.when(c.checking):
         c.call_or_fault("check_release", barrier)
@@ -125,6 +131,8 @@ def _arrive(c: Context) -> None:
     warp["counted"] = warp["barrier_flags"] & Barrier.WAITS
     with b.when(warp["counted"].eq(0)):
         warp["released"], warp["at_barrier"] = warp["at_barrier"], 0
+    with b.when(block["arrived", barrier].lt(_awaited(block, barrier)), likely=True):
+        b.ret(Status.DONE)
     b.ret(c.call("release_barrier", barrier))
 
 
@@ -143,7 +151,9 @@ def _run_warp(c: Context) -> None:
         b.leave_if(released.eq(0), stuck)
         # One group at a time: the compiler's analysis of who may be waiting relies on it.
         place.set(warp["place", released.intrinsic("cttz")])
-        warp["mask"] = warp["place"].eq(place.get()).to_mask() & released
+        warp["mask"] = released
+        with b.when(place.get().ne(START)):
+            warp["mask"] = warp["place"].eq(place.get()).to_mask() & released
         warp["released"] = released & ~warp["mask"]
         warp["next_place"], warp["from_exchange"] = NOWHERE, 1
         b.begin(run)

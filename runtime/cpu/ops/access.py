@@ -4,8 +4,11 @@ The fast path serves a full warp in which each group of eight lanes reads one ad
 neighbouring ones. It checks the bounds once for the warp. All else takes the general path.
 """
 
+import operator
+from functools import reduce
 from typing import NamedTuple
 
+from ..compiler.linear import linear_form
 from ..compiler.op import Op
 from ..compiler.steps import Memory, Operand, Register, Symbol
 from ..compiler.strides import GROUP
@@ -31,6 +34,28 @@ class _Pattern(NamedTuple):
     low_bits: Value  # of all starts together, for the alignment
 
 
+def _find_pattern(op: Op, values: Value, stride: int) -> _Pattern:
+    """Whether the warp is full, and its values grow by `stride` within each group."""
+    key, remembered = ("pattern", values.text, stride), op.running.remembered
+    if key not in remembered:
+        groups = range(0, WARP_SIZE, GROUP) if values.type.lanes else [0]
+        starts = [values.lane(first).resize(64) for first in groups]
+        lowest = highest = low_bits = starts[0]
+        for start in starts[1:]:
+            lowest, highest, low_bits = lowest.min(start), highest.max(start), low_bits | start
+        # A 32-bit value must not wrap within its group, whether it is signed or not.
+        wide = values.type.bits == 64
+        holds = (highest - lowest).lt(_LARGEST_SPAN) if wide else highest.lt(2**31 - GROUP * stride)
+        if values.type.lanes:
+            steps = op.b.vector(
+                values.type.times(0), (i % GROUP * stride for i in range(WARP_SIZE))
+            )
+            expected = values.shuffle(lane - lane % GROUP for lane in range(WARP_SIZE)) + steps
+            holds &= values.ne(expected).to_mask().eq(0) & op.running.mask.eq(-1)
+        remembered[key] = _Pattern(holds, starts, lowest, highest - lowest, low_bits)
+    return remembered[key]
+
+
 class Site:
     """An address operand, with the number of bytes that each lane moves."""
 
@@ -49,15 +74,22 @@ class Site:
             bits = max(32, base.bits) if isinstance(base, Register) else 64
             value = op.read(base, f"u{bits}") if base else op.b.constant(I64, 0)
         self.op, self.size, self.flags, self.offset = op, size, flags, operand.offset
-        self._key = (value.text, self.space)
+        self._key = (value.text, self.space, bool(flags & Access.WRITE))
         self.base = value.resize(32 if self.space in (Access.SHARED, Access.LOCAL) else 64)
         self.lanes = op.lanes
         self.stride = op.running.strides.of(base) if value.type.lanes else 0
-        self.cache = op.c.worker["site_cache"].at(op.running.sites * SITE_BYTES)
-        op.running.sites += 1
+        self._linear = linear_form(op, self.base)
+        # Accesses through one register are nearly always to one array, and share their cache.
+        if self._key not in op.running.remembered:
+            op.running.remembered[self._key] = op.c.worker["site_cache"].at(
+                op.running.sites * SITE_BYTES
+            )
+            op.running.sites += 1
+        self.cache: Value = op.running.remembered[self._key]
 
     def store_addresses(self) -> None:
-        self.op.running.addresses.store((self.base + self.offset).resize(64).spread(WARP_SIZE))
+        base = self._linear.addresses() if self._linear else self.base
+        self.op.running.addresses.store((base + self.offset).resize(64).spread(WARP_SIZE))
 
     def call(self, function: str, *more: int) -> None:
         """Takes the general path, with the lanes' data side by side in the scratch space."""
@@ -67,46 +99,44 @@ class Site:
         self.op.c.call_or_fault(function, *arguments, self.cache, *more)
 
     def _pattern(self, stride: int) -> _Pattern:
-        key, remembered, base = (*self._key, stride), self.op.running.remembered, self.base
-        if key not in remembered:
-            groups = range(0, WARP_SIZE, GROUP) if base.type.lanes else [0]
-            starts = [base.lane(first).resize(64, signed=True) for first in groups]
-            lowest = highest = low_bits = starts[0]
-            for start in starts[1:]:
-                lowest, highest = lowest.min(start, True), highest.max(start, True)
-                low_bits |= start
-            holds = (highest - lowest).lt(_LARGEST_SPAN)
-            if base.type.lanes:
-                steps = self.op.b.vector(
-                    base.type.times(0), (i % GROUP * stride for i in range(32))
-                )
-                expected = base.shuffle(lane - lane % GROUP for lane in range(WARP_SIZE)) + steps
-                holds &= (base ^ expected).reduce("or").eq(0) & self.op.running.mask.eq(-1)
-            remembered[key] = _Pattern(holds, starts, lowest, highest - lowest, low_bits)
-        return remembered[key]
+        form = self._linear
+        if form is None or stride % form.scale:
+            return _find_pattern(self.op, self.base, stride)
+        found = _find_pattern(self.op, form.index, stride // form.scale)
+        starts = [start * form.scale + form.base for start in found.starts]
+        lowest, span = found.lowest * form.scale + form.base, found.span * form.scale
+        low_bits = form.base if form.scale % self.size == 0 else reduce(operator.or_, starts)
+        return _Pattern(found.holds, starts, lowest, span, low_bits)
 
     def _fast(self, stride: int) -> tuple[Value, list[Value]]:
         """Whether the fast path applies, and the host's address of each group if it does."""
-        c, pattern = self.op.c, self._pattern(stride)
-        first, reach = pattern.lowest + self.offset, pattern.span + (GROUP - 1) * stride + self.size
-        if self.space == Access.SHARED:
-            if "shared" not in self.op.running.remembered:
-                limit = c.checking.select(0, c.launch["shared_bytes"]).resize(64)
-                self.op.running.remembered["shared"] = c.shared, limit
-            memory, limit = self.op.running.remembered["shared"]
-            pointers = [memory.at(start).at(self.offset) for start in pattern.starts]
-        else:
-            first, limit = first - self.cache.load(I64), self.cache.at(8).load(I64)
-            pointers = [start.as_pointer().at(self.offset) for start in pattern.starts]
-        aligned = ((pattern.low_bits | self.offset) & self.size - 1).eq(0)
-        fast = pattern.holds & aligned & first.lt(limit) & (first + reach).le(limit)
+        c, key, remembered = self.op.c, (*self._key, stride, self.size), self.op.running.remembered
+        if key not in remembered:
+            pattern = self._pattern(stride)
+            if self.space == Access.SHARED:
+                first, limit = (
+                    pattern.lowest,
+                    c.checking.select(0, c.launch["shared_bytes"]).resize(64),
+                )
+                pointers = [c.shared.at(start) for start in pattern.starts]
+            else:
+                first, limit = pattern.lowest - self.cache.load(I64), self.cache.at(8).load(I64)
+                pointers = [start.as_pointer() for start in pattern.starts]
+            # The largest offset that is in bounds, so that each access needs one comparison.
+            room = limit - first - pattern.span - ((GROUP - 1) * stride + self.size)
+            usable = pattern.holds & (pattern.low_bits & self.size - 1).eq(0) & first.lt(limit)
+            remembered[key] = usable.select(room, -(2**63)), first, pointers
+        room, first, pointers = remembered[key]
+        fast = room.ge(self.offset, signed=True)
+        fast = fast & first.ge(-self.offset) if self.offset < 0 else fast
         if self.op.guard is not None and self.base.type.lanes:
             fast &= self.lanes.eq(-1)
-        return fast, pointers
+        return fast, [pointer.at(self.offset) for pointer in pointers]
 
     @property
     def _plain(self) -> bool:
-        return self.space != Access.LOCAL and not self.flags & (Access.STRONG | Access.ASYNC)
+        simple = self.space != Access.LOCAL and not self.flags & (Access.STRONG | Access.ASYNC)
+        return simple and self.offset % self.size == 0 and abs(self.offset) < 2**31
 
     def _group_pointers(self, general: str | None) -> tuple[Value | None, list[Value]]:
         """Where each group's data is: in place on the fast path, or else in the scratch space."""

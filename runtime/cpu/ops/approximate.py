@@ -54,7 +54,7 @@ def _log2(x: Value) -> Value:
 def _sine(x: Value, quarter_turns: int) -> Value:
     turns = x * (0.5 / math.pi)
     turns = turns + 0.25 if quarter_turns else turns
-    angle = (turns - turns.intrinsic("roundeven")) * (2 * math.pi)
+    angle = (turns - turns.intrinsic("rint")) * (2 * math.pi)
     series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)]
     return x.eq(0.0).select(1.0 if quarter_turns else x, angle * _polynomial(angle * angle, series))
 

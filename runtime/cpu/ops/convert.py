@@ -28,7 +28,7 @@ from .formats import (
 
 _INTEGERS = tuple(f"{kind}{bits}" for kind in "us" for bits in (8, 16, 32, 64))
 _SCALARS = (*_INTEGERS, "f16", "bf16", "f32", "f64")
-_TO_INTEGER = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
+_TO_INTEGER = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 
 
 def limits(signed: bool, bits: int) -> tuple[int, int]:

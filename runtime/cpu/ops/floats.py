@@ -57,6 +57,7 @@ def single_sources(op: Op, count: int, ftz: bool) -> list[Value]:
 
 def single_result(op: Op, value: Value, ftz: bool) -> None:
     value = flush(value, SINGLE) if ftz else value
+    value.keep_here()
     corrected = canonical(value)
     op.running.remembered[corrected.text] = value
     op.result(corrected)

@@ -45,7 +45,8 @@ def move(op: Op) -> None:
 def convert_address(op: Op) -> None:
     window = _WINDOWS[op.need(*_WINDOWS)]
     (address,) = op.sources(op.need("u64"))
-    op.result(address - window if op.has("to") else address + window)
+    window = -window if op.has("to") else window
+    op.result(address + window if window else address)
 
 
 @handles("isspacep")

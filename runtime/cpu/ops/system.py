@@ -28,7 +28,7 @@ def print_formatted(op: Op) -> None:
     counts = b.variable(b.constant(I32.times(WARP_SIZE), 0))
     with b.each_lane(op.lanes) as lane:
         frame = c.block.pointer.at(c.launch["local_at"]).at(
-            c.thread(lane) * c.launch["local_bytes"]
+            c.thread(lane) * c.launch["local_stride"]
         )
         pointers = (c.launch.pointer, text.lane(lane), arguments.lane(lane), frame, c.shared)
         count = b.call(c.launch["print"], I32, *pointers)

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(not c.has_driver())"
+
+.PHONY: demo test lint docs
+
+demo: .venv/installed
+	$(BIN)/ptxgym train isolate-lowest-one --seconds 20 --show-ptx
+
+test: .venv/installed-for-tests lint
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+docs: .venv/installed
+	$(BIN)/python -m ptxgym.benchmarks.tables docs/*.md
+
+# PyCUDA builds from source. If that fails, everything still runs on the CPU device.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@if $(HAS_DRIVER); then \
+	    $(PIP) --editable '.[cuda]' || echo "PyCUDA did not build: see $(BIN)/ptxgym doctor"; \
+	fi
+	touch $@
+
+.venv/installed-for-tests: .venv/installed
+	$(PIP) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,194 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from ptxgym import agents, envs
+from ptxgym.agents.policy import AroundPrior
+from ptxgym.agents.ppo import PpoAgent
+from ptxgym.agents.search import Progress, Search
+from ptxgym.agents.train.folder import CHECKPOINT, claimed
+from ptxgym.envs import F32, U32, Task, TaskError
+from ptxgym.envs.scorer import Scorer
+from ptxgym.files import FileError
+from ptxgym.grammar.code import encode
+from ptxgym.runtime import open_device
+
+HARD = "next-same-popcount"
+SAVED_RUN = Path(__file__).parents[1] / "fixtures" / "run_v1"
+
+
+def search_for(task, **settings):
+    scorer = Scorer(task, device="cpu", max_instructions=5)
+    return Search(scorer, agents.Settings(**settings), Progress())
+
+
+def run_for_updates(count, **settings):
+    search = search_for("floor-average", **settings)
+    agent = PpoAgent(search)
+    search.on_report = lambda _: setattr(search, "stopped", len(search.progress.curve) >= count)
+    search.start(600)
+    agent.run()
+    return agent, [row[2] for row in search.progress.curve]
+
+
+@pytest.mark.parametrize("agent", ["ppo", "random"])
+def test_a_run_leaves_a_verified_program_and_its_record(device, tmp_path, agent):
+    task = Task(lambda x: x ^ (x >> 1), [U32()], [U32()])
+    device = open_device(device.location)
+    report = agents.train(task, 200, agent=agent, first=True, device=device, out=tmp_path)
+    saved = json.loads((tmp_path / "report.json").read_text())
+    assert report.solved and report["solved"] and saved["solved"]
+    assert (saved["evidence"], saved["evidence_details"]["device"]) == ("tested", device.name)
+    assert saved["instructions"] == (tmp_path / "best.sass").read_text().count(";") - 1
+    assert saved["episodes"] > 0 and saved["seconds"] >= saved["seconds_to_solve"] > 0
+    assert (saved["timing"] is not None) == device.is_gpu
+    texts = [(tmp_path / name).read_text() for name in ("best.sass", "best.ptx")]
+    assert all(verdict.right for verdict in envs.score(task, texts, device))
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_policy_learns_and_a_seed_repeats_it():
+    _, returns = run_for_updates(20)
+    assert np.mean(returns[-3:]) > 1.3 * np.mean(returns[1:4])
+    assert run_for_updates(4)[1] == returns[:4] != run_for_updates(4, seed=1)[1]
+
+
+def test_an_agent_comes_back_whole():
+    trained, _ = run_for_updates(3)
+    fresh = PpoAgent(search_for("floor-average"))
+    fresh.restore(trained.state())
+    assert any(key.startswith("optimizer/") for key in trained.state())
+    assert fresh.env.openings.closeness == trained.env.openings.closeness > 0
+    for key in set(trained.state()) - {"openings"}:
+        np.testing.assert_array_equal(fresh.state()[key], trained.state()[key])
+
+
+def test_the_distribution_is_pytorchs():
+    torch.manual_seed(0)
+    weights, added, mask = (
+        torch.rand(6) + 0.1,
+        torch.randn(1, 6),
+        torch.tensor([[0, 1, 1, 0, 1, 0]]) > 0,
+    )
+    ours = AroundPrior(weights).proba_distribution(added.expand(20000, 6))
+    ours.apply_masking(mask.expand(20000, 6).contiguous())
+    theirs, prior = (torch.distributions.Categorical(weights * x * mask) for x in (added.exp(), 1))
+    draws = ours.sample()
+    torch.testing.assert_close(
+        draws.bincount(minlength=6) / 20000, theirs.probs[0], atol=0.02, rtol=0
+    )
+    torch.testing.assert_close(ours.log_prob(draws), theirs.log_prob(draws))
+    torch.testing.assert_close(
+        -ours.entropy()[:1], torch.distributions.kl_divergence(theirs, prior)
+    )
+    assert mask[0, draws].all()
+
+
+def test_only_a_verified_and_faster_program_becomes_the_best():
+    search = search_for(Task(lambda x: np.where(x == 54321, 0, x), [U32(0, 10**6)], [U32()]))
+    search.start(600)
+
+    def offer(text):
+        program = search.scorer.language.parse(text)
+        search.offer(search.scorer.candidate(*encode(program, search.scorer.language.instructions)))
+        return search.best and len(search.best.program)
+
+    right = "ISETP.EQ P0, R0, 54321; SEL R1, RZ, R0, P0;"
+    slow = right + "BREV R2, R1; BREV R3, R2; RET R3;"
+    assert [offer(x) for x in ("MOV R1, R0; RET R1;", slow, right + "RET R1;", slow)] == [
+        None,
+        4,
+        2,
+        2,
+    ]
+    assert 54321 in search.scorer.probes.inputs
+    search.judge.close()
+
+
+@pytest.mark.parametrize("agent", ["ppo", "random"])
+def test_scoring_every_episode_verifies_wrong_programs_too(tmp_path, monkeypatch, agent):
+    verdicts, check = [], envs.Verifier.check
+    monkeypatch.setattr(
+        envs.Verifier, "check", lambda *x: verdicts.append(check(*x)) or verdicts[-1]
+    )
+    agents.train(HARD, 2, agent=agent, score_every_episode=True, device="cpu", out=tmp_path)
+    assert {verdict.status for verdict in verdicts} == {"wrong"}
+
+
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+def test_a_run_goes_on_after_a_kill_or_ctrl_c(tmp_path, ending):
+    command = [sys.executable, "-m", "ptxgym.agents.train", HARD, "--seconds=600", "--seed=7"]
+    child = subprocess.Popen(
+        [*command, "--device=cpu", f"--out={tmp_path}"], stderr=subprocess.PIPE
+    )
+    while not (tmp_path / "report.json").exists() and child.poll() is None:
+        time.sleep(0.1)
+    child.send_signal(getattr(signal, ending))
+    errors = child.communicate()[1].decode()
+    assert "episodes" in errors and "Traceback" not in errors
+    if ending == "SIGINT":
+        assert child.returncode == 130
+        assert json.loads((tmp_path / "report.json").read_text())["interrupted"]
+        log = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+        assert {"search/mean_return", "search/value_loss"} <= set(log.Tags()["scalars"])
+    before = CHECKPOINT.read_arrays(tmp_path / "checkpoint.npz")[0]["progress"]
+    report = agents.train(HARD, 0.5, out=tmp_path, device="cpu", resume=True)
+    assert report.episodes > before["episodes"] and report.seconds >= before["seconds"] + 0.5
+    assert (report.settings.seed, report.solved, report.evidence) == (7, False, None)
+
+
+@pytest.fixture
+def saved_run(tmp_path):
+    return shutil.copytree(SAVED_RUN, tmp_path / "run")
+
+
+def test_a_run_saved_in_version_1_goes_on(saved_run):
+    report = agents.train("isolate-lowest-one", 0.2, out=saved_run, device="cpu", resume=True)
+    assert report.solved
+    assert report.episodes > json.loads((SAVED_RUN / "report.json").read_text())["episodes"]
+
+
+def test_another_run_is_never_overwritten(saved_run):
+    before = {path: path.read_bytes() for path in saved_run.iterdir()}
+    changed = Task(lambda x: x, [U32()], [U32()], name="isolate-lowest-one")
+    for task, options, cause in [
+        ("isolate-lowest-one", {}, "already holds a run"),
+        ("abs", {"resume": True}, "another task"),
+        (changed, {"resume": True}, "answers differ"),
+        ("isolate-lowest-one", {"resume": True, "agent": "random"}, "has agent ppo"),
+    ]:
+        with pytest.raises(FileError, match=cause):
+            agents.train(task, 1, out=saved_run, device="cpu", **options)
+    with claimed(saved_run, resume=True), pytest.raises(FileError, match="another process"):
+        agents.train("isolate-lowest-one", 1, out=saved_run, device="cpu", resume=True)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_damaged_checkpoint_is_named(saved_run):
+    (saved_run / "checkpoint.npz").write_bytes((saved_run / "checkpoint.npz").read_bytes()[:999])
+    with pytest.raises(FileError, match=r"checkpoint\.npz"):
+        agents.train("isolate-lowest-one", 1, out=saved_run, device="cpu", resume=True)
+
+
+def test_runs_get_folders_of_their_own_and_the_latest_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = {"agent": "random", "device": "cpu"}
+    folders = [agents.train(HARD, 0.1, resume=x, **options).folder for x in (False, False, True)]
+    assert [folder.name[-1] for folder in folders] == ["1", "2", "2"]
+
+
+def test_a_tolerance_that_zeros_meet_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(TaskError, match="zeros would pass"):
+        agents.train(
+            Task(np.sin, [F32(-1, 1)], [F32()], atol=1), out=tmp_path / "run", device="cpu"
+        )
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_at_small_sizes(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("PTXGYM_SMALL", "1")
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    printed = "".join(x.get("text", "") for cell in notebook.cells for x in cell.get("outputs", []))
+    assert "evidence: tested" in printed
