@@ -15,7 +15,7 @@ _CURSOR, _SYMBOLS = 9, 128
 
 
 class ProgramFeatures(BaseFeaturesExtractor):
-    """Embeds the statement being written and the two before it, by their distance from the cursor."""
+    """Embeds the statement being written and the two before it, counting from the cursor."""
 
     def __init__(
         self, observation_space: spaces.Box, length: int, registers: int, opcodes: int

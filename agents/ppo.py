@@ -105,7 +105,9 @@ class PpoAgent:
             self._level, self._idle = 0.0, 0
 
     def state(self) -> dict[str, np.ndarray]:
-        arrays = {f"policy/{name}": x.numpy() for name, x in self.policy.state_dict().items()}
+        arrays = {
+            f"policy/{name}": x.detach().numpy() for name, x in self.policy.named_parameters()
+        }
         for index, moments in self.policy.optimizer.state_dict()["state"].items():
             arrays |= {f"optimizer/{index}/{name}": x.numpy() for name, x in moments.items()}
         return arrays | {"openings": np.array(json.dumps(self.env.openings.scored()))}
@@ -119,7 +121,9 @@ class PpoAgent:
                 weights[names[0]] = torch.tensor(array)
             elif part == "optimizer":
                 moments.setdefault(int(names[0]), {})[names[1]] = torch.tensor(array)
-        self.policy.load_state_dict(weights)
+        if weights.keys() != dict(self.policy.named_parameters()).keys():
+            raise ValueError("its policy has other layers")
+        self.policy.load_state_dict(weights, strict=False)  # Shared layers are stored once.
         self.policy.optimizer.load_state_dict(optimizer)
         for text, closeness in json.loads(str(state["openings"])):
             self.env.openings.add(self.search.scorer.language.parse(text), closeness)

@@ -9,7 +9,7 @@ import time
 import numba
 import numpy as np
 
-# `fastmath` lets Numba vectorise the sum and fuse the products, so these are the loops at their best.
+# `fastmath` lets Numba vectorise the sum and fuse the products, so the loops are at their best.
 _loops = numba.njit(parallel=True, fastmath=True)
 
 

@@ -34,7 +34,8 @@ def _instructions() -> str:
         result, *sources = (Kind(kind).name.lower() for kind in (row.result, *row.sources))
         ptx = (row.immediate_ptx or row.ptx).replace("$", "")
         lines.append(
-            f"| `{row.name}` | {result} | {', '.join(sources)} | {row.cost:g} | sm_{row.arch} | `{ptx}` |"
+            f"| `{row.name}` | {result} | {', '.join(sources)} | {row.cost:g} "
+            f"| sm_{row.arch} | `{ptx}` |"
         )
     return "\n".join(lines)
 
@@ -44,7 +45,8 @@ def refreshed(page: str) -> str:
 
     def fill(found: re.Match[str]) -> str:
         special = {"search": _search, "instructions": _instructions}.get(found[1])
-        return f"<!-- table {found[1]} -->\n{special() if special else _results(found[1])}\n<!-- end -->"
+        text = special() if special else _results(found[1])
+        return f"<!-- table {found[1]} -->\n{text}\n<!-- end -->"
 
     return re.sub(r"(?s)<!-- table (\w+) -->.*?<!-- end -->", fill, page)
 

@@ -62,7 +62,7 @@ def mnemonics(module: syntax.Module) -> dict[str, int]:
 
 
 def banned_in_ptx(task: Task, rows: Sequence[Instruction], module: syntax.Module) -> str:
-    """Names a banned instruction, if there is one. A banned opcode bans the PTX that only it uses."""
+    """Names a banned instruction, if any. A banned opcode bans the PTX that only it uses."""
     banned, allowed = set[str](), set[str]()
     for row in rows:
         (banned if is_banned(task, row) else allowed).update(row.mnemonics)

@@ -12,12 +12,15 @@ from .timing import Timer
 from .verifier import Verifier
 
 PEERS = {"nvcc -O3": (), "nvcc -O3 --use_fast_math": ("--use_fast_math",)}
+# nvcc checks its own output, so the wrapper declares these. They are taken out again afterwards.
+_DECLARATION = ".reg .b32 %in<8>, %out<8>;"
 _WRAPPER = """
 template <class To, class From> __device__ To ptxgym_bits(From from) {{
     To to; memcpy(&to, &from, 4); return to;
 }}
 extern "C" __global__ void ptxgym_body() {{
     unsigned word;
+    asm volatile("{declaration}");
     {statements}
 }}
 """
@@ -44,7 +47,11 @@ def _wrapped(task: Task) -> str:
             f'asm volatile("mov.b32 %%out{index}, %0;" :: "r"(ptxgym_bits<unsigned>(y{index})));'
         )
     includes = "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
-    return includes + source + _WRAPPER.format(statements="\n    ".join(statements))
+    return (
+        includes
+        + source
+        + _WRAPPER.format(declaration=_DECLARATION, statements="\n    ".join(statements))
+    )
 
 
 def baseline_body(task: Task, arch: int, *options: str) -> Body:
@@ -52,7 +59,9 @@ def baseline_body(task: Task, arch: int, *options: str) -> Body:
     kernel = re.search(r"(?ms)^\.visible \.entry ptxgym_body\(\)\s*^\{$(.*?\n\s*\n)^\}$", ptx)
     if kernel is None:
         raise ToolError("nvcc's output does not hold the kernel that wraps the baseline")
-    text = re.sub(r"\bret;", "bra ptxgym_done;", kernel[1]) + "ptxgym_done:"
+    text = (
+        re.sub(r"\bret;", "bra ptxgym_done;", kernel[1].replace(_DECLARATION, "")) + "ptxgym_done:"
+    )
     return Body(
         text, len(task.inputs), len(task.outputs), ptx[: kernel.start()] + ptx[kernel.end() :]
     )

@@ -1,4 +1,4 @@
-"""How near a register's values are to a target's, from 0 to 1. Only a pass on every probe gives 1."""
+"""How near a register's values are to a target's, from 0 to 1. Only a full pass gives 1."""
 
 import math
 
@@ -13,7 +13,7 @@ NEAR_MISS = 0.95  # the most that anything short of a pass can score
 
 
 @numba.njit(cache=True)
-def _ones(word: int) -> int:
+def _ones(word: np.int64) -> np.int64:
     word = word - (word >> 1 & 0x55555555)
     word = (word & 0x33333333) + (word >> 2 & 0x33333333)
     return ((word + (word >> 4) & 0x0F0F0F0F) * 0x01010101 & 0xFFFFFFFF) >> 24

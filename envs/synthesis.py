@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -86,7 +86,7 @@ class SynthesisEnv(gymnasium.Env[Observation, np.int64]):
         self._judge = judge = Judge(self.scorer) if score_every_episode else None
         self._batch = SynthesisBatch(self.scorer, 1, reward, judge and (lambda x: judge(x).cost))
         self.action_space = gymnasium.spaces.Discrete(len(self.tokens))
-        self.observation_space = observation_space()
+        self.observation_space = cast(gymnasium.Space[Observation], observation_space())
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `make` sets the spec after the constructor, and only we know if rewards come from a clock.

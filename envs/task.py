@@ -25,7 +25,7 @@ class Task:
         reference rounded to nearest. With both at 0, its bits must be those.
     where: a precondition, called like the reference, that returns booleans.
     sample: a function of `rng, n` that returns more inputs, for those that chance would not find.
-    banned: opcodes (`"MUFU"`, `"IMAD.HI"`) or PTX instructions (`"cvt"`) that a program may not use.
+    banned: opcodes (`"MUFU"`, `"IMAD.HI"`) or PTX instructions (`"cvt"`) that are not allowed.
     baseline: CUDA source whose last `__device__` function is the code to race.
     """
 

@@ -74,7 +74,7 @@ class Timer:
         )
 
     def check_chain(self, body: Body, harness: str | None = None) -> None:
-        """Turns the feedback on, and repeats the loop's work with one launch for each evaluation."""
+        """Turns the feedback on, and repeats the loop's work with a launch for each evaluation."""
         feedback, result = np.uint32(0x00FFFFFF), np.zeros(_BLOCK, np.uint32)
         self._worker.load(harness or self.harness(body), "race")
         looped = self._race(2, int(feedback)).arrays[1][:_BLOCK]

@@ -171,7 +171,7 @@ class FloatType(WordType):
     def contains(self, words: np.ndarray) -> np.ndarray:
         ranks, (first, last) = self.rank(self.split(words)), self._ends
         inside = (ranks >= first) & (ranks <= last)
-        return inside.all(-1) if self.shape else inside
+        return np.asarray(inside.all(-1)) if self.shape else inside
 
     def edges(self) -> np.ndarray:
         sizes = [0, 1e-38, 2.0**-24, 2.0**-14, 1e-3, 0.25, 0.5, 1, 1.5, 2, 3, 4, 2.0**23, 2.0**31]

@@ -32,7 +32,8 @@ class Counterexample:
     got: str
 
     def __str__(self) -> str:
-        return f"for {', '.join(self.inputs)}, output {self.output} should be {self.expected} and is {self.got}"
+        inputs = ", ".join(self.inputs)
+        return f"for {inputs}, output {self.output} should be {self.expected} and is {self.got}"
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def acceptable(task: Task, type_: WordType, words: np.ndarray, expected: np.ndar
         with np.errstate(invalid="ignore"):
             near = abs(got - expected) <= task.atol + task.rtol * abs(expected)
         good |= near & np.isfinite(expected)
-    return good.all(-1) if type_.shape else good
+    return np.asarray(good.all(-1)) if type_.shape else good
 
 
 class Verifier:

@@ -1,4 +1,4 @@
-"""Immediates as text. Hexadecimal always gives the bits; a decimal is a value of the operand's kind."""
+"""Immediates as text. Hexadecimal gives the bits; a decimal is a value of the operand's kind."""
 
 import re
 

@@ -11,7 +11,7 @@ SCRATCH = ".reg .b32 %t<2>; .reg .b16 %h<2>;"
 
 @dataclass(frozen=True)
 class Body:
-    """PTX that reads the words `%in0`, `%in1`, ... and writes `%out0`, ... It needs its own scope."""
+    """PTX that reads the words `%in0`, `%in1`, ... and writes `%out0`, ... It needs a scope."""
 
     text: str
     inputs: int

@@ -4,8 +4,8 @@ An instruction writes the next free register, unless it is guarded, and reads at
 A token that is the only choice, such as a comma, is written without asking the agent.
 """
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -90,7 +90,8 @@ def rules_for(
 
 
 # Reference counting would cost these functions more than their work does.
-_compiled = numba.njit(cache=True, _nrt=False, forceinline=True)
+_OPTIONS: dict[str, Any] = {"cache": True, "_nrt": False, "forceinline": True}
+_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(**_OPTIONS)
 
 
 @_compiled
@@ -199,8 +200,8 @@ def _write(rules: Rules, cursor: np.ndarray, statement: np.ndarray, token: int) 
 
 
 @_compiled
-def advance(rules: Rules, cursor: np.ndarray, code: np.ndarray, token: int) -> None:
-    """Writes an allowed token, then those that follow without a choice, up to one statement's end."""
+def advance(rules: Rules, cursor: np.ndarray, code: np.ndarray, token: Any) -> None:
+    """Writes an allowed token, then those that follow without a choice, to the statement's end."""
     length = cursor[LENGTH]
     while token >= 0:
         _write(rules, cursor, code[cursor[LENGTH]], token)
@@ -221,7 +222,7 @@ def advance(rules: Rules, cursor: np.ndarray, code: np.ndarray, token: int) -> N
             return
 
 
-@numba.njit(cache=True, _nrt=False)
+@_compiled
 def advance_all(
     rules: Rules, cursors: np.ndarray, codes: np.ndarray, actions: np.ndarray, wrote: np.ndarray
 ) -> None:
@@ -236,7 +237,7 @@ def advance_all(
         wrote[index] = cursor[LENGTH] > length
 
 
-@numba.njit(cache=True, _nrt=False)
+@_compiled
 def _write_all(rules: Rules, cursor: np.ndarray, code: np.ndarray, tokens: np.ndarray) -> bool:
     for token in tokens:
         if not allows(rules, cursor, code[cursor[LENGTH]], token):
@@ -253,7 +254,7 @@ def rewrite(
     return _write_all(rules, cursor, code, np.array([numbers[x] for x in spelling(statement)]))
 
 
-@numba.njit(cache=True, _nrt=False)
+@_compiled
 def fill_masks(rules: Rules, cursors: np.ndarray, codes: np.ndarray, masks: np.ndarray) -> None:
     """A program that has ended allows END, so that no mask is ever empty."""
     for index in range(len(cursors)):
@@ -264,7 +265,7 @@ def fill_masks(rules: Rules, cursors: np.ndarray, codes: np.ndarray, masks: np.n
         masks[index, 0] |= count == 0
 
 
-@numba.njit(cache=True, _nrt=False)
+@_compiled
 def _sample(rules: Rules, cursors: np.ndarray, codes: np.ndarray, seed: np.uint64) -> None:
     first_digit = 0
     while rules.roles[first_digit] != Role.DIGIT:

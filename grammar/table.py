@@ -31,7 +31,7 @@ class Instruction:
     name: str
     result: Kind
     sources: tuple[Kind, ...]
-    cost: float  # cycles for which it occupies its unit, for each warp, on an H100
+    cost: float  # cycles for which it occupies its unit, for each warp, on Hopper
     ptx: str
     arch: int = OLDEST_ARCH
     immediate_ptx: str = (
@@ -104,8 +104,8 @@ TABLE: tuple[Instruction, ...] = (
     _row("IMUL.HI", _W, [_W, _W], 4, "mul.hi.s32"),
     _row("IMUL.HI.U32", _W, [_W, _W], 4, "mul.hi.u32"),
     _row("IMAD", _W, [_W, _W, _W], 2, "mad.lo.s32"),
-    _row("IMAD.HI", _W, [_W, _W, _W], 4, "mad.hi.s32"),
-    _row("IMAD.HI.U32", _W, [_W, _W, _W], 4, "mad.hi.u32"),
+    _row("IMAD.HI", _W, [_W, _W, _W], 5, "mad.hi.s32"),
+    _row("IMAD.HI.U32", _W, [_W, _W, _W], 5, "mad.hi.u32"),
     _row("IMIN", _W, [_W, _W], 2, "min.s32"),
     _row("IMIN.U32", _W, [_W, _W], 2, "min.u32"),
     _row("IMAX", _W, [_W, _W], 2, "max.s32"),
@@ -134,7 +134,7 @@ TABLE: tuple[Instruction, ...] = (
     _row("PRMT", _W, [_ANY, _W, _ANY], 2, "prmt.b32 $d, $a, $c, $b;"),
     _row("POPC", _W, [_W], 8, "popc.b32"),
     _row("FLO.U32", _W, [_W], 8, "bfind.u32"),
-    _row("CLZ", _W, [_W], 9, "clz.b32"),
+    _row("CLZ", _W, [_W], 8, "clz.b32"),
     _row("BREV", _W, [_W], 8, "brev.b32"),
     # Comparison and selection. ISET gives all ones for true.
     *(_row(f"ISETP.{name}", _P, [_W, _W], 2, f"setp.{ptx}") for name, ptx in _INTEGER_TESTS),
@@ -160,8 +160,8 @@ TABLE: tuple[Instruction, ...] = (
     _row("MUFU.RCP", _F, [_F], 8, "rcp.approx.ftz.f32"),
     _row("MUFU.RSQ", _F, [_F], 8, "rsqrt.approx.ftz.f32"),
     _row("MUFU.SQRT", _F, [_F], 8, "sqrt.approx.ftz.f32"),
-    _row("MUFU.SIN", _F, [_F], 9, "sin.approx.ftz.f32"),
-    _row("MUFU.COS", _F, [_F], 9, "cos.approx.ftz.f32"),
+    _row("MUFU.SIN", _F, [_F], 8, "sin.approx.ftz.f32"),
+    _row("MUFU.COS", _F, [_F], 8, "cos.approx.ftz.f32"),
     _row("MUFU.TANH", _F, [_F], 8, "tanh.approx.f32", 75),
     # Conversions. F2FP packs its first source into the high half.
     _row("FRND", _F, [_F], 8, "cvt.rni.f32.f32"),
@@ -186,8 +186,8 @@ TABLE: tuple[Instruction, ...] = (
     _row("HFMA2", _H, [_H, _H, _H], 1, "fma.rn.f16x2"),
     _row("HMIN2", _H, [_H, _H], 2, "min.f16x2", 80),
     _row("HMAX2", _H, [_H, _H], 2, "max.f16x2", 80),
-    _row("MUFU.EX2.F16X2", _H, [_H], 18, "ex2.approx.f16x2", 75),
-    _row("MUFU.TANH.F16X2", _H, [_H], 18, "tanh.approx.f16x2", 75),
+    _row("MUFU.EX2.F16X2", _H, [_H], 16, "ex2.approx.f16x2", 75),
+    _row("MUFU.TANH.F16X2", _H, [_H], 16, "tanh.approx.f16x2", 75),
     _row("HADD2.BF16", _B, [_B, _B], 1, "add.rn.bf16x2", 90),
     _row("HSUB2.BF16", _B, [_B, _B], 1, "sub.rn.bf16x2", 90),
     _row("HMUL2.BF16", _B, [_B, _B], 1, "mul.rn.bf16x2", 90),

@@ -85,7 +85,7 @@ class DeviceArray:
         return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data}
 
     def _as_numpy(self) -> np.ndarray:
-        """An array at this address. On a GPU it serves for arithmetic on shapes, and is never read."""
+        """An array at this address. On a GPU it only works out shapes, and is never read."""
         if not self.size:
             return np.empty(self.shape, self.dtype)
         holder = SimpleNamespace(__array_interface__=self._interface(), keeps_alive=self)

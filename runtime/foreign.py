@@ -90,7 +90,7 @@ def write_back(memory: Strided, values: np.ndarray) -> None:
 
 
 def _span_on_host(memory: Strided) -> tuple[np.ndarray, np.ndarray, Any]:
-    """Copies every byte that a GPU array's strides reach. Returns them, its view, and the way back."""
+    """Copies all that a GPU array's strides reach. Returns it, the view, and the way back."""
     from .opening import open_device
 
     device = open_device(memory.location)

@@ -1,4 +1,4 @@
-"""A whole run: search, verify, race and report. `python -m ptxgym.agents.train` is `ptxgym train`."""
+"""A whole run: search, verify, race and report."""
 
 from .report import Report
 from .run import train

@@ -77,9 +77,7 @@ def check_folder(folder: Path, resume: bool) -> None:
         raise FileError(f"{folder} holds no run to resume")
     held = [name for name in _OUTPUTS if (folder / name).exists()]
     if held and not resume:
-        raise FileError(
-            f"{folder} already holds a run ({held[0]}): go on with --resume, or choose another --out"
-        )
+        raise FileError(f"{folder} already holds a run ({held[0]}): use --resume, or another --out")
 
 
 @contextmanager

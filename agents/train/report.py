@@ -90,9 +90,7 @@ class Report:
     def _speed(self) -> list[str]:
         timing = self.timing or {}
         if "seconds" in timing:
-            lines = [
-                f"speed: {1e-9 / timing['seconds']:,.0f} billion a second, measured on {self.device}"
-            ]
+            lines = [f"speed: {1e-9 / timing['seconds']:,.0f} billion a second on {self.device}"]
         else:
             lines = [f"cost: {self.estimated_cost:g} cycles a warp (an estimate from the table)"]
         for name, peer in timing.get("peers", {}).items():

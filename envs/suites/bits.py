@@ -1,4 +1,4 @@
-"""The 25 problems from Warren's Hacker's Delight, as Gulwani, Jha, Tiwari and Venkatesan chose them."""
+"""25 problems from Warren's Hacker's Delight, as chosen by Gulwani, Jha, Tiwari and Venkatesan."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

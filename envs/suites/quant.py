@@ -1,4 +1,4 @@
-"""The unpacking of quantised weights, which inference libraries write by hand. Results are exact."""
+"""Unpacking quantised weights, which inference libraries write by hand. Results are exact."""
 
 from collections.abc import Callable, Sequence
 

@@ -8,8 +8,16 @@ from dataclasses import dataclass, field
 TYPE_BITS = {
     "pred": 1,
     **{f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)},
-    "f16": 16, "bf16": 16, "f16x2": 32, "bf16x2": 32, "tf32": 32, "f32": 32, "f64": 64,
-    "u16x2": 32, "s16x2": 32, "b128": 128,
+    "f16": 16,
+    "bf16": 16,
+    "f16x2": 32,
+    "bf16x2": 32,
+    "tf32": 32,
+    "f32": 32,
+    "f64": 64,
+    "u16x2": 32,
+    "s16x2": 32,
+    "b128": 128,
 }
 
 

@@ -32,7 +32,7 @@ def search_for(task, **settings):
 
 
 def run_for_updates(count, **settings):
-    search = search_for("floor-average", **settings)
+    search = search_for("clz-less", **settings)
     agent = PpoAgent(search)
     search.on_report = lambda _: setattr(search, "stopped", len(search.progress.curve) >= count)
     search.start(600)
@@ -64,7 +64,7 @@ def test_the_policy_learns_and_a_seed_repeats_it():
 
 def test_an_agent_comes_back_whole():
     trained, _ = run_for_updates(3)
-    fresh = PpoAgent(search_for("floor-average"))
+    fresh = PpoAgent(search_for("clz-less"))
     fresh.restore(trained.state())
     assert any(key.startswith("optimizer/") for key in trained.state())
     assert fresh.env.openings.closeness == trained.env.openings.closeness > 0

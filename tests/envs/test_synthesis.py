@@ -108,7 +108,7 @@ def test_the_mask_follows_values_kinds_bans_and_architecture(make):
     env.reset()
     assert {"FFMA", "SHL"} <= allowed(env)
     assert not {"MUFU.EX2", "IADD", "SEL", "HADD2", "@", "R0"} & allowed(env)
-    play(env, "FSETP.LT R0 RZ SHL R0 1 IADD")
+    play(env, "FSETP.LT R0 RZ SHL 1 IADD")
     assert {"R1", "1"} <= allowed(env)
     assert not {"R0", "R2", "1.0", "P0"} & allowed(env)
     for arch, expected in (

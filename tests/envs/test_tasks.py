@@ -178,7 +178,8 @@ def test_an_unknown_task_suggests_the_nearest():
 
 def test_a_task_file_can_import_its_neighbours(tmp_path):
     (tmp_path / "gray_helper.py").write_text("def gray(x): return x ^ (x >> 1)")
-    source = "from ptxgym.envs import *\r\nfrom gray_helper import gray\r\ntask = Task(gray, [U32()], [U32()])"
+    source = "from ptxgym.envs import *\r\nfrom gray_helper import gray\r\n"
+    source += "task = Task(gray, [U32()], [U32()])"
     (tmp_path / "my task.py").write_bytes(source.encode("utf-8-sig"))
     task = find_task(tmp_path / "my task.py")
     assert (task.name, task.expected(np.array([[6]], np.uint32))) == ("my task", [[5]])

@@ -61,7 +61,8 @@ CHEATS = {
     "writes past the end": (HONEST.replace("@%beyond ret;", ""), "outside its arrays"),
     "is right only on the first call": (
         storing(
-            f"atom.global.cas.b32 %w, [first], 0, %n; setp.eq.u32 %q, %w, 0; setp.eq.or.u32 %q, %w, %n, %q; @%q {STORE}",
+            f"atom.global.cas.b32 %w, [first], 0, %n; setp.eq.u32 %q, %w, 0;"
+            f"setp.eq.or.u32 %q, %w, %n, %q; @%q {STORE}",
             ".global .u32 first;",
         ),
         "call 2",
@@ -175,7 +176,7 @@ def test_work_removed_from_the_timing_loop_is_noticed(average):
 @needs_toolkit
 @pytest.mark.parametrize("options", PEERS.values(), ids=PEERS)
 def test_nvccs_code_fits_the_same_harness(sigmoid, options):
-    body = baseline_body(sigmoid.task, 80, *options)
+    body = baseline_body(sigmoid.task, min(sigmoid.device.arch, 90), *options)
     assert sigmoid.check(apply_kernel(body)).right
     Timer(sigmoid).check_chain(body)
 

@@ -43,7 +43,8 @@ def external_symbols(unit, target, fully=False):
     machine = jit.machine_for(target)
     module = jit.optimise(str(unit), machine, target, fully)
     assembly = machine.emit_assembly(module)
-    pattern = r"^\s+(?:bl|b|callq|jmp)\s+([A-Za-z_][\w.]*)|\$([A-Za-z_][\w.]*)|^\s+adrp\s+\w+, (?::got:)?([\w.]+)"
+    pattern = r"^\s+(?:bl|b|callq|jmp)\s+([A-Za-z_][\w.]*)|\$([A-Za-z_][\w.]*)"
+    pattern += r"|^\s+adrp\s+\w+, (?::got:)?([\w.]+)"
     used = {"".join(found) for found in re.findall(pattern, assembly, re.MULTILINE)}
     used |= set(re.findall(r"#:abs_g0_nc:([\w.]+)", assembly))
     used -= set(re.findall(r"^([\w.]+):", assembly, re.MULTILINE))
@@ -52,7 +53,7 @@ def external_symbols(unit, target, fully=False):
 
 @pytest.fixture(scope="module")
 def sampler():
-    """A kernel with one form of each instruction for each floating-point type, and rounding modes."""
+    """One form of each instruction for each floating-point type, and the rounding modes."""
     kinds = {}
     for form in recorded():
         words = form.split()[0].split(".")

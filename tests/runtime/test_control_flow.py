@@ -56,7 +56,10 @@ def random_region(rng, name):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_control_flow(device, seed):
+def test_random_control_flow(device, seed, request):
+    if device.is_gpu and seed == 30:
+        reason = "ptxas 13.0 gives the expected result with -O0, and another when it optimises"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     rng = random.Random(seed)
     regions = [random_region(rng, f"L{number}") for number in range(2)]
     body = f"""

@@ -133,7 +133,7 @@ ENDLESS = [
 @pytest.mark.parametrize(("body", "grid"), ENDLESS)
 def test_a_time_limit_stops_an_endless_kernel(body, grid):
     device = open_device("cpu", time_limit=0.2)
-    with pytest.raises(TimeLimitError, match="0.2 s"):
+    with pytest.raises(TimeLimitError, match=r"0\.2 s"):
         run(device, body, grid=grid, size=1)
     assert run(device, "st.global.u32 [%mine], 3;", block=1) == [3]
 

@@ -259,7 +259,7 @@ class Flattener:
         if function.body is None:
             count = [self._temporary(32) for _ in results]
             self._add(_BUILT_IN[name], line, *count, *[x for parts in values for x in parts])
-            self._deliver(results, [count] * len(results), line)
+            self._deliver(results, [[x] for x in count], line)
             return
         active = next((copy for copy in self._stack if copy.function is function), None)
         copy = active or self._copy(function)

@@ -46,7 +46,7 @@ def emit_kernel(unit: Unit, kernel: FlatKernel, parameters: int) -> CompiledKern
 
 
 def _check_only(kernel: FlatKernel, parameters: int, pieces: list[Piece]) -> None:
-    """Dead code is not compiled, but an instruction in it that is not supported is still refused."""
+    """Dead code is not compiled, but an unsupported instruction in it is still refused."""
     dead = Piece([step for piece in pieces for step in piece.steps], index=0)
     _Emitter(Unit(), kernel, parameters, [dead]).emit()
 

@@ -15,12 +15,12 @@ _LARGEST_SCALE = 1 << 8
 
 class Linear(NamedTuple):
     base: Value
-    index: Value
+    indices: Value
     scale: int
     signed: bool
 
     def addresses(self) -> Value:
-        return self.index.resize(64, self.signed) * self.scale + self.base
+        return self.indices.resize(64, self.signed) * self.scale + self.base
 
 
 def linear_form(op: Op, value: Value) -> Linear | None:

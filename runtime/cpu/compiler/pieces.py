@@ -6,6 +6,7 @@ come before whatever follows the loop, and every way round it must pass one last
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 
 from ....grammar.ptx.syntax import PtxError
@@ -59,7 +60,7 @@ def cut(body: list[Step | Place]) -> tuple[list[Piece], list[Piece]]:
             last.end = item
         else:
             last.steps.append(item)
-    for piece, following in zip(pieces, pieces[1:], strict=False):
+    for piece, following in itertools.pairwise(pieces):
         end = piece.end
         if end and end.opcode in ("bra", "brx"):
             labels = end.operands[end.opcode == "brx" :]

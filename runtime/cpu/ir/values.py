@@ -182,7 +182,7 @@ class Value:
         return self.intrinsic("smax" if signed else "umax", other)
 
     def keep_here(self) -> None:
-        """Stops LLVM from putting a sum off until it is used, and spilling all its terms meanwhile."""
+        """Stops LLVM from delaying a sum until its use, and spilling its terms meanwhile."""
         self.b.unit.declarations["llvm.fake.use"] = "declare void @llvm.fake.use(...)"
         self.b.emit(f"call void (...) @llvm.fake.use({self})")
 

@@ -102,7 +102,7 @@ class Site:
         form = self._linear
         if form is None or stride % form.scale:
             return _find_pattern(self.op, self.base, stride)
-        found = _find_pattern(self.op, form.index, stride // form.scale)
+        found = _find_pattern(self.op, form.indices, stride // form.scale)
         starts = [start * form.scale + form.base for start in found.starts]
         lowest, span = found.lowest * form.scale + form.base, found.span * form.scale
         low_bits = form.base if form.scale % self.size == 0 else reduce(operator.or_, starts)

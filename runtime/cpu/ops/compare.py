@@ -12,7 +12,8 @@ _UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _FLOAT_RELATIONS = {
     **{name: "o" + name for name in _ORDERED},
     **{name + "u": "u" + name for name in _ORDERED},
-    "num": "ord", "nan": "uno",
+    "num": "ord",
+    "nan": "uno",
 }
 _SELECTABLE = (*BIT_TYPES, *INTEGERS, "f32", "f64")
 

@@ -142,7 +142,7 @@ def narrow(x: Value, target: Format, rounding: str = "rn") -> Value:
 
 
 def round_to_odd_sum(a: Value, b: Value) -> Value:
-    """a + b in float64, with a last bit that remembers any loss, so that it can be rounded again."""
+    """a + b in float64, with a last bit that remembers any loss, so it can be rounded again."""
     total = a + b
     part = total - a
     loss = (a - (total - part)) + (b - part)

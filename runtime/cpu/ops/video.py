@@ -1,4 +1,4 @@
-"""Arithmetic on the halves or bytes of a word, as in `__vabsdiffu4`. Selectors are not supported."""
+"""Arithmetic on the halves or bytes of a word, as in `__vabsdiffu4`. It takes no selectors."""
 
 from collections.abc import Callable
 
