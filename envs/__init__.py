@@ -4,6 +4,8 @@ import gymnasium
 
 from .batch import Outcome, SynthesisBatch
 from .loading import SUITES, find_task
+from .observations import observe
+from .scorer import Scorer
 from .synthesis import SynthesisEnv
 from .task import Task
 from .types import F32, S32, U32, BF16x2, F16x2, TaskError
@@ -21,6 +23,7 @@ __all__ = [
     "Evidence",
     "F16x2",
     "Outcome",
+    "Scorer",
     "SynthesisBatch",
     "SynthesisEnv",
     "Task",
@@ -28,5 +31,6 @@ __all__ = [
     "Verdict",
     "Verifier",
     "find_task",
+    "observe",
     "score",
 ]

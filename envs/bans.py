@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..grammar import Instruction, Kind
 from ..grammar.ptx import syntax
@@ -45,20 +45,10 @@ def usable_instructions(task: Task, rows: Sequence[Instruction], arch: int) -> l
     ]
 
 
-def _instructions(scope: syntax.Scope) -> Iterator[syntax.Instruction]:
-    for statement in scope.statements:
-        if isinstance(statement, syntax.Scope):
-            yield from _instructions(statement)
-        elif isinstance(statement, syntax.Instruction):
-            yield statement
-
-
 def mnemonics(module: syntax.Module) -> dict[str, int]:
     """Each instruction in a module, with a line on which it stands."""
-    bodies = [function.body for function in module.functions.values() if function.body]
-    return {
-        ".".join((x.opcode, *x.modifiers)): x.line for body in bodies for x in _instructions(body)
-    }
+    instructions = (x for x in module.statements() if isinstance(x, syntax.Instruction))
+    return {".".join((x.opcode, *x.modifiers)): x.line for x in instructions}
 
 
 def banned_in_ptx(task: Task, rows: Sequence[Instruction], module: syntax.Module) -> str:

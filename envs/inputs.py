@@ -9,7 +9,8 @@ from .task import Task
 from .types import TaskError
 
 MAX_EDGE_CASES = 1 << 16
-_PATIENCE = 1 << 21  # random inputs to try before a precondition counts as never met
+_PATIENCE = 1 << 20  # random inputs to try before giving up on a precondition
+_RAREST = 300  # Beyond that, one input in this many must meet it.
 
 
 def _related(words: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -27,7 +28,7 @@ def _related(words: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def random_inputs(task: Task, rng: np.random.Generator, count: int) -> np.ndarray:
     found, total, tried, size = [], 0, 0, max(count, 256)
-    while total < count and (tried < _PATIENCE or total * 64 > tried):
+    while total < count and (tried < _PATIENCE or total * _RAREST > tried):
         words = _related(np.stack([type_.draw(rng, size) for type_ in task.inputs]), rng)
         if task.sample is not None:
             words = np.hstack([words, task.sampled(rng, size)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 TYPE_BITS = {
@@ -114,6 +115,10 @@ class Variable:
 class Scope:
     statements: list[Instruction | Label | Variable | Scope] = field(default_factory=list)
 
+    def walk(self) -> Iterator[Instruction | Label | Variable]:
+        for statement in self.statements:
+            yield from statement.walk() if isinstance(statement, Scope) else [statement]
+
 
 @dataclass
 class Function:
@@ -133,6 +138,10 @@ class Module:
     address_size: int = 64
     variables: list[Variable] = field(default_factory=list)
     functions: dict[str, Function] = field(default_factory=dict)
+
+    def statements(self) -> Iterator[Instruction | Label | Variable]:
+        """All that stands inside functions."""
+        return (x for f in self.functions.values() if f.body for x in f.body.walk())
 
     @property
     def entries(self) -> list[Function]:

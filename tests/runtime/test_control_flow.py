@@ -219,3 +219,12 @@ def test_rows_and_columns_of_shared_memory(any_device, block, kind, size):
     any_device.load(text).kernel("k")(any_device.to_device(source), out, grid=1, block=block)
     y, x = np.indices(block[::-1])
     np.testing.assert_array_equal(out.numpy(), np.stack([source[y + 1], source[x]], axis=2))
+
+
+def test_variables_inside_a_kernel_and_operands_with_offsets(device):
+    body = """
+        .global .u32 table[2] = {5, 6};
+        { .const .u32 table = 70; ld.const.u32 %r3, [table]; }
+        mov.u64 %rd0, table[1]; ld.global.u32 %r2, [%rd0];
+        add.u32 %r2, %r2, %r3+100; st.global.u32 [%mine], %r2;"""
+    assert run(device, body, block=1) == [176]

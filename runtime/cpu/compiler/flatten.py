@@ -23,7 +23,7 @@ from .steps import (
     Step,
     Symbol,
 )
-from .variables import function_address
+from .variables import function_address, inner_name
 
 MAX_STEPS = 200_000
 MAX_DEPTH = 150  # scopes and calls together
@@ -54,7 +54,7 @@ class _Copy:
 
 class Flattener:
     def __init__(self, module: syntax.Module, symbols: dict[str, Symbol]) -> None:
-        self.module, self.kernel = module, FlatKernel()
+        self.module, self.kernel, self._symbols = module, FlatKernel(), symbols
         self._numbers = itertools.count()
         self._stack: list[_Copy] = []
         self._depth = 0
@@ -123,7 +123,8 @@ class Flattener:
         elif variable.space == "shared":
             symbol = self._shared(variable)
         elif variable.space != "reg":
-            raise PtxError(f"declare {variable.name} outside the function", variable.line)
+            names.declare(variable, self._symbols[inner_name(variable)])
+            return
         if variable.initial is not None:
             raise PtxError(f".{variable.space} variables cannot have a value", variable.line)
         names.declare(variable, symbol)

@@ -97,6 +97,8 @@ class Names:
         found = SINK if operand.name == "_" else self.find(operand.name)
         if isinstance(found, Declared):
             return replace(found.symbol, offset=found.symbol.offset + operand.offset)
+        if operand.offset and isinstance(found, Register) and found.bits > 1:
+            return Memory(found, operand.offset)
         if operand.offset:
             raise PtxError(f"a constant cannot be added to {operand.name} here", line)
         if isinstance(found, Register):

@@ -9,7 +9,18 @@ from ..ir import I32, I64, Value, integer
 from ..native.context import Context
 from .registers import RegisterFile
 from .specials import special_register
-from .steps import FRAME, SINK, FlatKernel, Operand, Register, Several, Special, Step, Symbol
+from .steps import (
+    FRAME,
+    SINK,
+    FlatKernel,
+    Memory,
+    Operand,
+    Register,
+    Several,
+    Special,
+    Step,
+    Symbol,
+)
 from .strides import Strides
 from .variables import literal_bits
 
@@ -107,6 +118,8 @@ class Op:
             value = self.b.constant(integer(bits), number)
         elif isinstance(operand, Symbol) and bits >= 32:
             value = self.address_of(operand)
+        elif isinstance(operand, Memory) and operand.base and bits > 1:  # `%r+4` or `table[1]`
+            value = self.read(operand.base, f"b{bits}") + operand.offset
         elif isinstance(operand, Special):
             value = special_register(self.c, operand.name)
             if value is None:

@@ -56,7 +56,7 @@ Operand = Register | Number | Symbol | Special | Memory | Several | Place
 
 # Every other instruction writes its first operand.
 _NO_RESULT = {"st", "red", "cp", "bra", "brx", "exit", "trap", "bar", "membar", "fence"}
-_NO_RESULT |= {"nanosleep", "prefetch", "prefetchu", "warp.meet", "warp.synced", "assert"}
+_NO_RESULT |= {"nanosleep", "prefetch", "prefetchu", "warp.meet", "warp.synced", "assert", "brkpt"}
 _READS_CARRY = {"addc", "subc", "madc"}
 
 

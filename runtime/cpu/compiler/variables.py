@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ....grammar.ptx.syntax import (
     TYPE_BITS,
@@ -54,9 +54,17 @@ def function_address(module: Module, name: str) -> int:
     return 16 * (list(module.functions).index(name) + 1)
 
 
+def inner_name(variable: Variable) -> str:
+    """Sets a variable that a function declares apart from others of its name."""
+    return f"{variable.name} at line {variable.line}"
+
+
 def lay_out(module: Module) -> tuple[ModuleData, dict[str, Symbol]]:
     data, symbols, constant_bytes = ModuleData(), {}, 0
-    stored = [v for v in module.variables if v.space in ("global", "const") and not v.external]
+    inner = [replace(x, name=inner_name(x)) for x in module.statements() if isinstance(x, Variable)]
+    stored = [
+        x for x in module.variables + inner if x.space in ("global", "const") and not x.external
+    ]
     for variable in stored:
         offset = padded(data.size + _GAP, max(_GAP, variable.align))
         data.variables[variable.name] = (variable.space, offset, variable.size)

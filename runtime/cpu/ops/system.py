@@ -5,9 +5,9 @@ from ..ir import I32
 from ..native.layout import WARP_SIZE, Fault
 
 
-@handles("trap", "assert")
+@handles("trap", "brkpt", "assert")
 def trap(op: Op) -> None:
-    if op.opcode == "trap":
+    if op.opcode != "assert":
         op.expect(0)
     kind = Fault.ASSERTION if op.opcode == "assert" else Fault.TRAP
     op.c.fault_in(op.lanes, Fault.BAD_TARGET if op.has("target") else kind, op.step.line)
