@@ -47,6 +47,7 @@ class Kernel(ABC):
     def __init__(self, module: Module, signature: Signature) -> None:
         self.module, self.device, self.signature = module, module.device, signature
         self.name, self._size = signature.name, signature.size
+        self._checked: tuple[str, Triple, Triple] = ("", (0, 0, 0), (0, 0, 0))
 
     def __call__(
         self,
@@ -59,9 +60,12 @@ class Kernel(ABC):
 
         An array that is not dense in the device's memory is copied there and back.
         """
-        blocks = self._extent("grid", grid, 0, _MAX_GRID)
-        threads = self._extent("block", block, 1, _MAX_BLOCK)
-        self._check_block(threads, shared)
+        shape, checked = repr((grid, block, shared)), self._checked
+        if shape != checked[0]:  # Launches repeat, so the last shape is not checked again.
+            threads = self._extent("block", block, 1, _MAX_BLOCK)
+            self._check_block(threads, shared)
+            checked = self._checked = shape, self._extent("grid", grid, 0, _MAX_GRID), threads
+        _, blocks, threads = checked
         parameters = self.signature.parameters
         if len(arguments) != len(parameters):
             listed = f" ({', '.join(map(str, parameters))})" * bool(parameters)

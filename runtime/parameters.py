@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ class Parameter:
     def __str__(self) -> str:
         return f"{self.name} ({f'{self.size} bytes' if self.type == 'bytes' else '.' + self.type})"
 
-    @property
+    @cached_property
     def takes_pointer(self) -> bool:
         return self.type in ("u64", "s64", "b64")
 
@@ -40,7 +41,7 @@ class Parameter:
             if not isinstance(value, bytes) or len(value) != self.size:
                 raise ValueError(f"pass a NumPy record or bytes, {self.size} bytes long")
             return value
-        if not isinstance(value, int | float):
+        if not isinstance(value, (int, float)):
             raise ValueError(f"a {type(value).__name__} is neither a number nor an array")
         try:
             if self.type in _FLOAT_CODES:

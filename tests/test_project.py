@@ -58,6 +58,16 @@ def test_the_package_list_matches_the_tree():
     }
 
 
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if "```python" in x.read_text("utf-8")], ids=lambda x: x.name
+)
+def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))), names)
+    assert {"task", "report", "env", "x"} & set(names)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_has_fresh_tables_and_live_links(page):
     text = page.read_text(encoding="utf-8")

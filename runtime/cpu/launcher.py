@@ -6,16 +6,18 @@ A small launch starts with a slice on the calling thread alone, and often needs 
 
 import ctypes
 import functools
-import struct
 import threading
 import time
+from array import array as array_of
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import DeviceArray
 from ..errors import LaunchError, TimeLimitError, Triple
+from ..parameters import MAX_PARAMETER_BYTES
 from .compiler.kernel import CompiledKernel
 from .faults import explain
 from .jit import support
@@ -40,7 +42,8 @@ _FIRST_FUEL, _FUEL, _CHECKING_FUEL = 20_000, 1_000_000, 20_000
 _MANY_WARPS = 1024
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Program:
     name: str
     compiled: CompiledKernel
     code: int
@@ -101,6 +104,8 @@ class _Core:
         state = self.state
         state.fuel = fuel
         status = self._work(ctypes.addressof(state))
+        if not status:
+            return False
         if status == Status.FAULTED:
             raise explain(name, state, launch)
         if (
@@ -110,7 +115,7 @@ class _Core:
             state.capacity *= 2
             self._arena = self._arena.grown(state.capacity * launch.slot_bytes)
             state.arena = self._arena.pointer
-        return status != Status.DONE
+        return True
 
 
 class Launcher:
@@ -119,7 +124,7 @@ class Launcher:
         self._fuel = _CHECKING_FUEL if check else _FUEL
         self._cores = [_Core() for _ in range(threads)]
         self._pool = ThreadPoolExecutor(max(1, threads - 1), "ptxgym-cpu")
-        self._lock = threading.Lock()
+        self._lock, self._parameters = threading.Lock(), Allocation(MAX_PARAMETER_BYTES)
 
     def run(
         self,
@@ -133,18 +138,17 @@ class Launcher:
     ) -> None:
         plan = _plan(program, grid, block, shared, self._threads, self._check)
         launch = Launch.from_buffer_copy(plan.launch)
-        # One aligned buffer holds the parameters, then the regions that the launch may touch.
-        start = padded(len(packed), 16)
-        memory = (ctypes.c_uint64 * (start // 8 + 3 * (len(arrays) + 1) + 2))()
-        launch.parameters = parameters = padded(ctypes.addressof(memory), 16)
-        regions = [parameters, len(packed), 0]
-        for array in sorted(arrays, key=lambda array: not array.writable):
-            regions += array.pointer, array.nbytes, array.writable
-        skipped = parameters - ctypes.addressof(memory)
-        struct.pack_into(f"{start}s{len(regions)}Q", memory, skipped, packed, *regions)
-        launch.regions, launch.region_count = parameters + start, len(arrays) + 1
-        launch.all_region_count = TABLE.count
+        regions = [0, len(packed), 0]
+        for array in arrays:
+            # Writable ones go first, in case a read-only argument is a view of the same memory.
+            at = 3 if array.writable else len(regions)
+            regions[at:at] = array.pointer, array.nbytes, array.writable
         with self._lock:
+            ctypes.memmove(self._parameters.pointer, packed, len(packed))
+            launch.parameters = regions[0] = self._parameters.pointer
+            table = array_of("Q", regions)
+            launch.regions, launch.region_count = table.buffer_info()[0], len(arrays) + 1
+            launch.all_region_count = TABLE.count
             deadline = time.monotonic() + (time_limit or float("inf"))
             self._cores[0].prepare(launch)
             small = launch.blocks * launch.warps < _MANY_WARPS
