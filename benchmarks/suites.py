@@ -27,7 +27,9 @@ def commit() -> str | None:
 
 
 def run_suite(name: str, device: str | None = None) -> dict[str, Any]:
-    device_name, rows = importlib.import_module(f"{__package__}.{name}").run(device)
+    device_name, rows = importlib.import_module(f"{__package__}.{name.replace('-', '_')}").run(
+        device
+    )
     return {"device": device_name, "commit": commit(), "rows": rows}
 
 

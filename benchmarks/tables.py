@@ -48,7 +48,7 @@ def refreshed(page: str) -> str:
         text = special() if special else _results(found[1])
         return f"<!-- table {found[1]} -->\n{text}\n<!-- end -->"
 
-    return re.sub(r"(?s)<!-- table (\w+) -->.*?<!-- end -->", fill, page)
+    return re.sub(r"(?s)<!-- table ([\w-]+) -->.*?<!-- end -->", fill, page)
 
 
 if __name__ == "__main__":

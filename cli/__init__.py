@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, check, doctor, tasks, train
+from . import bench, check, doctor, mnist, tasks, train
+from .common import add_json
 
-_COMMANDS = (train, check, tasks, bench, doctor)
+_COMMANDS = (train, check, tasks, mnist, bench, doctor)
 BAD_INPUT, INTERRUPTED = 2, 130
 
 
@@ -26,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print one JSON object")
+        add_json(command)
         command.set_defaults(run=module.run)
     return parser
 
@@ -48,8 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else out):
             result = arguments.run(arguments)
         print(json.dumps(result.fields, indent=2) if arguments.json else result.text, flush=True)
-    except KeyboardInterrupt:
-        print("ptxgym: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(
+            "; ".join(["ptxgym: interrupted", *getattr(interrupt, "__notes__", [])]),
+            file=sys.stderr,
+        )
         return INTERRUPTED
     except BrokenPipeError:  # as in `ptxgym tasks | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
@@ -57,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if not _is_bad_input(error):
             raise
-        message = " ".join(str(error).split())[:1000]
+        message = " ".join("; ".join([str(error), *getattr(error, "__notes__", [])]).split())[:1000]
         print(f"ptxgym: {message}", file=sys.stderr)
         if "--json" in argv:
             print(json.dumps({"error": message}))

@@ -7,7 +7,7 @@ from .common import Result, add_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", choices=["discovery", "cpu"])
+    parser.add_argument("suite", choices=["discovery", "mlp-train", "cpu"])
     parser.add_argument("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
     add_device(parser, default=None)
 

@@ -16,3 +16,9 @@ def add_task(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser, default: str | None = "auto") -> None:
     parser.add_argument("--device", default=default, help="auto, cpu, cuda or cuda:N")
+
+
+def add_json(parser: argparse.ArgumentParser, default: Any = False) -> None:
+    parser.add_argument(
+        "--json", action="store_true", default=default, help="print one JSON object"
+    )

@@ -1,8 +1,11 @@
-"""Atomic writes, versioned formats, size limits and the cache folder."""
+"""Atomic writes, versioned formats, tolerant readers, size limits, downloads and the cache."""
 
+from .archives import read_npz, read_unpacked
 from .atomic import write_bytes, write_text
 from .cache import cache_folder, cached_bytes
+from .downloads import download
 from .reading import FileError, read_text
+from .tables import read_table
 from .versioned import Format
 
 __all__ = [
@@ -10,7 +13,11 @@ __all__ = [
     "Format",
     "cache_folder",
     "cached_bytes",
+    "download",
+    "read_npz",
+    "read_table",
     "read_text",
+    "read_unpacked",
     "write_bytes",
     "write_text",
 ]

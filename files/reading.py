@@ -19,6 +19,10 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > limit:
         raise FileError(f"{path} is larger than the limit of {limit:,} bytes")
+    return decode_text(path, data)
+
+
+def decode_text(path: Path, data: bytes) -> str:
     text = _decode(data)
     if "\0" in text:
         raise FileError(f"{path} is a binary file, not text")

@@ -2,18 +2,16 @@
 
 import io
 import json
-import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .archives import read_npz
 from .atomic import write_bytes, write_text
 from .reading import FileError, read_text
 
-MAX_ARCHIVE_BYTES = 1 << 30
 _HEADER = "header.json"
 
 
@@ -31,7 +29,7 @@ class Format:
         write_text(path, json.dumps(self.stamp(fields), indent=2, allow_nan=False) + "\n")
 
     def read_json(self, path: Path) -> dict[str, Any]:
-        return self._fields(path, read_text(path))
+        return self.fields(path, read_text(path))
 
     def write_arrays(
         self, path: Path, fields: dict[str, Any], arrays: dict[str, np.ndarray]
@@ -42,18 +40,11 @@ class Format:
         write_bytes(path, buffer.getvalue())
 
     def read_arrays(self, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        try:
-            with zipfile.ZipFile(path) as archive:
-                if sum(entry.file_size for entry in archive.infolist()) > MAX_ARCHIVE_BYTES:
-                    raise ValueError(f"it unpacks to more than {MAX_ARCHIVE_BYTES:,} bytes")
-            with np.load(path, allow_pickle=False) as stored:
-                arrays = dict(stored)
-            header = arrays.pop(_HEADER).tobytes().decode()
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise FileError(f"{path} is not a usable {self.name} file: {error}") from None
-        return self._fields(path, header), arrays
+        arrays, _ = read_npz(path)
+        header = arrays.pop(_HEADER, np.frombuffer(b"{}", np.uint8))
+        return self.fields(path, header.tobytes().decode(errors="replace")), arrays
 
-    def _fields(self, path: Path, text: str) -> dict[str, Any]:
+    def fields(self, path: Path, text: str) -> dict[str, Any]:
         try:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -19,4 +19,6 @@ _ENVIRONMENT = jinja2.Environment(
 
 
 def render(template: Path, **values: Any) -> str:
-    return _ENVIRONMENT.from_string(template.read_text()).render(values)
+    """A template can import macros from the files beside it."""
+    environment = _ENVIRONMENT.overlay(loader=jinja2.FileSystemLoader(template.parent))
+    return environment.get_template(template.name).render(values)

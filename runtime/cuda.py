@@ -9,9 +9,10 @@ import ctypes
 import importlib
 import re
 import sys
+import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,8 @@ class CudaDevice(Device):
         self.multiprocessors, self.time_limit = card.multiprocessor_count, time_limit
         self.resident_threads = card.max_threads_per_multiprocessor
         self.hertz = 1000 * card.get_attribute(driver.device_attribute.CLOCK_RATE)
-        self.max_shared: int = card.get_attribute(
+        self.capturing = threading.local()
+        self.max_shared = card.get_attribute(
             driver.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         )
 
@@ -79,6 +81,31 @@ class CudaDevice(Device):
             raise MemoryError(f"{self.name} is out of memory") from None
         except self.driver.Error as error:
             raise LaunchError(f"{self.name}: {error}") from None
+
+    def graph(self, work: Callable[[], None]) -> Callable[[], None]:
+        try:  # PyCUDA has no graphs.
+            api = importlib.import_module("cuda.bindings.driver")
+        except ImportError:
+            raise DeviceError("cuda-bindings is missing: run pip install '.[cuda]'") from None
+        with self.current() as driver:
+            stream = _Handle(self, driver.Stream())
+            mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            _checked(api.cuStreamBeginCapture(stream.value.handle, mode))
+            self.capturing.stream = stream.value
+            try:
+                work()
+            finally:
+                self.capturing.stream = None
+                captured = _checked(api.cuStreamEndCapture(stream.value.handle))
+            graph = _checked(api.cuGraphInstantiate(captured, 0))
+            api.cuGraphDestroy(captured)
+
+        def replay(_keeps_alive: object = work) -> None:
+            with self.current():
+                _checked(api.cuGraphLaunch(graph, 0))
+
+        weakref.finalize(replay, api.cuGraphExecDestroy, graph)
+        return replay
 
     def record(self) -> Event:
         with self.current() as driver:
@@ -120,6 +147,13 @@ class CudaDevice(Device):
                 if found:
                     raise PtxError(found[2], int(found[1])) from None
                 raise PtxError(" ".join(str(error).split())) from None
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    """cuda-bindings returns a status, and then any result."""
+    if int(returned[0]):
+        raise LaunchError(f"a CUDA graph failed: {returned[0].name}")
+    return returned[-1]
 
 
 class _Handle:
@@ -184,8 +218,11 @@ class CudaKernel(Kernel):
     ) -> None:
         limit, arguments = self._card.time_limit, [packed] if packed else []
         with self._card.current() as driver:
-            self._function.value.prepared_call(grid, block, *arguments, shared_size=shared)
-            if limit is not None:
+            stream = getattr(self._card.capturing, "stream", None)
+            self._function.value.prepared_async_call(
+                grid, block, stream, *arguments, shared_size=shared
+            )
+            if limit is not None and stream is None:
                 # A GPU cannot stop a kernel: it runs on until the process ends.
                 deadline, done = time.monotonic() + limit, driver.Event().record()
                 while not done.query():

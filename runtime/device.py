@@ -29,6 +29,7 @@ class Device(ABC):
     arch: int  # 90 for sm_90
     multiprocessors: int
     resident_threads: int = 256  # that a multiprocessor holds at once
+    max_shared: int = 227 << 10  # bytes for a block; the CPU device has the H100's
     hertz: float = 0  # the peak clock of a GPU
     time_limit: float | None
 
@@ -106,6 +107,13 @@ class Device(ABC):
             work()
             events.append(self.record())
         return [end.seconds_since(start) for start, end in itertools.pairwise(events)]
+
+    def graph(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that repeats the launches of `work`, at less cost on a GPU.
+
+        `work` must do nothing but launch kernels on device arrays, which it keeps alive.
+        """
+        return work
 
     @abstractmethod
     def record(self) -> Event: ...

@@ -11,7 +11,7 @@ import pytest
 from ptxgym.benchmarks.tables import refreshed
 
 ROOT = Path(__file__).parents[1]
-FLOORS = {"files": 0, "grammar": 0, "runtime": 1, "ptx_kernels": 2, "envs": 3}
+FLOORS = {"files": 0, "grammar": 0, "runtime": 1, "ptx_kernels": 2, "envs": 3, "nn_ptx": 3}
 FLOORS |= {"agents": 4, "benchmarks": 5, "cli": 6}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -65,7 +65,7 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8"))), names)
-    assert {"task", "report", "env", "x"} & set(names)
+    assert {"task", "report", "env", "x", "losses"} & set(names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

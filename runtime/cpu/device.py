@@ -24,8 +24,6 @@ from .jit import link
 from .launcher import Launcher, Program
 from .regions import Allocation, Registration
 
-MAX_SHARED_BYTES = 227 << 10  # as on the H100
-
 
 def _processor_name() -> str:
     info = Path("/proc/cpuinfo")
@@ -114,7 +112,7 @@ class _CpuKernel(Kernel):
     def __init__(self, module: _CpuModule, signature: Signature) -> None:
         super().__init__(module, signature)
         compiled = module.image.kernels[signature.name]
-        self.max_dynamic_shared = MAX_SHARED_BYTES - compiled.static_shared_bytes
+        self.max_dynamic_shared = self.device.max_shared - compiled.static_shared_bytes
         code = module.library(signature.name)[KERNEL_SYMBOL]
         self._program = Program(signature.name, compiled, code, module.data.pointer)
         self._launcher = module.launcher

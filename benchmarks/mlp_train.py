@@ -1,0 +1,66 @@
+"""A training step of the 784-128-10 network, against PyTorch in float32."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..nn_ptx import MLP, Trainer
+from ..nn_ptx.mnist import Examples, Recipe
+from ..ptx_kernels.mlp import why_not_fused
+from ..runtime import DeviceError, LaunchError, open_device
+from .suites import row
+from .torch_mlp import TorchTrainer
+
+EXAMPLES, STEPS, CHECKED_STEPS = 60_000, 500, 3
+_TOLERANCE = 1e-4
+
+
+def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
+    device, recipe, rng = open_device(device_name or "auto"), Recipe(), np.random.default_rng(0)
+    if device.is_gpu and not torch.cuda.is_available():
+        raise DeviceError("this build of PyTorch has no CUDA, so it cannot be the peer on a GPU")
+    examples = Examples(
+        rng.integers(256, size=(EXAMPLES, 784), dtype=np.uint8), rng.integers(10, size=EXAMPLES)
+    )
+    order = rng.permutation(EXAMPLES)[: STEPS * recipe.batch_size]
+    first, start = (
+        order[: CHECKED_STEPS * recipe.batch_size],
+        MLP.random(recipe.layers, 0, device).state_dict(),
+    )
+    exact = TorchTrainer(
+        start, examples, learning_rate=0.02, device=device.location, dtype=torch.float64
+    )
+    exact.run(first)
+    expected = exact.state_dict()
+
+    def seconds(work: Callable[[np.ndarray], object], repeats: int = 11) -> float:
+        return statistics.median(device.time(lambda: work(order), repeats, warm_up=1)) / STEPS
+
+    peer = TorchTrainer(start, examples, learning_rate=0.02, device=device.location)
+    peers = {"eager PyTorch": seconds(peer.run, 3)}
+    if device.is_gpu:
+        peers = {"PyTorch in a CUDA graph": seconds(peer.graphed(len(order)))} | peers
+    rows = []
+    for form in ("fused", "two-kernel"):
+        model = MLP(start, device)
+        if form == "fused" and (
+            not device.is_gpu or why_not_fused(device, model.shape, recipe.batch_size)
+        ):
+            continue
+        trainer = Trainer(model, *examples, learning_rate=0.02, form=form)
+        trainer.run(first)
+        error = max(
+            float(abs(x - expected[name]).max() / abs(expected[name]).max())
+            for name, x in model.state_dict().items()
+        )
+        if not error < _TOLERANCE:
+            raise LaunchError(f"the {form} form is wrong by {error:.2g}, so it is not timed")
+        ours = seconds(trainer.run, 11 if device.is_gpu else 3)
+        for name, theirs in peers.items():
+            rows.append(
+                row(form if "graph" in name else f"{form}/eager", ours, name, theirs, error)
+            )
+    return device.name, rows

@@ -1,0 +1,101 @@
+"""Train a network on MNIST in hand-written PTX, or race it against PyTorch."""
+
+import argparse
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Any
+
+from .common import Result, add_device, add_json
+
+
+def _widths(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.replace("-", ",").split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 784,128,10") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    train = actions.add_parser("train", help="train, and give the test accuracy")
+    compare = actions.add_parser("compare", help="race PyTorch from the same weights and batches")
+    for action, loss, target in ((train, "cross-entropy", None), (compare, "mse", 0.97)):
+        add = action.add_argument
+        add("--data", metavar="DIR", help="IDX files, mnist.npz or CSV (default: download MNIST)")
+        add("--layers", type=_widths, metavar="WIDTHS", help="default 784,128,10")
+        add("--loss", default=loss, choices=["cross-entropy", "mse"], help=f"default {loss}")
+        add("--learning-rate", "--lr", type=float, metavar="RATE", help="default 0.2")
+        add("--batch-size", type=int, metavar="N", help="default 64")
+        add("--epochs", type=int, metavar="N", help="default 15")
+        add("--seed", type=int, metavar="N", help="default 0")
+        add(
+            "--target-accuracy",
+            type=float,
+            default=target,
+            metavar="SHARE",
+            help="stop here (default %(default)s)",
+        )
+        add("--max-batches", type=int, metavar="N", help="stop after this many")
+        add("--form", choices=["auto", "fused", "two-kernel"], help="default auto")
+        add_device(action)
+        add_json(action, default=argparse.SUPPRESS)
+    train.add_argument(
+        "--out", type=Path, metavar="FILE", help="save the weights: .npz or .safetensors"
+    )
+    compare.add_argument(
+        "--out",
+        "--plot",
+        type=Path,
+        default="mnist-race.png",
+        metavar="FILE",
+        help="the plot (default %(default)s)",
+    )
+    compare.add_argument(
+        "--default-mse", action="store_true", help="also run PyTorch with MSELoss() as it comes"
+    )
+
+
+def _show(side: str, point: Any) -> None:
+    print(
+        f"{side}: epoch {point.epochs:.2f} | {point.batches:,} batches | {point.seconds:.3g} s | "
+        f"loss {point.loss:.4g} | test accuracy {point.test_accuracy:.2%}",
+        file=sys.stderr,
+    )
+
+
+def run(arguments: argparse.Namespace) -> Result:
+    from ..nn_ptx import mnist
+
+    given = {
+        field.name: getattr(arguments, field.name) for field in dataclasses.fields(mnist.Recipe)
+    }
+    recipe = mnist.Recipe(**{name: value for name, value in given.items() if value is not None})
+    if arguments.action == "compare" and arguments.out.suffix not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"{arguments.out} must end in .png, .svg or .pdf")
+    data = mnist.load(arguments.data)
+    if arguments.action == "compare":
+        from ..benchmarks.mnist_race import race
+
+        result = race(
+            data, recipe, device=arguments.device, default_mse=arguments.default_mse, on_point=_show
+        )
+        result.plot(arguments.out)
+        text = f"{result.device}\n\n{result}\n\nplot saved in {arguments.out}"
+        return Result(text, result.as_json() | {"plot": str(arguments.out)})
+    model, form, history = mnist.train(
+        data, recipe, device=arguments.device, out=arguments.out, on_point=lambda x: _show("PTX", x)
+    )
+    last, saved = history[-1], arguments.out and str(arguments.out)
+    text = (
+        f"test accuracy {last.test_accuracy:.2%} after {last.batches:,} batches, "
+        f"in {last.seconds:.3g} s on {model.device.name} ({form} form)"
+    )
+    fields = {
+        "device": model.device.name,
+        "form": form,
+        "recipe": dataclasses.asdict(recipe),
+        "out": saved,
+    }
+    fields |= {**last._asdict(), "history": [point._asdict() for point in history]}
+    return Result(text + f"\nweights saved in {saved}" * bool(saved), fields)

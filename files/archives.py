@@ -1,0 +1,43 @@
+"""Packed files, read within a limit on what they unpack to."""
+
+import gzip
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from .reading import FileError
+
+MAX_UNPACKED_BYTES = 1 << 30
+_DAMAGE = (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+
+
+def read_unpacked(path: Path) -> bytes:
+    """A file's bytes, unpacked if it is gzipped, whatever its name."""
+    try:
+        with path.open("rb") as file:
+            packed = file.peek(2)[:2] == b"\x1f\x8b"
+            source, parts = gzip.GzipFile(fileobj=file) if packed else file, []
+            while len(parts) << 24 <= MAX_UNPACKED_BYTES and (part := source.read(1 << 24)):
+                parts.append(part)
+    except EOFError:
+        raise FileError(f"{path} is truncated: its gzip stream ends early") from None
+    except _DAMAGE as error:
+        raise FileError(f"cannot read {path}: {error}") from None
+    if sum(map(len, parts)) > MAX_UNPACKED_BYTES:
+        raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+    return b"".join(parts)
+
+
+def read_npz(path: Path) -> tuple[dict[str, np.ndarray], str]:
+    """The arrays and the archive's comment. Nothing is unpickled."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
+            comment = archive.comment.decode(errors="replace")
+        with np.load(path, allow_pickle=False) as stored:
+            return {name: np.asarray(array) for name, array in stored.items()}, comment
+    except _DAMAGE as error:
+        raise FileError(f"{path} is truncated, damaged or not an .npz file: {error}") from None

@@ -1,0 +1,93 @@
+"""Tables of numbers, as spreadsheets and scripts save them."""
+
+import csv
+import re
+from pathlib import Path
+
+import numpy as np
+
+from .archives import read_unpacked
+from .reading import FileError, decode_text
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_PREAMBLE = 50  # lines before the first row of numbers
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        return line.replace('"', "").split()
+    return [x.strip() for x in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def read_table(path: Path) -> tuple[list[str], np.ndarray]:
+    """The column names, if there is a header, and the rows as float32.
+
+    It takes commas, semicolons, tabs, bars or spaces, and passes over titles and empty rows.
+    """
+    text = decode_text(path, read_unpacked(path))
+    if text.lstrip()[:1] == "<":
+        raise FileError(f"{path} is an HTML page, not a table")
+    lines = [
+        (n, x)
+        for n, x in enumerate(text.split("\n"), 1)
+        if x.strip(' \t,;|"') and x.lstrip()[0] != "#"
+    ]
+    if not lines:
+        raise FileError(f"{path} is empty")
+    widest = max((line for _, line in lines[:_PREAMBLE]), key=len)
+    delimiter = next((mark for mark in "\t;|," if mark in widest.strip()), " ")
+    try:
+        first, names = _find_start(path, [_cells(line, delimiter) for _, line in lines[:_PREAMBLE]])
+    except csv.Error as error:
+        raise FileError(f"{path} is not a table: {error}") from None
+    rows = [
+        line.strip(" " + delimiter) if line[0] == " " else line.rstrip(" " + delimiter)
+        for _, line in lines[first:]
+    ]
+    rows = [
+        row.replace('"', "") if delimiter == "," else row.replace('"', "").replace(",", ".")
+        for row in rows
+    ]
+    separator = None if delimiter == " " else delimiter
+    try:
+        values = np.loadtxt(rows, np.float32, delimiter=separator, comments=None, ndmin=2)
+    except ValueError as error:
+        raise FileError(f"{path}{_fault(lines[first:], rows, separator) or f': {error}'}") from None
+    if names and len(names) != values.shape[1]:
+        raise FileError(
+            f"{path} has {len(names)} names in its header and {values.shape[1]} columns"
+        )
+    return names, values
+
+
+def _find_start(path: Path, lines: list[list[str]]) -> tuple[int, list[str]]:
+    for cells in lines:
+        while cells and not cells[-1]:
+            cells.pop()
+    width = max(map(len, lines))
+    for index, cells in enumerate(lines):
+        numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+        # pandas numbers the columns that have no name.
+        counts = any(
+            cells[k:] == list(map(str, range(j, j + len(cells) - k)))
+            for k in (0, 1, 2)
+            for j in (0, 1)
+        )
+        if 2 * numbers > width and not (counts and width > 8):
+            above = lines[index - 1] if index else []
+            return index, above if 2 * len(above) > width else []
+    raise FileError(f"{path} has no row of numbers in its first {_PREAMBLE} lines")
+
+
+def _fault(lines: list[tuple[int, str]], rows: list[str], separator: str | None) -> str:
+    width = len(rows[0].split(separator))
+    for (number, _), row in zip(lines, rows, strict=True):
+        cells = row.split(separator)
+        if len(cells) != width:
+            short = ": the file may be truncated" * (number == lines[-1][0])
+            return f", line {number}: {len(cells)} values, where other rows have {width}{short}"
+        if not row.replace(separator or " ", "").isdigit() or "" in cells:
+            for cell in cells:
+                if not _NUMBER.fullmatch(cell.strip()):
+                    return f", line {number}: {cell[:30]!r} is not a number"
+    return ""

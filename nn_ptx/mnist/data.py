@@ -1,0 +1,107 @@
+"""Finds and reads a data set: IDX files, Keras's `mnist.npz`, or CSV."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...files import FileError, read_npz, read_table
+from .download import cached_mnist
+from .idx import read_idx
+
+_SPLITS = {"train": "train", "test": "t10k|test"}
+_LABEL_NAMES = {"label", "labels", "class", "target", "digit", "y"}
+
+
+class Examples(NamedTuple):
+    images: np.ndarray  # [n, pixels] of uint8
+    labels: np.ndarray
+
+
+class DataSet(NamedTuple):
+    train: Examples
+    test: Examples
+
+
+def load(path: str | os.PathLike[str] | None = None) -> DataSet:
+    """Takes a folder, an `.npz`, or one file of a set. Without a path, MNIST is downloaded."""
+    path = cached_mnist() if path is None else Path(path).expanduser()
+    if not path.exists():
+        raise FileError(f"{path} does not exist")
+    if path.is_file() and path.suffix.lower() == ".npz":
+        return _keras(path)
+    folder = path.parent if path.is_file() else path
+    readers = [(r"images[-._]idx3", _idx), (r"\.[ct]sv(\.gz)?$", _csv)]
+    for pattern, read in readers[::-1] if re.search(readers[1][0], path.name.lower()) else readers:
+        if _find(folder, f"train.*{pattern}", required=False):
+            return DataSet(*(read(folder, _SPLITS[split], pattern) for split in DataSet._fields))
+    if archive := _find(folder, r"\.npz$", required=False):
+        return _keras(archive)
+    raise FileError(f"{folder} holds no train-images-idx3-ubyte, mnist.npz or mnist_train.csv")
+
+
+def _find(folder: Path, pattern: str, required: bool = True) -> Path | None:
+    """The nearest match, down to torchvision's `MNIST/raw`. A file comes before its `.gz`."""
+    for depth in ("*", "*/*", "*/raw/*"):
+        named = (x for x in folder.glob(depth) if re.search(pattern, x.name.lower()))
+        found = sorted(x for x in named if x.is_file() and not x.name.startswith("."))
+        kinds = {(x.parent, re.sub(r"\W|gz$", "", x.name)) for x in found}
+        if len(kinds) > 1:
+            raise FileError(
+                f"{folder} holds several data sets ({found[0]}, {found[-1]}): name one's folder"
+            )
+        if found:
+            return found[0]
+    if required:
+        raise FileError(f"{folder} lacks a file whose name matches {pattern}")
+    return None
+
+
+def _needed(folder: Path, split: str, pattern: str) -> Path:
+    return _find(folder, f"({split}).*{pattern}") or folder
+
+
+def _idx(folder: Path, split: str, pattern: str) -> Examples:
+    images, labels = _needed(folder, split, pattern), _needed(folder, split, "labels[-._]idx1")
+    return _examples(f"{images} and {labels.name}", read_idx(images, 3), read_idx(labels, 1))
+
+
+def _keras(path: Path) -> DataSet:
+    arrays, _ = read_npz(path)
+    if missing := {"x_train", "y_train", "x_test", "y_test"} - set(arrays):
+        raise FileError(f"{path} lacks {', '.join(sorted(missing))}")
+    return DataSet(
+        *(_examples(f"{path} ({x})", arrays[f"x_{x}"], arrays[f"y_{x}"]) for x in _SPLITS)
+    )
+
+
+def _csv(folder: Path, split: str, pattern: str) -> Examples:
+    path = _needed(folder, split, pattern)
+    names, rows = read_table(path)
+    if names and (not names[0] or names[0].lower() in ("id", "index", "unnamed: 0")):
+        names, rows = names[1:], rows[:, 1:]
+    named = [index for index, name in enumerate(names) if name.lower() in _LABEL_NAMES]
+    if not named and round(rows.shape[1] ** 0.5) ** 2 == rows.shape[1]:
+        raise FileError(f"{path} has {rows.shape[1]} columns of pixels, and none of labels")
+    last = not named and not np.ptp(rows[:, 0]) and np.ptp(rows[:, -1])  # A corner pixel is blank.
+    column = named[0] if named else -1 if last else 0
+    return _examples(str(path), np.delete(rows, column, axis=1), rows[:, column])
+
+
+def _examples(source: str, images: np.ndarray, labels: np.ndarray) -> Examples:
+    if images.dtype.kind not in "uif" or labels.dtype.kind not in "uif" or images.ndim < 2:
+        raise FileError(f"{source}: expected numbers, with a row for each image")
+    if len(images) != labels.size or not images.size:
+        raise FileError(f"{source}: there are {len(images):,} images and {labels.size:,} labels")
+    images, labels = images.reshape(len(images), -1), labels.ravel()
+    for what, values, high in (("pixel", images, 255), ("label", labels, 2**24)):
+        if values.dtype != np.uint8:
+            wrong = np.argwhere(~((values >= 0) & (values <= high) & (values == np.rint(values))))
+            if len(wrong):
+                raise FileError(
+                    f"{source}: {what} {values[tuple(wrong[0])]:g} of example {wrong[0][0] + 1} is out "
+                    f"of range: it must be a whole number from 0 to {'255' if high == 255 else 'the last class'}"
+                )
+    return Examples(images.astype(np.uint8), labels.astype(np.int64))

@@ -1,0 +1,7 @@
+"""Kernels that train and run a multilayer perceptron with ReLU and biases."""
+
+from .fused import FusedSteps, why_not_fused
+from .readable import Forward, ReadableSteps
+from .shape import LOSSES, Job, Shape
+
+__all__ = ["LOSSES", "Forward", "FusedSteps", "Job", "ReadableSteps", "Shape", "why_not_fused"]
