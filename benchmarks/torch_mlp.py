@@ -18,7 +18,7 @@ class TorchTrainer:
         examples: Examples,
         *,
         batch_size: int = 64,
-        learning_rate: float = 0.2,
+        learning_rate: float = 0.15,
         loss: str = "cross-entropy",
         device: str = "cpu",
         dtype: torch.dtype = torch.float32,

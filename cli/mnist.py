@@ -20,22 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     train = actions.add_parser("train", help="train, and give the test accuracy")
     compare = actions.add_parser("compare", help="race PyTorch from the same weights and batches")
-    for action, loss, target in ((train, "cross-entropy", None), (compare, "mse", 0.97)):
-        add = action.add_argument
+    # The race uses PyTorch's first weights, and the loss of the report that it looks into.
+    train.set_defaults(loss="cross-entropy", init="he", learning_rate=0.15)
+    compare.set_defaults(loss="mse", init="pytorch", learning_rate=0.2, target_accuracy=0.97)
+    for action in (train, compare):
+        add, default = action.add_argument, "default %(default)s"
         add("--data", metavar="DIR", help="IDX files, mnist.npz or CSV (default: download MNIST)")
         add("--layers", type=_widths, metavar="WIDTHS", help="default 784,128,10")
-        add("--loss", default=loss, choices=["cross-entropy", "mse"], help=f"default {loss}")
-        add("--learning-rate", "--lr", type=float, metavar="RATE", help="default 0.2")
+        add("--loss", choices=["cross-entropy", "mse"], help=default)
+        add("--init", choices=["he", "pytorch"], help=f"the first weights ({default})")
+        add("--learning-rate", "--lr", type=float, metavar="RATE", help=default)
         add("--batch-size", type=int, metavar="N", help="default 64")
         add("--epochs", type=int, metavar="N", help="default 15")
         add("--seed", type=int, metavar="N", help="default 0")
-        add(
-            "--target-accuracy",
-            type=float,
-            default=target,
-            metavar="SHARE",
-            help="stop here (default %(default)s)",
-        )
+        add("--target-accuracy", type=float, metavar="SHARE", help=f"stop here ({default})")
         add("--max-batches", type=int, metavar="N", help="stop after this many")
         add("--form", choices=["auto", "fused", "two-kernel"], help="default auto")
         add_device(action)

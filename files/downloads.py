@@ -21,7 +21,7 @@ def _check(path: Path, md5: str) -> None:
 
 
 def download(urls: Sequence[str], path: Path, md5: str) -> None:
-    """Makes sure that `path` holds the file with this MD5 once unpacked, from the first URL that has it."""
+    """Sees that `path` unpacks to this MD5, fetching it from the first URL that has it."""
     with contextlib.suppress(FileError):
         return _check(path, md5)
     failures, unchecked = [], path.with_name(f".{path.name}.unchecked")

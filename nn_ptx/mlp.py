@@ -12,6 +12,8 @@ from ..ptx_kernels.mlp import Forward, Shape
 from ..runtime import Device, DeviceArray, open_device
 from .weights import load_weights, save_weights
 
+_GAINS = {"pytorch": 1, "he": 6**0.5}
+
 
 def _in_order(state: Mapping[str, Any]) -> list[np.ndarray]:
     """Each layer's weight and then its bias."""
@@ -42,11 +44,21 @@ class MLP:
         self._forward: dict[bool, Forward] = {}
 
     @classmethod
-    def random(cls, widths: Sequence[int], seed: int = 0, device: str | Device = "auto") -> "MLP":
-        """Weights drawn from the distribution that PyTorch's `Linear` uses."""
+    def random(
+        cls,
+        widths: Sequence[int],
+        seed: int = 0,
+        device: str | Device = "auto",
+        init: str = "pytorch",
+    ) -> "MLP":
+        """Uniform weights, as in PyTorch's `Linear`, or with He's variance of 2 / inputs."""
+        if init not in _GAINS:
+            raise ValueError(f"unknown init {init!r}: use {' or '.join(_GAINS)}")
         rng, state = np.random.default_rng(seed), {}
         for number, (inputs, outputs) in enumerate(Shape(tuple(widths)).layers, 1):
-            state[f"fc{number}.weight"] = rng.uniform(-1, 1, (outputs, inputs)) / inputs**0.5
+            state[f"fc{number}.weight"] = (
+                rng.uniform(-1, 1, (outputs, inputs)) * _GAINS[init] / inputs**0.5
+            )
             state[f"fc{number}.bias"] = rng.uniform(-1, 1, outputs) / inputs**0.5
         return cls(state, device)
 

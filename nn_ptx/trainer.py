@@ -43,7 +43,7 @@ class Trainer:
         labels: np.ndarray,
         *,
         batch_size: int = 64,
-        learning_rate: float = 0.2,
+        learning_rate: float = 0.15,
         loss: str = "cross-entropy",
         form: str = "auto",
     ) -> None:

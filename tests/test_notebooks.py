@@ -4,13 +4,18 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from support.digits import made_up, write_idx
+
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_at_small_sizes(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PTXGYM_SMALL", "1")
+    monkeypatch.setenv("MNIST_DIR", str(write_idx(tmp_path / "digits", made_up())))
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     printed = "".join(x.get("text", "") for cell in notebook.cells for x in cell.get("outputs", []))
-    assert "evidence: tested" in printed
+    assert {"01": "evidence: tested", "02": "| PyTorch, default MSELoss |"}[
+        path.name[:2]
+    ] in printed

@@ -35,14 +35,14 @@ def load(path: str | os.PathLike[str] | None = None) -> DataSet:
     folder = path.parent if path.is_file() else path
     readers = [(r"images[-._]idx3", _idx), (r"\.[ct]sv(\.gz)?$", _csv)]
     for pattern, read in readers[::-1] if re.search(readers[1][0], path.name.lower()) else readers:
-        if _find(folder, f"train.*{pattern}", required=False):
+        if _find(folder, f"train.*{pattern}"):
             return DataSet(*(read(folder, _SPLITS[split], pattern) for split in DataSet._fields))
-    if archive := _find(folder, r"\.npz$", required=False):
+    if archive := _find(folder, r"\.npz$"):
         return _keras(archive)
     raise FileError(f"{folder} holds no train-images-idx3-ubyte, mnist.npz or mnist_train.csv")
 
 
-def _find(folder: Path, pattern: str, required: bool = True) -> Path | None:
+def _find(folder: Path, pattern: str) -> Path | None:
     """The nearest match, down to torchvision's `MNIST/raw`. A file comes before its `.gz`."""
     for depth in ("*", "*/*", "*/raw/*"):
         named = (x for x in folder.glob(depth) if re.search(pattern, x.name.lower()))
@@ -54,13 +54,14 @@ def _find(folder: Path, pattern: str, required: bool = True) -> Path | None:
             )
         if found:
             return found[0]
-    if required:
-        raise FileError(f"{folder} lacks a file whose name matches {pattern}")
     return None
 
 
 def _needed(folder: Path, split: str, pattern: str) -> Path:
-    return _find(folder, f"({split}).*{pattern}") or folder
+    if found := _find(folder, f"({split}).*{pattern}"):
+        return found
+    kind = "a CSV file" if "sv" in pattern else f"the IDX {pattern[:6]}"
+    raise FileError(f"{folder} lacks {kind} with {split.replace('|', ' or ')} in the name")
 
 
 def _idx(folder: Path, split: str, pattern: str) -> Examples:
@@ -100,8 +101,9 @@ def _examples(source: str, images: np.ndarray, labels: np.ndarray) -> Examples:
         if values.dtype != np.uint8:
             wrong = np.argwhere(~((values >= 0) & (values <= high) & (values == np.rint(values))))
             if len(wrong):
+                value, example = values[tuple(wrong[0])], wrong[0][0] + 1
                 raise FileError(
-                    f"{source}: {what} {values[tuple(wrong[0])]:g} of example {wrong[0][0] + 1} is out "
-                    f"of range: it must be a whole number from 0 to {'255' if high == 255 else 'the last class'}"
+                    f"{source}: {what} {value:g} of example {example} is out of range: it must "
+                    f"be a whole number from 0 to {255 if what == 'pixel' else 'the last class'}"
                 )
     return Examples(images.astype(np.uint8), labels.astype(np.int64))

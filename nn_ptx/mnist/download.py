@@ -26,6 +26,7 @@ def cached_mnist() -> Path:
             download(urls, folder / name, md5)
         except FileError as error:
             raise FileError(
-                f"{error}. Supply the files with --data DIR, or put {', '.join(CHECKSUMS)} in {folder}"
+                f"{error}. Supply the files with --data DIR, "
+                f"or put {', '.join(CHECKSUMS)} in {folder}"
             ) from None
     return folder

@@ -23,7 +23,9 @@ class Recipe:
     layers: tuple[int, ...] = (784, 128, 10)
     loss: str = "cross-entropy"
     """or mse"""
-    learning_rate: float = 0.2
+    learning_rate: float = 0.15
+    init: str = "he"
+    """or pytorch, for the narrower first weights of its `Linear`"""
     batch_size: int = 64
     epochs: int = 15
     """the examples are shuffled afresh for each"""
@@ -46,7 +48,7 @@ class Recipe:
             raise ValueError(f"target_accuracy is a share such as 0.97, not {self.target_accuracy}")
 
     def trainer(self, data: DataSet, device: str | Device) -> Trainer:
-        model = MLP.random(self.layers, self.seed, device)
+        model = MLP.random(self.layers, self.seed, device, self.init)
         check_examples(*data.test, model.shape.widths)
         options = {
             name: getattr(self, name) for name in ("batch_size", "learning_rate", "loss", "form")
@@ -119,7 +121,7 @@ def train(
 ) -> Training:
     """Trains a new network, and saves it in `out`.
 
-    If the loss turns NaN, or on Ctrl-C, the last good weights are saved before the exception goes on.
+    If the loss turns NaN, or on Ctrl-C, the last good weights are saved, and the error goes on.
     They do not replace an existing `out`, but go beside it with `.partial` in their name.
     """
     recipe, path = recipe or Recipe(), None if out is None else Path(out)

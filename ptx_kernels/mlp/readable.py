@@ -10,13 +10,17 @@ from ..templates import render
 from .shape import MAX_WIDTHS, Job, Shape
 
 _UNITS = 4  # that a warp takes at a time
+_UNROLL, _SAMPLES = 4, 16  # loads in flight: inputs for each unit, and samples in the update
+_UPDATE_THREADS = 128
 _STEPS_IN_A_GRAPH = 20
 _SCRATCH_FLOATS = 1 << 24
 
 
 def readable_ptx(**options: Any) -> str:
     template = Path(__file__).with_name("readable.ptx.jinja")
-    return render(template, units=_UNITS, max_widths=MAX_WIDTHS, **options)
+    return render(
+        template, units=_UNITS, unroll=_UNROLL, samples=_SAMPLES, max_widths=MAX_WIDTHS, **options
+    )
 
 
 def _load(device: Device, **options: Any) -> Module:
@@ -59,6 +63,7 @@ class ReadableSteps:
             job.rate,
             job.batch,
         )
+        grid = sum(shape.widths[1:]) + 1, min(max(shape.widths[:-1]) // _UPDATE_THREADS + 1, 64)
         self._in_a_graph = _STEPS_IN_A_GRAPH if device.is_gpu else 1
 
         def steps() -> None:
@@ -67,8 +72,8 @@ class ReadableSteps:
                 update_weights(
                     *update,
                     *shape.arguments,
-                    grid=sum(shape.widths[1:]) + 1,
-                    block=_threads(device),
+                    grid=grid,
+                    block=_UPDATE_THREADS,
                 )
 
         self._replay = device.graph(steps)
