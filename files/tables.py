@@ -9,7 +9,8 @@ import numpy as np
 from .archives import read_unpacked
 from .reading import FileError, decode_text
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
+_ASIDE = re.compile(r"\s*(#+(\s|$)|```)")  # a comment or a fence, but not a spreadsheet's #DIV/0!
 _PREAMBLE = 50  # lines before the first row of numbers
 
 
@@ -30,7 +31,7 @@ def read_table(path: Path) -> tuple[list[str], np.ndarray]:
     lines = [
         (n, x)
         for n, x in enumerate(text.split("\n"), 1)
-        if x.strip(' \t,;|"') and x.lstrip()[0] != "#"
+        if x.strip(' \t,;|"') and not _ASIDE.match(x)
     ]
     if not lines:
         raise FileError(f"{path} is empty")
@@ -86,7 +87,7 @@ def _fault(lines: list[tuple[int, str]], rows: list[str], separator: str | None)
         if len(cells) != width:
             short = ": the file may be truncated" * (number == lines[-1][0])
             return f", line {number}: {len(cells)} values, where other rows have {width}{short}"
-        if not row.replace(separator or " ", "").isdigit() or "" in cells:
+        if not (row.isascii() and row.replace(separator or " ", "").isdigit()) or "" in cells:
             for cell in cells:
                 if not _NUMBER.fullmatch(cell.strip()):
                     return f", line {number}: {cell[:30]!r} is not a number"

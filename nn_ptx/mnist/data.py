@@ -88,7 +88,11 @@ def _csv(folder: Path, split: str, pattern: str) -> Examples:
         raise FileError(f"{path} has {rows.shape[1]} columns of pixels, and none of labels")
     last = not named and not np.ptp(rows[:, 0]) and np.ptp(rows[:, -1])  # A corner pixel is blank.
     column = named[0] if named else -1 if last else 0
-    return _examples(str(path), np.delete(rows, column, axis=1), rows[:, column])
+    pixels = np.delete(np.arange(rows.shape[1]), column).tolist()
+    numbers = [[int(x) for x in re.findall(r"[0-9]{1,9}", name)] for name in names]
+    if names and all(numbers[index] for index in pixels):  # as in pixel7 or 3x12
+        pixels.sort(key=numbers.__getitem__)
+    return _examples(str(path), rows.take(pixels, axis=1), rows[:, column])
 
 
 def _examples(source: str, images: np.ndarray, labels: np.ndarray) -> Examples:

@@ -81,6 +81,7 @@ def test_a_damaged_idx_file_is_named(tmp_path, name, damage, cause):
         (lambda text: text + "1,256" + ",0" * 15, "pixel 256 of example 31"),
         (lambda text: text + "-1" + ",0" * 16, "label -1 of example 31"),
         (lambda _: "0" + ",0" * 15, "none of labels"),
+        (lambda text: text + "#DIV/0!" + ",0" * 16, "line 31: '#DIV/0!'"),
         (lambda _: "", "empty"),
     ],
 )
@@ -100,6 +101,12 @@ def test_a_folder_with_no_set_half_a_set_or_two_is_refused(tmp_path):
     write_idx(tmp_path / "b", DATA)
     with pytest.raises(FileError, match="several data sets"):
         mnist.load(tmp_path)
+
+
+def test_named_pixels_are_put_in_order(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.csv").write_text("pixel10,label,pixel9\n200,3,100\n")
+    np.testing.assert_equal(mnist.load(tmp_path).test, ([[100, 200]], [3]))
 
 
 def test_a_table_as_a_spreadsheet_saves_it(tmp_path):

@@ -138,7 +138,7 @@ class _Emitter:
         if alone:
             self.warp["place"] = target.index
         else:
-            self.warp.address("place").store_lanes(self.b.constant(I32, target.index), lanes)
+            self.c.call("set_place", lanes, target.index)
 
     def _park(self, lanes: Value, target: Piece) -> None:
         if target.only_exits:

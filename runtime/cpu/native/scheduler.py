@@ -24,6 +24,7 @@ _START_FUEL = 16  # for each warp, so that empty kernels pause too
 
 def define(unit: Unit) -> None:
     _pick(Context.define(unit, "pick"))
+    _set_place(Context.define(unit, "set_place", I32, I32))
     _start_block(Context.define(unit, "start_block", I64))
     _release_collectives(Context.define(unit, "release_collectives"))
     _release_barrier(Context.define(unit, "release_barrier", I32))
@@ -47,6 +48,13 @@ def _pick(c: Context) -> None:
     warp["ready"] &= ~warp["mask"]
     warp["next_place"] = _lowest_place(warp, warp["ready"])
     c.b.ret(place)
+
+
+def _set_place(c: Context) -> None:
+    """Out of line, because a copy at every branch makes large kernels slow to compile."""
+    lanes, place = c.arguments
+    c.warp.address("place").store_lanes(place, lanes)
+    c.b.ret(Status.DONE)
 
 
 def _start_block(c: Context) -> None:
