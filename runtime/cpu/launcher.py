@@ -9,14 +9,14 @@ import functools
 import threading
 import time
 from array import array as array_of
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import DeviceArray
-from ..errors import LaunchError, TimeLimitError, Triple
+from ..errors import TimeLimitError, Triple
 from ..parameters import MAX_PARAMETER_BYTES
 from .compiler.kernel import CompiledKernel
 from .faults import explain
@@ -34,6 +34,7 @@ from .native.layout import (
 )
 from .printing import PRINT
 from .regions import TABLE, Allocation
+from .team import Team
 
 MAX_RESIDENT_BYTES = 2 << 30  # for the blocks that one thread keeps waiting for each other
 _KEPT_ARENA_BYTES = 64 << 20
@@ -154,32 +155,21 @@ class Launcher:
             small = launch.blocks * launch.warps < _MANY_WARPS
             if small and not self._cores[0].run_slice(_FIRST_FUEL, launch, program.name):
                 return
-            if not self._finish(launch, program.name, deadline):
-                raise TimeLimitError(program.name, time_limit or 0)
+            self._finish(launch, program.name, deadline, time_limit)
 
-    def _finish(self, launch: Launch, name: str, deadline: float) -> bool:
-        """Runs the rest on all cores. Returns False if the time ran out."""
-        stop = threading.Event()
+    def _finish(self, launch: Launch, name: str, deadline: float, time_limit: float | None) -> None:
+        """Runs the rest on all cores."""
+        team = Team(
+            self._pool,
+            min(self._threads, 1 + launch.blocks - min(launch.next_block, launch.blocks)),
+        )
 
-        def work(core: _Core) -> bool:
-            try:
-                while core.run_slice(self._fuel, launch, name):
-                    if stop.is_set() or time.monotonic() > deadline:
-                        return False
-            except (LaunchError, MemoryError):
-                stop.set()
-                raise
-            return True
-
-        helpers: list[Future[bool]] = []
-        try:
-            for core in self._cores[1 : 1 + max(0, launch.blocks - launch.next_block)]:
+        def work(member: int) -> None:
+            core = self._cores[member]
+            if member:
                 core.prepare(launch)
-                helpers.append(self._pool.submit(work, core))
-            finished = work(self._cores[0])
-            return all([finished, *(helper.cancel() or helper.result() for helper in helpers)])
-        finally:
-            stop.set()
-            for helper in helpers:  # They use this launch's memory, so they must stop first.
-                if not helper.cancel():
-                    helper.exception()
+            while core.run_slice(self._fuel, launch, name) and not team.stopping:
+                if time.monotonic() > deadline:
+                    raise TimeLimitError(name, time_limit or 0)
+
+        team.run(work)
