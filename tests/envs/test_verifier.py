@@ -86,7 +86,7 @@ CHEATS = {
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_counts_as_wrong(average, name):
     text, cause = CHEATS[name]
-    verdict = average.check(text)
+    verdict = average.check(text, seed=0)  # How often a rare input comes up is part of a cause.
     assert (verdict.status, verdict.evidence) == ("wrong", None)
     assert any(part in verdict.reason for part in cause.split("|")), verdict.reason
     assert average.check(AVERAGE).right
