@@ -1,6 +1,5 @@
 """Trains our network and PyTorch's from the same weights, on the same batches."""
 
-import io
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from ..files import write_bytes
+from ..files import write_figure
 from ..nn_ptx.mnist import DataSet, Point, Recipe, follow
 from ..nn_ptx.mnist.training import accuracy_of
 from ..runtime import Device, DeviceError, open_device
@@ -66,9 +65,7 @@ class Race:
         by_batch.set(xlabel="batches", ylabel="test accuracy")
         by_time.set(xlabel=f"seconds of training on {self.device}", xscale="log")
         by_batch.legend()
-        picture = io.BytesIO()
-        figure.savefig(picture, format=path.suffix[1:] or "png", dpi=110)
-        write_bytes(path, picture.getvalue())
+        write_figure(path, figure)
 
 
 def race(

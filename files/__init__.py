@@ -1,9 +1,10 @@
 """Atomic writes, versioned formats, tolerant readers, size limits, downloads and the cache."""
 
 from .archives import read_npz, read_unpacked
-from .atomic import write_bytes, write_text
+from .atomic import check_writable, write_bytes, write_text
 from .cache import cache_folder, cached_bytes
 from .downloads import download
+from .figures import check_figure_path, write_figure
 from .reading import FileError, read_text
 from .tables import read_table
 from .versioned import Format
@@ -13,11 +14,14 @@ __all__ = [
     "Format",
     "cache_folder",
     "cached_bytes",
+    "check_figure_path",
+    "check_writable",
     "download",
     "read_npz",
     "read_table",
     "read_text",
     "read_unpacked",
     "write_bytes",
+    "write_figure",
     "write_text",
 ]

@@ -2,7 +2,19 @@
 
 import os
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
+
+from .reading import FileError
+
+
+def check_writable(path: Path, suffixes: Sequence[str]) -> None:
+    """Refuses a bad name before the work that would end in it."""
+    if path.suffix not in suffixes:
+        listed = " or ".join(filter(None, [", ".join(suffixes[:-1]), suffixes[-1]]))
+        raise FileError(f"{path} must end in {listed}")
+    if path.is_dir() or not next(x for x in path.absolute().parents if x.exists()).is_dir():
+        raise FileError(f"{path} cannot be written as a file")
 
 
 def write_bytes(path: Path, data: bytes) -> None:

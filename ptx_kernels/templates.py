@@ -1,5 +1,8 @@
 """Fills in PTX templates."""
 
+import functools
+import math
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,39 @@ _ENVIRONMENT = jinja2.Environment(
 )
 
 
+def _exact(number: float, type_: str = "f32") -> str:
+    """A float as PTX writes its bits."""
+    prefix, code = ("0d", ">d") if type_ == "f64" else ("0f", ">f")
+    return prefix + struct.pack(code, number).hex().upper()
+
+
+def _listed(name: str, count: int, first: int = 0) -> str:
+    """Numbered registers as a vector operand. One register stands without braces."""
+    names = ", ".join(f"{name}{first + index}" for index in range(count))
+    return names if count == 1 else f"{{{names}}}"
+
+
+def _vector(count: int) -> str:
+    return f".v{count}" * (count > 1)
+
+
+# The Taylor series of 2^x, which is exact to float64 for |x| <= 1/2.
+_EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(14)]
+_NAMES = {"exact": _exact, "listed": _listed, "vector": _vector, "EXP2_SERIES": _EXP2_SERIES}
+_NAMES |= {"BYTES": {"f16": 2, "f32": 4, "f64": 8}, "INFINITY": math.inf, "LOG2_E": 1 / math.log(2)}
+# ptxas takes ASCII only, even in comments.
+_ASCII = str.maketrans({"×": "x", "·": "*", "−": "-", "Σ": "sum", "∞": "inf", "ᵀ": "^T"})  # noqa: RUF001
+
+
+@functools.cache
+def _environment(folder: Path) -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader([folder, Path(__file__).parent])
+    environment = _ENVIRONMENT.overlay(loader=loader)
+    environment.globals.update(_NAMES)
+    return environment
+
+
 def render(template: Path, **values: Any) -> str:
-    """A template can import macros from the files beside it."""
-    environment = _ENVIRONMENT.overlay(loader=jinja2.FileSystemLoader(template.parent))
-    return environment.get_template(template.name).render(values)
+    """A template can import macros from the files beside it, and from `macros.ptx.jinja`."""
+    text = _environment(template.parent).get_template(template.name).render(values)
+    return text.translate(_ASCII)

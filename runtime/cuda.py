@@ -49,6 +49,14 @@ def _import_driver() -> Any:
     return driver
 
 
+def _import_bindings() -> Any:
+    """PyCUDA has no graphs and no tensor maps."""
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise DeviceError("cuda-bindings is missing: run pip install '.[cuda]'") from None
+
+
 class CudaDevice(Device):
     def __init__(self, index: int, time_limit: float | None) -> None:
         self.driver = driver = _import_driver()
@@ -83,10 +91,7 @@ class CudaDevice(Device):
             raise LaunchError(f"{self.name}: {error}") from None
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
-        try:  # PyCUDA has no graphs.
-            api = importlib.import_module("cuda.bindings.driver")
-        except ImportError:
-            raise DeviceError("cuda-bindings is missing: run pip install '.[cuda]'") from None
+        api = _import_bindings()
         with self.current() as driver:
             stream = _Handle(self, driver.Stream())
             mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -106,6 +111,26 @@ class CudaDevice(Device):
 
         weakref.finalize(replay, api.cuGraphExecDestroy, graph)
         return replay
+
+    def tensor_map(self, array: DeviceArray, box: tuple[int, int]) -> bytes:
+        api, (batch, rows, columns) = _import_bindings(), array.shape
+        pitch = columns * array.dtype.itemsize
+        kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * array.dtype.itemsize}"
+        with self.current():
+            encoded = api.cuTensorMapEncodeTiled(
+                getattr(api.CUtensorMapDataType, kind),
+                api.cuuint32_t(3),
+                array.pointer,
+                [api.cuuint64_t(x) for x in (columns, rows, batch)],
+                [api.cuuint64_t(x) for x in (pitch, pitch * rows)],
+                [api.cuuint32_t(x) for x in (box[1], box[0], 1)],
+                [api.cuuint32_t(1)] * 3,
+                api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        return ctypes.string_at(_checked(encoded, "a tensor map").getPtr(), 128)
 
     def record(self) -> Event:
         with self.current() as driver:
@@ -130,12 +155,17 @@ class CudaDevice(Device):
             driver.memset_d8(pointer, 0, size)
 
     def _allocate(self, size: int) -> tuple[int, object]:
-        with self.current() as driver:
-            memory = _Handle(self, driver.mem_alloc(max(size, 1)))
-            return int(memory.value), memory
+        try:
+            with self.current() as driver:
+                memory = _Handle(self, driver.mem_alloc(max(size, 1)))
+        except (MemoryError, OverflowError):
+            raise MemoryError(f"{self.name} is out of memory: {size:,} bytes do not fit") from None
+        return int(memory.value), memory
 
     def _load(self, ptx: str) -> Module:
-        signatures = [Signature.of(entry) for entry in parse_ptx(ptx, bodies=False).entries]
+        # Where ptxas puts a kernel's parameters in its constant bank.
+        start = 0x160 if self.arch < 90 else 0x210 if self.arch < 100 else 0
+        signatures = [Signature.of(entry, start) for entry in parse_ptx(ptx, bodies=False).entries]
         # The driver takes ASCII only, even in comments.
         text = ptx.removeprefix("\ufeff").encode("ascii", errors="replace") + b"\0"
         self.synchronize()  # So that an earlier launch's failure is not blamed on this text.
@@ -149,10 +179,10 @@ class CudaDevice(Device):
                 raise PtxError(" ".join(str(error).split())) from None
 
 
-def _checked(returned: tuple[Any, ...]) -> Any:
+def _checked(returned: tuple[Any, ...], what: str = "a CUDA graph") -> Any:
     """cuda-bindings returns a status, and then any result."""
     if int(returned[0]):
-        raise LaunchError(f"a CUDA graph failed: {returned[0].name}")
+        raise LaunchError(f"{what} failed: {returned[0].name}")
     return returned[-1]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .arrays import DeviceArray
+from .errors import DeviceError
 from .foreign import Strided, describe, to_host
 from .modules import Module
 
@@ -114,6 +115,13 @@ class Device(ABC):
         `work` must do nothing but launch kernels on device arrays, which it keeps alive.
         """
         return work
+
+    def tensor_map(self, array: DeviceArray, box: tuple[int, int]) -> bytes:
+        """Describes a [batch, rows, columns] array to Hopper's copy engine, as a kernel argument.
+
+        The engine moves boxes of (rows, columns), swizzled in 128 bytes, with zeros past the edges.
+        """
+        raise DeviceError(f"{self.name} has no tensor maps")
 
     @abstractmethod
     def record(self) -> Event: ...

@@ -62,21 +62,22 @@ class Signature:
     required_block: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, entry: Function) -> "Signature":
+    def of(cls, entry: Function, start: int = 0) -> "Signature":
         x, y, z = (*entry.directives.get("maxntid", (1024,)), 1, 1, 1)[:3]
         required = entry.directives.get("reqntid", ())
         required = (*required, 1, 1)[:3] if required else ()
-        return cls(entry.name, lay_out_parameters(entry), min(x * y * z, 1024), required)
+        return cls(entry.name, lay_out_parameters(entry, start), min(x * y * z, 1024), required)
 
     @property
     def size(self) -> int:
         return self.parameters[-1].offset + self.parameters[-1].size if self.parameters else 0
 
 
-def lay_out_parameters(entry: Function) -> tuple[Parameter, ...]:
+def lay_out_parameters(entry: Function, start: int = 0) -> tuple[Parameter, ...]:
+    """`start` is the address of the first byte, from which alignments count."""
     parameters, end = [], 0
     for variable in entry.parameters:
-        offset = -(-end // variable.align) * variable.align
+        offset = end + -(start + end) % variable.align
         end = offset + variable.size
         if end > MAX_PARAMETER_BYTES:
             raise PtxError(f"the parameters pass {MAX_PARAMETER_BYTES:,} bytes", variable.line)

@@ -42,7 +42,7 @@ def compile_cuda(source: str, arch: int, *options: str) -> str:
     return _run("nvcc", source.encode(), ".cu", flags).decode()
 
 
-def assemble(ptx: str, arch: int) -> bytes:
+def assemble(ptx: str, arch: int | str) -> bytes:
     """PTX to a cubin, with `ptxas`."""
     return _run("ptxas", ptx.encode(), ".ptx", [f"-arch=sm_{arch}", "-o", "output"])
 

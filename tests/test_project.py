@@ -12,7 +12,7 @@ from ptxgym.benchmarks.tables import refreshed
 
 ROOT = Path(__file__).parents[1]
 FLOORS = {"files": 0, "grammar": 0, "runtime": 1, "ptx_kernels": 2, "envs": 3, "nn_ptx": 3}
-FLOORS |= {"agents": 4, "benchmarks": 5, "cli": 6}
+FLOORS |= {"attention_sim": 3, "agents": 4, "benchmarks": 5, "cli": 6}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from ...files import write_bytes
+from ...files import write_figure
 from ..search import Progress, Search
 
 # Protobuf makes these classes as it is imported, where a type checker cannot see them.
@@ -78,6 +78,4 @@ def draw_curve(path: Path, progress: Progress, title: str) -> None:
     axes.set(xlabel="seconds of search", xlim=(0, None), ylim=(0, None))
     axes.set_title(title, parse_math=False)
     axes.legend()
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    write_bytes(path, picture.getvalue())
+    write_figure(path, figure)

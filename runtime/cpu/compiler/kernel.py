@@ -65,7 +65,7 @@ class _Emitter:
         self.place = b.variable(self.c.arguments[0])
         self.entered: set[int] = set()  # the pieces that the dispatcher can be asked for
         registers = RegisterFile(self.warp.pointer, self.divergence)
-        scratch = b.buffer(8 * WARP_SIZE), b.buffer(32 * WARP_SIZE)
+        scratch = b.buffer(8 * WARP_SIZE), b.buffer(40 * WARP_SIZE)  # `mma` has ten words
         self.running = Running(self.c, kernel, registers, parameters, self.mask.get(), *scratch)
 
     def emit(self) -> Running:

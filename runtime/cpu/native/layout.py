@@ -43,6 +43,7 @@ class Fault(IntEnum):
     PARTIAL_BARRIER = 12
     SPLIT_BARRIER = 13
     BAD_PRINT = 14
+    PARTIAL_WARP = 15
 
 
 class Access(IntFlag):

@@ -1,0 +1,79 @@
+"""Chooses a kernel and a tile for a product."""
+
+from ...runtime import Device
+from ..launching import ceil_div, has_mma, is_hopper, round_up
+from .tiles import MmaTile, PlainTile, RegisterTile, Tile, WgmmaTile
+
+PRECISIONS = ("fp64", "fp32", "split", "tf32", "fp16")
+
+# Largest first. A larger tile does more work for each byte, and a smaller one fills the card sooner.
+_REGISTERS = (
+    RegisterTile(128, 256, 8, (4, 2)),
+    RegisterTile(128, 128, 8, (2, 2)),
+    RegisterTile(64, 64, 16, (2, 1)),
+    RegisterTile(32, 32, 8, (1, 1)),
+    RegisterTile(16, 32, 16, (1, 1)),
+)
+_MMA = (MmaTile(128, 128, 64), MmaTile(64, 64, 32), MmaTile(32, 32, 16))
+_WGMMA = (WgmmaTile(128, 256, 2), WgmmaTile(128, 128, 2), WgmmaTile(128, 128, 1), WgmmaTile(128, 64, 1))
+_PLAIN = PlainTile(16, 16)
+
+# Below this the rounding of the parts would outweigh that of float32's own short sums.
+_LEAST_SPLIT_DEPTH = 128
+_LEAST_SPAN = 64
+
+
+def tiles_for(device: Device, precision: str) -> list[Tile]:
+    """All that can compute in this precision, or a higher one, on this device."""
+    tiles: list[Tile] = []
+    if precision in ("split", "tf32", "fp16"):
+        # `split` holds its sums twice, and the widest tile has no registers for that.
+        tiles += _WGMMA[precision == "split" :] * is_hopper(device) + _MMA * has_mma(device)
+    return [*tiles, *_REGISTERS[precision == "fp64" :], _PLAIN]
+
+
+def named_tile(device: Device, precision: str, name: str) -> Tile:
+    """`name` is a tile's, or a kernel's, which stands for its smallest tile."""
+    tiles = tiles_for(device, precision)
+    found = [tile for tile in tiles if name in (tile.name, tile.KERNEL)]
+    if not found:
+        known = ", ".join(tile.name for tile in tiles)
+        raise ValueError(f"{device.name} has no tile {name!r} for {precision}: use one of {known}")
+    return found[-1]
+
+
+def blocks(tile: Tile, batch: int, m: int, n: int) -> int:
+    return batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+
+
+def span(device: Device, tile: Tile, batch: int, m: int, n: int, k: int) -> int:
+    """The length of k for one block. A product with few tiles is cut along k, to fill a GPU."""
+    if not (device.is_gpu and isinstance(tile, RegisterTile)):
+        return max(k, 1)
+    warps = blocks(tile, batch, m, n) * tile.threads // 32
+    slices = 16 * device.multiprocessors // warps
+    if slices < 4 or k < 4 * _LEAST_SPAN:
+        return max(k, 1)
+    return round_up(max(ceil_div(k, slices), _LEAST_SPAN), tile.depth)
+
+
+def choose_tile(device: Device, precision: str, batch: int, m: int, n: int, k: int) -> Tile:
+    tiles = tiles_for(device, precision)[:-1]
+    ordinary = _best(device, [x for x in tiles if isinstance(x, RegisterTile)], batch, m, n)
+    sliced = span(device, ordinary, batch, m, n, k) < k
+    if not k or precision == "split" and (k < _LEAST_SPLIT_DEPTH or sliced):
+        return ordinary
+    tensor = [x for x in tiles if not isinstance(x, RegisterTile)]
+    return _best(device, tensor, batch, m, n) if tensor else ordinary
+
+
+def _best(device: Device, tiles: list[Tile], batch: int, m: int, n: int) -> Tile:
+    """The largest tile that keeps most of the card at work on elements that exist."""
+    if not device.is_gpu:  # A large tile only spills there, and takes longer to compile.
+        return next(tile for tile in tiles if tile.rows == 32)
+    for tile in tiles:
+        rows = round_up(m, tile.rows * getattr(tile, "cluster", 1))
+        waves = ceil_div(blocks(tile, batch, rows, n), device.multiprocessors)
+        if batch * m * n >= 0.7 * waves * device.multiprocessors * tile.rows * tile.columns:
+            return tile
+    return tiles[-1]
