@@ -10,7 +10,8 @@ import torch
 from ..nn_ptx import MLP, Trainer
 from ..nn_ptx.mnist import Examples, Recipe
 from ..ptx_kernels.mlp import why_not_fused
-from ..runtime import DeviceError, LaunchError, open_device
+from ..runtime import LaunchError
+from .racing import open_beside_torch
 from .suites import row
 from .torch_mlp import TorchTrainer
 
@@ -19,9 +20,7 @@ _TOLERANCE = 1e-4
 
 
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
-    device, recipe, rng = open_device(device_name or "auto"), Recipe(), np.random.default_rng(0)
-    if device.is_gpu and not torch.cuda.is_available():
-        raise DeviceError("this build of PyTorch has no CUDA, so it cannot be the peer on a GPU")
+    device, recipe, rng = open_beside_torch(device_name), Recipe(), np.random.default_rng(0)
     examples = Examples(
         rng.integers(256, size=(EXAMPLES, 784), dtype=np.uint8), rng.integers(10, size=EXAMPLES)
     )

@@ -13,14 +13,14 @@ Work = Callable[[], Any]
 _GRAPH_SECONDS, _MOST_IN_A_GRAPH = 2e-3, 50
 
 
-def open_beside_torch(name: str | None) -> Device:
+def open_beside_torch(name: str | Device | None) -> Device:
     device = open_device(name or "auto")
     if device.is_gpu and not torch.cuda.is_available():
         raise DeviceError("this build of PyTorch has no CUDA, so it cannot be the peer on a GPU")
     return device
 
 
-def checked_error(case: str, result: DeviceArray, exact: torch.Tensor, tolerance: float) -> float:
+def checked_error(case: str, result: Any, exact: torch.Tensor, tolerance: float) -> float:
     error = relative_error(torch.from_dlpack(result), exact)
     if not error < tolerance:
         raise LaunchError(f"{case} is wrong by {error:.2g}, so it is not timed")
@@ -49,7 +49,9 @@ def seconds(device: Device, work: Work, repeats: int = 11) -> float:
     return statistics.median(device.time(work, repeats))
 
 
-def race(device: Device, ours: Mapping[str, Work], peers: Mapping[str, Work]) -> dict[str, float]:
+def race(
+    device: Device, ours: Mapping[str, Work], peers: Mapping[str, Work], rounds: int = 3
+) -> dict[str, float]:
     """The median seconds of each. On a GPU each side repeats its work in one CUDA graph.
 
     The sides take turns, so that none gets the card while it is cooler.
@@ -58,7 +60,7 @@ def race(device: Device, ours: Mapping[str, Work], peers: Mapping[str, Work]) ->
     for name, work in {**ours, **peers}.items():
         count = 1
         if device.is_gpu:
-            count = max(1, min(int(_GRAPH_SECONDS / seconds(device, work, 1)), _MOST_IN_A_GRAPH))
+            count = max(1, min(int(_GRAPH_SECONDS / device.time(work, 1, 1)[0]), _MOST_IN_A_GRAPH))
 
             def repeated(work: Work = work, count: int = count) -> None:
                 for _ in range(count):
@@ -67,7 +69,9 @@ def race(device: Device, ours: Mapping[str, Work], peers: Mapping[str, Work]) ->
             work = device.graph(repeated) if name in ours else _torch_graph(device, repeated)
         replays[name] = work, count
     times: dict[str, list[float]] = {name: [] for name in replays}
-    for _ in range(3):
+    for _ in range(rounds):
         for name, (replay, count) in replays.items():
-            times[name] += [x / count for x in device.time(replay, 5 if device.is_gpu else 1, 1)]
+            times[name] += [
+                x / count for x in device.time(replay, 5 if device.is_gpu and rounds > 1 else 1, 1)
+            ]
     return {name: statistics.median(found) for name, found in times.items()}

@@ -10,6 +10,12 @@ from ..files import Format
 
 RESULTS = Format("ptxgym-benchmark", 1)
 _UNITS = [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"), (1e-12, "ps")]
+_EXTRAS = {  # columns that a suite may have
+    "peer_error": ("Its error", ".1g"),
+    "tflops": ("TFLOP/s", ".3g"),
+    "share_of_peak": ("Of peak", ".0%"),
+    "tile": ("Tile", ""),
+}
 
 
 def commit() -> str | None:
@@ -51,10 +57,10 @@ def _duration(seconds: float) -> str:
 
 def table(results: dict[str, Any]) -> str:
     """The rows in Markdown, as the docs show them."""
-    lines = [
-        "| Case | Ours | Peer | Its time | Speed-up | Our error |",
-        "|---|---|---|---|---|---|",
-    ]
+    extras = {key: x for key, x in _EXTRAS.items() if all(key in x for x in results["rows"])}
+    titles = ["Case", "Ours", "Peer", "Its time", "Speed-up", "Our error"]
+    titles += [title for title, _ in extras.values()]
+    lines = [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
     for x in results["rows"]:
         speedup = f"{x['speedup']:,.{2 if x['speedup'] < 100 else 0}f}"
         cells = [
@@ -63,6 +69,8 @@ def table(results: dict[str, Any]) -> str:
             x["peer"],
             _duration(x["peer_seconds"]),
             speedup,
+            f"{x['error']:.1g}",
+            *(format(x[key], style) for key, (_, style) in extras.items()),
         ]
-        lines.append(f"| {' | '.join(cells)} | {x['error']:.1g} |")
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -5,17 +5,33 @@ from pathlib import Path
 
 from .common import Result, add_device
 
+_SUITES = ["discovery", "mlp-train", "mlp-infer", "gemm", "particles", "cpu"]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", choices=["discovery", "mlp-train", "cpu"])
-    parser.add_argument("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
+    add = parser.add_argument
+    add("suite", choices=_SUITES)
+    add("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
+    add("--tiles", action="store_true", help="for gemm: every tile, side by side")
+    add("--plot", type=Path, metavar="FILE", help="for mlp-infer (default mlp-infer.png)")
     add_device(parser, default=None)
 
 
 def run(arguments: argparse.Namespace) -> Result:
     from ..benchmarks import RESULTS, run_suite, table
+    from ..files import check_figure_path
 
-    results = run_suite(arguments.suite, arguments.device)
+    for option, suite in (("tiles", "gemm"), ("plot", "mlp-infer")):
+        if getattr(arguments, option) and arguments.suite != suite:
+            raise ValueError(f"--{option} is for the suite {suite}")
+    check_figure_path(picture := arguments.plot or Path("mlp-infer.png"))
+    results = run_suite(arguments.suite + "-tiles" * arguments.tiles, arguments.device)
     if arguments.out:
         RESULTS.write_json(arguments.out, results)
-    return Result(f"{results['device']}\n\n{table(results)}", RESULTS.stamp(results))
+    text = f"{results['device']}\n\n{table(results)}"
+    if arguments.suite == "mlp-infer":
+        from ..benchmarks.mlp_infer import plot
+
+        plot(results, picture)
+        text += f"\n\nplot saved in {picture}"
+    return Result(text, RESULTS.stamp(results))

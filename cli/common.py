@@ -10,6 +10,13 @@ class Result(NamedTuple):
     status: int = 0
 
 
+def whole_numbers(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.replace("-", ",").split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 784,128,10") from None
+
+
 def add_task(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", metavar="TASK", help="a built-in task's name, or a Python file")
 

@@ -1,4 +1,4 @@
-"""Train a network on MNIST in hand-written PTX, or race it against PyTorch."""
+"""Train a network on MNIST in hand-written PTX, race PyTorch, or classify images."""
 
 import argparse
 import dataclasses
@@ -6,27 +6,22 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .common import Result, add_device, add_json
-
-
-def _widths(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(int, text.replace("-", ",").split(",")))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 784,128,10") from None
+from . import mnist_infer
+from .common import Result, add_device, add_json, whole_numbers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     train = actions.add_parser("train", help="train, and give the test accuracy")
     compare = actions.add_parser("compare", help="race PyTorch from the same weights and batches")
+    mnist_infer.add_arguments(actions.add_parser("infer", help="classify a test set or images"))
     # The race uses PyTorch's first weights, and the loss of the report that it looks into.
     train.set_defaults(loss="cross-entropy", init="he", learning_rate=0.15)
     compare.set_defaults(loss="mse", init="pytorch", learning_rate=0.2, target_accuracy=0.97)
     for action in (train, compare):
         add, default = action.add_argument, "default %(default)s"
         add("--data", metavar="DIR", help="IDX files, mnist.npz or CSV (default: download MNIST)")
-        add("--layers", type=_widths, metavar="WIDTHS", help="default 784,128,10")
+        add("--layers", type=whole_numbers, metavar="WIDTHS", help="default 784,128,10")
         add("--loss", choices=["cross-entropy", "mse"], help=default)
         add("--init", choices=["he", "pytorch"], help=f"the first weights ({default})")
         add("--learning-rate", "--lr", type=float, metavar="RATE", help=default)
@@ -39,8 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add_device(action)
         add_json(action, default=argparse.SUPPRESS)
     train.add_argument(
-        "--out", type=Path, metavar="FILE", help="save the weights: .npz or .safetensors"
+        "--out", type=Path, metavar="FILE", help="save the weights: .npz, .safetensors or .pth"
     )
+    train.add_argument("--backend", choices=["ptx", "torch"], default="ptx", help="default ptx")
     compare.add_argument(
         "--out",
         "--plot",
@@ -63,14 +59,17 @@ def _show(side: str, point: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Result:
+    from ..files import check_figure_path
     from ..nn_ptx import mnist
 
+    if arguments.action == "infer":
+        return mnist_infer.run(arguments)
     given = {
         field.name: getattr(arguments, field.name) for field in dataclasses.fields(mnist.Recipe)
     }
     recipe = mnist.Recipe(**{name: value for name, value in given.items() if value is not None})
-    if arguments.action == "compare" and arguments.out.suffix not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"{arguments.out} must end in .png, .svg or .pdf")
+    if arguments.action == "compare":
+        check_figure_path(arguments.out)
     data = mnist.load(arguments.data)
     if arguments.action == "compare":
         from ..benchmarks.mnist_race import race
@@ -81,13 +80,21 @@ def run(arguments: argparse.Namespace) -> Result:
         result.plot(arguments.out)
         text = f"{result.device}\n\n{result}\n\nplot saved in {arguments.out}"
         return Result(text, result.as_json() | {"plot": str(arguments.out)})
-    model, form, history = mnist.train(
-        data, recipe, device=arguments.device, out=arguments.out, on_point=lambda x: _show("PTX", x)
+    train, side = mnist.train, "PTX"
+    if arguments.backend == "torch":
+        from ..benchmarks.torch_training import train_in_torch
+
+        if arguments.form:
+            raise ValueError("--form chooses among the PTX kernels, so not with --backend torch")
+        train, side = train_in_torch, "PyTorch"
+    model, form, history = train(
+        data, recipe, device=arguments.device, out=arguments.out, on_point=lambda x: _show(side, x)
     )
     last, saved = history[-1], arguments.out and str(arguments.out)
     text = (
         f"test accuracy {last.test_accuracy:.2%} after {last.batches:,} batches, "
-        f"in {last.seconds:.3g} s on {model.device.name} ({form} form)"
+        f"in {last.seconds:.3g} s on {model.device.name} "
+        + (f"({form} form)" if side == "PTX" else "(in PyTorch)")
     )
     fields = {
         "device": model.device.name,

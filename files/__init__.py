@@ -1,6 +1,6 @@
 """Atomic writes, versioned formats, tolerant readers, size limits, downloads and the cache."""
 
-from .archives import read_npz, read_unpacked
+from .archives import read_npy, read_npz, read_unpacked
 from .atomic import check_writable, write_bytes, write_text
 from .cache import cache_folder, cached_bytes
 from .downloads import download
@@ -17,6 +17,7 @@ __all__ = [
     "check_figure_path",
     "check_writable",
     "download",
+    "read_npy",
     "read_npz",
     "read_table",
     "read_text",

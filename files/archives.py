@@ -1,6 +1,7 @@
 """Packed files, read within a limit on what they unpack to."""
 
 import gzip
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
@@ -28,6 +29,17 @@ def read_unpacked(path: Path) -> bytes:
     if sum(map(len, parts)) > MAX_UNPACKED_BYTES:
         raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
     return b"".join(parts)
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """Nothing is unpickled, and a header cannot ask for more memory than its file holds."""
+    try:
+        stored = np.lib.format.open_memmap(path, "r")
+    except (*_DAMAGE, OverflowError, tokenize.TokenError, SyntaxError) as error:
+        raise FileError(f"{path} is not a usable .npy file: {error}") from None
+    if stored.nbytes > MAX_UNPACKED_BYTES:
+        raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+    return np.array(stored)
 
 
 def read_npz(path: Path) -> tuple[dict[str, np.ndarray], str]:

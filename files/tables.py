@@ -2,15 +2,18 @@
 
 import csv
 import re
+import statistics
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .archives import read_unpacked
 from .reading import FileError, decode_text
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.ASCII | re.I)
 _ASIDE = re.compile(r"\s*(#+(\s|$)|```)")  # a comment or a fence, but not a spreadsheet's #DIV/0!
+_ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
 _PREAMBLE = 50  # lines before the first row of numbers
 
 
@@ -20,10 +23,13 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [x.strip() for x in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
-def read_table(path: Path) -> tuple[list[str], np.ndarray]:
-    """The column names, if there is a header, and the rows as float32.
+def read_table(
+    path: Path, dtype: DTypeLike = np.float32, labelled: bool = False
+) -> tuple[list[str], np.ndarray]:
+    """The column names, if there is a header, and the rows.
 
-    It takes commas, semicolons, tabs, bars or spaces, and passes over titles and empty rows.
+    It takes commas, semicolons, tabs, bars or spaces, and passes over titles and empty rows. If
+    `labelled`, a first column of words, or of row numbers under a blank or `id`, is left out.
     """
     text = decode_text(path, read_unpacked(path))
     if text.lstrip()[:1] == "<":
@@ -38,6 +44,8 @@ def read_table(path: Path) -> tuple[list[str], np.ndarray]:
     widest = max((line for _, line in lines[:_PREAMBLE]), key=len)
     delimiter = next((mark for mark in "\t;|," if mark in widest.strip()), " ")
     try:
+        if labelled:
+            lines = _without_labels(lines, delimiter)
         first, names = _find_start(path, [_cells(line, delimiter) for _, line in lines[:_PREAMBLE]])
     except csv.Error as error:
         raise FileError(f"{path} is not a table: {error}") from None
@@ -51,7 +59,7 @@ def read_table(path: Path) -> tuple[list[str], np.ndarray]:
     ]
     separator = None if delimiter == " " else delimiter
     try:
-        values = np.loadtxt(rows, np.float32, delimiter=separator, comments=None, ndmin=2)
+        values = np.loadtxt(rows, dtype, delimiter=separator, comments=None, ndmin=2)
     except ValueError as error:
         raise FileError(f"{path}{_fault(lines[first:], rows, separator) or f': {error}'}") from None
     if names and len(names) != values.shape[1]:
@@ -59,6 +67,19 @@ def read_table(path: Path) -> tuple[list[str], np.ndarray]:
             f"{path} has {len(names)} names in its header and {values.shape[1]} columns"
         )
     return names, values
+
+
+def _without_labels(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[int, str]]:
+    top = [_cells(line, delimiter) for _, line in lines[:_PREAMBLE]]
+    width = statistics.mode(len(cells) for cells in reversed(top))
+    firsts = [cells[0] for cells in top if len(cells) == width]
+    words = sum(not _NUMBER.fullmatch(cell) for cell in firsts[1:])
+    numbered = firsts[0].lower() in _ROW_NUMBERS and all(cell.isdigit() for cell in firsts[1:])
+    if width < 2 or not (numbered or 2 * words > len(firsts) - 1):
+        return lines
+    mark = r"\s" if delimiter == " " else re.escape(delimiter)
+    label = re.compile(rf' *("([^"]|"")*" *|[^{mark}]*){mark}')
+    return [(n, line[found.end() :] if (found := label.match(line)) else line) for n, line in lines]
 
 
 def _find_start(path: Path, lines: list[list[str]]) -> tuple[int, list[str]]:
@@ -74,10 +95,16 @@ def _find_start(path: Path, lines: list[list[str]]) -> tuple[int, list[str]]:
             for k in (0, 1, 2)
             for j in (0, 1)
         )
-        if 2 * numbers > width and not (counts and width > 8):
+        below = lines[index + 1 : index + 2]
+        fractions = any(all(re.search("[.,]", cell) for cell in row) for row in below)
+        if 2 * numbers > width and not (counts and (width > 8 or fractions and _counts(cells))):
             above = lines[index - 1] if index else []
             return index, above if 2 * len(above) > width else []
     raise FileError(f"{path} has no row of numbers in its first {_PREAMBLE} lines")
+
+
+def _counts(cells: list[str]) -> bool:
+    return cells == list(map(str, range(len(cells))))
 
 
 def _fault(lines: list[tuple[int, str]], rows: list[str], separator: str | None) -> str:

@@ -1,47 +1,46 @@
 """A multilayer perceptron whose weights live on a device."""
 
 import os
-import re
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..ptx_kernels.mlp import Forward, Shape
-from ..runtime import Device, DeviceArray, open_device
+from ..files import FileError
+from ..ptx_kernels.gemm import PRECISIONS
+from ..ptx_kernels.launching import has_mma, shared_device
+from ..ptx_kernels.mlp import Forward, Inference, Shape
+from ..runtime import Device, DeviceArray
+from .layer_names import layers_in_order
 from .weights import load_weights, save_weights
 
 _GAINS = {"pytorch": 1, "he": 6**0.5}
-
-
-def _in_order(state: Mapping[str, Any]) -> list[np.ndarray]:
-    """Each layer's weight and then its bias."""
-    left = {re.sub(r"^((module|_orig_mod)\.)+", "", name): x for name, x in state.items()}
-    arrays: list[np.ndarray] = []
-    while left or not arrays:
-        names = [f"fc{len(arrays) // 2 + 1}.{part}" for part in ("weight", "bias")]
-        if missing := [name for name in names if name not in left]:
-            raise ValueError(
-                f"the weights lack {missing[0]}; left over: {', '.join(left) or 'nothing'}"
-            )
-        weight, bias = (np.asarray(left.pop(name), np.float32) for name in names)
-        chains = weight.ndim == 2 and (not arrays or weight.shape[1] == len(arrays[-1]))
-        if not chains or bias.shape != weight.shape[:1]:
-            raise ValueError(f"{names[0]} {weight.shape} and its bias {bias.shape} do not chain")
-        arrays += [weight, bias]
-    return arrays
+_FLOATS_AT_ONCE = 1 << 27  # of activations; a larger batch from the host goes in parts
 
 
 class MLP:
-    """Linear layers with ReLU between them. `state` holds `fc1.weight`, `fc1.bias` and so on."""
+    """Linear layers with ReLU between them. `state` holds `fc1.weight`, `fc1.bias` and so on.
 
-    def __init__(self, state: Mapping[str, Any], device: str | Device = "auto") -> None:
-        arrays = _in_order(state)
-        self.shape = Shape((arrays[0].shape[1], *map(len, arrays[1::2])))
-        self.device = open_device(device)
-        self.parameters = self.device.to_device(np.concatenate([x.ravel() for x in arrays]))
-        self._forward: dict[bool, Forward] = {}
+    `precision` is that of inference. By default it is `split` on a GPU with tensor cores, which is
+    as exact as float32, and `fp32` elsewhere.
+    """
+
+    def __init__(
+        self, state: Mapping[str, Any], device: str | Device = "auto", precision: str | None = None
+    ) -> None:
+        if precision not in (None, *PRECISIONS):
+            raise ValueError(f"unknown precision {precision!r}: use {', '.join(PRECISIONS)}")
+        layers = layers_in_order(state)
+        self.shape = Shape((layers[0].weight.shape[1], *(len(x.bias) for x in layers)))
+        self.device = device = shared_device(device)
+        self.precision = precision or ("split" if device.is_gpu and has_mma(device) else "fp32")
+        arrays = [array.ravel() for layer in layers for array in (layer.weight, layer.bias)]
+        self.parameters = device.to_device(np.concatenate(arrays))
+        self._latest: tuple[object, Inference] | None = None
+        self._lock = threading.Lock()
+        self._on_pixels: Forward | None = None
 
     @classmethod
     def random(
@@ -63,8 +62,19 @@ class MLP:
         return cls(state, device)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: str | Device = "auto") -> "MLP":
-        return cls(load_weights(Path(path)), device)
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: str | Device = "auto",
+        precision: str | None = None,
+    ) -> "MLP":
+        """Reads `.npz`, `.safetensors` or a PyTorch state dict."""
+        state = load_weights(Path(path).expanduser())
+        try:
+            layers_in_order(state)
+        except ValueError as error:
+            raise FileError(f"{path}: {error}") from None
+        return cls(state, device, precision)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         save_weights(Path(path), self.state_dict())
@@ -79,21 +89,46 @@ class MLP:
             }
         return state
 
+    def inference(self, x: Any) -> Inference:
+        """Launches that fill their `out` from float32 samples on the device, and copy nothing."""
+        x = self.device.to_device(x)
+        self._check(x.shape)
+        if x.dtype != np.float32:
+            raise ValueError(f"the input must be float32, not {x.dtype}")
+        return Inference(self.shape, self.parameters, x, self.precision)
+
     def predict_proba(self, x: Any) -> np.ndarray:
         """The softmax of the outputs, for floats of shape (n, inputs), used as given."""
-        return self._run(self.device.to_device(np.asarray(x, np.float32)), pixels=False)
+        on_device = isinstance(x, DeviceArray) or getattr(x, "is_cuda", False)
+        if on_device and "float32" in str(x.dtype):
+            launches = self.inference(x)
+            launches()
+            return launches.out.numpy()
+        x = np.asarray(x.detach().cpu().float() if hasattr(x, "detach") else x, np.float32)
+        self._check(x.shape)
+        rows = max(1, _FLOATS_AT_ONCE // self.shape.row_length)
+        return np.concatenate([self._predict(x[i : i + rows]) for i in range(0, len(x) or 1, rows)])
+
+    def _predict(self, x: np.ndarray) -> np.ndarray:
+        """Batches tend to repeat their size, so the last one's arrays are kept."""
+        key = len(x), self.precision, self.parameters
+        with self._lock:
+            if self._latest is None or self._latest[0] != key:
+                self._latest = None  # Its memory goes first.
+                self._latest = key, self.inference(self.device.empty(x.shape))
+            launches = self._latest[1]
+            launches.x.write(x)
+            launches()
+            return launches.out.numpy()
 
     def classify_pixels(self, images: np.ndarray | DeviceArray) -> np.ndarray:
-        """The class of each row of uint8 pixels, which are divided by 255 as in training."""
+        """The class of each row of uint8 pixels, by the same forward pass as in training."""
         if images.dtype != np.uint8:
             raise ValueError(f"pixels must be uint8, not {images.dtype}")
-        return self._run(self.device.to_device(images), pixels=True).argmax(1)
+        self._check(images.shape)
+        self._on_pixels = self._on_pixels or Forward(self.device, self.shape, True, softmax=False)
+        return self._on_pixels(self.parameters, self.device.to_device(images)).numpy().argmax(1)
 
-    def _run(self, samples: DeviceArray, pixels: bool) -> np.ndarray:
-        if samples.shape[1:] != self.shape.widths[:1]:
-            raise ValueError(
-                f"the input has shape {samples.shape}, not (n, {self.shape.widths[0]})"
-            )
-        if pixels not in self._forward:
-            self._forward[pixels] = Forward(self.device, self.shape, pixels, softmax=not pixels)
-        return self._forward[pixels](self.parameters, samples).numpy()
+    def _check(self, shape: tuple[int, ...]) -> None:
+        if shape[1:] != self.shape.widths[:1]:
+            raise ValueError(f"the input has shape {shape}, not (n, {self.shape.widths[0]})")

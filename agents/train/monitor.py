@@ -1,6 +1,5 @@
 """Shows a run: a live line, TensorBoard's log and the learning curve."""
 
-import io
 import shutil
 import sys
 import time

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,19 +28,31 @@ class DataSet(NamedTuple):
 
 def load(path: str | os.PathLike[str] | None = None) -> DataSet:
     """Takes a folder, an `.npz`, or one file of a set. Without a path, MNIST is downloaded."""
+    return DataSet(*_load(path, DataSet._fields))
+
+
+def load_test(path: str | os.PathLike[str] | None = None) -> Examples:
+    """As `load`, but it needs only the test set's files."""
+    return _load(path, ["test"])[0]
+
+
+def _load(path: str | os.PathLike[str] | None, splits: Sequence[str]) -> list[Examples]:
     path = cached_mnist() if path is None else Path(path).expanduser()
     if not path.exists():
         raise FileError(f"{path} does not exist")
     if path.is_file() and path.suffix.lower() == ".npz":
-        return _keras(path)
+        return _keras(path, splits)
     folder = path.parent if path.is_file() else path
     readers = [(r"images[-._]idx3", _idx), (r"\.[ct]sv(\.gz)?$", _csv)]
     for pattern, read in readers[::-1] if re.search(readers[1][0], path.name.lower()) else readers:
-        if _find(folder, f"train.*{pattern}"):
-            return DataSet(*(read(folder, _SPLITS[split], pattern) for split in DataSet._fields))
+        if _find(folder, f"({_SPLITS[splits[0]]}).*{pattern}"):
+            return [read(folder, _SPLITS[split], pattern) for split in splits]
     if archive := _find(folder, r"\.npz$"):
-        return _keras(archive)
-    raise FileError(f"{folder} holds no train-images-idx3-ubyte, mnist.npz or mnist_train.csv")
+        return _keras(archive, splits)
+    prefix = _SPLITS[splits[0]].partition("|")[0]
+    raise FileError(
+        f"{folder} holds no {prefix}-images-idx3-ubyte, mnist.npz or mnist_{splits[0]}.csv"
+    )
 
 
 def _find(folder: Path, pattern: str) -> Path | None:
@@ -69,13 +82,11 @@ def _idx(folder: Path, split: str, pattern: str) -> Examples:
     return _examples(f"{images} and {labels.name}", read_idx(images, 3), read_idx(labels, 1))
 
 
-def _keras(path: Path) -> DataSet:
+def _keras(path: Path, splits: Sequence[str]) -> list[Examples]:
     arrays, _ = read_npz(path)
-    if missing := {"x_train", "y_train", "x_test", "y_test"} - set(arrays):
+    if missing := {f"{part}_{x}" for part in "xy" for x in splits} - set(arrays):
         raise FileError(f"{path} lacks {', '.join(sorted(missing))}")
-    return DataSet(
-        *(_examples(f"{path} ({x})", arrays[f"x_{x}"], arrays[f"y_{x}"]) for x in _SPLITS)
-    )
+    return [_examples(f"{path} ({x})", arrays[f"x_{x}"], arrays[f"y_{x}"]) for x in splits]
 
 
 def _csv(folder: Path, split: str, pattern: str) -> Examples:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -124,21 +124,42 @@ def train(
     If the loss turns NaN, or on Ctrl-C, the last good weights are saved, and the error goes on.
     They do not replace an existing `out`, but go beside it with `.partial` in their name.
     """
-    recipe, path = recipe or Recipe(), None if out is None else Path(out)
+    recipe = recipe or Recipe()
+    trainer = recipe.trainer(data, device)
+    accuracy = accuracy_of(trainer.model, data)
+    history = follow_and_save(recipe, len(data.train.labels), trainer, accuracy, out, on_point)
+    return Training(trainer.model, trainer.form, history)
+
+
+class Learner(Protocol):
+    model: MLP  # with the last good weights
+    batches: int
+
+    def run(self, order: np.ndarray, /) -> np.ndarray: ...
+
+
+def follow_and_save(
+    recipe: Recipe,
+    examples: int,
+    learner: Learner,
+    accuracy: Callable[[], float],
+    out: str | os.PathLike[str] | None,
+    on_point: Callable[[Point], None],
+) -> list[Point]:
+    path, history = None if out is None else Path(out), []
     if path:
         check_weights_path(path)
-    trainer, history = recipe.trainer(data, device), []
-    accuracy, often = accuracy_of(trainer.model, data), recipe.target_accuracy is not None
+    often = recipe.target_accuracy is not None
     try:
-        for point in follow(recipe, len(data.train.labels), trainer.run, accuracy, often):
+        for point in follow(recipe, examples, learner.run, accuracy, often):
             history.append(point)
             on_point(point)
     except (DivergedError, KeyboardInterrupt) as error:
         if path:
             path = path.with_stem(path.stem + ".partial") if path.exists() else path
-            trainer.model.save(path)
-            error.add_note(f"the last good weights, after {trainer.batches} batches, are in {path}")
+            learner.model.save(path)
+            error.add_note(f"the last good weights, after {learner.batches} batches, are in {path}")
         raise
     if path:
-        trainer.model.save(path)
-    return Training(trainer.model, trainer.form, history)
+        learner.model.save(path)
+    return history

@@ -6,16 +6,21 @@ from .tiles import MmaTile, PlainTile, RegisterTile, Tile, WgmmaTile
 
 PRECISIONS = ("fp64", "fp32", "split", "tf32", "fp16")
 
-# Largest first. A larger tile does more work for each byte, and a smaller one fills the card sooner.
+# Largest first. A larger tile does more with each byte, and a smaller one fills the card sooner.
 _REGISTERS = (
-    RegisterTile(128, 256, 8, (4, 2)),
-    RegisterTile(128, 128, 8, (2, 2)),
+    RegisterTile(128, 128, 8, (4, 2)),
+    RegisterTile(128, 64, 8, (2, 2)),
     RegisterTile(64, 64, 16, (2, 1)),
     RegisterTile(32, 32, 8, (1, 1)),
     RegisterTile(16, 32, 16, (1, 1)),
 )
 _MMA = (MmaTile(128, 128, 64), MmaTile(64, 64, 32), MmaTile(32, 32, 16))
-_WGMMA = (WgmmaTile(128, 256, 2), WgmmaTile(128, 128, 2), WgmmaTile(128, 128, 1), WgmmaTile(128, 64, 1))
+_WGMMA = (
+    WgmmaTile(128, 256, 2),
+    WgmmaTile(128, 128, 2),
+    WgmmaTile(128, 128, 1),
+    WgmmaTile(128, 64, 1),
+)
 _PLAIN = PlainTile(16, 16)
 
 # Below this the rounding of the parts would outweigh that of float32's own short sums.
@@ -61,9 +66,11 @@ def choose_tile(device: Device, precision: str, batch: int, m: int, n: int, k: i
     tiles = tiles_for(device, precision)[:-1]
     ordinary = _best(device, [x for x in tiles if isinstance(x, RegisterTile)], batch, m, n)
     sliced = span(device, ordinary, batch, m, n, k) < k
-    if not k or precision == "split" and (k < _LEAST_SPLIT_DEPTH or sliced):
+    # The tensor-core kernels do not cut k, so a few tiles would leave them most of the card idle.
+    few = 16 * blocks(_WGMMA[-1], batch, m, n) < device.multiprocessors
+    if not k or sliced and few or precision == "split" and (k < _LEAST_SPLIT_DEPTH or sliced):
         return ordinary
-    tensor = [x for x in tiles if not isinstance(x, RegisterTile)]
+    tensor = [x for x in tiles if isinstance(x, WgmmaTile if is_hopper(device) else MmaTile)]
     return _best(device, tensor, batch, m, n) if tensor else ordinary
 
 

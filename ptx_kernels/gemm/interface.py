@@ -43,7 +43,9 @@ class Matmul(Launches):
 
         if not a.ndim or not b.ndim:
             raise ValueError(f"matmul takes vectors and matrices, not {a.shape} and {b.shape}")
-        shapes = f"a {a.shape}{' transposed' * transpose_a}, b {b.shape}{' transposed' * transpose_b}"
+        shapes = (
+            f"a {a.shape}{' transposed' * transpose_a}, b {b.shape}{' transposed' * transpose_b}"
+        )
         kept = slice(a.ndim == 1, 1 + (b.ndim > 1))  # A vector has no axis in the result.
         a, transpose_a = (a.reshape(1, a.size), False) if a.ndim == 1 else (a, transpose_a)
         b, transpose_b = (b.reshape(1, b.size), True) if b.ndim == 1 else (b, transpose_b)

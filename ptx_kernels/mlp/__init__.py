@@ -5,4 +5,13 @@ from .inference import Inference
 from .readable import Forward, ReadableSteps
 from .shape import LOSSES, Job, Shape
 
-__all__ = ["LOSSES", "Forward", "FusedSteps", "Inference", "Job", "ReadableSteps", "Shape", "why_not_fused"]
+__all__ = [
+    "LOSSES",
+    "Forward",
+    "FusedSteps",
+    "Inference",
+    "Job",
+    "ReadableSteps",
+    "Shape",
+    "why_not_fused",
+]

@@ -45,6 +45,13 @@ class Shape:
         return self.row_length, len(self.layers), widths
 
 
+def check_step(loss: str, rate: float) -> None:
+    if loss not in LOSSES:
+        raise ValueError(f"unknown loss {loss!r}: use {' or '.join(LOSSES)}")
+    if not 0 < rate < math.inf or rate > float(np.finfo(np.float32).max):
+        raise ValueError(f"the learning rate must be a positive float32, not {rate!r}")
+
+
 @dataclass(frozen=True)
 class Job:
     shape: Shape
@@ -56,13 +63,10 @@ class Job:
     loss: str
 
     def __post_init__(self) -> None:
-        if self.loss not in LOSSES:
-            raise ValueError(f"unknown loss {self.loss!r}: use {' or '.join(LOSSES)}")
+        check_step(self.loss, self.rate)
         largest = MAX_FLOATS // self.shape.row_length
         if not isinstance(self.batch, numbers.Integral) or not 1 <= self.batch <= largest:
             raise ValueError(f"the batch size must be from 1 to {largest:,}, not {self.batch!r}")
-        if not 0 < self.rate < math.inf or self.rate > float(np.finfo(np.float32).max):
-            raise ValueError(f"the learning rate must be a positive float32, not {self.rate!r}")
 
     @property
     def max_steps(self) -> int:

@@ -113,7 +113,9 @@ class Plan:
         held = [8 * x.part.tiles + (0 if x.layer.number else self.rows // 2) for x in steps]
         spare = min(2048 // self.warps, 256) - self.rows * (self.tiles + 2) // 2 - 72
         for index, step in enumerate(steps):
-            while loaded <= index or (loaded < len(steps) and sum(held[index : loaded + 1]) <= spare):
+            while loaded <= index or (
+                loaded < len(steps) and sum(held[index : loaded + 1]) <= spare
+            ):
                 actions.append(("load", steps[loaded]))
                 loaded += 1
             actions.append(("multiply", step))
@@ -127,9 +129,9 @@ def choose_plan(device: Device, shape: Shape, samples: DeviceArray) -> Plan | No
     if not has_mma(device):
         return None
     clustered = is_hopper(device) and len(shape.layers) > 1
-    for cluster, rows in [(8, 8), (4, 8), (4, 16), (2, 16), (2, 32)] * clustered + [(1, 8)]:
+    for cluster, rows in [(8, 8), (8, 16), (4, 16), (2, 16), (2, 32)] * clustered + [(1, 8)]:
         plan = Plan(shape, cluster, rows, aligned=not samples.pointer % 16)
-        # A cluster needs neighbouring multiprocessors, and the larger it is, the more are left over.
+        # A cluster needs neighbouring multiprocessors, so large ones leave some unused.
         room = device.multiprocessors * (3 if cluster > 2 else 4) // 4
         if cluster * ceil_div(len(samples), rows) <= room and plan.fits(device):
             return plan

@@ -34,7 +34,9 @@ def add_softmax(launches: Launches, x: DeviceArray, out: DeviceArray) -> None:
         return
     n = x.shape[-1]
     lanes, template = 4 if n <= 32 else 32, Path(__file__).with_name("softmax.ptx.jinja")
-    kernel = load_kernel(x.device, template, lanes=lanes, threads=_SOFTMAX_THREADS, **_types(x, out))
+    kernel = load_kernel(
+        x.device, template, lanes=lanes, threads=_SOFTMAX_THREADS, **_types(x, out)
+    )
     grid = ceil_div(x.size // n * lanes, _SOFTMAX_THREADS)
     launches.add(kernel, x, out, x.size // n, n, grid=grid, block=_SOFTMAX_THREADS)
 

@@ -31,3 +31,7 @@ def run(device, body, before="", grid=1, block=32, size=None, fill=POISON, share
 
 def line_of(text, marker):
     return 1 + text[: text.index(marker)].count("\n")
+
+
+def poisoned(device, shape, dtype=np.float32):
+    return device.to_device(np.full(shape, np.nan, dtype))

@@ -1,0 +1,34 @@
+"""Checks of numbers that a caller gives."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+
+def check_number(name: str, value: Any, may_be_zero: bool = False) -> float:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf) or not (
+        value or may_be_zero
+    ):
+        wanted = "zero or a positive number" if may_be_zero else "a positive number"
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")
+    return float(value)
+
+
+def check_count(name: str, value: Any, least: int, most: int) -> int:
+    if not (isinstance(value, numbers.Integral) and least <= int(value) <= most):
+        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+    return int(value)
+
+
+def finite_array(name: str, values: Any) -> np.ndarray:
+    values = values.detach().cpu() if hasattr(values, "detach") else values
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
+    if not (finite := np.isfinite(array)).all():
+        place = tuple(map(int, np.unravel_index(finite.argmin(), array.shape)))
+        found = "NaN" if np.isnan(array[place]) else "an infinite value"
+        raise ValueError(f"{name} has {found}{f' at index {place}' * bool(place)}")
+    return array

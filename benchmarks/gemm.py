@@ -1,0 +1,70 @@
+"""Matrix products against cuBLAS, through PyTorch, at the same precision."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..ptx_kernels import Matmul
+from ..runtime import Device
+from .racing import checked_error, open_beside_torch, poison, race, relative_error
+from .suites import row
+
+Sizes = tuple[int, int, int]  # m, n and k
+_DTYPES = {"fp64": torch.float64, "fp16": torch.float16}
+_PEERS = {"fp64": "float64", "fp32": "float32", "split": "float32", "tf32": "tf32", "fp16": "half"}
+_TOLERANCES = {"fp64": 1e-13, "fp32": 1e-5, "split": 1e-5, "tf32": 1e-3, "fp16": 1e-3}
+# Operations a cycle on a Hopper multiprocessor, from NVIDIA's data sheet. `split` takes three tf32.
+_PEAKS = {"fp64": 128, "fp32": 256, "split": 2048 / 3, "tf32": 2048, "fp16": 4096}
+_ODD_AND_SKINNY = [(1000, 1001, 1003), (1, 4096, 4096), (64, 4096, 4096), (64, 64, 65536)]
+_PERCEPTRON = [(65536, 256, 784), (65536, 128, 256), (65536, 10, 128)]
+
+
+def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
+    device = open_beside_torch(device_name)
+    side = 4096 if device.is_gpu else 128
+    cases = [(precision, (side,) * 3) for precision in ("fp32", "split", "fp16", "tf32", "fp64")]
+    if device.is_gpu:
+        cases += [(x, sizes) for sizes in _ODD_AND_SKINNY for x in ("fp32", "fp16")]
+        cases += [("split", sizes) for sizes in [_ODD_AND_SKINNY[0], *_PERCEPTRON]]
+    return device.name, [x for case in cases for x in compare(device, *case)]
+
+
+def compare(
+    device: Device, precision: str, sizes: Sizes, tiles: Sequence[str] = ()
+) -> list[dict[str, Any]]:
+    """A row for the tile that the shape chooses, or one for each of `tiles`."""
+    (m, n, k), generator = sizes, torch.Generator(device.location).manual_seed(0)
+    a, b = (
+        torch.randn(shape, generator=generator, device=device.location).to(
+            _DTYPES.get(precision, torch.float32)
+        )
+        for shape in ((m, k), (k, n))
+    )
+    exact, theirs = a.double() @ b.double(), a @ b
+    case = f"{precision}-{m if m == n == k else f'{m}x{n}x{k}'}"
+    chosen = Matmul(a, b, precision=precision, device=device)
+    ours = {x: Matmul(a, b, precision=precision, tile=x, out=chosen.out) for x in tiles}
+    ours, errors = ours or {chosen.tile: chosen}, {}
+    for tile, product in ours.items():
+        poison(product.out)
+        product()
+        errors[tile] = checked_error(case, product.out, exact, _TOLERANCES[precision])
+
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    try:
+        times = race(device, ours, {"peer": lambda: torch.matmul(a, b, out=theirs)})
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+    peer, rows = f"{'cuBLAS' if device.is_gpu else 'PyTorch'} {_PEERS[precision]}", []
+    for tile, error in errors.items():
+        rate = 2 * m * n * k / times[tile]
+        more = {"peer_error": relative_error(theirs, exact), "tflops": rate / 1e12}
+        if device.is_gpu and device.arch == 90:
+            unit = precision if "mma" in tile or precision == "fp64" else "fp32"
+            more["share_of_peak"] = rate / (_PEAKS[unit] * device.multiprocessors * device.hertz)
+        label = tile + " (chosen)" * (bool(tiles) and tile == chosen.tile)
+        name = f"{case}/{tile}" if tiles else case
+        rows.append(row(name, times[tile], peer, times["peer"], error, tile=label, **more))
+    return rows
