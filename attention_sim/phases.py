@@ -43,7 +43,8 @@ class PhaseDiagram:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "PhaseDiagram":
         fields, arrays = PHASES.read_arrays(Path(path))
-        return cls(**fields | arrays)
+        fields.update(arrays)
+        return cls(**fields)
 
 
 def orthonormal_time(betas: np.ndarray, n: int, inner_product: float) -> np.ndarray:

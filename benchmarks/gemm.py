@@ -23,7 +23,9 @@ _PERCEPTRON = [(65536, 256, 784), (65536, 128, 256), (65536, 10, 128)]
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
     device = open_beside_torch(device_name)
     side = 4096 if device.is_gpu else 128
-    cases = [(precision, (side,) * 3) for precision in ("fp32", "split", "fp16", "tf32", "fp64")]
+    cases: list[tuple[str, Sizes]] = [
+        (precision, (side, side, side)) for precision in ("fp32", "split", "fp16", "tf32", "fp64")
+    ]
     if device.is_gpu:
         cases += [(x, sizes) for sizes in _ODD_AND_SKINNY for x in ("fp32", "fp16")]
         cases += [("split", sizes) for sizes in [_ODD_AND_SKINNY[0], *_PERCEPTRON]]

@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class MLP:
         self.precision = precision or ("split" if device.is_gpu and has_mma(device) else "fp32")
         arrays = [array.ravel() for layer in layers for array in (layer.weight, layer.bias)]
         self.parameters = device.to_device(np.concatenate(arrays))
-        self._latest: tuple[object, Inference] | None = None
+        self._latest: tuple[object, Inference, Callable[[], None]] | None = None
         self._lock = threading.Lock()
         self._on_pixels: Forward | None = None
 
@@ -99,26 +99,28 @@ class MLP:
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """The softmax of the outputs, for floats of shape (n, inputs), used as given."""
-        on_device = isinstance(x, DeviceArray) or getattr(x, "is_cuda", False)
+        is_tensor = hasattr(x, "detach")
+        on_device = x.is_cuda if is_tensor else isinstance(x, DeviceArray)
         if on_device and "float32" in str(x.dtype):
             launches = self.inference(x)
             launches()
             return launches.out.numpy()
-        x = np.asarray(x.detach().cpu().float() if hasattr(x, "detach") else x, np.float32)
+        x = np.asarray(cast(Any, x).detach().cpu().float() if is_tensor else x, np.float32)
         self._check(x.shape)
         rows = max(1, _FLOATS_AT_ONCE // self.shape.row_length)
         return np.concatenate([self._predict(x[i : i + rows]) for i in range(0, len(x) or 1, rows)])
 
     def _predict(self, x: np.ndarray) -> np.ndarray:
-        """Batches tend to repeat their size, so the last one's arrays are kept."""
+        """Batches tend to repeat their size, so the last one's arrays and graph are kept."""
         key = len(x), self.precision, self.parameters
         with self._lock:
             if self._latest is None or self._latest[0] != key:
                 self._latest = None  # Its memory goes first.
-                self._latest = key, self.inference(self.device.empty(x.shape))
-            launches = self._latest[1]
+                launches = self.inference(self.device.empty(x.shape))
+                self._latest = key, launches, self.device.graph(launches)
+            _, launches, replay = self._latest
             launches.x.write(x)
-            launches()
+            replay()
             return launches.out.numpy()
 
     def classify_pixels(self, images: np.ndarray | DeviceArray) -> np.ndarray:

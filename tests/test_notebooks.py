@@ -7,6 +7,12 @@ from nbclient import NotebookClient
 from support.digits import made_up, write_idx
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+PRINTED = {
+    "01": "evidence: tested",
+    "02": "| PyTorch, default MSELoss |",
+    "03": "0.61497946",
+    "04": "predictions that differ from PyTorch's: 0",
+}
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -16,6 +22,4 @@ def test_a_notebook_runs_at_small_sizes(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     printed = "".join(x.get("text", "") for cell in notebook.cells for x in cell.get("outputs", []))
-    assert {"01": "evidence: tested", "02": "| PyTorch, default MSELoss |"}[
-        path.name[:2]
-    ] in printed
+    assert PRINTED[path.name[:2]] in printed

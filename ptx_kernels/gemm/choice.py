@@ -1,15 +1,19 @@
 """Chooses a kernel and a tile for a product."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 from ...runtime import Device
 from ..launching import ceil_div, has_mma, is_hopper, round_up
 from .tiles import MmaTile, PlainTile, RegisterTile, Tile, WgmmaTile
 
+T = TypeVar("T", bound=Tile)
 PRECISIONS = ("fp64", "fp32", "split", "tf32", "fp16")
 
 # Largest first. A larger tile does more with each byte, and a smaller one fills the card sooner.
 _REGISTERS = (
-    RegisterTile(128, 128, 8, (4, 2)),
-    RegisterTile(128, 64, 8, (2, 2)),
+    RegisterTile(128, 128, 16, (4, 2)),
+    RegisterTile(128, 64, 16, (2, 2)),
     RegisterTile(64, 64, 16, (2, 1)),
     RegisterTile(32, 32, 8, (1, 1)),
     RegisterTile(16, 32, 16, (1, 1)),
@@ -25,7 +29,8 @@ _PLAIN = PlainTile(16, 16)
 
 # Below this the rounding of the parts would outweigh that of float32's own short sums.
 _LEAST_SPLIT_DEPTH = 128
-_LEAST_SPAN = 64
+_LEAST_SPAN, _MOST_SLICES = 64, 128
+_BUSY = 0.7  # the share of the card that a tile must keep at work on elements that exist
 
 
 def tiles_for(device: Device, precision: str) -> list[Tile]:
@@ -53,34 +58,43 @@ def blocks(tile: Tile, batch: int, m: int, n: int) -> int:
 
 def span(device: Device, tile: Tile, batch: int, m: int, n: int, k: int) -> int:
     """The length of k for one block. A product with few tiles is cut along k, to fill a GPU."""
-    if not (device.is_gpu and isinstance(tile, RegisterTile)):
+    if not (device.is_gpu and isinstance(tile, RegisterTile)) or k < 4 * _LEAST_SPAN:
         return max(k, 1)
-    warps = blocks(tile, batch, m, n) * tile.threads // 32
-    slices = 16 * device.multiprocessors // warps
-    if slices < 4 or k < 4 * _LEAST_SPAN:
-        return max(k, 1)
+    count = blocks(tile, batch, m, n)
+    if count * min(tile.threads, 128) >= _BUSY * 128 * device.multiprocessors:
+        return k
+    slices = min(512 * device.multiprocessors // (count * tile.threads), _MOST_SLICES)
     return round_up(max(ceil_div(k, slices), _LEAST_SPAN), tile.depth)
 
 
 def choose_tile(device: Device, precision: str, batch: int, m: int, n: int, k: int) -> Tile:
-    tiles = tiles_for(device, precision)[:-1]
-    ordinary = _best(device, [x for x in tiles if isinstance(x, RegisterTile)], batch, m, n)
+    tiles = tiles_for(device, precision)
+    registers = [x for x in tiles if isinstance(x, RegisterTile)]
+    tensor = [x for x in tiles if isinstance(x, WgmmaTile if is_hopper(device) else MmaTile)]
+    ordinary = _best(device, registers, batch, m, n)
+    if device.is_gpu and k >= 4 * _LEAST_SPAN and ordinary.threads < 128:
+        # Cutting k fills the card, so the tile only has to fit the matrix.
+        fitting = (x for x in registers[-3:] if m * n >= _BUSY * _covered(x, 1, m, n))
+        ordinary = next(fitting, registers[-1])
     sliced = span(device, ordinary, batch, m, n, k) < k
     # The tensor-core kernels do not cut k, so a few tiles would leave them most of the card idle.
     few = 16 * blocks(_WGMMA[-1], batch, m, n) < device.multiprocessors
     if not k or sliced and few or precision == "split" and (k < _LEAST_SPLIT_DEPTH or sliced):
         return ordinary
-    tensor = [x for x in tiles if isinstance(x, WgmmaTile if is_hopper(device) else MmaTile)]
     return _best(device, tensor, batch, m, n) if tensor else ordinary
 
 
-def _best(device: Device, tiles: list[Tile], batch: int, m: int, n: int) -> Tile:
-    """The largest tile that keeps most of the card at work on elements that exist."""
+def _covered(tile: Tile, batch: int, m: int, n: int) -> int:
+    rows = round_up(m, tile.rows * getattr(tile, "cluster", 1))
+    return batch * rows * round_up(n, tile.columns)
+
+
+def _best(device: Device, tiles: Sequence[T], batch: int, m: int, n: int) -> T:
+    """The largest tile that keeps the card busy."""
     if not device.is_gpu:  # A large tile only spills there, and takes longer to compile.
         return next(tile for tile in tiles if tile.rows == 32)
     for tile in tiles:
-        rows = round_up(m, tile.rows * getattr(tile, "cluster", 1))
-        waves = ceil_div(blocks(tile, batch, rows, n), device.multiprocessors)
-        if batch * m * n >= 0.7 * waves * device.multiprocessors * tile.rows * tile.columns:
+        wave = device.multiprocessors * tile.rows * tile.columns
+        if batch * m * n >= _BUSY * round_up(_covered(tile, batch, m, n), wave):
             return tile
     return tiles[-1]

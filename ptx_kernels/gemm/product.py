@@ -47,7 +47,8 @@ def add_product(launches: Launches, product: Product, tile: Tile | None = None) 
     """Returns the tile that it took."""
     c = product.c
     if tile is None or not product.k or not c.size:
-        tile = choose_tile(c.device, product.precision, *(max(x, 1) for x in c.shape), product.k)
+        batch, m, n = (max(size, 1) for size in c.shape)
+        tile = choose_tile(c.device, product.precision, batch, m, n, product.k)
     if not c.size:
         return tile
     if product.bias is not None:

@@ -129,7 +129,9 @@ def choose_plan(device: Device, shape: Shape, samples: DeviceArray) -> Plan | No
     if not has_mma(device):
         return None
     clustered = is_hopper(device) and len(shape.layers) > 1
-    for cluster, rows in [(8, 8), (8, 16), (4, 16), (2, 16), (2, 32)] * clustered + [(1, 8)]:
+    for cluster, rows in [(8, 8), (8, 16), (4, 16), (4, 24), (2, 16), (2, 32)] * clustered + [
+        (1, 8)
+    ]:
         plan = Plan(shape, cluster, rows, aligned=not samples.pointer % 16)
         # A cluster needs neighbouring multiprocessors, so large ones leave some unused.
         room = device.multiprocessors * (3 if cluster > 2 else 4) // 4

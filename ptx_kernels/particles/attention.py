@@ -70,7 +70,9 @@ def choose_form(device: Device, points: DeviceArray, heads: int, distance: bool)
         # Several queries in a lane share the load of a key, once there are enough to fill the card.
         each = (8 if d <= 3 else 4 if d <= 5 else 2) // (1 if single else 2)
         plenty = systems * n * heads >= 28 * each * device.multiprocessors and n >= 1024
-        return Narrow(d, each if plenty else 1, 16 if plenty else 8 if n >= 256 else 1, 4)
+        return Narrow(
+            d, each if plenty else 1, 16 if plenty else 8 if n >= 256 else 1, 2 if plenty else 4
+        )
     if single and has_mma(device) and not distance and d <= MAX_TENSOR and n >= 128:
         width = max(16, 1 << (d - 1).bit_length())
         return Tensor(width, 64 if width <= 64 else 32, 128)
