@@ -42,7 +42,8 @@ def read_table(
     if not lines:
         raise FileError(f"{path} is empty")
     widest = max((line for _, line in lines[:_PREAMBLE]), key=len)
-    delimiter = next((mark for mark in "\t;|," if mark in widest.strip()), " ")
+    marks = [mark for mark in "\t;|," if mark in widest.strip()] or [" "]
+    delimiter = next((mark for mark in marks if mark in lines[:_PREAMBLE][-1][1]), marks[0])
     try:
         if labelled:
             lines = _without_labels(lines, delimiter)

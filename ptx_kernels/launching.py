@@ -1,7 +1,9 @@
 """What the launchers share: the device, the arrays on it, and the loaded kernels."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +80,9 @@ class Arguments:
             raise ValueError(f"{name} has an axis longer than the limit of {MAX_SIZE:,}")
         return array
 
+    def optional(self, name: str, array: Any) -> Any:
+        return None if array is None else self.floats(name, array)
+
     def output(
         self,
         out: DeviceArray | None,
@@ -98,19 +103,72 @@ class Arguments:
         return array if self._stay else array.numpy()
 
 
+Allocate = Callable[[Device, int, bool], DeviceArray]  # so many bytes, which may have to be zero
+
+
+def _on_the_device(device: Device, size: int, zeroed: bool) -> DeviceArray:
+    return (device.zeros if zeroed else device.empty)(size, np.uint8)
+
+
+def or_null(array: DeviceArray | None) -> DeviceArray | int:
+    return 0 if array is None else array
+
+
 class Launches:
-    """Launches with their arguments, in order. Calling it makes them, and allocates nothing."""
+    """Launches with their arguments, in order. Calling it makes them, and allocates nothing.
 
-    def __init__(self) -> None:
-        self._launches: list[Callable[[], None]] = []
+    It also hands out their memory. Since they run one after another, a buffer can serve again as
+    soon as the last launch that reads it has been added.
+    """
+
+    def __init__(self, allocate: Allocate = _on_the_device) -> None:
+        self._launches: list[Callable[[], object]] = []
+        self._allocate, self.nbytes = allocate, 0
         self._kept: list[DeviceArray] = []
+        self._taken: list[DeviceArray] = []
+        self._free: list[DeviceArray] = []
 
-    def add(self, kernel: Kernel, *arguments: Any, **shape: Any) -> None:
+    def add(self, kernel: Callable[..., object], *arguments: Any, **shape: Any) -> None:
         self._launches.append(functools.partial(kernel, *arguments, **shape))
 
     def keep(self, *arrays: DeviceArray) -> None:
         """Keeps arrays alive that a kernel reaches only through a tensor map."""
         self._kept += arrays
+
+    def empty(self, device: Device, shape: Sequence[int], dtype: Any = SINGLE) -> DeviceArray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if not size:
+            return device.empty(shape, dtype)
+        if fitting := [block for block in self._free if block.size >= size]:
+            self._free.remove(block := min(fitting, key=lambda block: block.size))
+        else:
+            block, self.nbytes = self._allocate(device, size, False), self.nbytes + size
+        self._taken.append(block)
+        return block[:size].view(dtype).reshape(shape)
+
+    def counters(self, device: Device, count: int) -> DeviceArray:
+        """Words that start at zero, which their kernel must leave so. They are never reused."""
+        self.nbytes += 4 * count
+        return self._allocate(device, 4 * count, True).view(np.uint32)
+
+    def release(self, array: DeviceArray) -> None:
+        """Does nothing to an array that came from elsewhere."""
+        self._free += [block for block in self._taken if block.pointer == array.pointer]
+        self._taken = [block for block in self._taken if block.pointer != array.pointer]
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Releases all that is taken within it."""
+        before = list(self._taken)
+        yield
+        for block in [block for block in self._taken if block not in before]:
+            self.release(block)
+
+    def since(self, count: int) -> "Launches":
+        """Those that were added after the first `count`."""
+        part = Launches()
+        part._launches = self._launches[count:]
+        return part
 
     def __len__(self) -> int:
         return len(self._launches)

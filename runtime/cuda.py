@@ -72,7 +72,7 @@ class CudaDevice(Device):
         self.multiprocessors, self.time_limit = card.multiprocessor_count, time_limit
         self.resident_threads = card.max_threads_per_multiprocessor
         self.hertz = 1000 * card.get_attribute(driver.device_attribute.CLOCK_RATE)
-        self.capturing = threading.local()
+        self.redirected = threading.local()  # a thread's stream, if not the default
         self.max_shared = card.get_attribute(
             driver.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         )
@@ -96,11 +96,11 @@ class CudaDevice(Device):
             stream = _Handle(self, driver.Stream())
             mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             _checked(api.cuStreamBeginCapture(stream.value.handle, mode))
-            self.capturing.stream = stream.value
+            self.redirected.stream = stream.value
             try:
                 work()
             finally:
-                self.capturing.stream = None
+                self.redirected.stream = None
                 captured = _checked(api.cuStreamEndCapture(stream.value.handle))
             graph = _checked(api.cuGraphInstantiate(captured, 0))
             api.cuGraphDestroy(captured)
@@ -111,6 +111,32 @@ class CudaDevice(Device):
 
         weakref.finalize(replay, api.cuGraphExecDestroy, graph)
         return replay
+
+    @contextlib.contextmanager
+    def in_order_with(self, stream: int) -> Iterator[None]:
+        if not stream:
+            yield
+            return
+        # PyCUDA launches only on streams of its own, so one of those branches off and joins again.
+        api, local = _import_bindings(), self.redirected
+        with self.current() as driver:
+            if not hasattr(local, "branch"):
+                local.branch = _Handle(self, driver.Stream())
+            ours = local.branch.value
+
+            def order(first: int, then: int) -> None:
+                event = _checked(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+                _checked(api.cuEventRecord(event, first), "recording an event")
+                _checked(api.cuStreamWaitEvent(then, event, 0), "waiting for a stream")
+                api.cuEventDestroy(event)
+
+            order(stream, ours.handle)
+            local.stream = ours
+            try:
+                yield
+            finally:
+                local.stream = None
+                order(ours.handle, stream)
 
     def tensor_map(self, array: DeviceArray, box: tuple[int, int]) -> bytes:
         api, (batch, rows, columns) = _import_bindings(), array.shape
@@ -248,7 +274,7 @@ class CudaKernel(Kernel):
     ) -> None:
         limit, arguments = self._card.time_limit, [packed] if packed else []
         with self._card.current() as driver:
-            stream = getattr(self._card.capturing, "stream", None)
+            stream = getattr(self._card.redirected, "stream", None)
             self._function.value.prepared_async_call(
                 grid, block, stream, *arguments, shared_size=shared
             )

@@ -1,10 +1,11 @@
 """What every device offers."""
 
+import contextlib
 import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,8 +82,11 @@ class Device(ABC):
         array.write(host)
         return array
 
-    def share(self, data: Any) -> DeviceArray:
-        """Wraps a NumPy array, tensor or DLPack object without a copy, or says why it cannot."""
+    def share(self, data: Any, wait: bool = True) -> DeviceArray:
+        """Wraps a NumPy array, tensor or DLPack object without a copy, or says why it cannot.
+
+        Without `wait`, the caller orders its launches with the owner's stream, by `in_order_with`.
+        """
         memory = describe(data)
         if memory is None:
             raise TypeError(f"a {type(data).__name__} has no memory to share")
@@ -90,6 +94,7 @@ class Device(ABC):
             raise ValueError(f"the array is on {memory.location}, not on {self.location}")
         if not memory.is_dense:
             raise ValueError("only an aligned, C-ordered array can be shared; to_device copies it")
+        memory.on_side_stream &= wait
         return self.adopt(memory)
 
     def adopt(self, memory: Strided) -> DeviceArray:
@@ -115,6 +120,14 @@ class Device(ABC):
         `work` must do nothing but launch kernels on device arrays, which it keeps alive.
         """
         return work
+
+    @contextlib.contextmanager
+    def in_order_with(self, stream: int) -> Iterator[None]:
+        """Launches within it follow the work in a CUDA stream, and precede what comes next there.
+
+        The host does not wait, and a graph that is being captured on the stream takes them in.
+        """
+        yield
 
     def tensor_map(self, array: DeviceArray, box: tuple[int, int]) -> bytes:
         """Describes a [batch, rows, columns] array to Hopper's copy engine, as a kernel argument.

@@ -11,7 +11,13 @@ from ..launching import DOUBLE, HALF, SINGLE, Arguments, Launches
 from .choice import PRECISIONS, named_tile
 from .product import Product, add_product
 
-_NATIVE = {HALF: "fp16", SINGLE: "fp32", DOUBLE: "fp64"}
+NATIVE = {HALF: "fp16", SINGLE: "fp32", DOUBLE: "fp64"}
+
+
+def result_dtype(precision: str, operands: np.dtype) -> np.dtype:
+    if precision == "fp16" and operands == HALF:
+        return HALF
+    return DOUBLE if precision == "fp64" else SINGLE
 
 
 class Matmul(Launches):
@@ -34,9 +40,9 @@ class Matmul(Launches):
         super().__init__()
         self.arguments = arguments = Arguments(device, a, b, bias, out)
         a, b = arguments.floats("a", a), arguments.floats("b", b)
-        bias = None if bias is None else arguments.floats("the bias", bias)
+        bias = arguments.optional("the bias", bias)
         given = np.result_type(a.dtype, b.dtype)
-        self.precision = precision = _NATIVE[given] if precision is None else precision
+        self.precision = precision = NATIVE[given] if precision is None else precision
         if precision not in PRECISIONS:
             raise ValueError(f"unknown precision {precision!r}: use {', '.join(PRECISIONS)}")
         chosen = None if tile is None else named_tile(arguments.device, precision, tile)
@@ -60,8 +66,7 @@ class Matmul(Launches):
         except ValueError:
             raise ValueError(f"the batches do not broadcast ({shapes})") from None
 
-        dtype = DOUBLE if precision == "fp64" else SINGLE
-        dtype = HALF if precision == "fp16" and given == HALF else dtype
+        dtype = result_dtype(precision, given)
         shape = (*batch, *(m, n)[kept])
         self.out = arguments.output(out, shape, dtype, apart_from=(a, b, bias))
         for arrays in _even_batches(a, b, self.out.reshape(*batch, m, n)):

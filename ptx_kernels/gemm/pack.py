@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from ...runtime import DeviceArray
 from ..launching import PTX_TYPES, SINGLE, Launches, ceil_div, load_kernel, round_up
 
@@ -9,22 +11,24 @@ _DTYPES = {name: dtype for dtype, name in PTX_TYPES.items()} | {"tf32": SINGLE, 
 
 
 def packed(
-    launches: Launches, matrices: DeviceArray, form: str, transpose: bool = False, align: int = 1
+    launches: Launches, matrices: DeviceArray, form: str, transpose: bool = False, align: int = 1, out: DeviceArray | None = None
 ) -> DeviceArray:
     """[batch, rows, columns] as `form`, with rows of a multiple of `align` bytes that start at one.
 
     `form` is a PTX type, `tf32`, or `split`, which makes two matrices of each. Matrices that are
-    already so are returned as they are.
+    already so are returned as they are, unless there is an `out`.
     """
-    device, dtype, source = matrices.device, _DTYPES[form], PTX_TYPES[matrices.dtype]
+    device, dtype = matrices.device, _DTYPES[form]
+    source = "s8" if matrices.dtype == np.int8 else PTX_TYPES[matrices.dtype]
     batch, rows, length = matrices.shape
     rows, length = (length, rows) if transpose else (rows, length)
     padded = round_up(length, ceil_div(align, dtype.itemsize))
-    if form == source and not transpose and padded == length and not matrices.pointer % align:
+    if out is None and form == source and not transpose and padded == length and not matrices.pointer % align:
         return matrices
     if dtype == SINGLE and form != "f32" and source == "f64":
         matrices, source = packed(launches, matrices, "f32"), "f32"
-    result = device.empty((batch * (2 if form == "split" else 1), rows, padded), dtype)
+    shape = batch * (2 if form == "split" else 1), rows, padded
+    result = launches.empty(device, shape, dtype) if out is None else out
     template = Path(__file__).with_name("pack.ptx.jinja")
     kernel = load_kernel(device, template, source=source, form=form, transpose=transpose)
     squares = batch * ceil_div(rows, 64) * ceil_div(padded, 64)

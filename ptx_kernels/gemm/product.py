@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime import DeviceArray, Kernel
-from ..launching import HALF, PTX_TYPES, Launches, ceil_div, load_kernel, round_up
+from ..launching import HALF, PTX_TYPES, Launches, ceil_div, load_kernel, or_null, round_up
 from ..rows import add_finish
 from .choice import blocks, choose_tile, span
 from .pack import packed
@@ -49,8 +49,13 @@ def add_product(launches: Launches, product: Product, tile: Tile | None = None) 
     if tile is None or not product.k or not c.size:
         batch, m, n = (max(size, 1) for size in c.shape)
         tile = choose_tile(c.device, product.precision, batch, m, n, product.k)
-    if not c.size:
-        return tile
+    if c.size:
+        with launches.scratch():
+            _add(launches, product, tile)
+    return tile
+
+
+def _add(launches: Launches, product: Product, tile: Tile) -> None:
     if product.bias is not None:
         bias = packed(launches, product.bias.reshape(1, 1, -1), product.sum_type)
         product = replace(product, bias=bias)
@@ -61,11 +66,6 @@ def add_product(launches: Launches, product: Product, tile: Tile | None = None) 
     else:
         assert isinstance(tile, PlainTile | RegisterTile)
         _add_ordinary(launches, product, tile)
-    return tile
-
-
-def _pointer(array: DeviceArray | None) -> DeviceArray | int:
-    return 0 if array is None else array
 
 
 def _is_aligned(array: DeviceArray, size: int) -> bool:
@@ -77,14 +77,14 @@ def _add_ordinary(launches: Launches, product: Product, tile: PlainTile | Regist
     a, b = (packed(launches, x, product.sum_type) for x in (product.a, product.b))
     length, whole = span(device, tile, batch, m, n, k), product
     if length < k:
-        parts = device.empty((batch * ceil_div(k, length), m, n), a.dtype)
+        parts = launches.empty(device, (batch * ceil_div(k, length), m, n), a.dtype)
         product = replace(product, c=parts, bias=None, relu=False)
     values = {"a_along_k": product.a_along_k, "b_along_k": product.b_along_k}
     if isinstance(tile, RegisterTile):
         values["aligned"] = all(_is_aligned(x, 16) for x in (a, b, product.c))
     launches.add(
         product.kernel(tile, type=product.sum_type, **values),
-        *(a, b, product.c, _pointer(product.bias), product.step(a), product.step(b)),
+        *(a, b, product.c, or_null(product.bias), product.step(a), product.step(b)),
         *(m, n, k, length, int(product.relu)),
         grid=(blocks(tile, batch, m, n), len(product.c) // batch),
         block=tile.threads,
@@ -106,7 +106,7 @@ def _add_mma(launches: Launches, product: Product, tile: MmaTile) -> None:
     a, b = _along_k(launches, product)
     launches.add(
         product.kernel(tile, precision=precision, aligned=_is_aligned(c, 2 * c.dtype.itemsize)),
-        *(a, b, c, _pointer(product.bias), product.step(a)),
+        *(a, b, c, or_null(product.bias), product.step(a)),
         *(product.step(b, tile.planes(precision)), a.shape[2] * a.dtype.itemsize),
         *(*c.shape[1:], int(product.relu)),
         grid=blocks(tile, *c.shape),
@@ -132,7 +132,7 @@ def _add_wgmma(launches: Launches, product: Product, tile: WgmmaTile) -> None:
         product.kernel(tile, precision=precision, **values),
         *(device.tensor_map(x, (64, layout.depth)) for x in (a, b)),
         device.tensor_map(c, (16, 64)) if staged else bytes(128),
-        *(c, _pointer(product.bias), int(len(a) > 1), planes * (len(b) > planes)),
+        *(c, or_null(product.bias), int(len(a) > 1), planes * (len(b) > planes)),
         *(m, n, product.k, clusters, int(product.relu)),
         grid=tile.cluster * min(clusters, device.multiprocessors // tile.cluster),
         block=384,

@@ -25,9 +25,10 @@ class Inference(Launches):
         for number, (inputs, outputs) in enumerate(shape.layers, 1):
             weights, rest = rest[: inputs * outputs], rest[inputs * outputs :]
             bias, rest = rest[:outputs], rest[outputs:]
-            result = device.empty((1, len(x), outputs), DOUBLE if precision == "fp64" else SINGLE)
+            result = self.empty(device, (1, len(x), outputs), DOUBLE if precision == "fp64" else SINGLE)
             arrays = values, weights.reshape(1, outputs, inputs), result
             relu = number < len(shape.layers)
             add_product(self, Product(*arrays, precision, b_along_k=True, bias=bias, relu=relu))
+            self.release(values)
             values = result
         add_softmax(self, values, self.out)

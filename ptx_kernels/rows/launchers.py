@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime import Device, DeviceArray
-from ..launching import PTX_TYPES, Arguments, Launches, ceil_div, load_kernel
+from ..launching import PTX_TYPES, Arguments, Launches, ceil_div, load_kernel, or_null
 
 _SOFTMAX_THREADS = 128
 
@@ -25,7 +25,7 @@ def add_finish(
     kernel = load_kernel(device, template, biases=biases, **_types(parts, out))
     size = out.size // batch
     grid = min(ceil_div(size, 256), 32 * device.multiprocessors), batch
-    arguments = parts, out, 0 if bias is None else bias, size, count, n, int(relu)
+    arguments = parts, out, or_null(bias), size, count, n, int(relu)
     launches.add(kernel, *arguments, grid=grid, block=256)
 
 
@@ -63,7 +63,7 @@ def add_bias(
 ) -> Any:
     """x + bias, along the last axis and in the type of x."""
     arguments, launches = Arguments(device, x, bias, out), Launches()
-    x, bias = arguments.floats("x", x), None if bias is None else arguments.floats("the bias", bias)
+    x, bias = arguments.floats("x", x), arguments.optional("the bias", bias)
     if bias is not None and (not x.ndim or bias.shape != x.shape[-1:]):
         raise ValueError(f"the bias has shape {bias.shape}, which does not end x's {x.shape}")
     out = arguments.output(out, x.shape, x.dtype)
