@@ -7,7 +7,14 @@ import torch
 
 from ..ptx_kernels import Matmul
 from ..runtime import Device
-from .racing import checked_error, open_beside_torch, poison, race, relative_error
+from .racing import (
+    checked_error,
+    open_beside_torch,
+    poison,
+    race,
+    relative_error,
+    torch_at_its_best,
+)
 from .suites import row
 
 Sizes = tuple[int, int, int]  # m, n and k
@@ -53,12 +60,8 @@ def compare(
         product()
         errors[tile] = checked_error(case, product.out, exact, _TOLERANCES[precision])
 
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-    try:
+    with torch_at_its_best(tf32=precision == "tf32"):
         times = race(device, ours, {"peer": lambda: torch.matmul(a, b, out=theirs)})
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
     peer, rows = f"{'cuBLAS' if device.is_gpu else 'PyTorch'} {_PEERS[precision]}", []
     for tile, error in errors.items():
         rate = 2 * m * n * k / times[tile]

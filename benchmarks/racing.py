@@ -1,7 +1,9 @@
 """Times our launches and a peer's in the same way, after checking the result."""
 
+import contextlib
+import functools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from ..runtime import Device, DeviceArray, DeviceError, LaunchError, open_device
 
 Work = Callable[[], Any]
-_GRAPH_SECONDS, _MOST_IN_A_GRAPH = 2e-3, 50
+_GRAPH_SECONDS = 2e-3
 
 
 def open_beside_torch(name: str | Device | None) -> Device:
@@ -18,6 +20,21 @@ def open_beside_torch(name: str | Device | None) -> Device:
     if device.is_gpu and not torch.cuda.is_available():
         raise DeviceError("this build of PyTorch has no CUDA, so it cannot be the peer on a GPU")
     return device
+
+
+@contextlib.contextmanager
+def torch_at_its_best(tf32: bool = False) -> Iterator[None]:
+    """No autograd, cuDNN's own search, and tf32 exactly when it is asked for."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, tf32
+    try:
+        with (
+            torch.no_grad(),
+            torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=tf32),
+        ):
+            yield
+    finally:
+        matmul.allow_tf32 = before
 
 
 def checked_error(case: str, result: Any, exact: torch.Tensor, tolerance: float) -> float:
@@ -50,23 +67,31 @@ def seconds(device: Device, work: Work, repeats: int = 11) -> float:
 
 
 def race(
-    device: Device, ours: Mapping[str, Work], peers: Mapping[str, Work], rounds: int = 3
+    device: Device,
+    ours: Mapping[str, Work],
+    peers: Mapping[str, Work],
+    rounds: int = 3,
+    most: int = 50,
 ) -> dict[str, float]:
     """The median seconds of each. On a GPU each side repeats its work in one CUDA graph.
 
-    The sides take turns, so that none gets the card while it is cooler.
+    A graph holds at most `most` repeats. `ours` launch on the default stream, and `peers` on
+    PyTorch's. The sides take turns, so that none gets the card while it is cooler.
     """
     replays: dict[str, tuple[Work, int]] = {}
     for name, work in {**ours, **peers}.items():
         count = 1
         if device.is_gpu:
-            count = max(1, min(int(_GRAPH_SECONDS / device.time(work, 1, 1)[0]), _MOST_IN_A_GRAPH))
+            work()
+            record = device.graph if name in ours else functools.partial(_torch_graph, device)
+            once = record(work)
+            count = max(1, min(int(_GRAPH_SECONDS / device.time(once, 1, 1)[0]), most))
 
             def repeated(work: Work = work, count: int = count) -> None:
                 for _ in range(count):
                     work()
 
-            work = device.graph(repeated) if name in ours else _torch_graph(device, repeated)
+            work = record(repeated) if count > 1 else once
         replays[name] = work, count
     times: dict[str, list[float]] = {name: [] for name in replays}
     for _ in range(rounds):

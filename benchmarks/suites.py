@@ -14,6 +14,8 @@ _EXTRAS = {  # columns that a suite may have
     "peer_error": ("Its error", ".1g"),
     "tflops": ("TFLOP/s", ".3g"),
     "share_of_peak": ("Of peak", ".0%"),
+    "peak_bytes": ("Peak bytes", ","),
+    "watts": ("Watts", ".0f"),
     "tile": ("Tile", ""),
 }
 
@@ -50,7 +52,7 @@ def recorded(name: str) -> dict[str, Any]:
     return RESULTS.read_json(Path(__file__).parent / "results" / f"{name}.json")
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     scale, unit = next((pair for pair in _UNITS if seconds >= pair[0]), _UNITS[-1])
     return f"{seconds / scale:.3g} {unit}"
 
@@ -65,12 +67,15 @@ def table(results: dict[str, Any]) -> str:
         speedup = f"{x['speedup']:,.{2 if x['speedup'] < 100 else 0}f}"
         cells = [
             x["case"],
-            _duration(x["seconds"]),
+            duration(x["seconds"]),
             x["peer"],
-            _duration(x["peer_seconds"]),
+            duration(x["peer_seconds"]),
             speedup,
             f"{x['error']:.1g}",
-            *(format(x[key], style) for key, (_, style) in extras.items()),
+            *(
+                "" if x[key] is None else format(x[key], style)
+                for key, (_, style) in extras.items()
+            ),
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -5,7 +5,17 @@ from pathlib import Path
 
 from .common import Result, add_device
 
-_SUITES = ["discovery", "mlp-train", "mlp-infer", "gemm", "particles", "cpu"]
+_SUITES = [
+    "discovery",
+    "mlp-train",
+    "mlp-infer",
+    "gemm",
+    "conv",
+    "resnet",
+    "resnet-devices",
+    "particles",
+    "cpu",
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

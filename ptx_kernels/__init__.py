@@ -6,4 +6,18 @@ from .maps import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool2d, batch_no
 from .rows import add_bias, relu, softmax
 from .templates import render
 
-__all__ = ["Matmul", "adaptive_avg_pool2d", "adaptive_max_pool2d", "add_bias", "avg_pool2d", "batch_norm", "conv2d", "matmul", "max_pool2d", "register_algorithm", "relu", "render", "softmax"]
+__all__ = [
+    "Matmul",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
+    "add_bias",
+    "avg_pool2d",
+    "batch_norm",
+    "conv2d",
+    "matmul",
+    "max_pool2d",
+    "register_algorithm",
+    "relu",
+    "render",
+    "softmax",
+]

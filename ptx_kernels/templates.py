@@ -40,7 +40,11 @@ def _vector(count: int) -> str:
 # The Taylor series of 2^x, which is exact to float64 for |x| <= 1/2.
 _EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(14)]
 _NAMES = {"exact": _exact, "listed": _listed, "vector": _vector, "EXP2_SERIES": _EXP2_SERIES}
-_NAMES |= {"BYTES": {"s8": 1, "f16": 2, "f32": 4, "f64": 8}, "INFINITY": math.inf, "LOG2_E": 1 / math.log(2)}
+_NAMES |= {
+    "BYTES": {"s8": 1, "f16": 2, "f32": 4, "f64": 8},
+    "INFINITY": math.inf,
+    "LOG2_E": 1 / math.log(2),
+}
 # ptxas takes ASCII only, even in comments.
 _ASCII = str.maketrans({"×": "x", "·": "*", "−": "-", "Σ": "sum", "∞": "inf", "ᵀ": "^T"})  # noqa: RUF001
 

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 
@@ -7,9 +8,11 @@ from ptxgym.runtime import DeviceError, open_device
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests compile afresh, and leave the user's cache alone."""
+    """A test run compiles afresh, and leaves the user's cache alone."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PTXGYM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        base = tmp_path_factory.getbasetemp()
+        shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+        patch.setenv("PTXGYM_CACHE", str(shared / "cache"))
         yield
 
 

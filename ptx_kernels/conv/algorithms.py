@@ -100,7 +100,9 @@ def why_not(name: str, geometry: Geometry, precision: str, workspace: int = WORK
     if reason := algorithm.unless(geometry):
         return reason
     needed, limit = _workspace_bytes(name, geometry, precision, 1), min(workspace, 4 * MAX_SIZE)
-    return f"a workspace of {needed:,} bytes an image, over the limit of {limit:,}" * (needed > limit)
+    return f"a workspace of {needed:,} bytes an image, over the limit of {limit:,}" * (
+        needed > limit
+    )
 
 
 def able(geometry: Geometry, precision: str, workspace: int = WORKSPACE) -> list[str]:
@@ -131,7 +133,9 @@ def add_choice(launches: Launches, conv: Convolution, choice: Choice, workspace:
         sizes = dataclasses.replace(geometry, images=x.shape[0])
         ending = conv.ending._replace(residual=residual)
         with launches.scratch():
-            _add_part(launches, Convolution(sizes, x, conv.weight, out, conv.precision, ending), choice)
+            _add_part(
+                launches, Convolution(sizes, x, conv.weight, out, conv.precision, ending), choice
+            )
 
 
 def _add_part(launches: Launches, conv: Convolution, choice: Choice) -> None:
@@ -144,7 +148,9 @@ def _add_part(launches: Launches, conv: Convolution, choice: Choice) -> None:
     if out.channels_last or out.array.dtype != dtype:
         out = new_maps(launches, conv.device, out.shape, dtype)
     x, weight = (converted(launches, maps, dtype) for maps in (conv.x, conv.weight))
-    planar = Convolution(conv.geometry, x, weight, out, conv.precision, ending.suited_to(launches, out))
+    planar = Convolution(
+        conv.geometry, x, weight, out, conv.precision, ending.suited_to(launches, out)
+    )
     ALGORITHMS[choice.name].add(launches, planar, choice.variant)
     if out is not conv.out:
         add_copy(launches, out, conv.out)

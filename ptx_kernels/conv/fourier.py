@@ -70,7 +70,9 @@ def _add_lines(
 ) -> DeviceArray:
     """See fft_lines.ptx.jinja. There are `count` lines, as (for each plane, planes)."""
     lines = math.prod(count)
-    work = source if job == "columns_back" else conv.scratch(launches, length, round_up(lines, 32), 2)
+    work = (
+        source if job == "columns_back" else conv.scratch(launches, length, round_up(lines, 32), 2)
+    )
     conv.launch(
         *(launches, "fft_lines", source, source, work, _roots(conv.device, length, work.dtype)),
         *(length, count[1], lines, stored),

@@ -58,7 +58,11 @@ class Geometry:
         rows, columns = ((x[2 + i] + both[i] - reach[i] - 1) // stride[i] + 1 for i in (0, 1))
         if min(rows, columns) < 1:
             raise ValueError(f"the kernel {weight[2:]} does not fit in the padded maps of {x[2:]}")
-        for name, shape in (("x", x), ("the weight", weight), ("the result", (x[0], weight[0], rows, columns))):
+        for name, shape in (
+            ("x", x),
+            ("the weight", weight),
+            ("the result", (x[0], weight[0], rows, columns)),
+        ):
             check_size(name, shape)
         counts = x[0], int(groups), weight[1], weight[0] // int(groups)
         sizes = (x[2], x[3]), (weight[2], weight[3]), (rows, columns)
@@ -97,7 +101,7 @@ class Convolution:
     weight: Maps
     out: Maps
     precision: str
-    ending: Ending = Ending()
+    ending: Ending
 
     @property
     def device(self) -> Device:
@@ -117,7 +121,10 @@ class Convolution:
         **values: Any,
     ) -> None:
         """Adds a kernel whose own arguments are followed by the geometry and the ending."""
-        path, type_ = Path(__file__).with_name(f"{template}.ptx.jinja"), PTX_TYPES[self.x.array.dtype]
+        path, type_ = (
+            Path(__file__).with_name(f"{template}.ptx.jinja"),
+            PTX_TYPES[self.x.array.dtype],
+        )
         kernel = load_kernel(self.device, path, type=type_, **values)
         rest = *self.geometry.arguments, *self.ending.arguments(self.out)
         launches.add(kernel, *arguments, *rest, grid=grid, block=block, shared=shared)

@@ -26,7 +26,9 @@ def _candidates(conv: Convolution, workspace: int) -> list[Choice]:
     return found
 
 
-def seconds_of(conv: Convolution, choice: Choice, workspace: int, to_beat: float = math.inf) -> float:
+def seconds_of(
+    conv: Convolution, choice: Choice, workspace: int, to_beat: float = math.inf
+) -> float:
     """Overwrites the result. It is infinite if the workspace does not fit in memory."""
     device, launches = conv.device, Launches()
     try:
@@ -50,7 +52,9 @@ def guess(conv: Convolution, workspace: int) -> Choice:
     if not candidates:
         raise ValueError(f"no algorithm can take this convolution in {conv.precision}")
     layouts = [(str(x.array.dtype), x.channels_last) for x in (conv.x, conv.weight, conv.out)]
-    key = repr((device.name, device.multiprocessors, conv.geometry, conv.precision, layouts, candidates))
+    key = repr(
+        (device.name, device.multiprocessors, conv.geometry, conv.precision, layouts, candidates)
+    )
 
     def race() -> bytes:
         device.synchronize()  # Another stream may still be using the arrays.

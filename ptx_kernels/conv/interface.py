@@ -14,7 +14,10 @@ from .guess import guess
 
 
 def add_convolution(
-    launches: Launches, conv: Convolution, algorithm: str | Choice = GUESS, workspace: int = WORKSPACE
+    launches: Launches,
+    conv: Convolution,
+    algorithm: str | Choice = GUESS,
+    workspace: int = WORKSPACE,
 ) -> Choice:
     """Returns what it took."""
     choice = algorithm if isinstance(algorithm, Choice) else Choice(known_name(algorithm))
@@ -48,16 +51,23 @@ def conv2d(
     """
     arguments, launches = Arguments(device, x, weight, bias, residual, out), Launches()
     x, weight = arguments.floats("x", x), arguments.floats("the weight", weight)
-    bias, residual = arguments.optional("the bias", bias), arguments.optional("the residual", residual)
+    bias, residual = (
+        arguments.optional("the bias", bias),
+        arguments.optional("the residual", residual),
+    )
     batched = x.reshape(1, *x.shape) if x.ndim == 3 else x
     geometry = Geometry.of(batched.shape, weight.shape, stride, padding, dilation, groups)
     given, shape = np.result_type(x.dtype, weight.dtype), geometry.result_shape
     precision = NATIVE[given] if precision is None else precision
     if residual is not None and residual.shape != shape[-x.ndim :]:
         raise ValueError(f"the residual has shape {residual.shape}, and not {shape[-x.ndim :]}")
-    out = arguments.output(out, shape[-x.ndim :], result_dtype(precision, given), (x, weight, bias, residual))
+    out = arguments.output(
+        out, shape[-x.ndim :], result_dtype(precision, given), (x, weight, bias, residual)
+    )
     ending = Ending(None, bias, None if residual is None else Maps(residual.reshape(shape)), relu)
     arrays = Maps(batched), Maps(weight), Maps(out.reshape(shape))
-    add_convolution(launches, Convolution(geometry, *arrays, precision, ending), algorithm, workspace)
+    add_convolution(
+        launches, Convolution(geometry, *arrays, precision, ending), algorithm, workspace
+    )
     launches()
     return arguments.result(out)

@@ -9,7 +9,12 @@ from .geometry import Convolution, Geometry
 
 _TILES = {
     tile.name: tile
-    for tile in (MmaTile(128, 128, 64), MmaTile(128, 64, 32), MmaTile(64, 64, 16), MmaTile(32, 32, 16))
+    for tile in (
+        MmaTile(128, 128, 64),
+        MmaTile(128, 64, 32),
+        MmaTile(64, 64, 16),
+        MmaTile(32, 32, 16),
+    )
 }
 _SLICES = (1, 2, 3, 4, 6, 8, 12, 16)
 _LINE = 144

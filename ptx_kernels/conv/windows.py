@@ -1,4 +1,4 @@
-"""The algorithms that visit every window: direct, im2col, and implicit GEMM on the ordinary cores."""
+"""The algorithms that visit every window: direct, im2col, and implicit GEMM on ordinary cores."""
 
 from ..gemm import Product, add_product
 from ..gemm.choice import blocks, named_tile
@@ -34,7 +34,14 @@ def add_im2col(launches: Launches, conv: Convolution, _variant: str) -> None:
     count = ceil_div(geometry.pixels, _THREADS)
     grid = count * groups * geometry.channels
     conv.launch(
-        launches, "im2col", conv.x.array, windows, count, grid=grid, block=_THREADS, threads=_THREADS
+        launches,
+        "im2col",
+        conv.x.array,
+        windows,
+        count,
+        grid=grid,
+        block=_THREADS,
+        threads=_THREADS,
     )
     weights = conv.weight.array.reshape(groups, geometry.filters, geometry.terms)
     add_product(launches, Product(weights, windows, sums, conv.precision))

@@ -15,7 +15,7 @@ _POINTS = tuple(map(Fraction, (0, 1, -1, 2, -0.5)))
 
 @dataclass(frozen=True)
 class Transforms:
-    """The Toom-Cook matrices that give `results` outputs of a filter with `taps`, along one axis."""
+    """The Toom-Cook matrices for `results` outputs of a filter with `taps`, along one axis."""
 
     results: int
     taps: int
@@ -54,7 +54,9 @@ class Transforms:
         return rows
 
     def tiles(self, geometry: Geometry) -> tuple[int, int]:
-        return ceil_div(geometry.results[0], self.results), ceil_div(geometry.results[1], self.results)
+        return ceil_div(geometry.results[0], self.results), ceil_div(
+            geometry.results[1], self.results
+        )
 
 
 def unless_square(geometry: Geometry, *sizes: int) -> str:

@@ -11,7 +11,12 @@ _DTYPES = {name: dtype for dtype, name in PTX_TYPES.items()} | {"tf32": SINGLE, 
 
 
 def packed(
-    launches: Launches, matrices: DeviceArray, form: str, transpose: bool = False, align: int = 1, out: DeviceArray | None = None
+    launches: Launches,
+    matrices: DeviceArray,
+    form: str,
+    transpose: bool = False,
+    align: int = 1,
+    out: DeviceArray | None = None,
 ) -> DeviceArray:
     """[batch, rows, columns] as `form`, with rows of a multiple of `align` bytes that start at one.
 
@@ -23,7 +28,13 @@ def packed(
     batch, rows, length = matrices.shape
     rows, length = (length, rows) if transpose else (rows, length)
     padded = round_up(length, ceil_div(align, dtype.itemsize))
-    if out is None and form == source and not transpose and padded == length and not matrices.pointer % align:
+    if (
+        out is None
+        and form == source
+        and not transpose
+        and padded == length
+        and not matrices.pointer % align
+    ):
         return matrices
     if dtype == SINGLE and form != "f32" and source == "f64":
         matrices, source = packed(launches, matrices, "f32"), "f32"

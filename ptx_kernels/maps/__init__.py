@@ -12,5 +12,19 @@ from .pooling import (
 )
 
 __all__ = [
-    "Ending", "Maps", "Norm", "Pooling", "adaptive_avg_pool2d", "adaptive_max_pool2d", "add_copy", "add_ending", "add_fold", "add_pooling", "avg_pool2d", "batch_norm", "converted", "max_pool2d", "new_maps",
+    "Ending",
+    "Maps",
+    "Norm",
+    "Pooling",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
+    "add_copy",
+    "add_ending",
+    "add_fold",
+    "add_pooling",
+    "avg_pool2d",
+    "batch_norm",
+    "converted",
+    "max_pool2d",
+    "new_maps",
 ]

@@ -7,7 +7,16 @@ import numpy as np
 
 from ...runtime import Device, DeviceArray
 from ..gemm.pack import packed
-from ..launching import DOUBLE, PTX_TYPES, SINGLE, Arguments, Launches, ceil_div, load_kernel, or_null
+from ..launching import (
+    DOUBLE,
+    PTX_TYPES,
+    SINGLE,
+    Arguments,
+    Launches,
+    ceil_div,
+    load_kernel,
+    or_null,
+)
 from .layouts import Maps, check_size, converted
 
 
@@ -108,7 +117,10 @@ def batch_norm(
     residual = arguments.optional("the residual", residual)
     if x.ndim < 2 or (residual is not None and residual.shape != x.shape):
         raise ValueError(f"x needs a batch and channels, and a residual its shape {x.shape}")
-    out, shape = arguments.device.empty(x.shape, x.dtype), (*x.shape[:2], 1, np.prod(x.shape[2:], dtype=int))
+    out, shape = (
+        arguments.device.empty(x.shape, x.dtype),
+        (*x.shape[:2], 1, np.prod(x.shape[2:], dtype=int)),
+    )
     scale, shift = add_fold(launches, Norm(mean, variance, gamma, beta, eps), None, x.dtype)
     added = None if residual is None else Maps(residual.reshape(shape))
     add_ending(launches, x, Maps(out.reshape(shape)), Ending(scale, shift, added, relu))

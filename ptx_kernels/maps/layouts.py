@@ -66,7 +66,9 @@ def converted(launches: Launches, maps: Maps, dtype: Any, channels_last: bool = 
     """The maps themselves, if they are already so."""
     n, c, h, w = maps.shape
     if maps.array.dtype == dtype and (maps.channels_last == channels_last or 1 in (c, h * w)):
-        return Maps(maps.array.reshape((n, h, w, c) if channels_last else maps.shape), channels_last)
+        return Maps(
+            maps.array.reshape((n, h, w, c) if channels_last else maps.shape), channels_last
+        )
     out = new_maps(launches, maps.array.device, maps.shape, dtype, channels_last)
     add_copy(launches, maps, out)
     return out

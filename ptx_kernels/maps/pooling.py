@@ -91,7 +91,9 @@ def max_pool2d(
     ceil_mode: bool = False,
     device: str | Device | None = None,
 ) -> Any:
-    return _pool(Pooling.sliding(True, kernel_size, stride, padding, dilation, ceil_mode), x, device)
+    return _pool(
+        Pooling.sliding(True, kernel_size, stride, padding, dilation, ceil_mode), x, device
+    )
 
 
 def avg_pool2d(

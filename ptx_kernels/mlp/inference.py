@@ -25,7 +25,9 @@ class Inference(Launches):
         for number, (inputs, outputs) in enumerate(shape.layers, 1):
             weights, rest = rest[: inputs * outputs], rest[inputs * outputs :]
             bias, rest = rest[:outputs], rest[outputs:]
-            result = self.empty(device, (1, len(x), outputs), DOUBLE if precision == "fp64" else SINGLE)
+            result = self.empty(
+                device, (1, len(x), outputs), DOUBLE if precision == "fp64" else SINGLE
+            )
             arrays = values, weights.reshape(1, outputs, inputs), result
             relu = number < len(shape.layers)
             add_product(self, Product(*arrays, precision, b_along_k=True, bias=bias, relu=relu))

@@ -1,0 +1,44 @@
+"""Launches on PyTorch's tensors: its memory, without copies, and in order with its stream."""
+
+from typing import Any
+
+import torch
+
+from ..ptx_kernels.launching import Launches, shared_device
+from ..runtime import Device, DeviceArray
+
+FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+class Call:
+    """Collects one operation's launches, on the device of a tensor."""
+
+    def __init__(self, x: torch.Tensor) -> None:
+        if not isinstance(x, torch.Tensor) or x.dtype not in FLOATS:
+            found = getattr(x, "dtype", type(x).__name__)
+            raise TypeError(f"the input must be a float16, float32 or float64 tensor, not {found}")
+        if x.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"the input is on {x.device}, and PTX runs on cpu and cuda")
+        self._place, self.device = x.device, shared_device(str(x.device))
+        self.launches = Launches(self._allocate)
+
+    def _allocate(self, device: Device, size: int, zeroed: bool) -> DeviceArray:
+        make = torch.zeros if zeroed else torch.empty
+        return device.share(make(size, dtype=torch.uint8, device=self._place), wait=False)
+
+    def array(self, tensor: torch.Tensor | None) -> Any:
+        """PyTorch makes a dense copy of a tensor that has gaps or is out of order."""
+        if tensor is None:
+            return None
+        if tensor.device != self._place:
+            raise ValueError(
+                f"the input is on {self._place}, and another tensor on {tensor.device}"
+            )
+        if tensor.dtype not in FLOATS:
+            raise TypeError(f"PTX layers take float16, float32 and float64, not {tensor.dtype}")
+        return self.device.share(tensor.detach().contiguous(), wait=False)
+
+    def run(self) -> None:
+        stream = torch.cuda.current_stream(self._place).cuda_stream if self.device.is_gpu else 0
+        with self.device.in_order_with(stream):
+            self.launches()

@@ -1,0 +1,209 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ptxgym.benchmarks.torch_networks import resnet18, vgg16
+from ptxgym.nn_ptx import convert, swap_operation, where_possible
+from ptxgym.ptx_kernels.conv import ALGORITHMS
+
+# All that PyTorch may do for a converted model: allocate, and make views.
+MOVES_NO_DATA = ("empty", "new_empty", "zeros", "detach", "view", "permute", "select", "alias")
+MOVES_NO_DATA += ("unsqueeze", "squeeze", "_unsafe_view", "_reshape_alias")
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.arithmetic = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        if not operation.__name__.startswith(MOVES_NO_DATA):
+            self.arithmetic.add(operation.__name__)
+        return operation(*arguments, **options or {})
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Conv2d(3, 6, 3, padding=1), nn.BatchNorm2d(6)
+        self.shared, self.late_norm = (
+            nn.Conv2d(6, 6, 3, padding="same", groups=2),
+            nn.BatchNorm2d(6),
+        )
+        self.kernel, self.head = nn.Parameter(torch.randn(6, 6, 1, 1)), nn.Linear(6 * 9, 5)
+        self.pool, self.drop = nn.AvgPool2d(2, ceil_mode=True), nn.Dropout()
+        for norm in (self.norm, self.late_norm):
+            norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+            norm.weight.data = torch.tensor([1, 0, -2, 0.5, 3, -1])
+
+    def forward(self, x):
+        x = self.norm(self.first(x))
+        before = x
+        functional.relu(x, inplace=True)
+        x += self.shared(torch.relu(self.shared(x)))
+        x = self.late_norm(x + before.mean((2, 3), keepdim=True)).relu()
+        x = functional.conv2d(self.pool(x), self.kernel, stride=2) + functional.max_pool2d(
+            x, 4, ceil_mode=True
+        )
+        x = self.drop(x.view(x.size(0), x.shape[1] * 9))
+        return functional.softmax(self.head(x) + self.head(x), dim=1), before
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_matches(fast, model, x, tolerance=1e-4):
+    with Recorder() as recorder:
+        found = fast(x)
+    expected = copy.deepcopy(model).double().to(x.device)(x.double())
+    for ours, exact in zip(
+        *(y if isinstance(y, tuple) else [y] for y in (found, expected)), strict=True
+    ):
+        assert ours.device == x.device and ours.dtype == x.dtype
+        torch.testing.assert_close(
+            ours.double(), exact, rtol=0, atol=tolerance * exact.abs().max().item()
+        )
+    return recorder.arithmetic
+
+
+@pytest.mark.parametrize(("algorithm", "precision"), [("direct", None), ("implicit gemm", "split")])
+def test_every_layer_of_a_converted_model_runs_in_ptx(device, algorithm, precision):
+    model, x = Mixed().eval(), torch.randn(2, 3, 11, 11, device=device.location)
+    fast = convert(model, {"conv2d": algorithm}, precision=precision)
+    fast(x)  # This moves its weights.
+    # PyTorch copies the one addend that has to be broadcast, and does nothing else.
+    assert assert_matches(fast, model, x) == {"expand.default", "clone.default"}
+    assert_matches(fast, model, x.contiguous(memory_format=torch.channels_last))
+    assert type(model.first) is nn.Conv2d and model.first.weight.device.type == "cpu"
+
+
+def test_the_recorder_sees_a_fallback(cpu):
+    model, x = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Sequential(nn.GELU())), torch.randn(1, 3, 4, 4)
+    with pytest.raises(ValueError, match=r"layer 1\.0 \(GELU\) cannot run in PTX"):
+        convert(model)
+    with pytest.warns(UserWarning, match="GELU"):
+        fast = convert(model, "direct", fallback=True)
+    assert assert_matches(fast, model, x) == {"gelu.default"}
+
+
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, "guess"])
+def test_whole_networks_match_pytorch_under_each_algorithm(device, algorithm):
+    if not device.is_gpu and algorithm not in ("direct", "winograd"):
+        pytest.skip("the CPU device has the algorithms' own tests")
+    x = torch.randn(2, 3, *(224, 224) if device.is_gpu else (32, 32), device=device.location)
+    for model in (vgg16(1 if device.is_gpu else 16), resnet18()):
+        fast = convert(model, {"conv2d": where_possible(algorithm, "direct")}).to(x.device)
+        assert assert_matches(fast, model, x) == set()
+
+
+def test_batch_norm_after_a_convolution_gives_the_known_answer(device):
+    model = nn.Sequential(nn.Conv2d(1, 3, 1), nn.BatchNorm2d(3, eps=1)).eval()
+    values = [2, 3, torch.tensor([4, 0, -4]), 5, 1, 3]
+    for tensor, value in zip(model.state_dict().values(), values, strict=False):
+        tensor[...] = value
+    found = convert(model, "direct")(torch.ones(1, 1, 1, 1, device=device.location))
+    assert found.ravel().tolist() == [13, 5, -3]
+
+
+def small():
+    return nn.Sequential(nn.Conv2d(3, 5, 3), nn.Tanh(), nn.Sequential(nn.Conv2d(5, 3, 3, stride=2)))
+
+
+def test_swapping_keeps_the_parameters_and_follows_their_changes(device):
+    model, seen = small().to(device.location), []
+    original, x = copy.deepcopy(model), torch.randn(2, 3, 9, 9, device=device.location)
+
+    def by_shape(layer, shape):
+        seen.append((type(layer), shape))
+        return "direct"
+
+    for choice in (
+        ["winograd", "direct"],
+        lambda x: "direct" if x.stride[0] > 1 else "winograd",
+        by_shape,
+    ):
+        swap_operation("conv2d", model, choice)
+        assert assert_matches(model, original, x) == {"tanh.default"}
+    assert seen == [(nn.Conv2d, (2, 3, 9, 9)), (nn.Conv2d, (2, 5, 7, 7))]
+    other = small()
+    model.load_state_dict(other.state_dict())
+    assert_matches(model, other, x)
+    assert_matches(model, other, x[0, :, ::1, 1:])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("conv2d", ["direct"]), "1 algorithms for 2 convolutions"),
+        (("conv2d", ["direct", "fastest"]), "unknown algorithm 'fastest'"),
+        (("conv2d", "winograd"), r"layer 2\.0: winograd cannot take stride 2; these can: direct"),
+        (("conv2d", lambda layer: None), "unknown algorithm None"),
+        (("linear", "direct"), "unknown operation"),
+    ],
+)
+def test_a_refused_swap_leaves_the_model_unchanged(arguments, cause):
+    model = small()
+    before = list(model.modules())
+    with pytest.raises(ValueError, match=cause):
+        swap_operation(arguments[0], model, arguments[1])
+    assert list(model.modules()) == before
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (nn.BatchNorm2d(3), r"model\.eval\(\)"),
+        (nn.Dropout(), r"model\.eval\(\)"),
+        (nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"), "'reflect'"),
+        (nn.MaxPool2d(2, return_indices=True), "indices"),
+        (nn.Sequential(Calls(torch.sigmoid)), "the call of sigmoid in 0"),
+        (Calls(lambda x: x + 1), "two tensors"),
+        (Calls(lambda x: x * x.size(0)), "the call of mul"),
+        (Calls(lambda x: x if x.sum() > 0 else -x), "cannot trace"),
+    ],
+)
+def test_what_has_no_kernel_is_named(model, cause):
+    with pytest.raises(ValueError, match=cause):
+        convert(model)
+
+
+def test_gradients_and_bad_inputs_are_errors(device):
+    model, x = nn.Conv2d(3, 3, 3), torch.ones(1, 3, 5, 5, device=device.location)
+    fast = convert(model, "direct")
+    for given in (x, x.clone().requires_grad_()):
+        with pytest.raises(RuntimeError, match="for inference"):
+            (fast(given).sum() + given.sum()).backward()
+    with pytest.raises(ValueError, match="x has 2 channels"):
+        fast(x[:, :2])
+    with pytest.raises(TypeError, match="float64"):
+        fast(x.double())
+
+
+def test_launches_keep_their_place_in_a_side_stream_and_its_graph(gpu):
+    model, stream = Mixed().eval().cuda(), torch.cuda.Stream()
+    fast, x = convert(model, "implicit gemm", precision="split"), torch.randn(2, 3, 11, 11).cuda()
+    expected, late = fast(x)[0], torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), torch.no_grad():
+        torch.cuda._sleep(200_000_000)
+        assert torch.equal(fast(late.copy_(x))[0].clone(), expected)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            found = fast(late)[0]
+        late.neg_()
+        graph.replay()
+        assert torch.equal(found, fast(-x)[0])
