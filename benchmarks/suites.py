@@ -15,6 +15,8 @@ _EXTRAS = {  # columns that a suite may have
     "tflops": ("TFLOP/s", ".3g"),
     "share_of_peak": ("Of peak", ".0%"),
     "peak_bytes": ("Peak bytes", ","),
+    "peer_peak_bytes": ("Its peak", ","),
+    "share_of_copy": ("Of a copy's bandwidth", ".0%"),
     "watts": ("Watts", ".0f"),
     "tile": ("Tile", ""),
 }

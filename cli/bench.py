@@ -14,6 +14,7 @@ _SUITES = [
     "resnet",
     "resnet-devices",
     "particles",
+    "slice",
     "cpu",
 ]
 

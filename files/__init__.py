@@ -6,6 +6,7 @@ from .cache import cache_folder, cached_bytes
 from .downloads import download
 from .figures import check_figure_path, write_figure
 from .reading import FileError, read_text
+from .settings import read_settings
 from .tables import read_table
 from .versioned import Format
 
@@ -19,6 +20,7 @@ __all__ = [
     "download",
     "read_npy",
     "read_npz",
+    "read_settings",
     "read_table",
     "read_text",
     "read_unpacked",

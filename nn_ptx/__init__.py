@@ -10,13 +10,16 @@ from .trainer import DivergedError, Trainer
 
 if TYPE_CHECKING:
     from .bridge import convert, swap_operation, where_possible
+    from .slices import SliceDetector, detect_slices
 
 __all__ = [
     "MLP",
     "DivergedError",
     "ResNet18",
+    "SliceDetector",
     "Trainer",
     "convert",
+    "detect_slices",
     "register_algorithm",
     "swap_operation",
     "where_possible",
@@ -24,6 +27,7 @@ __all__ = [
 
 # These import PyTorch, which takes seconds, so they wait until they are asked for.
 _WITH_TORCH = dict.fromkeys(["convert", "swap_operation", "where_possible"], ".bridge")
+_WITH_TORCH |= dict.fromkeys(["SliceDetector", "detect_slices"], ".slices")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,8 @@ PRINTED = {
     "02": "| PyTorch, default MSELoss |",
     "03": "0.61497946",
     "04": "predictions that differ from PyTorch's: 0",
+    "06": "within 1e-4 of PyTorch: True",
+    "07": "T = 1.073959217",
 }
 
 

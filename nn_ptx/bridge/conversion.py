@@ -68,7 +68,7 @@ def _rewrite(traced: fx.GraphModule, precision: str | None, fallback: bool) -> N
 
 
 def _fuse(traced: fx.GraphModule) -> None:
-    """Moves each batch norm, addition and ReLU into the kernel before it, where that can take it."""
+    """Moves each batch norm, addition and ReLU into the kernel before it, where it can go."""
     for node in list(traced.graph.nodes):
         if node.target is not operations.elementwise:
             continue

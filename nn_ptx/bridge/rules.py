@@ -194,7 +194,7 @@ class Rewriter:
         """A functional convolution becomes a layer, so that it gets an algorithm too."""
         settings = stride, padding, dilation, groups
         computed: list[fx.Node] = []
-        fx.node.map_arg(settings, computed.append)
+        fx.map_arg(settings, computed.append)
         if computed or any(x is not None and x.op != "get_attr" for x in (weight, bias)):
             raise UnsupportedError("its weights or settings are computed during the forward pass")
         tensors: list[Any] = [

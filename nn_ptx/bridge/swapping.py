@@ -39,7 +39,9 @@ def swap_operation(
         if reason := unless_supported(layer):
             unsupported(f"the layer {name} ({type(layer).__name__})", reason, fallback)
             del layers[name]
-    made = {layers[name]: x for name, x in replacements(layers, algorithm, precision).items()}
+    made: dict[nn.Module, Conv2d] = {
+        layers[name]: x for name, x in replacements(layers, algorithm, precision).items()
+    }
     for name, layer in list(model.named_modules(remove_duplicate=False)):
         if layer in made:
             model.set_submodule(name, made[layer])

@@ -9,7 +9,7 @@ from PIL import Image
 from ..images import flatten, open_image
 
 SIDE, _CROP = 224, 0.95  # as the default weights were evaluated
-_MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 def read_photo(path: str | os.PathLike[str]) -> np.ndarray:

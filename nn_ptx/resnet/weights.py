@@ -61,7 +61,7 @@ def checked_weights(state: Mapping[str, Any]) -> dict[str, np.ndarray]:
         for name, x in state.items()
         if not name.endswith("num_batches_tracked")
     }
-    classes = (*np.shape(found.get("fc.bias")), 0)[0]
+    classes = (*np.shape(found.get("fc.bias", 0)), 0)[0]
     wanted = {f"{conv.name}.weight": conv.shape for conv in CONVS}
     wanted |= {f"{conv.norm}.{part}": conv.shape[:1] for conv in CONVS for part in NORM_PARTS}
     wanted |= {"fc.bias": (classes,), "fc.weight": (classes, 512)}
