@@ -81,3 +81,21 @@ def table(results: dict[str, Any]) -> str:
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def by_choice(results: dict[str, Any]) -> str:
+    """Cases named `CASE/CHOICE` become a grid of speed-ups, with the best of each row in bold."""
+    grid: dict[str, dict[str, float]] = {}
+    for row in results["rows"]:
+        case, _, choice = row["case"].partition("/")
+        grid.setdefault(case, {})[choice] = row["speedup"]
+    choices = list(
+        dict.fromkeys(x for found in sorted(grid.values(), key=len)[::-1] for x in found)
+    )
+    lines = [f"| Case | {' | '.join(choices)} |", "|---" * (len(choices) + 1) + "|"]
+    for case, found in grid.items():
+        cells = {name: f"{x:.2f}" for name, x in found.items()}
+        best = max(found, key=found.__getitem__)
+        cells[best] = f"**{cells[best]}**"
+        lines.append(f"| {case} | {' | '.join(cells.get(name, '') for name in choices)} |")
+    return "\n".join(lines)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from ..files import read_text, write_text
 from ..grammar import TABLE, Kind
-from .suites import recorded, table
+from .suites import by_choice, recorded, table
 
 
 def _results(name: str) -> str:
     results = recorded(name)
-    return f"{results['device']}:\n\n{table(results)}"
+    layout = by_choice if name in ("conv", "gemm-tiles") else table
+    return f"{results['device']}:\n\n{layout(results)}"
 
 
 def _search() -> str:
