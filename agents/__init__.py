@@ -1,6 +1,7 @@
-"""Searches for programs: PPO, and random search as its baseline."""
+"""Searches for programs: a learned agent with a finisher, and its baselines."""
 
+from .search import Search
 from .settings import Settings
 from .train import Report, train
 
-__all__ = ["Report", "Settings", "train"]
+__all__ = ["Report", "Search", "Settings", "train"]

@@ -1,4 +1,4 @@
-"""MaskablePPO, learning one task from scratch."""
+"""A baseline: MaskablePPO, which learns one task from scratch and has no finisher."""
 
 import copy
 import json

@@ -25,7 +25,9 @@ class SearchVecEnv(VecEnv):
     def __init__(self, search: Search, count: int) -> None:
         every = search.settings.score_every_episode
         self.search, self.render_mode = search, None
-        self.batch = SynthesisBatch(search.scorer, count, judge=self._judge if every else None)
+        self.batch = SynthesisBatch(
+            search.scorer, count, search.reward, self._judge if every else None
+        )
         self.length = search.scorer.rules.max_length
         self.registers = len(search.scorer.task.inputs) + self.length
         self.returns: list[float] = []  # of the episodes that began empty
@@ -82,7 +84,7 @@ class SearchVecEnv(VecEnv):
         if search.progress.best_closeness < batch.closeness[best] < 1:
             search.near(batch.candidate(best), float(batch.closeness[best]))
         search.progress.steps += batch.count
-        search.progress.episodes += int(finished.sum())
+        search.progress.episodes += search.spend(int(finished.sum()))
         self.returns += self._earned[finished & self._from_scratch].tolist()
         self._earned[finished] = 0
         batch.restart(finished)

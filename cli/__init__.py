@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, check, doctor, mnist, tasks, train
+from . import bench, calibrate, check, doctor, mnist, pretrain, tasks, train
 from .common import add_json
 
-_COMMANDS = (train, check, tasks, mnist, bench, doctor)
+_COMMANDS = (train, check, tasks, pretrain, calibrate, mnist, bench, doctor)
 BAD_INPUT, INTERRUPTED = 2, 130
 
 

@@ -4,7 +4,8 @@ import argparse
 import math
 from pathlib import Path
 
-from .common import Result, add_device, add_task
+from .common import Result, add_device
+from .task_options import add_task, task_and_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,18 +14,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", metavar="FILE", type=Path)
     add("--exhaustive", action="store_true", help="try every input, if there are at most 2^32")
     add("--time-limit", type=float, default=10, metavar="S", help="for each launch (default 10)")
+    add("--proof-seconds", type=float, default=20, metavar="S", help="for z3 (default 20)")
     add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    from ..envs import Verifier, find_task
+    from ..envs import Verifier
     from ..files import read_text
 
     if not 0 < arguments.time_limit < math.inf:
         raise ValueError(f"--time-limit must be a positive number, not {arguments.time_limit}")
-    task, text = find_task(arguments.task), read_text(arguments.file)
+    if not 0 <= arguments.proof_seconds < 1e6:
+        raise ValueError(f"--proof-seconds must be 0 or more, not {arguments.proof_seconds}")
+    text, (task, device) = read_text(arguments.file), task_and_device(arguments)
     language = {".ptx": "ptx", ".sass": "sass"}.get(arguments.file.suffix.lower())
-    with Verifier(task, arguments.device, time_limit=arguments.time_limit) as verifier:
+    with Verifier(task, device, None, arguments.time_limit, arguments.proof_seconds) as verifier:
         verdict = verifier.check(text, written_in=language, exhaustive=arguments.exhaustive)
     if verdict.status == "unusable":
         raise ValueError(f"{arguments.file}: {verdict.reason}")

@@ -10,10 +10,6 @@ class Result(NamedTuple):
     status: int = 0
 
 
-def add_task(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("task", metavar="TASK", help="a built-in task's name, or a Python file")
-
-
 def add_device(parser: argparse.ArgumentParser, default: str | None = "auto") -> None:
     parser.add_argument("--device", default=default, help="auto, cpu, cuda or cuda:N")
 

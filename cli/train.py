@@ -2,16 +2,20 @@
 
 import argparse
 
-from .common import Result, add_device, add_task
+from .common import Result, add_device
+from .task_options import add_task, task_and_device
 
 _OPTIONS = ("agent", "seconds", "seed", "arch", "max_instructions", "first", "score_every_episode")
+_OPTIONS += ("evaluations", "start", "without", "policy", "grammar", "reward", "costs")
+_OPTIONS += ("proof_seconds",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_task(parser)
     add = parser.add_argument
-    add("--agent", help="ppo (the default), or random for the baseline")
+    add("--agent", help="ppo (the default), enumerate, mcmc, random, plain-ppo or module:name")
     add("--seconds", type=float, metavar="S", help="how long to search (default 60)")
+    add("--evaluations", type=int, metavar="N", help="or how many candidates to score")
     add("--seed", type=int, metavar="N", help="default 0")
     add("--out", metavar="DIR", help="the run's folder (default: a new one under runs/)")
     add("--resume", action="store_true", help="go on with the run in --out, or the task's latest")
@@ -20,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-instructions",
         type=int,
         metavar="N",
-        help="default 5, and 3 more for each further output",
+        help="default 24, or for random, mcmc and plain-ppo 2 and 3 for each output",
     )
     add("--first", action="store_true", default=None, help="stop at the first verified program")
     add(
@@ -29,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="compile, verify and time every finished program (slow)",
     )
+    add("--start", metavar="FILE", help="a .sass program to improve, repair or finish")
+    add("--without", action="append", metavar="PART", help="pretraining, updates or finisher")
+    add("--policy", metavar="FILE", help="from `ptxgym pretrain` (default: the one in the package)")
+    add("--grammar", metavar="FILE", help="an edited copy of sass.lark")
+    add("--reward", metavar="MODULE:NAME", help="a function from an Outcome to PPO's return")
+    add("--costs", metavar="FILE", help="from `ptxgym calibrate` (default: Hopper's)")
+    add("--proof-seconds", type=float, metavar="S", help="for each proof by z3 (default 5)")
     add("--show-ptx", action="store_true", help="print the program's PTX as well")
     add_device(parser)
 
@@ -37,10 +48,11 @@ def run(arguments: argparse.Namespace) -> Result:
     from ..agents import train
     from ..agents.train.folder import REPORT
 
+    task, device = task_and_device(arguments)
     report = train(
-        arguments.task,
+        task,
         out=arguments.out,
-        device=arguments.device,
+        device=device,
         resume=arguments.resume,
         **{name: getattr(arguments, name) for name in _OPTIONS},
     )

@@ -13,7 +13,7 @@ NEAR_MISS = 0.95  # the most that anything short of a pass can score
 
 
 @numba.njit(cache=True)
-def _ones(word: np.int64) -> np.int64:
+def ones(word: np.int64) -> np.int64:
     word = word - (word >> 1 & 0x55555555)
     word = (word & 0x33333333) + (word >> 2 & 0x33333333)
     return ((word + (word >> 4) & 0x0F0F0F0F) * 0x01010101 & 0xFFFFFFFF) >> 24
@@ -39,9 +39,9 @@ def _bit_agreement(values: np.ndarray, targets: np.ndarray) -> float:
     for lane in range(LANES):
         value, target = np.int64(values[lane]), np.int64(targets[lane])
         mine, theirs, both = (
-            mine + _ones(value),
-            theirs + _ones(target),
-            both + _ones(value & target),
+            mine + ones(value),
+            theirs + ones(target),
+            both + ones(value & target),
         )
     total = 32 * LANES
     spread = mine * (total - mine) * theirs * (total - theirs)
@@ -49,7 +49,7 @@ def _bit_agreement(values: np.ndarray, targets: np.ndarray) -> float:
 
 
 @numba.njit(cache=True)
-def _float_agreement(values: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+def float_agreement(values: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
     """The digits that agree: as the values are, and once they are scaled and shifted to fit."""
     n = x = y = xx = yy = xy = error = 0.0
     for lane in range(LANES):
@@ -72,13 +72,13 @@ def _digits(unexplained: float) -> float:
 
 
 @numba.njit(cache=True)
-def _relate(
+def relate(
     values: np.ndarray, targets: np.ndarray, windows: np.ndarray, floating: bool
 ) -> tuple[float, float, float]:
     """Returns the closeness, the share of probes passed, and the agreement in shape."""
     passed = _passes(values, windows) / LANES
     if floating:
-        direct, shape = _float_agreement(values.view(np.float32), targets.view(np.float32))
+        direct, shape = float_agreement(values.view(np.float32), targets.view(np.float32))
     else:
         direct, shape = passed, _bit_agreement(values, targets)
     return 1.0 if passed == 1 else NEAR_MISS * (direct + shape) / 2, passed, shape
@@ -103,7 +103,5 @@ def relate_all(
         row = statement[RESULT]
         used[owner, row] = False
         for output in range(len(floating) if row < REGISTERS else 0):
-            found = _relate(
-                values, targets[owner, output], windows[owner, output], floating[output]
-            )
+            found = relate(values, targets[owner, output], windows[owner, output], floating[output])
             relations[owner, output, row] = found

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .task import Task
-from .types import TaskError
+from .types import FloatType, TaskError
 
 MAX_EDGE_CASES = 1 << 16
 _PATIENCE = 1 << 20  # random inputs to try before giving up on a precondition
@@ -53,6 +53,21 @@ def edge_inputs(task: Task, rng: np.random.Generator) -> np.ndarray:
     return np.ascontiguousarray(words[:, task.admits(words)])
 
 
+def outside_inputs(task: Task) -> np.ndarray:
+    """For each float input: NaN, the infinities and values beyond its range. The others are usual."""
+    usual, columns = random_inputs(task, np.random.default_rng(0), 1), []
+    for index, type_ in enumerate(task.inputs):
+        if isinstance(type_, FloatType):
+            width = type_.high - type_.low
+            beyond = [type_.low - width / 2, type_.high + width / 2, -1e4, 1e4, -3e38, 3e38]
+            values = np.array([math.nan, -math.inf, math.inf, *beyond])
+            words = type_.words(np.stack([values] * 2, 1) if type_.shape else values)
+            words = np.array(list(dict.fromkeys(words[~type_.contains(words)].tolist())), np.uint32)
+            columns.append(np.repeat(usual, len(words), 1))
+            columns[-1][index] = words
+    return np.hstack([usual[:, :0], *columns])
+
+
 def domain_size(task: Task) -> int:
     return math.prod(sum(map(len, type_.runs())) for type_ in task.inputs)
 
@@ -60,15 +75,17 @@ def domain_size(task: Task) -> int:
 def all_inputs(task: Task, chunk: int) -> Iterator[np.ndarray]:
     total = domain_size(task)
     for start in range(0, total, chunk):
-        rest, columns = np.arange(start, min(start + chunk, total)), []
-        for type_ in task.inputs:
+        rest = np.arange(start, min(start + chunk, total)).astype(np.uint32)
+        words = np.empty((len(task.inputs), len(rest)), np.uint32)
+        for row, type_ in zip(words, task.inputs, strict=True):
             first, second = (*type_.runs(), range(0))[:2]
-            rest, index = np.divmod(rest, len(first) + len(second))
-            columns.append(
-                index + np.where(index < len(first), first.start, second.start - len(first))
-            )
-        words = np.array(columns).astype(np.uint32)
-        yield np.ascontiguousarray(words[:, task.admits(words)])
+            size = len(first) + len(second)
+            rest, row[:] = (rest * 0, rest) if size == total else np.divmod(rest, size)
+            if second:
+                row += (row >= len(first)) * np.uint32((second.start - first.stop) % 2**32)
+            row += np.uint32(first.start % 2**32)
+        admitted = task.admits(words)
+        yield words if admitted.all() else np.ascontiguousarray(words[:, admitted])
 
 
 def check_task(task: Task) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from ..grammar import Body, Program, lower_body
 from ..runtime import LaunchError
 from .scorer import Candidate, Scorer
@@ -21,8 +23,18 @@ class Judgement:
 
 
 class Judge:
-    def __init__(self, scorer: Scorer) -> None:
-        self.scorer, self.verifier = scorer, Verifier(scorer.task, scorer.device, scorer.language)
+    """With `rng`, the inputs of its checks come from that, so that a seed repeats a search."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        proof_seconds: float = 5,
+        rng: np.random.Generator | None = None,
+    ) -> None:
+        self.scorer, self._rng = scorer, rng
+        self.verifier = Verifier(
+            scorer.task, scorer.device, scorer.language, proof_seconds=proof_seconds
+        )
         self._judged: dict[bytes, Judgement] = {}
 
     @cached_property
@@ -39,7 +51,8 @@ class Judge:
 
     def _judge(self, candidate: Candidate) -> Judgement:
         program, device = self.scorer.program(candidate), self.scorer.device
-        verdict, cost = self.verifier.check(program), candidate.cost
+        seed = self._rng and int(self._rng.integers(2**63))
+        verdict, cost = self.verifier.check(program, seed=seed), candidate.cost
         if verdict.right and device.is_gpu:
             try:
                 seconds = self._timer.time(self.body(program)).seconds

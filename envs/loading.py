@@ -5,14 +5,17 @@ import difflib
 import os
 import sys
 import traceback
-import types
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from ..files import FileError, read_text
+from ..runtime import Device
 from .inputs import check_task
 from .suites import activations, bits, quant
 from .task import Task
-from .types import TaskError
+from .types import TaskError, WordType
 
 SUITES = {"bits": bits.TASKS, "activations": activations.TASKS, "quant": quant.TASKS}
 _BUILT_IN = {task.name: task for tasks in SUITES.values() for task in tasks}
@@ -20,8 +23,51 @@ _BUILT_IN = {task.name: task for tasks in SUITES.values() for task in tasks}
 TaskLike = Task | str | os.PathLike[str]
 
 
-def find_task(task: TaskLike) -> Task:
-    """Takes a name, a path or a Task. Raises `TaskError` with the cause if it cannot be used."""
+def find_task(
+    task: TaskLike,
+    *,
+    ranges: Sequence[tuple[float, float]] = (),
+    atol: float | None = None,
+    rtol: float | None = None,
+    ban: Sequence[str] = (),
+    include: Sequence[str] = (),
+    define: Sequence[str] = (),
+    types: Sequence[str] = (),
+    device: str | Device = "auto",
+) -> Task:
+    """Takes a name, a path or a Task. Raises `TaskError` with the cause if it cannot be used.
+
+    A path is a Python file, `file.cu:function` (with `include` and `define` for nvcc) or
+    `file.ptx:function` (with `types`), and such a function runs on `device`. `ranges` has one range
+    for all inputs or one for each. It and the tolerances replace the task's, and `ban` adds to it.
+    """
+    from .sources.tasks import SOURCE, source_task  # It needs modules that need this one.
+
+    if isinstance(task, str | os.PathLike) and SOURCE.fullmatch(os.fspath(task)):
+        task = source_task(os.fspath(task), include, define, types, device)
+    elif include or define or types:
+        raise TaskError("-I, -D and --types go with a .cu or a .ptx file")
+    task = _found(task)
+    changes: dict[str, Any] = {x: y for x, y in (("atol", atol), ("rtol", rtol)) if y is not None}
+    if ban:
+        changes["banned"] = (*task.banned, *([ban] if isinstance(ban, str) else ban))
+    if ranges:
+        changes["inputs"] = _within(task, ranges)
+    if changes or _BUILT_IN.get(task.name) is not task:
+        task = dataclasses.replace(task, **changes) if changes else task
+        check_task(task)
+    return task
+
+
+def _within(task: Task, ranges: Sequence[tuple[float, float]]) -> list[WordType]:
+    count = len(task.inputs)
+    if len(ranges) not in (1, count):
+        raise TaskError(f"{task.name} has {count} inputs: give one range, or one for each")
+    pairs = zip(task.inputs, list(ranges) * count, strict=False)
+    return [type(type_)(*ends) for type_, ends in pairs]
+
+
+def _found(task: TaskLike) -> Task:
     if isinstance(task, str) and task in _BUILT_IN:
         return _BUILT_IN[task]
     if isinstance(task, str | os.PathLike):
@@ -33,17 +79,16 @@ def find_task(task: TaskLike) -> Task:
         task = _load(Path(name))
     if not isinstance(task, Task):
         raise TaskError(f"a task is a name, a path or a Task, not {type(task).__name__}")
-    check_task(task)
     return task
 
 
-def _load(path: Path) -> Task:
-    """Runs the file as Python would, so that it can import its neighbours."""
+def run_file(path: Path) -> ModuleType:
+    """Runs a file as Python would, so that it can import its neighbours."""
     try:
         source = read_text(path)
     except FileError as error:
         raise TaskError(str(error)) from None
-    module = types.ModuleType(f"ptxgym_task_{path.stem}")
+    module = ModuleType(f"ptxgym_task_{path.stem}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     folder = str(path.resolve().parent)
     sys.path.append(folder)
@@ -56,6 +101,11 @@ def _load(path: Path) -> Task:
         raise TaskError(f"{path}{''.join(lines[-1:])}: {cause}") from error
     finally:
         sys.path.remove(folder)
+    return module
+
+
+def _load(path: Path) -> Task:
+    module = run_file(path)
     tasks = [value for value in vars(module).values() if isinstance(value, Task)]
     task = vars(module).get("task", tasks[0] if len(tasks) == 1 else None)
     if not isinstance(task, Task):

@@ -1,24 +1,27 @@
 """Everything that a search needs to judge candidates for one task, short of compiling them."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..files import read_text
-from ..grammar import Instruction, Kind, Language, Program
-from ..grammar.code import OPCODE, decode, prune
+from ..grammar import Instruction, Kind, Language, Program, SassError
+from ..grammar.code import OPCODE, ROWS, WIDTH, decode, in_rows, prune
 from ..grammar.mask import MAX_LENGTH, rules_for
 from ..grammar.table import parse_arch
-from ..grammar.vocabulary import vocabulary
+from ..grammar.vocabulary import REGISTERS, spelling, vocabulary
 from ..runtime import Device, open_device
 from .bans import usable_instructions
+from .costs import CostModel
 from .inputs import edge_inputs, random_inputs
 from .loading import TaskLike, find_task
 from .probes import LANES, Probes, make_probes, varied
-from .screen import Screen
+from .screen import Deriver, Screen
 
 HELD_OUT = 4096
 _REMEMBERED = 200_000
@@ -51,11 +54,11 @@ class Scorer:
         grammar: str | os.PathLike[str] | None = None,
         instructions: Iterable[Instruction] = (),
         max_instructions: int = MAX_LENGTH,
+        costs: Mapping[str, float] | None = None,
     ) -> None:
         self.task, self.device = find_task(task), open_device(device)
-        self.language = Language(
-            None if grammar is None else read_text(Path(grammar)), instructions
-        )
+        self.grammar = None if grammar is None else read_text(Path(grammar))
+        self.language = Language(self.grammar, instructions)
         self.arch = self.device.arch if arch is None else parse_arch(arch)
         if self.device.is_gpu and self.arch > self.device.arch:
             raise ValueError(
@@ -68,41 +71,109 @@ class Scorer:
         self.rules = rules_for(self.language, kinds, usable, max_instructions)
         self.screen = Screen(self.device, rows, usable)
         self.floating = np.array([type_.kind == Kind.F32 for type_ in self.task.outputs])
-        self._costs = np.array([row.cost for row in rows], float)
+        self.model = model = CostModel(rows, costs or {})
+        self.costs, self.cycles = np.array(model.costs, float), model.cycles
+        self._opcodes = {row.name: index for index, row in enumerate(rows) if row in usable}
+        self._writable: dict[tuple[int, int], bool] = {}
         self.seed(np.random.default_rng(0))
+
+    @cached_property
+    def derive(self) -> Deriver:
+        return Deriver(self.device, self.language.instructions)
 
     def seed(self, rng: np.random.Generator) -> None:
         """Draws new inputs, and forgets all that earlier candidates showed."""
         edges = rng.permutation(edge_inputs(self.task, rng), axis=1)[:, : HELD_OUT // 4]
         drawn = HELD_OUT - edges.shape[1]
-        self._held_out = make_probes(
+        self.held_out = make_probes(
             self.task, np.hstack([random_inputs(self.task, rng, drawn), edges])
         )
-        self.probes = self._held_out.take(varied(self._held_out.take(slice(drawn)), rng))
+        self._typical = self.held_out.take(slice(drawn))
+        self.probes = self.held_out.take(varied(self._typical, rng))
         self._known: dict[bytes, bool] = {}
         self._counterexamples = 0
 
+    def redraw(self, rng: np.random.Generator) -> None:
+        """Takes other probes, but keeps the counterexamples."""
+        kept = min(self._counterexamples, LANES // 4)
+        for part, new in zip(
+            self.probes, self._typical.take(varied(self._typical, rng)), strict=True
+        ):
+            part[..., kept:] = new[..., kept:]
+        # Inputs with many edges between 0s and 1s rule a guess out soonest. Solvers start at the end.
+        words = np.vstack([self.probes.inputs, self.probes.targets])[:, LANES // 4 :]
+        order = LANES // 4 + np.argsort(np.bitwise_count(words ^ words >> 1).sum(0), kind="stable")
+        for part in self.probes:
+            part[..., LANES // 4 :] = part[..., order]
+
     def candidate(self, code: np.ndarray, results: np.ndarray) -> Candidate:
         code, results = prune(code, results.astype(np.int64), len(self.task.inputs))
-        return Candidate(code, results, float(self._costs[code[:, OPCODE]].sum()))
+        return Candidate(code, results, float(self.costs[code[:, OPCODE]].sum()))
 
     def program(self, candidate: Candidate) -> Program:
         return decode(candidate.code, candidate.results.tolist(), self.language.instructions)
 
-    def holds(self, candidate: Candidate) -> bool:
-        """Whether a candidate that passed the probes passes the held-out inputs too."""
-        key = candidate.key
+    def opcode(self, name: str) -> int:
+        """An instruction's row in the table, or -1 if this search may not use it."""
+        return self._opcodes.get(name, -1)
+
+    def can_write(self, opcode: int, flags: int) -> bool:
+        """Whether the grammar has an instruction with immediates where the flags say."""
+        if self.grammar is not None and (opcode, flags) not in self._writable:
+            row, numbers = self.language.instructions[opcode], [x.text for x in self.words]
+            result = REGISTERS * (row.result == Kind.PREDICATE)
+            sources = [REGISTERS * (kind == Kind.PREDICATE) for kind in (*row.sources, *[0] * 4)]
+            code = np.array([[opcode, 0, result, flags, *sources[:4]]])
+            states = np.arange(len(self.rules.following))
+            for token in spelling(decode(code, [], self.language.instructions).statements[0]):
+                if not token.startswith("_"):
+                    states = self.rules.following[states, numbers.index(token)]
+                    states = states[states >= 0]
+            self._writable[opcode, flags] = len(states) > 0
+        return bool(self.rules.enabled[opcode]) and self._writable.get((opcode, flags), True)
+
+    def is_grammatical(self, candidate: Candidate) -> bool:
+        """Whether an edited grammar accepts a program that was not written under the mask."""
+        try:
+            if self.grammar is not None:
+                self.language.parse(str(Program(self.program(candidate).statements)))
+        except SassError:
+            return False
+        return True
+
+    def passed(self, candidate: Candidate, probes: Probes) -> np.ndarray:
+        """Booleans of shape [output, probe]."""
+        choices = np.repeat(candidate.results, 2).reshape(1, -1, 2)
+        lengths = np.array([len(candidate.code)])
+        masks = self.screen.run(candidate.code[None], lengths, choices, probes)[1][0].copy()
+        return np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little") != 0
+
+    def largest_error(self, candidate: Candidate) -> float:
+        """The largest absolute difference from the reference, on the held-out inputs."""
+        inputs, (count, _) = self.held_out.inputs, candidate.code.shape
+        file = np.zeros((HELD_OUT // LANES, ROWS, LANES), np.uint32)
+        file[:, : len(inputs)] = inputs.reshape(len(inputs), -1, LANES).swapaxes(0, 1)
+        statements = in_rows(candidate.code, ROWS * np.arange(len(file))[:, None])
+        self.derive(statements.reshape(-1, WIDTH), file, np.array([0, len(file) * count]))
+        parts = zip(self.task.outputs, candidate.results, self.task.expected(inputs), strict=True)
+        with np.errstate(invalid="ignore"):
+            errors = [abs(x.values(file[:, row].ravel()) - y * 1.0) for x, row, y in parts]
+        return min(max(float(np.nanmax(x, initial=0)) for x in errors), sys.float_info.max)
+
+    def holds(self, candidate: Candidate, outputs: Sequence[int] = ()) -> bool:
+        """Whether a candidate that passed the probes passes the held-out inputs too.
+
+        With `outputs`, only those count.
+        """
+        key = candidate.key + bytes(outputs)
         if key not in self._known:
             if len(self._known) > _REMEMBERED:
                 self._known = {key: False for key, right in self._known.items() if not right}
-            choices = np.repeat(candidate.results, 2).reshape(1, -1, 2)
-            lengths = np.array([len(candidate.code)])
-            _, passed = self.screen.run(candidate.code[None], lengths, choices, self._held_out)
-            missed = ~np.bitwise_and.reduce(passed[0])
-            failures = np.flatnonzero(np.unpackbits(missed.view(np.uint8), bitorder="little"))
+            passed = self.passed(candidate, self.held_out)[list(outputs) or slice(None)]
+            failures = np.flatnonzero(~passed.all(0))
             self._known[key] = not len(failures)
             if len(failures):
-                self._add_probe(self._held_out.take(failures[:1]))
+                self._add_probe(self.held_out.take(failures[:1]))
         return self._known[key]
 
     def reject(self, candidate: Candidate, counterexample: Iterable[int] | None) -> None:
@@ -111,7 +182,7 @@ class Scorer:
         self._known[candidate.key] = False
         if counterexample is not None:
             probe = make_probes(self.task, np.array(list(counterexample), np.uint32)[:, None])
-            for part, new in zip(self._held_out, probe, strict=True):
+            for part, new in zip(self.held_out, probe, strict=True):
                 part[..., self._counterexamples % HELD_OUT] = new[..., 0]
             self._add_probe(probe)
 

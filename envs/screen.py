@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from string import Template
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from ..grammar import Instruction, Kind
 from ..grammar.code import ROWS
 from ..grammar.lowering import SCRATCH, header
 from ..ptx_kernels import render
-from ..runtime import Device, DeviceArray
+from ..runtime import Device, DeviceArray, open_device
 from .probes import FLIP, LANES, Probes
 
 _WARPS = 4
+_RUN = 256  # statements for a warp, so that starting it hardly counts
 
 
-def screen_ptx(rows: Sequence[Instruction], usable: Collection[Instruction]) -> str:
+def _cases(rows: Sequence[Instruction], usable: Collection[Instruction]) -> list[dict[str, Any]]:
     cases = []
     for row in rows:
         reads, writes = Kind.PREDICATE in row.sources, row.result == Kind.PREDICATE
@@ -27,15 +29,51 @@ def screen_ptx(rows: Sequence[Instruction], usable: Collection[Instruction]) -> 
         case = {"name": row.name, "ptx": ptx, "reads_predicate": reads, "writes_predicate": writes}
         unusable = {"ptx": "trap;", "reads_predicate": False, "writes_predicate": False}
         cases.append(case if row in usable else case | unusable)
+    return cases
+
+
+def screen_ptx(rows: Sequence[Instruction], usable: Collection[Instruction]) -> str:
     return render(
         Path(__file__).with_name("screen.ptx.jinja"),
         header=header(max(row.arch for row in usable)),
-        cases=cases,
+        cases=_cases(rows, usable),
         scratch=SCRATCH,
         rows=ROWS,
         warps=_WARPS,
         flip=FLIP,
     )
+
+
+class Deriver:
+    """The screen's interpreter for searches that need every value, and not only a verdict.
+
+    It always runs on the CPU device, because the host reads all that it writes.
+    """
+
+    def __init__(self, device: Device, rows: Sequence[Instruction]) -> None:
+        self._device = open_device("cpu") if device.is_gpu else device
+        usable = [row for row in rows if row.arch <= self._device.arch]
+        ptx = render(
+            Path(__file__).with_name("deriver.ptx.jinja"),
+            header=header(self._device.arch),
+            cases=_cases(rows, usable),
+            scratch=SCRATCH,
+        )
+        self._kernel = self._device.load(ptx).kernel("derive")
+
+    def __call__(
+        self, statements: np.ndarray, file: np.ndarray, bounds: np.ndarray | None = None
+    ) -> None:
+        """Runs unguarded statements on `file`, whose rows are registers.
+
+        Those between two bounds run in order. Without bounds, none may read what another writes.
+        """
+        if not len(statements):
+            return
+        statements = np.ascontiguousarray(statements)
+        if bounds is None:
+            bounds = np.append(np.arange(0, len(statements), _RUN), len(statements))
+        self._kernel(statements, bounds.astype(np.uint32), file, grid=len(bounds) - 1, block=LANES)
 
 
 class Screen:

@@ -5,14 +5,23 @@ import numbers
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..grammar import Body
 from ..grammar.mask import MAX_INPUTS
+from .signatures import Parameter
 from .types import FloatType, TaskError, WordType
 
 MAX_OUTPUTS = 8
+
+
+class Origin(NamedTuple):
+    function: str
+    body: Body  # a call of it, in PTX
+    signature: tuple[Parameter, ...]
+    options: Sequence[str] = ()  # for nvcc
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +36,7 @@ class Task:
     sample: a function of `rng, n` that returns more inputs, for those that chance would not find.
     banned: opcodes (`"MUFU"`, `"IMAD.HI"`) or PTX instructions (`"cvt"`) that are not allowed.
     baseline: CUDA source whose last `__device__` function is the code to race.
+    origin: set by `find_task` for a function in a `.cu` or a `.ptx` file.
     """
 
     reference: Callable[..., Any]
@@ -41,6 +51,7 @@ class Task:
     baseline: str | None = None
     name: str = "task"
     summary: str = ""
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         for role, limit in (("inputs", MAX_INPUTS), ("outputs", MAX_OUTPUTS)):
@@ -69,6 +80,19 @@ class Task:
     @property
     def is_tolerant(self) -> bool:
         return bool(self.atol or self.rtol)
+
+    @property
+    def tolerance(self) -> str:
+        """In words."""
+        return (
+            f"within {self.atol:g} + {self.rtol:g} * |reference|" if self.is_tolerant else "exact"
+        )
+
+    def describe(self) -> str:
+        """A prompt that asks a language model for a program, which `envs.score` can judge."""
+        from .prompt import prompt_for  # It needs modules that need this one.
+
+        return prompt_for(self)
 
     def expected(self, words: np.ndarray) -> list[np.ndarray]:
         """The reference's values for words of shape [input, n]."""

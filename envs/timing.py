@@ -1,10 +1,11 @@
-"""Measures a program's throughput, and shows that every evaluation really ran."""
+"""Measures a program's throughput and latency, and shows that every evaluation really ran."""
 
 import collections
 import re
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from .verifier import Verifier
 EVALUATIONS = 32  # in each round, so that the loop's own instructions hardly count
 _BLOCK, _REGISTER_FILE = 256, 1 << 16
 _TARGET_SECONDS = 2e-3
+_LATENCY_ROUNDS = 2000
+_STREAMED_BYTES = 512 << 20  # ten times an H100's cache
 
 
 class TimingError(LaunchError):
@@ -34,11 +37,21 @@ class Timing:
     doubling: float  # the time for twice the rounds, over the time for these
 
 
+class Interval(NamedTuple):
+    seconds: float  # for one evaluation: the median
+    spread: float
+
+    @classmethod
+    def of(cls, seconds: list[float], evaluations: int) -> "Interval":
+        median = statistics.median(seconds)
+        return cls(median / evaluations, (max(seconds) - min(seconds)) / median)
+
+
 class Timer:
     """Times bodies for a verifier's task, on its GPU and in its worker."""
 
     def __init__(self, verifier: Verifier) -> None:
-        self._worker, device, task = verifier.worker, verifier.device, verifier.task
+        self.worker, device, task = verifier.worker, verifier.device, verifier.task
         self._arch, self._resident = device.arch, device.resident_threads
         self._threads = device.multiprocessors * self._resident // _BLOCK * _BLOCK
         self._sets = {1: 8, 2: 4, 3: 4, 4: 2}.get(len(task.inputs), 2)
@@ -52,37 +65,55 @@ class Timer:
 
     def _race(self, rounds: int, feedback: int = 0, repeats: int = 0) -> Result:
         arrays = Guarded(self._inputs), Guarded(np.zeros(self._threads, np.uint32))
-        return self._worker.launch(
+        return self.worker.launch(
             [*arrays, rounds, feedback], self._threads // _BLOCK, _BLOCK, repeats
         )
 
     def time(self, body: Body) -> Timing:
-        self._worker.load(self.harness(body), "race")
+        self.worker.load(self.harness(body), "race")
         rounds = 1 + int(64 * _TARGET_SECONDS / min(self._race(64, repeats=3).seconds))
         once, twice = self._race(rounds, repeats=15), self._race(2 * rounds, repeats=5)
-        median = statistics.median(once.seconds)
-        doubling = statistics.median(twice.seconds) / median
+        doubling = statistics.median(twice.seconds) / statistics.median(once.seconds)
         if doubling < 1.5:
             raise TimingError(
                 f"twice the work took {doubling:.2f} times as long, so some was removed"
             )
         return Timing(
-            median / (rounds * EVALUATIONS * self._threads),
-            (max(once.seconds) - min(once.seconds)) / median,
+            *Interval.of(once.seconds, rounds * EVALUATIONS * self._threads),
             min(1.0, _REGISTER_FILE / (-(-once.registers // 8) * 8 * self._resident)),
             doubling,
         )
 
+    def latency(self, body: Body) -> Interval:
+        """One warp alone runs the loop, in which each evaluation waits for the one before."""
+        self.worker.load(self.harness(body), "race")
+        arrays = Guarded(self._inputs[..., :_BLOCK].copy()), Guarded(np.zeros(_BLOCK, np.uint32))
+        seconds = self.worker.launch([*arrays, _LATENCY_ROUNDS, 0], 1, 32, 15).seconds
+        return Interval.of(seconds, _LATENCY_ROUNDS * EVALUATIONS)
+
+    def streaming(self, body: Body, count: int) -> str:
+        template = Path(__file__).with_name("stream.ptx.jinja")
+        return render(template, body=body, count=count, block=_BLOCK)
+
+    def stream(self, body: Body) -> Interval:
+        """The time an element in a kernel that reads its inputs from memory, and writes it."""
+        blocks = _STREAMED_BYTES // (body.inputs + body.outputs) // (16 * _BLOCK)
+        self.worker.load(self.streaming(body, 4 * _BLOCK * blocks), "stream")
+        samples = Guarded(self._inputs.reshape(body.inputs, -1)[:, : 4 * _BLOCK].copy())
+        self.worker.launch([samples, 1], blocks, _BLOCK)
+        seconds = self.worker.launch([samples, 0], blocks, _BLOCK, 15).seconds
+        return Interval.of(seconds, 4 * _BLOCK * blocks)
+
     def check_chain(self, body: Body, harness: str | None = None) -> None:
         """Turns the feedback on, and repeats the loop's work with a launch for each evaluation."""
         feedback, result = np.uint32(0x00FFFFFF), np.zeros(_BLOCK, np.uint32)
-        self._worker.load(harness or self.harness(body), "race")
+        self.worker.load(harness or self.harness(body), "race")
         looped = self._race(2, int(feedback)).arrays[1][:_BLOCK]
-        self._worker.load(apply_kernel(body), "apply")
+        self.worker.load(apply_kernel(body), "apply")
         for evaluation in range(2 * EVALUATIONS):
             inputs = self._inputs[:, evaluation % self._sets, :_BLOCK] ^ result & feedback
             arrays = map(Guarded, [*inputs, *np.zeros((body.outputs, _BLOCK), np.uint32)])
-            outputs = self._worker.launch([*arrays, _BLOCK], 1, _BLOCK).arrays[body.inputs :]
+            outputs = self.worker.launch([*arrays, _BLOCK], 1, _BLOCK).arrays[body.inputs :]
             result = np.bitwise_xor.reduce(outputs)
         if not np.array_equal(looped, result):
             raise TimingError(

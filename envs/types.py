@@ -17,6 +17,8 @@ class TaskError(ValueError):
 
 
 class WordType(ABC):
+    low: float
+    high: float
     kind: ClassVar[Kind]
     cuda: ClassVar[str]
     shape: ClassVar[tuple[int, ...]] = ()  # of one value, as the reference sees it
@@ -50,8 +52,8 @@ class WordType(ABC):
 class _Integer(WordType):
     """An integer from `low` to `high`, both included."""
 
-    low: int
-    high: int
+    low: int  # pyright: ignore[reportIncompatibleVariableOverride]
+    high: int  # pyright: ignore[reportIncompatibleVariableOverride]
     kind = Kind.WORD
     dtype: ClassVar[type[np.integer]]
 

@@ -5,22 +5,46 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
+class Outside:
+    """What a program makes of an input for which the task promises nothing."""
+
+    inputs: str
+    got: str
+    reference: str
+    agrees: bool
+
+    def __str__(self) -> str:
+        remark = (
+            "as the reference does"
+            if self.agrees
+            else f"where the reference gives {self.reference}"
+        )
+        return f"{self.inputs} gives {self.got}, {remark}"
+
+
+@dataclass(frozen=True)
 class Evidence:
-    level: Literal["tested", "exhaustive"]
+    level: Literal["tested", "exhaustive", "proved"]
     inputs: int
     device: str
     provisional: bool  # It uses `.approx` instructions, and no GPU has checked it.
     max_error: float  # the largest absolute difference from the reference
     relative_error: float  # that, over the reference's largest magnitude
+    worst_input: tuple[str, ...] = ()  # where the largest difference is
+    outside: tuple[Outside, ...] = ()
+    not_proved: str = ""  # why an integer result has no proof
 
     def __str__(self) -> str:
         scope = "all" if self.level == "exhaustive" else "edge cases and fresh inputs,"
         text = f"{self.level}: {scope} {self.inputs:,} inputs, on {self.device}"
+        if self.level == "proved":
+            text = f"proved: by z3 for all inputs in range, and run on {self.inputs:,} on {self.device}"
         text += f"; largest error {self.max_error:.2g}" * bool(self.max_error)
-        return (
-            text
-            + "; provisional until a GPU has checked its .approx instructions" * self.provisional
-        )
+        text += f", at {', '.join(self.worst_input)}" * bool(self.worst_input)
+        text += "; provisional until a GPU has checked its .approx instructions" * self.provisional
+        text += f"; not proved, because {self.not_proved}" * bool(self.not_proved)
+        beyond = ["outside the range, where nothing is promised:"] * bool(self.outside)
+        return "\n".join([text, *beyond, *(f"  {case}" for case in self.outside)])
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,12 @@ Each call gets fresh inputs, poisoned outputs and guard zones, and the module st
 calls of different sizes. The comparison is in float64, and shares no code with the screen's.
 """
 
+import importlib.util
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,11 +19,14 @@ from ..runtime import Device, LaunchError, open_device
 from ..runtime.isolated import Guarded, Isolated
 from ..runtime.parameters import Signature
 from .bans import banned_in_ptx, is_banned, mnemonics
-from .inputs import all_inputs, domain_size, edge_inputs, random_inputs
+from .inputs import all_inputs, domain_size, edge_inputs, outside_inputs, random_inputs
 from .loading import TaskLike, find_task
 from .task import Task
 from .types import FloatType, TaskError, WordType
-from .verdict import Counterexample, Evidence, Verdict
+from .verdict import Counterexample, Evidence, Outside, Verdict
+
+if TYPE_CHECKING:
+    from .proofs import Prover
 
 FRESH_INPUTS = 1 << 20
 SMALL_DOMAIN = 1 << 24  # Up to here every input is tried without being asked.
@@ -31,6 +37,7 @@ _CHUNK = 1 << 21
 
 class _Wrong(Exception):
     def __init__(self, reason: str, counterexample: Counterexample | None = None) -> None:
+        super().__init__(reason)
         self.verdict = Verdict("wrong", reason, counterexample=counterexample)
 
 
@@ -40,6 +47,7 @@ class _Tally:
 
     max_error: float = 0.0
     max_size: float = 0.0
+    worst: tuple[int, ...] = ()
 
 
 def acceptable(task: Task, type_: WordType, words: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -55,6 +63,16 @@ def acceptable(task: Task, type_: WordType, words: np.ndarray, expected: np.ndar
     return np.asarray(good.all(-1)) if type_.shape else good
 
 
+def _block(signature: Signature, call: int) -> int:
+    return (*signature.required_block, min(128 << call % 2, signature.max_threads))[0]
+
+
+def _short(value: float | list[float]) -> str:
+    if isinstance(value, list):
+        return f"({', '.join(map(_short, value))})"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
 class Verifier:
     """Checks programs for one task, in a worker process. Close it, or use it in a `with`."""
 
@@ -64,7 +82,9 @@ class Verifier:
         device: str | Device = "auto",
         language: Language | None = None,
         time_limit: float = 10,
+        proof_seconds: float = 5,
     ) -> None:
+        self.proof_seconds = proof_seconds
         self.task, self.device = find_task(task), open_device(device)
         self.language = language or Language()
         self.worker = Isolated(self.device.location, time_limit)
@@ -83,6 +103,7 @@ class Verifier:
         exhaustive: bool = False,
         seed: int | None = None,
         enforce_bans: bool = True,
+        prove: bool = True,
     ) -> Verdict:
         """Takes a program or text, whose language ("sass" or "ptx") is guessed unless it is given.
 
@@ -100,7 +121,9 @@ class Verifier:
             if banned and enforce_bans:
                 raise _Wrong(f"it uses {banned}, which the task bans")
             self.worker.load(ptx, "apply")
-            count, tallies = self._run(signature, exhaustive, np.random.default_rng(seed))
+            rng = np.random.default_rng(seed)
+            count, tallies = self._run(signature, self._batches(exhaustive, rng), rng)
+            obstacle = None if exhaustive or not prove else self._prove(module, signature, rng)
         except (SassError, PtxError) as error:
             return Verdict("unusable", str(error))
         except LaunchError as error:
@@ -109,14 +132,70 @@ class Verifier:
             return wrong.verdict
         approximate = any(re.search(r"\.(approx|full)\b", name) for name in mnemonics(module))
         evidence = Evidence(
-            "exhaustive" if exhaustive else "tested",
+            "exhaustive" if exhaustive else "proved" if obstacle == "" else "tested",
             count,
             self.device.name,
             approximate and not self.device.is_gpu,
             max(tally.max_error for tally in tallies),
             max(tally.max_error / (tally.max_size or 1) for tally in tallies),
+            self._shown(max(tallies, key=lambda tally: tally.max_error).worst),
+            self._outside(signature, rng),
+            obstacle or "",
         )
         return Verdict("right", evidence=evidence)
+
+    @cached_property
+    def _prover(self) -> "Prover":
+        from .proofs import Prover
+
+        return Prover(self.task, self.proof_seconds)
+
+    def _prove(
+        self, module: syntax.Module, signature: Signature, rng: np.random.Generator
+    ) -> str | None:
+        """What stands in the way of a proof: "" if nothing does, and None if none is tried."""
+        types = (*self.task.inputs, *self.task.outputs)
+        if not self.proof_seconds or any(isinstance(type_, FloatType) for type_ in types):
+            return None
+        if importlib.util.find_spec("z3") is None:
+            return "z3-solver is not installed"
+        proof = self._prover.prove(module)
+        if proof.suspect:  # Only the device and the reference itself can convict.
+            words = np.array(proof.suspect, np.uint32)[:, None]
+            try:
+                self._run(signature, [(words[:, self.task.admits(words)], False)], rng)
+            except _Wrong as wrong:
+                reason = "it passes the tests, but z3 found an input on which it fails"
+                raise _Wrong(reason, wrong.verdict.counterexample) from None
+        return proof.obstacle
+
+    def _outside(self, signature: Signature, rng: np.random.Generator) -> tuple[Outside, ...]:
+        task, words = self.task, outside_inputs(self.task)
+        if not words.size:
+            return ()
+        try:
+            results = self._call(words, _block(signature, 0), rng)[1]
+        except (LaunchError, _Wrong) as error:
+            return (Outside("such an input", f"a fault ({error})", "a value", False),)
+        try:
+            expected = task.expected(words)
+        except TaskError:
+            expected = None
+
+        def listed(types: Sequence[WordType], rows: Iterable[np.ndarray]) -> list[str]:
+            columns = [x.values(row).tolist() for x, row in zip(types, rows, strict=True)]
+            return [", ".join(map(_short, values)) for values in zip(*columns, strict=True)]
+
+        inputs, got = listed(task.inputs, words), listed(task.outputs, results)
+        if expected is None:
+            return tuple(Outside(*x, "an error", False) for x in zip(inputs, got, strict=True))
+        triples = list(zip(task.outputs, results, expected, strict=True))
+        agree = np.all([acceptable(task, *triple) for triple in triples], 0).tolist()
+        wanted = listed(task.outputs, (type_.words(x) for type_, _, x in triples))
+        return tuple(map(Outside, inputs, got, wanted, agree))
+
+    def _shown(self, words: Sequence[int]) -> tuple[str, ...]:
+        return tuple(x.show(word) for x, word in zip(self.task.inputs, words, strict=False))
 
     def _ptx(self, source: str | Program, written_in: str | None) -> str:
         if isinstance(source, str):
@@ -155,18 +234,20 @@ class Verifier:
             yield random_inputs(self.task, rng, size), not exhaustive
 
     def _run(
-        self, signature: Signature, exhaustive: bool, rng: np.random.Generator
+        self,
+        signature: Signature,
+        batches: Iterable[tuple[np.ndarray, bool]],
+        rng: np.random.Generator,
     ) -> tuple[int, list[_Tally]]:
         task, count, tallies = self.task, 0, [_Tally() for _ in self.task.outputs]
-        for call, (words, counts) in enumerate(self._batches(exhaustive, rng)):
+        for call, (words, counts) in enumerate(batches):
             if not words.size:
                 continue
-            block = (*signature.required_block, min(128 << call % 2, signature.max_threads))[0]
-            poison, results = self._call(words, block, rng)
+            poison, results = self._call(words, _block(signature, call), rng)
             for index, expected in enumerate(task.expected(words)):
                 self._compare(index, words, expected, results[index], poison[index], call)
                 if isinstance(task.outputs[index], FloatType):
-                    self._tally(index, tallies[index], results[index], expected, call)
+                    self._tally(index, tallies[index], words, results[index], expected, call)
             count += words.shape[1] * counts
         return count, tallies
 
@@ -195,9 +276,8 @@ class Verifier:
         self, index: int, words: np.ndarray, expected: np.ndarray, got: np.ndarray, at: int
     ) -> Counterexample:
         type_, inputs = self.task.outputs[index], tuple(words[:, at].tolist())
-        shown = tuple(x.show(word) for x, word in zip(self.task.inputs, inputs, strict=True))
         wanted = f"{expected[at].tolist()} ({int(type_.words(expected[at : at + 1])[0]):#010x})"
-        return Counterexample(inputs, shown, index, wanted, type_.show(int(got[at])))
+        return Counterexample(inputs, self._shown(inputs), index, wanted, type_.show(int(got[at])))
 
     def _compare(
         self,
@@ -221,13 +301,21 @@ class Verifier:
             raise _Wrong(reason, self._example(index, words, expected, got, at))
 
     def _tally(
-        self, index: int, tally: _Tally, got: np.ndarray, expected: np.ndarray, call: int
+        self,
+        index: int,
+        tally: _Tally,
+        words: np.ndarray,
+        got: np.ndarray,
+        expected: np.ndarray,
+        call: int,
     ) -> None:
         values = self.task.outputs[index].values(got)
         finite = np.isfinite(expected) & np.isfinite(values)
         values, expected = values[finite], expected[finite]
         errors, sizes = abs(values - expected), abs(expected)
-        tally.max_error = max(tally.max_error, float(errors.max(initial=0)))
+        if errors.max(initial=0) > tally.max_error:
+            column = finite.nonzero()[0][errors.argmax()]
+            tally.max_error, tally.worst = float(errors.max()), tuple(words[:, column].tolist())
         tally.max_size = max(tally.max_size, float(sizes.max(initial=0)))
         if call == 0 and self.task.is_tolerant and len(values) and np.ptp(expected) > 0:
             if np.ptp(values) == 0 or errors.sum() >= sizes.sum():

@@ -70,6 +70,14 @@ def prune(code: np.ndarray, results: np.ndarray, inputs: int) -> tuple[np.ndarra
     return pruned, names[results]
 
 
+def in_rows(code: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Unguarded statements with their registers moved up by `rows`, to share one register file."""
+    moves = np.zeros_like(code)
+    moves[..., RESULT] = 1
+    moves[..., SOURCES:] = ~code[..., FLAGS, None] >> np.arange(4, dtype=np.uint32) & 1
+    return code + moves * rows.astype(np.uint32)[..., None]
+
+
 def _row(operand: Register | Predicate) -> int:
     return operand.index if isinstance(operand, Register) else REGISTERS + (operand.index or 0)
 

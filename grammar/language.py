@@ -1,6 +1,7 @@
 """A Lark grammar together with an instruction table."""
 
 import difflib
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -54,6 +55,7 @@ class Language:
             raise SassError("an added instruction has the name of another")
         # The check for conflicts takes a second, so a test makes it for our own grammar.
         text = GRAMMAR.read_text() if grammar is None else grammar
+        self.digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         self.parser = _parser(text, self.instructions, strict=grammar is not None)
 
     def parse(self, text: str) -> Program:

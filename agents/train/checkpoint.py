@@ -19,6 +19,7 @@ def save(folder: Path, search: Search, agent: Agent) -> None:
         "progress": asdict(search.progress),
         "tokens": [word.text for word in search.scorer.words],
         "closest": search.closest and str(search.scorer.program(search.closest)),
+        "authors": search.authors,
     }
     CHECKPOINT.write_arrays(folder / "checkpoint.npz", fields, agent.state())
 
@@ -33,6 +34,11 @@ def load(folder: Path) -> tuple[Progress, Checkpoint | None]:
         return Progress(**fields["progress"]), (fields, arrays)
     except (KeyError, TypeError) as error:
         raise FileError(f"{path} is damaged: {error}") from None
+
+
+def _authors(fields: dict[str, Any], count: int) -> list[str]:
+    authors = fields.get("authors")
+    return list(map(str, authors)) if isinstance(authors, list) and len(authors) == count else []
 
 
 def restore(folder: Path, checkpoint: Checkpoint, search: Search, agent: Agent) -> None:
@@ -50,6 +56,6 @@ def restore(folder: Path, checkpoint: Checkpoint, search: Search, agent: Agent) 
             search.closest = candidate
         else:  # It is verified again, since this may be another device.
             search.progress.best_closeness = 0.0
-            search.consider(candidate)
+            search.consider(candidate, _authors(fields, len(candidate.code)))
     if search.best is None:
         search.progress.seconds_to_solve = None

@@ -1,6 +1,8 @@
 """The folder that holds one run."""
 
+import functools
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ CHECKPOINT = Format("ptxgym-checkpoint", 1)
 REPORT = Format("ptxgym-report", 1)
 _RUNS = Path("runs")
 _OUTPUTS = ("run.json", "checkpoint.npz", "report.json", "best.sass", "best.ptx", "curve.png")
+_OUTPUTS += ("best.cuh", "best_triton.py", "report.html")
 
 
 def identity(task: Task) -> dict[str, Any]:
@@ -35,6 +38,13 @@ def identity(task: Task) -> dict[str, Any]:
         "banned": list(task.banned),
         "answers": answers.hexdigest()[:16],
     }
+
+
+@functools.lru_cache(maxsize=1)
+def task_hash(task: Task) -> str:
+    """The same for tasks that differ only in name."""
+    meaning = json.dumps(identity(task) | {"name": ""})
+    return hashlib.sha256(meaning.encode()).hexdigest()[:16]
 
 
 def _fixed_inputs(task: Task) -> np.ndarray:

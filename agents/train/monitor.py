@@ -49,7 +49,7 @@ class Monitor:
         self._shown, progress, best = time.monotonic(), self._search.progress, self._search.best
         found = f"closeness {progress.best_closeness:.3f}"
         found = (
-            f"verified: {len(best.program)} instructions, cost {best.cost:.3g}" if best else found
+            f"verified: {len(best.program)} instructions, {best.cost:.3g} cycles" if best else found
         )
         mean = f"mean return {progress.curve[-1][2]:.3f} | " if progress.curve else ""
         line = f"{progress.seconds:5.1f} s | {progress.episodes:,} episodes | {mean}{found}"
@@ -66,7 +66,7 @@ class Monitor:
             print(file=sys.stderr)
 
 
-def draw_curve(path: Path, progress: Progress, title: str) -> None:
+def curve(progress: Progress, title: str) -> Figure:
     last = [progress.seconds, progress.episodes, np.nan, progress.best_closeness]
     seconds, _, returns, closeness = np.array([*progress.curve, last]).T
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
@@ -78,6 +78,11 @@ def draw_curve(path: Path, progress: Progress, title: str) -> None:
     axes.set(xlabel="seconds of search", xlim=(0, None), ylim=(0, None))
     axes.set_title(title, parse_math=False)
     axes.legend()
+    return figure
+
+
+def draw_curve(path: Path, progress: Progress, title: str) -> None:
+    figure = curve(progress, title)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=110)
     write_bytes(path, picture.getvalue())

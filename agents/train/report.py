@@ -1,14 +1,18 @@
 """What a run found."""
 
-from dataclasses import asdict, dataclass
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ...envs import Evidence
 from ...grammar.lowering import apply_kernel
+from ...runtime import Device
 from ..search import Search
 from ..settings import Settings
+from .folder import task_hash
 
 
 @dataclass(frozen=True)
@@ -18,13 +22,13 @@ class Report:
     task: str
     solved: bool
     instructions: int | None
-    evidence: str | None  # "tested" or "exhaustive"
+    evidence: str | None  # "tested", "exhaustive" or "proved"
     evidence_details: Evidence | None
     sass: str | None
     ptx: str | None
     closeness: float
     closest: str | None  # the nearest miss, if there is no right program
-    estimated_cost: float | None  # cycles a warp, from the instruction table
+    estimated_cost: float | None  # the sum of its instructions' costs in the table
     timing: dict[str, Any] | None  # on a GPU: ours, and under "peers" nvcc's
     episodes: int
     steps: int  # tokens for PPO, and instructions for random search
@@ -35,6 +39,13 @@ class Report:
     settings: Settings
     folder: Path
     version: str
+    evaluations: int = 0  # candidates scored, the finisher's and the fitter's included
+    authors: Sequence[str] = ()  # the part of the search that wrote each instruction
+    estimated_cycles: float | None = None  # for a warp, with the card's units working side by side
+    found: Sequence[dict[str, Any]] = ()  # every verified program, and the best near misses
+    hardware: dict[str, Any] = field(default_factory=dict)
+    hashes: dict[str, str | None] = field(default_factory=dict)  # of the grammar, task and policy
+    notes: Sequence[str] = ()
 
     @classmethod
     def of(cls, search: Search, folder: Path, timing: dict[str, Any] | None = None) -> "Report":
@@ -61,6 +72,17 @@ class Report:
             settings=search.settings,
             folder=folder,
             version=version("ptxgym"),
+            evaluations=progress.evaluations,
+            authors=list(search.authors),
+            estimated_cycles=search.cycles(search.closest) if best and search.closest else None,
+            found=list(progress.found),
+            hardware=_hardware(scorer.device),
+            hashes={
+                "grammar": scorer.language.digest,
+                "task": task_hash(scorer.task),
+                "policy": search.policy_hash,
+            },
+            notes=list(search.notes),
         )
 
     def __getitem__(self, name: str) -> Any:
@@ -69,31 +91,63 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"folder": str(self.folder)}
 
-    def __str__(self) -> str:
-        effort = f"{self.episodes:,} episodes in {self.seconds:.1f} s of {self.settings.agent}"
+    @property
+    def outcome(self) -> str:
+        effort = f"{self.episodes:,} episodes and {self.evaluations:,} evaluations"
+        effort += f" in {self.seconds:.1f} s of {self.settings.agent}"
         effort += ", interrupted" * self.interrupted
-        if self.solved:
+        found = f"solved after {self.seconds_to_solve:.1f} s" if self.solved else "not solved"
+        return f"{found} ({effort})"
+
+    @property
+    def credited(self) -> str:
+        """The program, with the part of the search that wrote each instruction."""
+        lines = (self.sass or "").splitlines()
+        width = max(map(len, lines), default=0)
+        credits = [f"{x:{width}}  // {y}" for x, y in zip(lines, self.authors, strict=False)]
+        return "".join(f"{line}\n" for line in credits + lines[len(credits) :])
+
+    @property
+    def speed(self) -> list[str]:
+        timing = self.timing or {}
+        if "seconds" in timing:
             lines = [
-                f"{self.task}: solved after {self.seconds_to_solve:.1f} s ({effort})\n",
-                f"{self.sass}\nevidence: {self.evidence_details}",
-                *self._speed(),
+                f"speed on {self.device}, with the spread of each time:",
+                f"  ours: {_times(timing)}",
             ]
         else:
-            lines = [f"{self.task}: not solved ({effort})", "evidence: none"]
+            cycles = self.estimated_cycles or self.estimated_cost
+            lines = [f"cost: {cycles:g} cycles a warp (an estimate from the table, not a timing)"]
+        for name, peer in timing.get("peers", {}).items():
+            doubt = ", whose result is outside the tolerance" * (not peer["right"])
+            lines.append(f"  {name}: {_times(peer)}")
+            lines.append(f"  {peer['speedup']:.2f} times as fast as {name}{doubt}")
+        return lines + [timing[name] for name in ("note", "advice") if timing.get(name)]
+
+    def __str__(self) -> str:
+        lines = [f"{self.task}: {self.outcome}"]
+        if self.solved:
+            lines += ["", f"{self.credited}\nevidence: {self.evidence_details}", *self.speed]
+        else:
+            lines.append("evidence: none")
             if self.closest:
                 lines.append(
                     f"the nearest miss, which is wrong, has closeness {self.closeness:.3f}:"
                 )
                 lines.append(f"\n{self.closest}")
-        return "\n".join([*lines, f"saved in {self.folder}"])
+        return "\n".join([*lines, *(f"note: {x}" for x in self.notes), f"saved in {self.folder}"])
 
-    def _speed(self) -> list[str]:
-        timing = self.timing or {}
-        if "seconds" in timing:
-            lines = [f"speed: {1e-9 / timing['seconds']:,.0f} billion a second on {self.device}"]
-        else:
-            lines = [f"cost: {self.estimated_cost:g} cycles a warp (an estimate from the table)"]
-        for name, peer in timing.get("peers", {}).items():
-            doubt = ", whose result is outside the tolerance" * (not peer["right"])
-            lines.append(f"  {peer['speedup']:.2f} times as fast as {name}{doubt}")
-        return lines + [timing["note"]] if "note" in timing else lines
+
+def _times(timing: dict[str, Any]) -> str:
+    latency, memory = timing["latency"], timing["memory_bound"]
+    return (
+        f"throughput {1e-9 / timing['seconds']:,.0f} billion a second ({timing['spread']:.1%}), "
+        f"latency {1e9 * latency['seconds']:.1f} ns ({latency['spread']:.1%}), "
+        f"bound by memory {1e-9 / memory['seconds']:,.0f} billion a second ({memory['spread']:.1%})"
+    )
+
+
+def _hardware(device: Device) -> dict[str, Any]:
+    cores = "multiprocessors" if device.is_gpu else "threads"
+    host = {"host": platform.platform(), "python": platform.python_version()}
+    return {"device": device.name, "arch": device.arch, cores: device.multiprocessors, **host}

@@ -1,12 +1,13 @@
 """Runs a search from its settings to its report."""
 
+import math
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +15,27 @@ import numpy as np
 
 from ...envs import Task, TaskError, find_task
 from ...envs.baseline import race
+from ...envs.exports import cuda_header, triton_snippet
 from ...envs.inputs import edge_inputs, random_inputs
 from ...envs.loading import TaskLike
-from ...envs.scorer import Scorer
+from ...envs.types import FloatType
 from ...envs.verifier import acceptable
 from ...files import FileError, write_text
-from ...grammar.mask import MAX_LENGTH
 from ...grammar.table import parse_arch
 from ...runtime import Device, LaunchError, open_device
-from ..search import Agent, Search
+from .. import plug_ins
+from ..search import Agent, Progress, Search
 from ..settings import Settings
 from . import checkpoint
+from .assembly import make_scorer, make_search
 from .folder import REPORT, RUN, check_folder, claimed, identity, latest_folder, new_folder
 from .report import Report
 
 _CHECKPOINT_SECONDS = 2
-_FIXED_FOR_A_RUN = ("agent", "seed", "arch", "max_instructions")
+_FIXED_FOR_A_RUN = ("agent", "seed", "arch", "max_instructions", "without", "policy", "grammar")
+_PATHS = ("start", "policy", "grammar", "costs")
+
+Budget = tuple[float | None, int | None]  # seconds and evaluations
 
 
 def train(
@@ -44,44 +50,54 @@ def train(
 ) -> Report:
     """Searches for a program, and saves the run in `out`, by default a new folder under `runs/`.
 
-    `options` are the fields of `Settings`. With `resume`, the run in `out` (by default the task's
+    `options` are the fields of `Settings`, and `agent` and `reward` may also be functions. With `resume`, the run in `out` (by default the task's
     latest) goes on for `seconds` more, or else for what it had left. Ctrl-C ends the search early,
     and saves everything.
     """
     options = {name: x for name, x in {**options, "seconds": seconds}.items() if x is not None}
-    settings, task = Settings(**options), find_task(task)
+    given = {x: options[x] for x in ("agent", "reward") if callable(options.get(x))}
+    options |= {name: plug_ins.name_of(x) for name, x in given.items()}
+    options |= {x: os.path.abspath(options[x]) for x in _PATHS if x in options}
+    budgets = {name: options.get(name) for name in ("seconds", "evaluations")}
+    options |= budgets if any(x is not None for x in budgets.values()) else {}
+    settings, task = Settings(**options), find_task(task, device=device)
     _refuse_loose_tolerance(task)
     folder = Path(out) if out is not None else latest_folder(task) if resume else None
     if folder is not None:
         check_folder(folder, resume)
     if folder is not None and resume:
         settings = _resumed_settings(folder, task, options)
-    length = settings.max_instructions
-    length = min(MAX_LENGTH, 2 + 3 * len(task.outputs)) if length is None else length
-    scorer = Scorer(task, device=open_device(device), arch=settings.arch, max_instructions=length)
-    settings = replace(settings, arch=scorer.arch, max_instructions=length)
-    folder = folder or new_folder(task)
-    with claimed(folder, resume):
-        done, saved = checkpoint.load(folder)
-        left = settings.seconds
-        if resume and seconds is None:
-            left = _saved_run(folder)["until"] - done.seconds
-            left = left if left > 0 else settings.seconds
-        search = Search(scorer, settings, done)
-        try:
-            search.judge.verifier.worker.start()
-            agent = _make_agent(search)
-            if saved:
-                checkpoint.restore(folder, saved, search, agent)
-            run = {
-                "task": identity(task),
-                "settings": asdict(settings),
-                "until": done.seconds + left,
-            }
-            RUN.write_json(folder / "run.json", run)
-            return _run(search, agent, folder, left, progress)
-        finally:
-            search.judge.close()
+    scorer, settings = make_scorer(task, settings, open_device(device))
+    with ExitStack() as stack:
+        done, saved, left = Progress(), None, (settings.seconds, settings.evaluations)
+        if folder is not None and resume:
+            stack.enter_context(claimed(folder, resume))
+            done, saved = checkpoint.load(folder)
+            left = left if any(budgets.values()) else _left(folder, done, settings)
+        search, agent = make_search(scorer, settings, done, given)
+        stack.callback(search.judge.close)
+        folder = folder or new_folder(task)
+        if not resume:
+            stack.enter_context(claimed(folder, resume))
+        if saved:
+            checkpoint.restore(folder, saved, search, agent)
+        run = {
+            "task": identity(task),
+            "settings": asdict(settings),
+            "until": done.seconds + (left[0] or 0),
+            "until_evaluations": done.evaluations + (left[1] or 0),
+        }
+        RUN.write_json(folder / "run.json", run)
+        return _run(search, agent, folder, left, progress)
+
+
+def _left(folder: Path, done: Progress, settings: Settings) -> Budget:
+    """What a run had left of its budget, or else all of it again."""
+    run = _saved_run(folder)
+    seconds = settings.seconds and run["until"] - done.seconds
+    evaluations = settings.evaluations and run["until_evaluations"] - done.evaluations
+    spent = any(x is not None and x <= 0 for x in (seconds, evaluations))
+    return (settings.seconds, settings.evaluations) if spent else (seconds, evaluations)
 
 
 def _refuse_loose_tolerance(task: Task) -> None:
@@ -94,8 +110,8 @@ def _refuse_loose_tolerance(task: Task) -> None:
 
 
 def _saved_run(folder: Path) -> dict[str, Any]:
-    run = RUN.read_json(folder / "run.json")
-    kinds = {"task": dict, "settings": dict, "until": int | float}
+    run = {"until_evaluations": 0} | RUN.read_json(folder / "run.json")
+    kinds = {"task": dict, "settings": dict, "until": int | float, "until_evaluations": int}
     if not all(isinstance(run.get(name), kind) for name, kind in kinds.items()):
         raise FileError(f"{folder / 'run.json'} is damaged")
     return run
@@ -111,6 +127,13 @@ def _resumed_settings(folder: Path, task: Task, options: dict[str, Any]) -> Sett
         )
     if "arch" in options:
         options = options | {"arch": parse_arch(options["arch"])}
+    if "without" in options:
+        options = options | {"without": list(Settings(without=options["without"]).without)}
+    # In runs from before the finisher, which lack this setting, `ppo` meant plain PPO.
+    if "without" not in run["settings"] and run["settings"].get("agent") == "ppo":
+        run["settings"]["agent"] = "plain-ppo"
+    if (run["settings"].get("agent"), options.get("agent")) == ("plain-ppo", "ppo"):
+        options = options | {"agent": "plain-ppo"}
     for name in _FIXED_FOR_A_RUN:
         if name in options and options[name] != run["settings"].get(name):
             raise FileError(
@@ -118,20 +141,10 @@ def _resumed_settings(folder: Path, task: Task, options: dict[str, Any]) -> Sett
             )
     try:
         # `first` is left behind, or a run that has been solved could never go on.
-        return Settings(**run["settings"] | {"first": False} | options)
+        gone = {"start": None} if not Path(run["settings"].get("start") or "").is_file() else {}
+        return Settings(**run["settings"] | {"first": False} | gone | options)
     except TypeError as error:
         raise FileError(f"{folder / 'run.json'} is damaged: {error}") from None
-
-
-def _make_agent(search: Search) -> Agent:
-    # Imported here, because PyTorch takes seconds and random search does without it.
-    if search.settings.agent == "random":
-        from ..random_search import RandomAgent
-
-        return RandomAgent(search)
-    from ..ppo import PpoAgent
-
-    return PpoAgent(search)
 
 
 @contextmanager
@@ -152,8 +165,26 @@ def _stopping_on_signals(search: Search) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _run(search: Search, agent: Agent, folder: Path, seconds: float, show: bool) -> Report:
+def _hints(search: Search) -> list[str]:
+    task = search.task
+    floats = [x for x in task.inputs if isinstance(x, FloatType)]
+    hints = {
+        "results must match to the last bit; --atol or --rtol allows faster programs": bool(floats)
+        and not task.is_tolerant
+        and any(isinstance(x, FloatType) for x in task.outputs),
+        "the program must be right for every finite float; --range narrows that": any(
+            math.isinf(x.high - x.low) for x in floats
+        ),
+        "only a GPU can tell whether this beats your code: run again there with --resume": (
+            not search.scorer.device.is_gpu
+        ),
+    }
+    return [hint for hint, applies in hints.items() if applies and task.origin]
+
+
+def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool) -> Report:
     from .monitor import Monitor, draw_curve
+    from .page import write_page
 
     monitor, saved_at = Monitor(search, folder, show), time.monotonic()
 
@@ -161,9 +192,12 @@ def _run(search: Search, agent: Agent, folder: Path, seconds: float, show: bool)
         nonlocal saved_at
         report = Report.of(search, folder, timing)
         checkpoint.save(folder, search, agent)
-        if report.sass and report.ptx:
+        if search.best and report.sass and report.ptx:
+            found = search.task, search.best.program, str(report.evidence_details)
             write_text(folder / "best.sass", report.sass)
             write_text(folder / "best.ptx", report.ptx)
+            write_text(folder / "best.cuh", cuda_header(*found))
+            write_text(folder / "best_triton.py", triton_snippet(*found))
         REPORT.write_json(folder / "report.json", report.as_json())
         saved_at = time.monotonic()
         return report
@@ -173,20 +207,26 @@ def _run(search: Search, agent: Agent, folder: Path, seconds: float, show: bool)
         if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
             save()
 
+    search.notes += _hints(search)
     search.on_report, search.on_best = on_report, save
     with _stopping_on_signals(search):
         try:
-            search.start(seconds)
+            search.start(*budget)
+            if search.opening and not search.opening.unsolved:
+                search.submit(search.opening.trimmed())
             agent.run()
+            search.goes_on()  # It reads the clock a last time.
         finally:
             monitor.close()
             report = save()
             draw_curve(
                 folder / "curve.png", search.progress, f"{report.task}, {search.settings.agent}"
             )
+            write_page(folder / "report.html", report, search.progress)
     if search.best and search.scorer.device.is_gpu and not search.stopped:
         try:
             report = save(race(search.judge.verifier, search.judge.body(search.best.program)))
         except LaunchError as error:
             report = save({"note": f"not timed: {error}"})
+        write_page(folder / "report.html", report, search.progress)
     return report

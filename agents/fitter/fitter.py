@@ -1,0 +1,253 @@
+"""Keeps the most exact formulas of each cost for one output, and breeds from them."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...envs.closeness import NEAR_MISS
+from ...envs.scorer import Scorer
+from ...envs.types import FloatType
+from ...grammar import Kind
+from ...grammar.code import OPCODE
+from ..drafts import Constant, Draft
+from ..search import Search
+from .formulas import Formula, Node, Operand, as_draft, flatten, graph
+from .least_squares import LeastSquares
+from .moves import Moves, multiply_add
+
+_BROOD, _KEPT = 384, 5  # formulas in a generation, and those kept of each cost
+_MOST_CONSTANTS = 12
+_PATIENCE = 25  # generations without a gain, after which it starts afresh
+_MARGIN = 0.9  # of the tolerance, which leaves room for other inputs and a GPU's approximations
+
+
+class Member(NamedTuple):
+    error: float
+    shape: tuple[int, ...]
+    cycles: float
+    root: Node
+
+
+def _leaves(scorer: Scorer, kind: Kind, inputs: Sequence[Node]) -> list[Node]:
+    leaves = []
+    for node, type_ in zip(inputs, scorer.task.inputs, strict=True):
+        convert = scorer.opcode("I2F" if type_.cuda == "int" else "I2F.U32")
+        if type_.kind == kind:
+            leaves.append(node)
+        elif (type_.kind, kind) == (Kind.WORD, Kind.F32) and convert >= 0:
+            leaves.append(Node(convert, (node,)))
+    return leaves
+
+
+def suits(scorer: Scorer, output: int) -> bool:
+    """Whether an output is a float that float arithmetic on the inputs may give."""
+    type_, inputs = scorer.task.outputs[output], [Node(-1)] * len(scorer.task.inputs)
+    if not isinstance(type_, FloatType) or multiply_add(scorer, type_.kind) < 0:
+        return False
+    own = any(x.kind == type_.kind for x in scorer.task.inputs)
+    return own or scorer.task.is_tolerant and bool(_leaves(scorer, type_.kind, inputs))
+
+
+def _spread(scorer: Scorer, count: int) -> np.ndarray:
+    """Held-out inputs that cover the first input's range evenly, its ends included."""
+    words, type_ = scorer.held_out.inputs, scorer.task.inputs[0]
+    values = type_.values(words[0]).reshape(words.shape[1], -1)[:, 0].astype(float)
+    order = np.argsort(values, kind="stable")
+    by_rank = np.linspace(0, len(order) - 1, count // 4).astype(int)
+    wanted = np.linspace(values.min(), values.max(), count - len(by_rank))
+    by_value = np.searchsorted(values[order], wanted).clip(max=len(order) - 1)
+    if len(np.unique(by_value)) < count // 4:  # The range is too wide to cover evenly.
+        by_value = np.linspace(0, len(order) - 1, len(wanted) + 2).astype(int)[1:-1]
+    return words[:, order[np.concatenate([by_rank, by_value])]]
+
+
+class Fitter:
+    def __init__(self, search: Search, output: int, accept: Callable[[Draft], bool]) -> None:
+        """`accept` gets each formula that fits, and says whether it held."""
+        self.search, self.scorer, self.output, self._accept = search, search.scorer, output, accept
+        scorer, type_ = search.scorer, search.task.outputs[output]
+        assert isinstance(type_, FloatType)
+        self._type = type_
+        self._arities = [len(row.sources) for row in scorer.language.instructions]
+        self._inputs = [Node(~index) for index in range(len(search.task.inputs))]
+        self._rng = random.Random(int(search.rng.integers(2**63)))
+        sizes = abs(search.task.inputs[0].values(scorer.held_out.inputs[0]).astype(float))
+        leaves = _leaves(scorer, type_.kind, self._inputs)
+        self._moves = Moves(scorer, type_.kind, leaves, float(np.median(sizes)) or 1.0, self._rng)
+        self._coarse = LeastSquares(search, output, type_, _spread(scorer, 64))
+        self._fine_points = _spread(scorer, 256)
+        self._members: dict[float, list[Member]] = {}
+        self._refined: dict[tuple[int, ...], float] = {}
+        self._noted: dict[float, float] = {}
+        self._level, self._idle = math.inf, 0
+        self._ancestor: Member | None = None  # the best right formula, or the user's
+        self.bound = math.inf
+        with search.unbudgeted():  # Compiled now, so that it does not count as searching.
+            self._coarse.fit(
+                [self._flat(Node(multiply_add(scorer, type_.kind), (leaves[0], 1.0, 0.0)))], 1
+            )
+
+    def _flat(self, root: Node) -> Formula:
+        return flatten(root, len(self._inputs), self.scorer.model)
+
+    def _root(self, formula: Formula) -> Node:
+        values = dict(zip(formula.places, formula.constants, strict=True))
+
+        def constant(index: int, word: int) -> Operand:
+            return values.get((index, word), Constant(formula.lines[index][word]))
+
+        return graph(formula.lines, self._inputs, constant, self._arities)[-1]
+
+    def _root_of_draft(self, draft: Draft, row: int) -> Node:
+        lines, slots, type_ = draft.lines.tolist(), self.scorer.rules.slots, self._type
+
+        def constant(index: int, word: int) -> Operand:
+            bits = lines[index][word]
+            values = type_.values(np.array([bits], np.uint32)).ravel()
+            is_float = slots[lines[index][OPCODE], word - 3] == type_.kind
+            return float(values[0]) if is_float and np.ptp(values) == 0 else Constant(bits)
+
+        return graph(lines, self._inputs, constant, self._arities)[row]
+
+    def start_from(self, draft: Draft, row: int, right: bool) -> None:
+        """Breeds from the formula in a row of the user's program, or of the best so far."""
+        if row >= draft.inputs:
+            root = self._root_of_draft(draft, row)
+            formula = self._flat(root)
+            self._ancestor = Member(0, formula.shape, formula.cycles, root)
+            if not right:
+                self._admit(*self._coarse.fit([formula], 20)[:2])
+
+    def fit(self, drafts: Sequence[Draft]) -> list[tuple[Draft, float, bool]]:
+        """Fits programs that end in their result. Gives each, its closeness and if it held."""
+        truths = self.scorer.rules.slots[:, 0] == Kind.PREDICATE
+        ends = [x.rows - 1 - int(truths[x.lines[::-1, OPCODE]].argmin()) for x in drafts]
+        formulas = [self._flat(self._root_of_draft(*x)) for x in zip(drafts, ends, strict=True)]
+        formulas, errors, _ = self._coarse.fit(formulas, 12)
+        errors[[truths[x.lines[-1][OPCODE]] for x in formulas]] = np.inf
+        before = self._ancestor
+        self._admit(formulas, errors)
+        held = self._ancestor.shape if self._ancestor and self._ancestor is not before else None
+        return [
+            (self._draft(x), 1 if x.shape == held else self._closeness(error), x.shape == held)
+            for x, error in zip(formulas, errors, strict=True)
+        ]
+
+    def breed(self) -> None:
+        rng, members = self._rng, self._members
+        for cost, group in list(members.items()):
+            members[cost] = [x for x in group if x.cycles <= self.bound]
+            if not members[cost]:
+                del members[cost]
+        costs = sorted(members)
+        errors = np.array([members[cost][0].error for cost in costs])
+        front = errors <= 2 * np.minimum.accumulate(errors)
+        groups = [members[cost] for cost, good in zip(costs, front, strict=True) if good]
+        groups += groups[len(groups) // 2 :] + ([[self._ancestor]] * 2 if self._ancestor else [])
+        brood = []
+        for _ in range(_BROOD):
+            fresh = not groups or rng.random() < (0.15 if self._idle else 0.5)
+            moves = self._moves
+            formula = self._flat(
+                moves.fresh() if fresh else moves.changed(rng.choice(rng.choice(groups)).root)
+            )
+            if self._is_usable(formula):
+                brood.append(formula)
+        brood, errors, _ = self._coarse.fit(brood, 6)
+        # Only those that may come to matter get the rest of their steps.
+        margins = errors / np.array([self._to_beat(x.cost) for x in brood])
+        chosen = np.argsort(margins, kind="stable")[: _BROOD // 4].tolist()
+        brood, errors, _ = self._coarse.fit([brood[index] for index in chosen], 14)
+        self._admit(brood, errors)
+        self._age()
+
+    def _is_usable(self, formula: Formula) -> bool:
+        short = 0 < len(formula.lines) <= self.scorer.rules.max_length
+        return short and formula.cycles <= self.bound and len(formula.constants) <= _MOST_CONSTANTS
+
+    def _to_beat(self, cost: float) -> float:
+        return (
+            min((x[0].error for own, x in self._members.items() if own <= cost), default=1e30)
+            + 1e-9
+        )
+
+    def _age(self) -> None:
+        level, self._idle = self._to_beat(math.inf), self._idle + 1
+        if level < 0.8 * self._level:
+            self._level, self._idle = level, 1
+        if self._idle > _PATIENCE:
+            self._members, self._level, self._idle = {}, math.inf, 0
+
+    def _admit(self, formulas: list[Formula], errors: np.ndarray) -> None:
+        promising = []
+        for formula, error in zip(formulas, errors.tolist(), strict=True):
+            if not (error < 1e11 and self._is_usable(formula)):
+                continue
+            group, shape = self._members.setdefault(formula.cost, []), formula.shape
+            if error < 1 and error < 0.8 * self._refined.get(shape, math.inf):
+                promising.append((formula.cycles, error, formula))
+            twins = [x for x in group if x.shape == shape or abs(x.error - error) < 0.02 * error]
+            if (
+                any(x.error <= error for x in twins)
+                or len(group) == _KEPT
+                and group[-1].error < error
+            ):
+                continue
+            group[:] = [x for x in group if x not in twins] + [
+                Member(error, shape, formula.cycles, self._root(formula))
+            ]
+            group[:] = sorted(group, key=lambda member: member.error)[:_KEPT]
+            if error > 0.5 and error <= self._to_beat(formula.cost):
+                self._note(formula, error)
+        promising = sorted(promising, key=lambda entry: entry[:2])[:12]
+        self._refined |= {formula.shape: error for _, error, formula in promising}
+        if promising:
+            self._refine([formula for *_, formula in promising])
+
+    def _refine(self, formulas: list[Formula]) -> None:
+        """Aims at the largest error, on more points and on the counterexamples so far."""
+        points = np.hstack([self._fine_points, self.scorer.probes.inputs])
+        fine = LeastSquares(self.search, self.output, self._type, points)
+        formulas, _, worst = fine.fit(fine.fit(formulas, 10)[0], 25, power=3)
+        for formula, error in zip(formulas, worst.tolist(), strict=True):
+            if error < _MARGIN and formula.cycles <= self.bound:
+                for form in self._roundings(fine, formula, error):
+                    if self._accept(self._draft(form)):
+                        self._ancestor = Member(error, form.shape, form.cycles, self._root(form))
+                        self.bound = min(self.bound, formula.cycles - 1e-3)
+                        break
+
+    def _roundings(self, fine: LeastSquares, formula: Formula, error: float) -> list[Formula]:
+        """Round constants come first if they do as well: an exact task may need them."""
+        forms = [
+            formula._replace(
+                constants=[
+                    float(f"{round(x, digits + 2):.{digits}g}") + 0.0 for x in formula.constants
+                ]
+            )
+            for digits in (1, 2, 3, 4, 5)
+        ]
+        worst = fine.fit(forms, 1)[2]
+        good = [
+            x for x, y in zip(forms, worst, strict=True) if y <= min(_MARGIN, 1.1 * error + 0.01)
+        ]
+        return [*good[:1], formula]
+
+    def _draft(self, formula: Formula) -> Draft:
+        return as_draft(self.scorer, formula, self.output, self._type)
+
+    def _closeness(self, error: float) -> float:
+        """From 0 at a million tolerances or more, to a near miss at one."""
+        return NEAR_MISS * min(1, max(0, 1 - math.log10(max(error, 1)) / 6)) if error >= 0 else 0
+
+    def _note(self, formula: Formula, error: float) -> None:
+        """Shows the report the cheap formulas that miss the tolerance."""
+        if error < 0.9 * self._noted.get(formula.cost, math.inf):
+            self._noted[formula.cost], draft = error, self._draft(formula)
+            candidate = draft.candidate(self.scorer)
+            self.search.near(candidate, self._closeness(error) / len(draft.results))
+            if candidate is not None and not draft.unsolved and error < 100:
+                self.search.note(candidate, self.scorer.largest_error(candidate))

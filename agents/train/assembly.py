@@ -1,0 +1,89 @@
+"""Builds what a run's settings name: the scorer, the program to start from, and the agent."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...envs import Scorer, Task
+from ...envs.calibration import read_costs
+from ...files import FileError, read_text
+from ...grammar import SassError
+from ...grammar.mask import MAX_LENGTH
+from ...runtime import Device
+from .. import plug_ins
+from ..drafts import UNSOLVED, Draft
+from ..search import Agent, Progress, Search
+from ..settings import Settings
+
+# Each is imported when it is chosen, because PyTorch takes seconds and most do without it.
+_AGENTS = {
+    "ppo": ("learned.agent", "LearnedAgent"),
+    "plain-ppo": ("ppo", "PpoAgent"),
+    "random": ("random_search", "RandomAgent"),
+    "mcmc": ("mcmc", "McmcAgent"),
+    "enumerate": ("enumeration", "EnumerationAgent"),
+}
+_WRITE_WHOLE_PROGRAMS = ("plain-ppo", "random", "mcmc")
+
+
+def make_scorer(task: Task, settings: Settings, device: Device) -> tuple[Scorer, Settings]:
+    """Also gives the settings with their defaults filled in."""
+    length, arch, costs = settings.max_instructions, settings.arch, None
+    if length is None:
+        short = settings.agent in _WRITE_WHOLE_PROGRAMS and not settings.start
+        length = min(MAX_LENGTH, 2 + 3 * len(task.outputs)) if short else MAX_LENGTH
+    if settings.costs:
+        costs, measured_on = read_costs(Path(settings.costs))
+        arch = arch or min(measured_on, device.arch)
+    scorer = Scorer(
+        task,
+        device=device,
+        arch=arch,
+        max_instructions=length,
+        grammar=settings.grammar,
+        costs=costs,
+    )
+    return scorer, replace(settings, arch=scorer.arch, max_instructions=length)
+
+
+def _opening(search: Search, path: Path) -> Draft:
+    scorer = search.scorer
+    try:
+        program = scorer.language.parse(read_text(path))
+        if not 0 < len(program) <= scorer.rules.max_length:
+            raise SassError(
+                f"it has {len(program)} instructions, not 1 to {scorer.rules.max_length}"
+            )
+        try:
+            program.outputs(len(search.task.outputs))
+        except SassError:  # An opening need not have all the results.
+            results = (*program.outputs(1),) * len(search.task.outputs)
+            draft = search.read(replace(program, results=results))
+            return draft._replace(results=(UNSOLVED,) * len(results))
+        return search.read(program)
+    except SassError as error:
+        raise FileError(f"cannot start from {path}: {error}") from None
+
+
+def make_search(
+    scorer: Scorer, settings: Settings, progress: Progress, given: dict[str, Callable[..., Any]]
+) -> tuple[Search, Agent]:
+    """`given` has the agent and the reward, if those came as functions and not as names."""
+    search = Search(scorer, settings, progress)
+    if settings.reward:
+        reward = given.get("reward") or plug_ins.load(settings.reward)
+        search.reward = plug_ins.checked_reward(settings.reward, reward)
+    if settings.start:
+        search.opening = _opening(search, Path(settings.start))
+    search.judge.verifier.worker.start()
+    try:
+        if settings.agent not in _AGENTS:
+            agent = given.get("agent") or plug_ins.load(settings.agent)
+            return search, plug_ins.PlugInAgent(search, agent)
+        module, name = _AGENTS[settings.agent]
+        return search, getattr(importlib.import_module(f"..{module}", __package__), name)(search)
+    except BaseException:
+        search.judge.close()
+        raise

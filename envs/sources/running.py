@@ -1,0 +1,59 @@
+"""Runs a user's function as a task's reference, in a worker."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...grammar import Body
+from ...grammar.lowering import apply_kernel
+from ...grammar.ptx import PtxError
+from ...runtime import Device
+from ...runtime.isolated import Guarded, Isolated
+from ..types import TaskError, WordType
+
+_BLOCK, _TIME_LIMIT = 128, 20
+_NOT_ELEMENTWISE = {
+    r"%n?(tid|ctaid|laneid|warpid|smid)\b": "reads its thread's index",
+    r"%(clock|globaltimer)": "reads a clock",
+    r"\b(shfl|vote|bar|barrier|redux|match|mma|wmma|activemask)\.": "works with other threads",
+    r"\.shared\b": "uses shared memory",
+    r"\b(atom|red|st\.global)\.": "writes to global memory",
+}
+
+
+def refuse_other_effects(name: str, ptx: str) -> None:
+    for pattern, cause in _NOT_ELEMENTWISE.items():
+        if re.search(pattern, ptx):
+            raise TaskError(f"{name} {cause}, and a task may depend only on its arguments")
+
+
+class Runner:
+    def __init__(self, name: str, body: Body, device: Device) -> None:
+        refuse_other_effects(name, body.text)
+        self._name, self._body = name, body
+        self._worker, self._loaded_in = Isolated(device.location, _TIME_LIMIT), 0
+
+    def words(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        count = len(inputs[0])
+        arrays = [*inputs, *np.zeros((self._body.outputs, count), np.uint32)]
+        if count:
+            self._load()
+            arguments = [*(Guarded(np.ascontiguousarray(x)) for x in arrays), count]
+            arrays = self._worker.launch(arguments, -(-count // _BLOCK), _BLOCK).arrays
+        return arrays[len(inputs) :]
+
+    def _load(self) -> None:
+        self._worker.start()
+        if self._loaded_in != self._worker.workers_started:
+            try:
+                self._worker.load(apply_kernel(self._body), "apply")
+            except PtxError as error:
+                raise TaskError(f"the PTX of {self._name} cannot run here: {error}") from None
+            self._loaded_in = self._worker.workers_started
+
+    def values(
+        self, inputs: Sequence[WordType], outputs: Sequence[WordType], *values: np.ndarray
+    ) -> list[np.ndarray]:
+        words = self.words([type_.words(x) for type_, x in zip(inputs, values, strict=True)])
+        return [type_.values(x) for type_, x in zip(outputs, words, strict=True)]
