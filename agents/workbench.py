@@ -4,6 +4,7 @@ import math
 
 from .drafts import UNSOLVED, Author, Draft, draft_of
 from .finisher import Finisher
+from .finisher.tables import table_opening
 from .search import Search
 
 THOROUGH, BRIEF = 1_200_000, 150_000  # the finisher's efforts
@@ -77,16 +78,20 @@ class Workbench:
         if draft.unsolved and theirs < ours:
             self.partial = draft
 
-    def begin(self, effort: int = THOROUGH) -> None:
-        """Finishes the user's program if there is one, and then the empty one."""
-        search, start = self.search, self.search.opening
-        for opening in [start] * (start is not None and not search.best) + [None]:
-            for output in self.partial.unsolved:
-                if search.goes_on() and not search.best and output in self.partial.unsolved:
-                    unsolved = (UNSOLVED,) * len(self.partial.results)
-                    draft = self.partial
-                    draft = draft.joined(opening._replace(results=unsolved)) if opening else draft
-                    self.finish(draft, output, effort)
+    def begin(self) -> None:
+        """Finishes the user's program, then any table that an output has, and then nothing."""
+        search, empty = self.search, Draft.empty(self.scorer)
+        start = search.opening and search.opening._replace(results=empty.results)
+        for output in empty.unsolved:
+            table = table_opening(self.scorer, output)
+            for opening, effort in ((start, THOROUGH), (table, BRIEF), (empty, THOROUGH)):
+                if (
+                    opening
+                    and search.goes_on()
+                    and not search.best
+                    and output in self.partial.unsolved
+                ):
+                    self.finish(self.partial.joined(opening), output, effort)
 
     def refresh(self) -> None:
         """Takes new probes, and clears the bench if a counterexample has shown it to be wrong."""

@@ -158,7 +158,12 @@ class Pool:
         unusual = (constant & (sources + np.uint32(1) > 2) & (sources != 31)).any(1)
         three = self.scorer.rules.slots[lines[:, OPCODE], 3] >= 0
         slow = self.scorer.costs[lines[:, OPCODE]] > 2
-        rank = 2 * unusual + 1.5 * three + 0.3 * slow + self.search.rng.random(len(near))
+        newest = (~constant & (sources == self.opening.rows - 1)).any(1) * bool(
+            len(self.opening.lines)
+        )
+        rng = self.search.rng
+        rank = 2 * unusual + 0.3 * slow - newest + rng.random(len(near))
+        rank += three * rng.choice([0, 1.5, 1.5])
         return near[np.argsort(rank)]
 
     def far(self, effort: int, bound: float) -> Iterator[np.ndarray]:
@@ -167,6 +172,11 @@ class Pool:
         parents = parents[self.rows.costs[parents] + self.scorer.costs.min() <= bound]
         first, free, narrow = self._end, self.free.tolist(), self.recipes.narrow
         tuples = [_tuples(free, count, first) for count in range(3)]
+        if (
+            len(parents) * len(tuples[2]) * len(narrow[2]) > effort
+            and self.search.rng.random() < 0.75
+        ):
+            tuples[2] = tuples[2][:0]  # Three operands would crowd out most of the parents.
         pattern = np.concatenate([filled(*pair) for pair in zip(narrow, tuples, strict=True)])
         choice = filled(self.recipes.selections, np.insert(_tuples(free, 2), 2, first, axis=1))
         truths = self.rows.truths[parents]

@@ -1,5 +1,6 @@
 """Keeps the most exact formulas of each cost for one output, and breeds from them."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -20,7 +21,14 @@ from .moves import Moves, multiply_add
 
 _BROOD, _KEPT = 384, 5  # formulas in a generation, and those kept of each cost
 _MOST_CONSTANTS = 12
-_PATIENCE = 25  # generations without a gain, after which it starts afresh
+_LENGTHS = (
+    9,
+    14,
+    7,
+    24,
+    8,
+)  # the limit of each fresh start, since long formulas crowd out short ones
+_PATIENCE = 15  # generations without a gain, after which it starts afresh
 _MARGIN = 0.9  # of the tolerance, which leaves room for other inputs and a GPU's approximations
 
 
@@ -81,10 +89,13 @@ class Fitter:
         self._fine_points = _spread(scorer, 256)
         self._members: dict[float, list[Member]] = {}
         self._refined: dict[tuple[int, ...], float] = {}
+        self._grown: set[tuple[int, ...]] = set()
         self._noted: dict[float, float] = {}
         self._level, self._idle = math.inf, 0
         self._ancestor: Member | None = None  # the best right formula, or the user's
-        self.bound = math.inf
+        self.bound, self._pruned = math.inf, False
+        self._lengths = itertools.cycle(_LENGTHS)
+        self._longest = next(self._lengths)
         with search.unbudgeted():  # Compiled now, so that it does not count as searching.
             self._coarse.fit(
                 [self._flat(Node(multiply_add(scorer, type_.kind), (leaves[0], 1.0, 0.0)))], 1
@@ -147,15 +158,18 @@ class Fitter:
         front = errors <= 2 * np.minimum.accumulate(errors)
         groups = [members[cost] for cost, good in zip(costs, front, strict=True) if good]
         groups += groups[len(groups) // 2 :] + ([[self._ancestor]] * 2 if self._ancestor else [])
-        brood = []
-        for _ in range(_BROOD):
-            fresh = not groups or rng.random() < (0.15 if self._idle else 0.5)
-            moves = self._moves
-            formula = self._flat(
-                moves.fresh() if fresh else moves.changed(rng.choice(rng.choice(groups)).root)
-            )
-            if self._is_usable(formula):
-                brood.append(formula)
+        roots = []
+        for member in (x for group in groups for x in group[:2]):
+            if member.shape not in self._grown and len(roots) < _BROOD // 3:
+                self._grown.add(member.shape)
+                roots += self._moves.grown(member.root)
+        while len(roots) < _BROOD:
+            if not groups or rng.random() < (0.3 if self._idle else 0.7):
+                roots.append(self._moves.fresh())
+            else:
+                group = rng.choice(groups)
+                roots.append(self._moves.changed(group[int(len(group) * rng.random() ** 2)].root))
+        brood = list(filter(self._is_usable, map(self._flat, roots)))
         brood, errors, _ = self._coarse.fit(brood, 6)
         # Only those that may come to matter get the rest of their steps.
         margins = errors / np.array([self._to_beat(x.cost) for x in brood])
@@ -163,9 +177,23 @@ class Fitter:
         brood, errors, _ = self._coarse.fit([brood[index] for index in chosen], 14)
         self._admit(brood, errors)
         self._age()
+        while self._ancestor and not self._pruned and self.search.goes_on():
+            self._prune(self._ancestor)
+
+    def _prune(self, member: Member) -> None:
+        """Tries the best formula without each instruction, and without each two."""
+        self._pruned, once = True, self._moves.shortened(member.root)
+        roots = once + [x for root in once for x in self._moves.shortened(root)]
+        formulas = {
+            x.shape: x for x in map(self._flat, roots) if x.lines and x.cycles <= self.bound
+        }
+        longest, self._longest = self._longest, self.scorer.rules.max_length
+        self._admit(*self._coarse.fit(list(formulas.values())[:_BROOD], 30)[:2])
+        self._longest = longest
 
     def _is_usable(self, formula: Formula) -> bool:
         short = 0 < len(formula.lines) <= self.scorer.rules.max_length
+        short = short and len(formula.lines) <= self._longest
         return short and formula.cycles <= self.bound and len(formula.constants) <= _MOST_CONSTANTS
 
     def _to_beat(self, cost: float) -> float:
@@ -180,6 +208,7 @@ class Fitter:
             self._level, self._idle = level, 1
         if self._idle > _PATIENCE:
             self._members, self._level, self._idle = {}, math.inf, 0
+            self._longest, self._grown = next(self._lengths), set()
 
     def _admit(self, formulas: list[Formula], errors: np.ndarray) -> None:
         promising = []
@@ -218,6 +247,7 @@ class Fitter:
                     if self._accept(self._draft(form)):
                         self._ancestor = Member(error, form.shape, form.cycles, self._root(form))
                         self.bound = min(self.bound, formula.cycles - 1e-3)
+                        self._pruned = False
                         break
 
     def _roundings(self, fine: LeastSquares, formula: Formula, error: float) -> list[Formula]:

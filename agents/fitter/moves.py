@@ -58,20 +58,30 @@ class Moves:
     def _unit(self, node: Node, others: list[Node]) -> Node:
         """Something that is not linear in the node."""
         rng, draw = self._rng, self._rng.random()
-        inner = self._affine(node) if rng.random() < 0.7 else node
-        if draw < 0.5 and self._by_arity[1]:
+        inner = self._affine(node) if rng.random() < 0.6 else node
+        if draw < 0.6 and self._by_arity[1]:
             return Node(rng.choice(self._by_arity[1]), (inner,))
         other = rng.choice([*others, *self._leaves, inner, inner])
-        if draw < 0.7 and self._by_arity[2]:
+        if draw < 0.75 and self._by_arity[2]:
             return Node(rng.choice(self._by_arity[2]), (inner, rng.choice((other, self._number()))))
-        if draw < 0.85 or self._mul < 0:
+        if draw < 0.88 or self._mul < 0:
             return Node(rng.choice(self._by_arity[3]), (inner, other, self._number()))
         return Node(self._mul, (inner, other))
 
     def fresh(self) -> Node:
         rng, nodes = self._rng, [self._rng.choice(self._leaves)]
-        for _ in range(rng.choice((1, 1, 2, 2, 3))):
-            nodes.append(self._unit(nodes[-1] if rng.random() < 0.8 else rng.choice(nodes), nodes))
+        for _ in range(rng.choice((0, 0, 1, len(self._leaves)))):  # a sum of products
+            factors = (
+                [rng.choice(self._leaves)] * 2
+                if rng.random() < 0.6
+                else rng.choices(self._leaves, k=2)
+            )
+            nodes.append(Node(self._mad, (*factors, nodes[-1] if nodes[1:] else 1.0)))
+        for _ in range(rng.choice((1, 1, 2, 2, 2, 3))):
+            nodes.append(self._unit(nodes[-1] if rng.random() < 0.9 else rng.choice(nodes), nodes))
+        if rng.random() < 0.35:  # a gate
+            gate = self._affine(nodes[-1]) if rng.random() < 0.5 else nodes[-1]
+            return Node(self._mad, (gate, rng.choice(self._leaves), 0.0))
         return self._affine(nodes[-1]) if rng.random() < 0.6 else nodes[-1]
 
     def changed(self, root: Node) -> Node:
@@ -83,6 +93,32 @@ class Moves:
             new = rng.choice(self._moves)(values[at], values[:at] + self._leaves)
             root = replaced(nodes, values[at], new)
         return root
+
+    def grown(self, root: Node) -> list[Node]:
+        """Every way to make one constant a line in an input, its square or an earlier value."""
+        nodes, roots = walk(root), []
+        squares = [Node(self._mul, (x, x)) for x in self._leaves if self._mul >= 0]
+        for at, node in enumerate(nodes):
+            values = [x for x in nodes[:at] if x.opcode >= 0 and x.opcode not in self._tests]
+            for place, constant in enumerate(node.operands):
+                for value in (*self._leaves, *squares, *values[-3:]) * (type(constant) is float):
+                    step = Node(self._mad, (value, 0.0, constant))
+                    roots.append(replaced(nodes, node, self._with(node, place, step)))
+        return roots
+
+    def shortened(self, root: Node) -> list[Node]:
+        """Every way to skip one instruction, or to put a constant in place of one."""
+        nodes, roots = walk(root), []
+        for node in (x for x in nodes if x.opcode not in self._tests):
+            numbers = [x for x in node.operands if type(x) is float]
+            for operand in node.operands:
+                if type(operand) is Node and operand.opcode not in self._tests:
+                    roots.append(replaced(nodes, node, operand))
+            for reader in nodes if numbers else ():
+                if node in reader.operands and reader.opcode in self._own:
+                    fixed = self._with(reader, reader.operands.index(node), numbers[-1])
+                    roots.append(replaced(nodes, reader, fixed))
+        return roots
 
     def _scale(self, node: Node, _: list[Node]) -> Node:
         return Node(self._mad, (node, 1.0, 0.0))

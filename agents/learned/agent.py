@@ -28,7 +28,7 @@ _LENGTHS = (1, 1, 2, 2, 2, 3, 3, 4)  # of openings
 _REPLAYED, _FROM_REPLAY = 12, 0.25  # the best openings kept, and the share that start from one
 _REPEATED = 0.5  # of its reward, for an opening that has been tried before
 _REMEMBERED = 200_000
-_BROODS = 3  # of the fitter, in a round
+_BROODS = 6  # of the fitter, in a round
 
 
 class Ending(NamedTuple):
@@ -65,6 +65,7 @@ class LearnedAgent:
         search, bench = self.search, self._bench
         # Enumeration compares bits, which is of little use where any near value will do.
         exact = not (search.task.is_tolerant and len(self._fitters) == len(search.task.outputs))
+        exact |= all(type_.kind == Kind.WORD for type_ in search.task.inputs)
         with one_thread():
             if self._finishes and exact:
                 bench.begin()

@@ -186,11 +186,11 @@ def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool)
     from .monitor import Monitor, draw_curve
     from .page import write_page
 
-    monitor, saved_at = Monitor(search, folder, show), time.monotonic()
+    monitor, due = Monitor(search, folder, show), time.monotonic() + _CHECKPOINT_SECONDS
 
     def save(timing: dict[str, Any] | None = None) -> Report:
-        nonlocal saved_at
-        report = Report.of(search, folder, timing)
+        nonlocal due
+        begun, report = time.monotonic(), Report.of(search, folder, timing)
         checkpoint.save(folder, search, agent)
         if search.best and report.sass and report.ptx:
             found = search.task, search.best.program, str(report.evidence_details)
@@ -199,12 +199,13 @@ def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool)
             write_text(folder / "best.cuh", cuda_header(*found))
             write_text(folder / "best_triton.py", triton_snippet(*found))
         REPORT.write_json(folder / "report.json", report.as_json())
-        saved_at = time.monotonic()
+        # Saving may take a thirtieth of the time at most.
+        due = time.monotonic() + max(_CHECKPOINT_SECONDS, 30 * (time.monotonic() - begun))
         return report
 
     def on_report(scalars: dict[str, float]) -> None:
         monitor.update(scalars)
-        if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
+        if time.monotonic() > due:
             save()
 
     search.notes += _hints(search)
