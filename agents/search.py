@@ -228,7 +228,7 @@ class Search:
     def note(
         self, candidate: Candidate, error: float, right: bool = False, measured: float | None = None
     ) -> None:
-        """Keeps a program for the report. A wrong one must be cheaper or more exact than the rest."""
+        """Keeps a program for the report. A wrong one must be cheaper or more exact than all."""
         found = self.progress.found
         entry = {"sass": str(self.scorer.program(candidate)), "right": right, "error": error}
         entry |= {"estimated_cycles": self.cycles(candidate), "measured_cycles": measured}

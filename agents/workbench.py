@@ -41,7 +41,7 @@ class Workbench:
             base = self.partial
         else:
             count = len(base.results)
-            for output in rng.permutation(count)[: rng.choice([1, rng.integers(count) + 1])]:
+            for output in rng.permutation(count)[: rng.choice([1, int(rng.integers(count)) + 1])]:
                 base = base.giving(output, UNSOLVED)
             base = base.trimmed()
         return base, int(rng.choice(base.unsolved))

@@ -1,39 +1,78 @@
-"""What the default search finds on a GPU, against nvcc on the plain formula."""
+"""The gallery's programs, which were found on the CPU, checked on a GPU and raced against nvcc."""
 
-import tempfile
-from typing import Any
+import os
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
-from ..agents import Report, train
-from ..runtime import DeviceError, open_device
+from ..agents import Report
+from ..envs import SUITES, Verifier
+from ..envs.baseline import checked, peer_bodies, timed
+from ..envs.timing import Timer
+from ..grammar import Body, Language, lower_body
+from ..runtime import Device, DeviceError, open_device
+from ..runtime.isolated import Isolated
 from ..runtime.toolchain import ToolError, find_tool
+from .experts import EXPERTS
+from .gallery import gallery
 from .suites import row
 
-TASKS = ("sigmoid",)
+TASKS = tuple(gallery())
+_AT_ONCE = 12  # tasks that are compiled and checked side by side, each with a worker on the GPU
 
 
-def rows_of(report: Report) -> list[dict[str, Any]]:
-    """The task's name goes to the row with the faster peer. Times are for one evaluation."""
-    ours = dict(report.timing or {})
-    peers = sorted(ours.pop("peers", {}).items(), key=lambda peer: peer[1]["seconds"])
-    if not peers:
-        raise ToolError(f"{report.task} was not raced: {ours.get('note', 'no program was found')}")
-    found = {
-        "program": report.sass,
-        "evidence": report.evidence,
-        "seconds_to_solve": report.seconds_to_solve,
-    }
+class _Field(NamedTuple):
+    """One task's contestants, by name: ours, nvcc's two, and the expert's if there is one."""
+
+    timer: Timer
+    bodies: dict[str, Body]
+    checks: dict[str, dict[str, Any]]
+
+
+def _rows(
+    task: str, ours: dict[str, Any], peers: dict[str, Any], **found: Any
+) -> list[dict[str, Any]]:
+    """The task's name goes to the row with the faster of nvcc's. Times are for one evaluation."""
+    ranked = sorted(peers.items(), key=lambda peer: (peer[0] == "expert", peer[1]["seconds"]))
     return [
         row(
-            f"{report.task}/{name}" if rank else report.task,
+            f"{task}/{name}" if rank else task,
             ours["seconds"],
             name,
             peer["seconds"],
             ours["error"],
-            **found,
-            details={"ours": ours, "peer": peer},
+            peer_error=peer["error"],
+            **({} if rank else found),
+            details={"peer": peer} if rank else {"ours": ours, "peer": peer},
         )
-        for rank, (name, peer) in enumerate(peers)
+        for rank, (name, peer) in enumerate(ranked)
     ]
+
+
+def rows_of(report: Report) -> list[dict[str, Any]]:
+    """The rows for a run on a GPU."""
+    ours = dict(report.timing or {})
+    if not (peers := ours.pop("peers", {})):
+        raise ToolError(f"{report.task} was not raced: {ours.get('note', 'no program was found')}")
+    found = {"evidence": report.evidence, "seconds_to_solve": report.seconds_to_solve}
+    return _rows(report.task, ours, peers, program=report.sass, **found)
+
+
+def _prepare(task: str, device: Device) -> _Field:
+    with Verifier(task, device) as verifier:
+        shape, timer = (len(verifier.task.inputs), len(verifier.task.outputs)), Timer(verifier)
+        texts = {"ours": gallery()[task]["sass"], "expert": EXPERTS.get(task)}
+        bodies = {x: lower_body(verifier.language.parse(y), *shape) for x, y in texts.items() if y}
+        bodies |= peer_bodies(verifier.task, device.arch)
+        checks = {name: checked(timer, verifier, body) for name, body in bodies.items()}
+    if not checks["ours"]["right"]:
+        raise ToolError(f"the gallery's program for {task} is wrong on {device.name}")
+    return _Field(timer, bodies, checks)
+
+
+def geometric_mean(rows: list[dict[str, Any]], *suites: str) -> float:
+    names = {task.name for suite in suites for task in SUITES[suite]}
+    return statistics.geometric_mean(x["speedup"] for x in rows if x["case"] in names)
 
 
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
@@ -42,8 +81,15 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
         raise DeviceError("the discovery suite races nvcc, and so needs a GPU")
     if not find_tool("nvcc"):
         raise ToolError("the discovery suite needs nvcc, which comes with the CUDA toolkit")
-    rows = []
-    for task in TASKS:
-        with tempfile.TemporaryDirectory() as folder:
-            rows += rows_of(train(task, device=device, out=folder))
+    entries = gallery()
+    tasks = [x for x in TASKS if Language().parse(entries[x]["sass"]).arch <= device.arch]
+    with ThreadPoolExecutor(min(_AT_ONCE, os.cpu_count() or 1)) as pool:
+        fields = list(pool.map(lambda task: _prepare(task, device), tasks))
+    rows, worker = [], Isolated(device.location)
+    for task, (timer, bodies, checks) in zip(tasks, fields, strict=True):
+        timer.worker = worker  # Nothing else runs on the card now.
+        results = {name: checks[name] | timed(timer, body) for name, body in bodies.items()}
+        found = {"program": entries[task]["sass"], "evidence": entries[task]["evidence"]}
+        rows += _rows(task, results.pop("ours"), results, **found)
+    worker.close()
     return device.name, rows

@@ -58,6 +58,6 @@ def task_and_device(arguments: argparse.Namespace) -> "tuple[Task, Device | str]
 
     ranges, device = _ranges([x for words in arguments.range for x in words]), arguments.device
     device = open_device(device) if SOURCE.fullmatch(arguments.task) else device
-    tolerances = {name: getattr(arguments, name) for name in ("atol", "rtol", "include", "define")}
-    lists = {"ban": _split(arguments.ban), "types": _split(arguments.types)}
-    return find_task(arguments.task, ranges=ranges, device=device, **tolerances, **lists), device
+    options = {name: getattr(arguments, name) for name in ("atol", "rtol", "include", "define")}
+    options |= {name: _split(getattr(arguments, name)) for name in ("ban", "types")}
+    return find_task(arguments.task, ranges=ranges, device=device, **options), device

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ..grammar import Instruction
 
 _EACH = 0.1  # cycles that an instruction adds even when its unit has time to spare
+_SHARE = 0.01  # of its cost on top, so that the cheaper of two instructions always wins
 
 
 class CostModel:
@@ -23,4 +24,4 @@ class CostModel:
         for opcode in opcodes:
             busy[self._units[opcode]] += self.costs[opcode]
             count += 1
-        return round(max(count, *busy) + _EACH * count, 6)
+        return round(max(count, *busy) + _EACH * count + _SHARE * sum(busy), 6)

@@ -33,9 +33,10 @@ def _assembly(task: Task, program: Program, mark: str) -> list[str]:
 
 def _notice(task: Task, program: Program, evidence: str) -> list[str]:
     ranges = ", ".join(f"{type_.low} to {type_.high}" for type_ in task.inputs)
+    met = " that meet the precondition" * bool(task.where)
     return [
         f"Found by ptxgym. It needs sm_{program.arch} or later.",
-        f"It is {task.tolerance} for inputs from {ranges}{' that meet the precondition' * bool(task.where)}.",
+        f"It is {task.tolerance} for inputs from {ranges}{met}.",
         *f"Evidence: {evidence}".splitlines(),
         "",
         *(f"    {line}" for line in str(program).splitlines()),

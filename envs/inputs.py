@@ -54,7 +54,7 @@ def edge_inputs(task: Task, rng: np.random.Generator) -> np.ndarray:
 
 
 def outside_inputs(task: Task) -> np.ndarray:
-    """For each float input: NaN, the infinities and values beyond its range. The others are usual."""
+    """For each float input in turn: NaN, the infinities and values beyond its range."""
     usual, columns = random_inputs(task, np.random.default_rng(0), 1), []
     for index, type_ in enumerate(task.inputs):
         if isinstance(type_, FloatType):

@@ -64,7 +64,7 @@ def _within(task: Task, ranges: Sequence[tuple[float, float]]) -> list[WordType]
     if len(ranges) not in (1, count):
         raise TaskError(f"{task.name} has {count} inputs: give one range, or one for each")
     pairs = zip(task.inputs, list(ranges) * count, strict=False)
-    return [type(type_)(*ends) for type_, ends in pairs]
+    return [type_.within(*ends) for type_, ends in pairs]
 
 
 def _found(task: TaskLike) -> Task:

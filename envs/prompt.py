@@ -49,6 +49,7 @@ def prompt_for(task: Task) -> str:
     inputs = (
         f"R{at} ({type(x).__name__}, {x.low} to {x.high})" for at, x in enumerate(task.inputs)
     )
+    outputs = ", ".join(type(x).__name__ for x in task.outputs)
     opcodes = [
         f"{row.name} d, {', '.join(row.placeholders)} [{row.cost:g}]: "
         + (row.immediate_ptx or row.ptx).replace("$", "")
@@ -60,7 +61,7 @@ def prompt_for(task: Task) -> str:
         "",
         f"The inputs are in {', '.join(inputs)}.",
         *["They meet a precondition, as the examples do."] * bool(task.where),
-        f"It returns {', '.join(type(x).__name__ for x in task.outputs)}, which must be {task.tolerance}.",
+        f"It returns {outputs}, which must be {task.tolerance}.",
         *["A pair is two 16-bit floats in one register, the first in the low half."]
         * any(x.shape for x in (*task.inputs, *task.outputs)),
         *("", "Examples:", *examples, "", _LANGUAGE, ""),

@@ -100,7 +100,7 @@ class Scorer:
             self.probes, self._typical.take(varied(self._typical, rng)), strict=True
         ):
             part[..., kept:] = new[..., kept:]
-        # Inputs with many edges between 0s and 1s rule a guess out soonest. Solvers start at the end.
+        # Solvers start at the end, and words with well-mixed bits rule a guess out soonest.
         words = np.vstack([self.probes.inputs, self.probes.targets])[:, LANES // 4 :]
         order = LANES // 4 + np.argsort(np.bitwise_count(words ^ words >> 1).sum(0), kind="stable")
         for part in self.probes:

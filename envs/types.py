@@ -3,6 +3,7 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -43,6 +44,10 @@ class WordType(ABC):
     @abstractmethod
     def runs(self) -> list[range]:
         """Ranges of words that hold every value in range."""
+
+    def within(self, low: float, high: float) -> "WordType":
+        make: Callable[..., WordType] = type(self)
+        return make(low, high)
 
     def show(self, word: int) -> str:
         return f"{self.values(np.array([word], np.uint32))[0].tolist()} ({word:#010x})"

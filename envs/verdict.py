@@ -38,7 +38,7 @@ class Evidence:
         scope = "all" if self.level == "exhaustive" else "edge cases and fresh inputs,"
         text = f"{self.level}: {scope} {self.inputs:,} inputs, on {self.device}"
         if self.level == "proved":
-            text = f"proved: by z3 for all inputs in range, and run on {self.inputs:,} on {self.device}"
+            text = f"proved: by z3 for all inputs in range; {self.inputs:,} run on {self.device}"
         text += f"; largest error {self.max_error:.2g}" * bool(self.max_error)
         text += f", at {', '.join(self.worst_input)}" * bool(self.worst_input)
         text += "; provisional until a GPU has checked its .approx instructions" * self.provisional

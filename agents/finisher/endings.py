@@ -22,6 +22,8 @@ ALL = 0xFFFFFFFF
 CONSTANT = 1 << 32  # added to an operand that is an immediate
 _SOLVER = int(Author.SOLVER)
 
+Int = Any  # Numba takes int and np.int64 for one type, and a type checker does not.
+
 
 class Quest(NamedTuple):
     goal: np.ndarray
@@ -29,7 +31,7 @@ class Quest(NamedTuple):
     parts: np.ndarray  # [n]: an operand that equals the goal in some lanes, and a mask of those
     opcodes: np.ndarray  # of NAMES, or -1
     found: np.ndarray  # the lines proposed
-    count: np.ndarray  # of one element: how many
+    tally: np.ndarray  # of one element: how many
 
 
 _OPTIONS: dict[str, Any] = {"cache": True, "_nrt": False, "error_model": "numpy"}
@@ -40,28 +42,28 @@ _inlined: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(
 
 
 @_compiled
-def _write(quest: Quest, name: int, a: int, b: int, c: int, table: int) -> None:
-    if quest.opcodes[name] >= 0 and quest.count[0] < len(quest.found):
-        words = quest.found[quest.count[0]]
+def _write(quest: Quest, name: Int, a: Int, b: Int, c: Int, table: Int) -> None:
+    if quest.opcodes[name] >= 0 and quest.tally[0] < len(quest.found):
+        words = quest.found[quest.tally[0]]
         words[OPCODE], words[AUTHOR] = quest.opcodes[name], _SOLVER
         words[FLAGS] = a >> 32 | b >> 32 << 1 | c >> 32 << 2 | 8
         words[SOURCES], words[SOURCES + 1], words[SOURCES + 2], words[SOURCES + 3] = a, b, c, table
-        quest.count[0] += 1
+        quest.tally[0] += 1
 
 
 @_inlined
-def _propose(quest: Quest, name: Any, a: Any, b: Any, c: Any = CONSTANT, table: Any = 0) -> None:
+def _propose(quest: Quest, name: Int, a: Int, b: Int, c: Int = CONSTANT, table: Int = 0) -> None:
     # One set of types, so that `_write` is compiled once.
     _write(quest, np.int64(name), np.int64(a), np.int64(b), np.int64(c), np.int64(table))
 
 
 @_inlined
-def _constant(value: Any) -> int:
+def _constant(value: Int) -> Int:
     return CONSTANT | np.int64(value) & ALL
 
 
 @_inlined
-def matching_lanes(values: np.ndarray, goal: np.ndarray) -> int:
+def matching_lanes(values: np.ndarray, goal: np.ndarray) -> Int:
     mask = np.uint32(0)
     for lane in range(LANES):
         mask |= np.uint32(np.uint32(values[lane] == goal[lane]) << np.uint32(lane))
@@ -69,7 +71,7 @@ def matching_lanes(values: np.ndarray, goal: np.ndarray) -> int:
 
 
 @_inlined
-def _look_up(rows: Rows, quest: Quest, row: int) -> None:
+def _look_up(rows: Rows, quest: Quest, row: Int) -> None:
     """The goal as a sum, a difference or an XOR of this value and a near one."""
     values, goal = rows.values[row], quest.goal
     less = more = beyond = flipped = np.uint32(0)
@@ -86,7 +88,7 @@ def _look_up(rows: Rows, quest: Quest, row: int) -> None:
 
 
 @_compiled
-def _factor(values: np.ndarray, goal: np.ndarray, addend: np.ndarray, sign: int) -> int:
+def _factor(values: np.ndarray, goal: np.ndarray, addend: np.ndarray, sign: Int) -> Int:
     """The c for which `goal - sign * addend - c * values` is the same in all lanes, or -1."""
     step = rise = 0
     rest = np.int64(goal[0]) - sign * np.int64(addend[0])
@@ -107,7 +109,7 @@ def _factor(values: np.ndarray, goal: np.ndarray, addend: np.ndarray, sign: int)
 
 
 @_inlined
-def _affine(rows: Rows, quest: Quest, row: int, other: int, sign: int) -> None:
+def _affine(rows: Rows, quest: Quest, row: Int, other: Int, sign: Int) -> None:
     values, addend, goal = rows.values[row], rows.values[other], quest.goal
     rest = np.int64(goal[0]) - sign * np.int64(addend[0])
     runs = np.int64(values[9]) - values[0], np.int64(values[10]) - values[0]
@@ -134,7 +136,7 @@ def _affine(rows: Rows, quest: Quest, row: int, other: int, sign: int) -> None:
 
 
 @_inlined
-def _truth_table(a: np.ndarray, b: np.ndarray, c: np.ndarray, goal: np.ndarray) -> int:
+def _truth_table(a: np.ndarray, b: np.ndarray, c: np.ndarray, goal: np.ndarray) -> Int:
     ones = zeros = 0
     for lane in range(LANES - 1, -1, -1):
         for term in range(8):
@@ -148,13 +150,13 @@ def _truth_table(a: np.ndarray, b: np.ndarray, c: np.ndarray, goal: np.ndarray) 
 
 
 @_inlined
-def _columns(a: np.ndarray, b: np.ndarray, bits: np.ndarray, lane: int) -> tuple[int, ...]:
+def _columns(a: np.ndarray, b: np.ndarray, bits: np.ndarray, lane: Int) -> tuple[Int, ...]:
     x, y, z = np.int64(a[lane]), np.int64(b[lane]), np.int64(bits[lane])
     return ~x & ~y & ALL, ~x & y, x & ~y, x & y, z
 
 
 @_inlined
-def _masked(rows: Rows, quest: Quest, row: int, other: int) -> None:
+def _masked(rows: Rows, quest: Quest, row: Int, other: Int) -> None:
     """Each bit of the goal is one of two functions of the same bit of two values, by a mask."""
     a, b, goal = rows.values[row], rows.values[other], quest.goal
     on0 = on1 = on2 = on3 = off0 = off1 = off2 = off3 = 0
@@ -191,7 +193,7 @@ def _masked(rows: Rows, quest: Quest, row: int, other: int) -> None:
 
 
 @_inlined
-def _permuted(rows: Rows, quest: Quest, row: int, other: int) -> None:
+def _permuted(rows: Rows, quest: Quest, row: Int, other: Int) -> None:
     """Each byte of the goal is a byte of the values or its sign. With one, a constant's may do."""
     a, b, goal = rows.values[row], rows.values[other], quest.goal
     selector = filling = 0
@@ -219,7 +221,7 @@ def _permuted(rows: Rows, quest: Quest, row: int, other: int) -> None:
 
 
 @_inlined
-def _shifted(rows: Rows, quest: Quest, row: int, other: int) -> None:
+def _shifted(rows: Rows, quest: Quest, row: Int, other: Int) -> None:
     for name in (SHL, SHR, SAR):
         for lane in range(LANES - 1, -2, -1):
             if lane < 0:
@@ -232,7 +234,7 @@ def _shifted(rows: Rows, quest: Quest, row: int, other: int) -> None:
 
 
 @_inlined
-def _scaled_down(rows: Rows, quest: Quest, row: int, lane: int) -> None:
+def _scaled_down(rows: Rows, quest: Quest, row: Int, lane: Int) -> None:
     """A right shift by a constant, read off the lane in which the goal is largest."""
     word, goal = np.int64(rows.values[row, lane]), np.int64(quest.goal[lane])
     for name in (SHR, SAR):
@@ -251,7 +253,7 @@ def _scaled_down(rows: Rows, quest: Quest, row: int, lane: int) -> None:
 
 
 @_inlined
-def _selected(rows: Rows, quest: Quest, row: int) -> None:
+def _selected(rows: Rows, quest: Quest, row: Int) -> None:
     true, first, second = 0, -1, -1
     for lane in range(LANES):
         true |= np.int64(rows.values[row, lane]) << lane
@@ -263,7 +265,7 @@ def _selected(rows: Rows, quest: Quest, row: int) -> None:
 
 
 @_inlined
-def _bounded(rows: Rows, quest: Quest, row: int) -> None:
+def _bounded(rows: Rows, quest: Quest, row: Int) -> None:
     lanes = matching_lanes(rows.values[row], quest.goal)
     for part in range(len(quest.parts) * (lanes != 0)):
         other = quest.parts[part, 0]

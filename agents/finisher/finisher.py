@@ -66,7 +66,7 @@ class Finisher:
         own = near[near < self.pool.opening.rows].tolist()
         scores = {
             row: relate(rows.values[row], target, windows, self.scorer.floating[output])[0]
-            for row in (*own, near[lanes.argmax()], near[bits.argmax()])
+            for row in (*own, *near[[lanes.argmax(), bits.argmax()]].tolist())
         }
         row = max(scores, key=scores.__getitem__)
         return self.pool.draft(output, row), min(scores[row], NEAR_MISS)
@@ -169,9 +169,9 @@ class Finisher:
 
     def _reaching(self, quest: Quest, rows: np.ndarray, bound: float, keep: int = 64) -> list[int]:
         """The cheapest rows that hold the goal: some of these, or one instruction beyond them."""
-        pool, quest.count[0] = self.pool, 0
+        pool, quest.tally[0] = self.pool, 0
         propose_endings(pool.rows, quest, rows, bound)
-        proposed = quest.found[: quest.count[0]]
+        proposed = quest.found[: quest.tally[0]]
         if self.scorer.grammar is not None:
             proposed = proposed[[self.scorer.can_write(x[0], x[3]) for x in proposed.tolist()]]
         mark = pool.spare

@@ -52,7 +52,7 @@ def float_goals(type_: FloatType, target: np.ndarray, samples: np.ndarray) -> It
     low, step, count = np.array(lattices).T.reshape(3, *type_.shape)
     counts = np.rint((target - low) / step)
 
-    def word(value: np.ndarray) -> Constant:
+    def word(value: np.ndarray | float) -> Constant:
         return Constant(type_.words(np.asarray(value, float)[None])[0])
 
     if not type_.shape:

@@ -34,7 +34,7 @@ def mixed(word: np.uint32, lane: int) -> np.uint32:
 
 
 @numba.njit(cache=True, inline="always")
-def slot_of(table: np.ndarray, digest: np.uint32) -> int:
+def slot_of(table: np.ndarray, digest: np.uint32) -> np.int64:
     """Where a digest is, or would go."""
     slot = np.int64(digest) >> 8 & len(table) - 1
     while table[slot, 1] >= 0 and table[slot, 0] != np.int32(digest):

@@ -91,7 +91,7 @@ def _distinct(scorer: Scorer, lines: list[list[int]]) -> list[np.ndarray]:
     recipes = recipes[np.argsort(scorer.costs[recipes[:, OPCODE]], kind="stable")]
     recipes[:, RESULT] = 3 + np.arange(len(recipes))
     rng, files = np.random.default_rng(0), np.zeros((_TRIALS, 3 + len(recipes), LANES), np.uint32)
-    immediates = np.unique([*recipes[:, SOURCES : SOURCES + 3].ravel(), 0]).astype(np.uint32)
+    immediates = np.unique(np.append(recipes[:, SOURCES : SOURCES + 3], 0)).astype(np.uint32)
     for trial, file in enumerate(files):
         file[:3] = U32().draw(rng, 3 * LANES).reshape(3, LANES)
         if trial % 2:

@@ -11,7 +11,7 @@ _ENTRIES = 8  # bytes that PRMT chooses among
 
 
 def _table(index: np.ndarray, byte: np.ndarray) -> np.ndarray | None:
-    """The bits of a byte that the index decides, unless each is constant or a copy of one of its."""
+    """The bits of a byte that the index decides, unless all are constants or copies."""
     ones, zeros = np.zeros((2, _ENTRIES), np.uint8)
     np.bitwise_or.at(ones, index, byte)
     np.bitwise_or.at(zeros, index, ~byte)

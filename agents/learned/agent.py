@@ -122,7 +122,7 @@ class LearnedAgent:
     def _write(
         self, output: int, lengths: np.ndarray
     ) -> tuple[Episodes, np.ndarray, Observation, np.ndarray]:
-        """Samples programs. Returns them, and for each token its episode and what the policy saw."""
+        """Samples programs. Also gives each token's episode, what the policy saw, and the token."""
         rng, probes, count = self.search.rng, self.scorer.probes, len(lengths)
         inputs, targets = (
             np.tile(probes.inputs, (count, 1, 1)),

@@ -27,8 +27,8 @@ def _describe(values: np.ndarray, targets: np.ndarray, inputs: np.ndarray, out: 
             v == t, v & ~t == 0, t & ~v == 0, v & t == 0, t < v, t ^ 1 << 31 < v ^ 1 << 31,
             longer == 0, longer < 0, abs(longer) == 1, later == 0, later < 0, abs(later) == 1,
             (v ^ t) & 1 == 0, (v ^ t) >> 31 == 0, ones(v) == ones(t), v == 0, t == 0,
-            (v == 0) == (t == 0), t + 1 & _ALL <= 2, v + 1 & _ALL <= 2, t <= 32, v <= 32, ones(t) == 1,
-            (v >> 31 == 0) == (t == 0),
+            (v == 0) == (t == 0), t + 1 & _ALL <= 2, v + 1 & _ALL <= 2, t <= 32, v <= 32,
+            ones(t) == 1, (v >> 31 == 0) == (t == 0),
         )  # fmt: skip
         for index, holds in enumerate(tests):
             out[index] += holds

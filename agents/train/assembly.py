@@ -50,6 +50,10 @@ def make_scorer(task: Task, settings: Settings, device: Device) -> tuple[Scorer,
 
 def _opening(search: Search, path: Path) -> Draft:
     scorer = search.scorer
+    if path.suffix.lower() in (".ptx", ".cu"):
+        raise FileError(
+            f"--start takes a .sass file; to improve {path}, give {path}:NAME as the task"
+        )
     try:
         program = scorer.language.parse(read_text(path))
         if not 0 < len(program) <= scorer.rules.max_length:

@@ -25,8 +25,10 @@ _OUTPUTS += ("best.cuh", "best_triton.py", "report.html")
 
 def identity(task: Task) -> dict[str, Any]:
     """What must stay the same for a run to go on. It changes when the reference's meaning does."""
-    words = _fixed_inputs(task)
-    answers = hashlib.sha256()
+    words, answers = _fixed_inputs(task), hashlib.sha256()
+    if task.origin:  # Its answers may differ between devices, so its text stands for them.
+        answers.update((task.baseline or task.origin.body.header).encode())
+        words = words[:, :0]
     for type_, values in zip(
         task.outputs, task.expected(words) if words.size else (), strict=False
     ):

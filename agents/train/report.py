@@ -117,7 +117,7 @@ class Report:
             ]
         else:
             cycles = self.estimated_cycles or self.estimated_cost
-            lines = [f"cost: {cycles:g} cycles a warp (an estimate from the table, not a timing)"]
+            lines = [f"cost: {cycles:.3g} cycles a warp (an estimate from the table, not a timing)"]
         for name, peer in timing.get("peers", {}).items():
             doubt = ", whose result is outside the tolerance" * (not peer["right"])
             lines.append(f"  {name}: {_times(peer)}")

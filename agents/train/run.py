@@ -50,9 +50,9 @@ def train(
 ) -> Report:
     """Searches for a program, and saves the run in `out`, by default a new folder under `runs/`.
 
-    `options` are the fields of `Settings`, and `agent` and `reward` may also be functions. With `resume`, the run in `out` (by default the task's
-    latest) goes on for `seconds` more, or else for what it had left. Ctrl-C ends the search early,
-    and saves everything.
+    `options` are the fields of `Settings`, and `agent` and `reward` may also be functions. With
+    `resume`, the run in `out` (by default the task's latest) goes on for `seconds` or `evaluations`
+    more, or else for what it had left. Ctrl-C ends the search early, and saves everything.
     """
     options = {name: x for name, x in {**options, "seconds": seconds}.items() if x is not None}
     given = {x: options[x] for x in ("agent", "reward") if callable(options.get(x))}

@@ -64,7 +64,10 @@ class Execution:
         self._pointers = [z3.BitVec(f"array{at}", 64) for at in range(len(entry.parameters) - 1)]
         for variable, value in zip(entry.parameters, [*self._pointers, self._count], strict=True):
             self._store(state, self._declare(variable, names).address or 0, value)
-        values = self._run(entry, names, state, 0).values
+        try:
+            values = self._run(entry, names, state, 0).values
+        except (z3.Z3Exception, LookupError, ValueError, RecursionError):
+            raise Unprovable("an instruction has operands that its rule does not know") from None
         places = range(len(self._inputs), len(self._pointers))
         return [values.get(("array", at), z3.FreshConst(z3.BitVecSort(32))) for at in places]
 
@@ -234,7 +237,8 @@ class Execution:
         def source(place: int, bits: int) -> Term:
             return self._read(operands[1 + place], bits, names, state)
 
-        self._write(operands[0], result_of(name, modifiers, source), signed, names, state)
+        result = result_of(name, modifiers, source)
+        self._write(operands[0], result, signed, names, state)
 
     def _access(self, instruction: Instruction, signed: bool, names: Names, state: State) -> None:
         *qualifiers, type_ = instruction.modifiers

@@ -57,8 +57,12 @@ _ARITHMETIC: dict[str, Callable[..., Term]] = {
     "bitwise_count": lambda a, signed: count_ones(z3.If(a < 0, -a, a) if signed else a),
 }
 _TESTS: dict[str, Callable[..., Term]] = {
-    **{"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt},
-    **{"less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge},
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
     "logical_and": lambda a, b: z3.And(a != 0, b != 0),
     "logical_or": lambda a, b: z3.Or(a != 0, b != 0),
     "logical_xor": lambda a, b: z3.Xor(a != 0, b != 0),
@@ -144,7 +148,10 @@ def _gathered(function: Callable[..., Any]) -> Callable[..., "Traced"]:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{"where": _where, "select": _select, "clip": _clip, "full_like": _filled},
+    "where": _where,
+    "select": _select,
+    "clip": _clip,
+    "full_like": _filled,
     "zeros_like": lambda like, dtype=None: _filled(like, 0, dtype),
     "ones_like": lambda like, dtype=None: _filled(like, 1, dtype),
     **{x.__name__: _gathered(x) for x in (np.stack, np.concatenate, np.column_stack)},

@@ -15,8 +15,12 @@ from ..types import F32, S32, U32, BF16x2, F16x2, TaskError, WordType
 from .running import Runner
 
 _NARROW: dict[str, WordType] = {
-    **{"bool": U32(0, 1), "unsigned char": U32(0, 255), "unsigned short": U32(0, 65535)},
-    **{"char": S32(-128, 127), "signed char": S32(-128, 127), "short": S32(-32768, 32767)},
+    "bool": U32(0, 1),
+    "unsigned char": U32(0, 255),
+    "unsigned short": U32(0, 65535),
+    "char": S32(-128, 127),
+    "signed char": S32(-128, 127),
+    "short": S32(-32768, 32767),
 }
 # Each type's words, and how many it has.
 _WHOLE: dict[str, tuple[WordType, int]] = {
@@ -43,7 +47,8 @@ template <class T> struct ptxgym_type<T*> {{ enum {{ code = ptxgym_type<T>::code
 template <class T> struct ptxgym_type<T&> {{ enum {{ code = ptxgym_type<T>::code, role = 2 }}; }};
 template <class T> struct ptxgym_type<const T*> {{ enum {{ code = 0, role = 3 }}; }};
 template <class T> __device__ int ptxgym_name() {{
-    asm volatile("// ptxgym %0 %1" :: "n"((int)ptxgym_type<T>::code), "n"((int)ptxgym_type<T>::role));
+    using Type = ptxgym_type<T>;
+    asm volatile("// ptxgym %0 %1" :: "n"((int)Type::code), "n"((int)Type::role));
     return 0;
 }}
 template <class R, class... A> __device__ void ptxgym_names(R (*)(A...)) {{
@@ -83,6 +88,8 @@ def _complaint(path: Path, function: str, error: ToolError) -> TaskError:
     first = next((x for x in lines if re.search(r"\b(error|fatal)\b", x)), lines[0])
     if "ptxgym_names" in first:
         first = f"{function} is overloaded or a template: name one, as in {function}<4>, or wrap it"
+    elif first.startswith("ptxgym(") and "undefined" in first:
+        first = f"it has no function named {function}"
     return TaskError(f"cannot compile {path}: {first.replace('input.cu', str(path))}")
 
 
@@ -146,7 +153,10 @@ def from_cuda(
     function = function or defined[0]
     if re.search(rf"__global__[^(){{}};]*\b{re.escape(function)}\s*\(", text):
         raise TaskError(f"{function} is a kernel: name a __device__ function that it calls")
-    source, options = f"{_definitions(macros)}#line 1\n{text}\n", _search_path(folders)
+    source, options = (
+        f'{_definitions(macros)}#line 1\n{text}\n#line 1 "ptxgym"\n',
+        _search_path(folders),
+    )
     try:
         (result, result_role), *declared = _declared(source, function, device.arch, options)
         if result_role != "value":

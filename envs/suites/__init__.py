@@ -1,1 +1,1 @@
-"""The built-in tasks. Each reference says what its function means, and holds no solution."""
+"""The built-in tasks. Each reference says what its function means. No search reads a baseline."""

@@ -64,6 +64,36 @@ def _one_of_three(rng: np.random.Generator, n: int) -> tuple[Array, ...]:
     return np.choose(rng.integers(3, size=n), three), *three
 
 
+# The formulas to race, as the book gives them or as a programmer would write them in CUDA.
+_PLAIN = {
+    "clear-lowest-one": "x & (x - 1)",
+    "clear-trailing-ones": "x & (x + 1)",
+    "isolate-lowest-one": "x & -x",
+    "mask-through-lowest-one": "x ^ (x - 1)",
+    "fill-trailing-zeros": "x | (x - 1)",
+    "set-lowest-zero": "x | (x + 1)",
+    "isolate-lowest-zero": "~x & (x + 1)",
+    "mask-trailing-zeros": "~x & (x - 1)",
+    "abs": "abs(x)",
+    "clz-equal": "__clz(x) == __clz(y)",
+    "clz-less": "__clz(x) < __clz(y)",
+    "clz-at-most": "__clz(x) <= __clz(y)",
+    "sign": "(x > 0) - (x < 0)",
+    "floor-average": "((unsigned long long)x + y) / 2",
+    "ceil-average": "((unsigned long long)x + y + 1) / 2",
+    "max": "max(x, y)",
+    "clear-lowest-run": "((x | (x - 1)) + 1) & x",
+    "is-power-of-two": "x != 0 && (x & (x - 1)) == 0",
+    "swap-fields": "(x & ~(y | y << z)) | (x & y) << z | (x >> z & y)",
+    "next-same-popcount": "(x + (x & -x)) | ((x ^ (x + (x & -x))) >> 2) / (x & -x)",
+    "cycle-three": "x == y ? z : x == z ? w : y",
+    "parity": "__popc(x) & 1",
+    "popcount": "__popc(x)",
+    "ceil-power-of-two": "1u << (32 - __clz(x - 1))",
+    "high-product": "(unsigned long long)x * y >> 32",
+}
+
+
 def _task(
     name: str,
     summary: str,
@@ -73,7 +103,11 @@ def _task(
 ) -> Task:
     types = [U32()] * inputs if isinstance(inputs, int) else inputs
     output = S32() if isinstance(types[0], S32) else U32()
-    return Task(reference, types, [output], name=name, summary=summary, **options)
+    parameters = ", ".join(f"{type_.cuda} {x}" for type_, x in zip(types, "xyzw", strict=False))
+    baseline = f"__device__ {output.cuda} plain({parameters}) {{ return {_PLAIN[name]}; }}"
+    return Task(
+        reference, types, [output], baseline=baseline, name=name, summary=summary, **options
+    )
 
 
 TASKS = (

@@ -30,6 +30,28 @@ def _e5m2(x: Array) -> Array:
     return (256 * _fields(x, 8)).astype(np.uint16)
 
 
+def _plain(element: str, cuda: str, results: Sequence[str]) -> str:
+    """CUDA with plain casts. `element` is the value `at(x, i)`, from which the results are made."""
+    several = len(results) > 1
+    outputs = "".join(f", {cuda}* y{index}" for index in range(len(results) * several))
+    lines = [f"*y{index} = {x};" if several else f"return {x};" for index, x in enumerate(results)]
+    return (
+        f"__device__ auto at(unsigned x, int i) {{ {element} }}\n"
+        f"__device__ {'void' if several else cuda} plain(unsigned x{outputs}) "
+        f"{{ {' '.join(lines)} }}"
+    )
+
+
+_S4 = "return (int)(x << (28 - 4 * i)) >> 28;"
+_ELEMENTS = {
+    "_u4": "return (int)(x >> 4 * i & 15) - 8;",
+    "_u8": "return (int)(x >> 8 * i & 255) - 128;",
+    "_signed_nibbles": _S4,
+    "_fp4": "unsigned e = x >> (4 * i + 1) & 3, m = x >> 4 * i & 1;"
+    " float size = 0.5f * (e ? (2 + m) << (e - 1) : m); return x >> 4 * i & 8 ? -size : size;",
+}
+
+
 def _unpack(
     name: str,
     summary: str,
@@ -41,7 +63,11 @@ def _unpack(
         unpacked = values(x).astype(np.float64)
         return [unpacked[:, pair] for pair in pairs]
 
-    return Task(reference, [U32()], [type_] * len(pairs), name=name, summary=summary)
+    half = type_.cuda[:-1]
+    results = [f"{type_.cuda}({half}(at(x, {low})), {half}(at(x, {high})))" for low, high in pairs]
+    baseline = _plain(_ELEMENTS[values.__name__], type_.cuda, results)
+    outputs = [type_] * len(pairs)
+    return Task(reference, [U32()], outputs, baseline=baseline, name=name, summary=summary)
 
 
 def _u4(x: Array) -> Array:
@@ -67,6 +93,11 @@ TASKS = (
         lambda x: list(_signed_nibbles(x).astype(np.int8).view(np.uint32).T),
         [U32()],
         [U32(), U32()],
+        baseline=_plain(
+            _S4,
+            "unsigned",
+            [" | ".join(f"(at(x, {k + i}) & 255u) << {8 * i}" for i in range(4)) for k in (0, 4)],
+        ),
         name="s4x8-to-s8",
         summary="eight signed nibbles as signed bytes",
     ),
@@ -76,6 +107,11 @@ TASKS = (
         lambda x: list(_e5m2(x).view(np.uint32).T),
         [U32()],
         [U32(), U32()],
+        baseline=_plain(
+            "return x >> 8 * i & 255;",
+            "unsigned",
+            [f"at(x, {k}) << 8 | at(x, {k + 1}) << 24" for k in (0, 2)],
+        ),
         name="e5m2x4-to-f16",
         summary="each byte as the high byte of a half",
     ),
@@ -84,6 +120,7 @@ TASKS = (
         [S32(-(2**22), 2**22)],
         [F32()],
         banned=("cvt",),
+        baseline="__device__ float plain(int x) { return (float)x; }",
         name="small-int-to-f32",
         summary="a small integer as float32, without cvt",
     ),

@@ -21,6 +21,7 @@ from ptxgym.envs.scorer import Scorer
 from ptxgym.files import FileError
 from ptxgym.grammar.code import encode
 from ptxgym.runtime import open_device
+from support.kernels import PROVED
 
 HARD = "next-same-popcount"
 SAVED_RUN = Path(__file__).parents[1] / "fixtures" / "run_v1"
@@ -47,7 +48,7 @@ def test_a_run_leaves_a_verified_program_and_its_record(device, tmp_path, agent)
     report = agents.train(task, 200, agent=agent, first=True, device=device, out=tmp_path)
     saved = json.loads((tmp_path / "report.json").read_text())
     assert report.solved and report["solved"] and saved["solved"]
-    assert (saved["evidence"], saved["evidence_details"]["device"]) == ("tested", device.name)
+    assert (saved["evidence"], saved["evidence_details"]["device"]) == (PROVED, device.name)
     assert saved["instructions"] == (tmp_path / "best.sass").read_text().count(";") - 1
     assert saved["episodes"] > 0 and saved["seconds"] >= saved["seconds_to_solve"] > 0
     assert (saved["timing"] is not None) == device.is_gpu
@@ -114,13 +115,15 @@ def test_only_a_verified_and_faster_program_becomes_the_best():
     search.judge.close()
 
 
-@pytest.mark.parametrize("agent", ["ppo", "random"])
+@pytest.mark.parametrize("agent", ["ppo", "plain-ppo", "random"])
 def test_scoring_every_episode_verifies_wrong_programs_too(tmp_path, monkeypatch, agent):
     verdicts, check = [], envs.Verifier.check
     monkeypatch.setattr(
         envs.Verifier, "check", lambda *x: verdicts.append(check(*x)) or verdicts[-1]
     )
-    agents.train(HARD, 2, agent=agent, score_every_episode=True, device="cpu", out=tmp_path)
+    options = {"without": ["finisher"]} if agent == "ppo" else {}
+    options |= {"agent": agent, "score_every_episode": True, "device": "cpu", "out": tmp_path}
+    agents.train(HARD, evaluations=8, **options)
     assert {verdict.status for verdict in verdicts} == {"wrong"}
 
 
@@ -164,7 +167,7 @@ def test_another_run_is_never_overwritten(saved_run):
         ("isolate-lowest-one", {}, "already holds a run"),
         ("abs", {"resume": True}, "another task"),
         (changed, {"resume": True}, "answers differ"),
-        ("isolate-lowest-one", {"resume": True, "agent": "random"}, "has agent ppo"),
+        ("isolate-lowest-one", {"resume": True, "agent": "random"}, "has agent plain-ppo"),
     ]:
         with pytest.raises(FileError, match=cause):
             agents.train(task, 1, out=saved_run, device="cpu", **options)

@@ -6,6 +6,7 @@ import pytest
 
 from ptxgym.cli import main
 from ptxgym.runtime.cuda import has_driver
+from support.kernels import PROVED
 
 TASK = "from ptxgym.envs import *\nprint('loading')\ntask = Task(lambda x: ~x, [U32()], [U32()])\n"
 
@@ -25,10 +26,10 @@ def test_train_then_check(ptxgym):
     status, out, _ = ptxgym("train mine.py --agent random --first --arch sm_75 --out run --json")
     assert (status, json.loads(out)["solved"], json.loads(out)["settings"]["arch"]) == (0, True, 75)
     status, out, _ = ptxgym("check mine.py run/best.ptx --json")
-    assert (status, json.loads(out)["evidence"]) == (0, "tested")
+    assert (status, json.loads(out)["evidence"]) == (0, PROVED)
     status, out, _ = ptxgym("train mine.py --resume --seconds 0.1 --out run --show-ptx")
     assert status == 0
-    assert all(part in out for part in (".entry apply", "RET R", "evidence: tested"))
+    assert all(part in out for part in (".entry apply", "RET R", f"evidence: {PROVED}"))
 
 
 def test_an_unsolved_run_exits_with_1(ptxgym):
@@ -56,6 +57,16 @@ def test_check_says_right_or_gives_a_counterexample(ptxgym):
         ("train abs --out mine.py", "not a folder"),
         ("train abs --resume", "no run"),
         ("train abs --device tpu", "cuda:N"),
+        ("train abs --evaluations 0", "positive"),
+        ("train abs --range 5", "LOW:HIGH"),
+        ("train abs --range 9:-9", "empty"),
+        ("train abs --without policy", "pretraining"),
+        ("train abs --device cpu --ban MUFO", "did you mean"),
+        ("train abs --device cpu --start broken.sass", "line 2"),
+        ("train abs --device cpu --grammar page.ptx", "grammar is not usable"),
+        ("train abs --device cpu --costs page.ptx", "damaged"),
+        ("pretrain --steps 0", "positive"),
+        ("calibrate --device cpu", "needs a GPU"),
         ("train", "TASK"),
         ("check abs broken.sass --device cpu", "line 2, column 9: expected ','"),
         ("check abs page.ptx --device cpu", ".version"),

@@ -11,7 +11,7 @@ from ptxgym.envs.scorer import Scorer
 from ptxgym.envs.timing import Timer, TimingError
 from ptxgym.grammar import Language, lower, lower_body
 from ptxgym.grammar.lowering import apply_kernel
-from support.kernels import needs_toolkit
+from support.kernels import PROVED, needs_toolkit
 
 AVERAGE = "LOP.AND R2, R0, R1; LOP.XOR R3, R0, R1; SHR.U32 R4, R3, 1; IADD R5, R2, R4;"
 SIGMOID = "FMUL R1, R0, -1.442695; MUFU.EX2 R2, R1; FADD R3, R2, 1; MUFU.RCP R4, R3;"
@@ -40,7 +40,7 @@ def sigmoid(device):
 def test_a_right_program_states_its_evidence(average, text):
     evidence = average.check(text).evidence
     assert (evidence.level, evidence.provisional, evidence.device) == (
-        "tested",
+        PROVED,
         False,
         average.device.name,
     )

@@ -1,5 +1,7 @@
 """Small kernels for tests."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from ptxgym.runtime.toolchain import find_tool
 
 HEADER = ".version 7.8\n.target sm_80\n.address_size 64\n"
 POISON = 0xDEADBEEF
+PROVED = "proved" if importlib.util.find_spec("z3") else "tested"  # a right integer program
 needs_toolkit = pytest.mark.skipif(not find_tool("nvcc"), reason="needs nvcc and ptxas")
 
 
