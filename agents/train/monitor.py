@@ -1,6 +1,5 @@
 """Shows a run: a live line, TensorBoard's log and the learning curve."""
 
-import io
 import shutil
 import sys
 import time
@@ -12,7 +11,7 @@ from matplotlib.figure import Figure
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from ...files import write_bytes
+from ...files import write_figure
 from ..search import Progress, Search
 
 # Protobuf makes these classes as it is imported, where a type checker cannot see them.
@@ -82,7 +81,4 @@ def curve(progress: Progress, title: str) -> Figure:
 
 
 def draw_curve(path: Path, progress: Progress, title: str) -> None:
-    figure = curve(progress, title)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    write_bytes(path, picture.getvalue())
+    write_figure(path, curve(progress, title))
