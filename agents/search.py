@@ -79,13 +79,14 @@ class Search:
         self._end = self.progress.seconds + (seconds or math.inf)
         self._last_evaluation = self.progress.evaluations + (evaluations or math.inf)
 
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
+        """Whether there is time to verify what has been scored."""
         self.progress.seconds = time.monotonic() - self._origin
         satisfied = self.settings.first and self.best is not None
         return not (self.stopped or satisfied or self.progress.seconds >= self._end)
 
     def goes_on(self) -> bool:
-        return self._is_open() and self.progress.evaluations < self._last_evaluation
+        return self.is_open() and self.progress.evaluations < self._last_evaluation
 
     def spend(self, count: int) -> int:
         """Counts candidates that are about to be scored. Returns how many the budget allows."""
@@ -132,7 +133,7 @@ class Search:
         for index in {share.argmax(), *np.flatnonzero(last > 0 if every else share == 1)[:256]}:
             candidate = scorer.candidate(codes[index, : lengths[index]], rows[index, :, 0])
             self.near(candidate, NEAR_MISS * float(share[index]))
-            if every and self._is_open():
+            if every and self.is_open():
                 self.consider(candidate)
             elif share[index] == 1 and scorer.holds(candidate):
                 self.offer(candidate)
@@ -195,7 +196,7 @@ class Search:
 
     def offer(self, candidate: Candidate, authors: Sequence[str] = ()) -> None:
         """Verifies a candidate that passed the screen, if it may beat the best."""
-        if candidate.key in self._tried or not self._is_open():
+        if candidate.key in self._tried or not self.is_open():
             return
         if self.best and self.closest and self.cycles(candidate) >= self.cycles(self.closest):
             if not self._patience or self.cycles(candidate) > 1.25 * self.cycles(self.closest):

@@ -91,6 +91,7 @@ class Workbench:
                     and not search.best
                     and output in self.partial.unsolved
                 ):
+                    search.progress.episodes += 1
                     self.finish(self.partial.joined(opening), output, effort)
 
     def refresh(self) -> None:

@@ -92,9 +92,7 @@ class LearnedAgent:
             )
         else:
             lengths = search.rng.choice(_LENGTHS, _OPENINGS).clip(max=max(1, longest - 1))
-        lengths = lengths[
-            : search.spend(8 if search.settings.score_every_episode else len(lengths))
-        ]
+        lengths = lengths[: 8 if search.settings.score_every_episode else None]
         episodes, owners, observation, tokens = self._write(output, lengths)
         drafts = [episodes.draft(index) for index in range(len(lengths))]
         search.progress.episodes += len(drafts)
@@ -107,6 +105,7 @@ class LearnedAgent:
         for (key, at), ending in zip(fresh.items(), endings, strict=False):
             returns[at] = self._tried[key] = self._reward(ending)
             self._replay.append((returns[at], episodes.codes[at, : episodes.cursors[at, LENGTH]]))
+        search.spend(len(drafts) - len(fresh))  # A repeat is scored from memory.
         # Old scores fade, so that no opening keeps its place for ever.
         self._replay.sort(key=lambda entry: -entry[0])
         self._replay = [(x - 0.02 * abs(x), code) for x, code in self._replay[:_REPLAYED]]
@@ -153,13 +152,13 @@ class LearnedAgent:
         if fits:
             fitter = self._fitters[output]
             fitter.bound = min(fitter.bound, bench.bound)
-            endings = [Ending(*x) for x in fitter.fit(drafts)]
+            endings = [Ending(*x) for x in fitter.fit(drafts[: search.spend(len(drafts))])]
             for _ in range(_BROODS):
                 if search.goes_on():
                     fitter.breed()
             return endings
         for draft in drafts:
-            if not search.goes_on():
+            if not (search.goes_on() and search.spend(1)):
                 break
             opening = bench.extended(base, draft)
             if not self._finishes:
@@ -204,7 +203,7 @@ class LearnedAgent:
             search.near(
                 candidate, min(NEAR_MISS, (solved + ending.closeness) / len(ending.draft.results))
             )
-        if search.settings.score_every_episode and search.goes_on():
+        if search.settings.score_every_episode and search.is_open():
             search.consider(candidate, ending.draft.authors)
         scores = ending.closeness, ending.right, candidate.cost
         if search.reward is None:

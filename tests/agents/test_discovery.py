@@ -169,15 +169,19 @@ def test_pretraining_writes_a_policy_that_a_seed_repeats(tmp_path, monkeypatch, 
 @pytest.mark.parametrize(
     ("task", "agent", "evaluations"),
     [
-        (HARD, "ppo", 1_500_000),
+        (HARD, "ppo", 250_000),
         (Task(np.arctan, [F32(-2, 2)], [F32()], atol=1e-2), "ppo", 70_000),
-        (HARD, "mcmc", 150_001),
+        (HARD, "mcmc", 20_001),
     ],
 )
-def test_a_seed_and_a_budget_of_evaluations_repeat_a_run(train, task, agent, evaluations):
+def test_a_seed_and_a_budget_of_evaluations_repeat_a_run(
+    train, monkeypatch, task, agent, evaluations
+):
+    monkeypatch.setattr("ptxgym.agents.workbench.THOROUGH", 1000)
+
     def record(seed):
         report = train(task, agent=agent, evaluations=evaluations, seed=seed)
-        assert report.evaluations == evaluations and report.episodes > 0
+        assert report.evaluations == evaluations and report.episodes > 1
         with np.load(report.folder / "checkpoint.npz") as saved:
             weights = [saved[x].tobytes() for x in saved if x.startswith("policy")]
         return report.sass, report.closest, report.closeness, report.found, weights

@@ -119,7 +119,7 @@ def test_only_a_verified_and_faster_program_becomes_the_best():
 def test_scoring_every_episode_verifies_wrong_programs_too(tmp_path, monkeypatch, agent):
     verdicts, check = [], envs.Verifier.check
     monkeypatch.setattr(
-        envs.Verifier, "check", lambda *x: verdicts.append(check(*x)) or verdicts[-1]
+        envs.Verifier, "check", lambda *x, **y: verdicts.append(check(*x, **y)) or verdicts[-1]
     )
     options = {"without": ["finisher"]} if agent == "ppo" else {}
     options |= {"agent": agent, "score_every_episode": True, "device": "cpu", "out": tmp_path}
