@@ -6,26 +6,13 @@ from pathlib import Path
 
 from ..files import read_text, write_text
 from ..grammar import TABLE, Kind
+from .search_tables import TABLES
 from .suites import recorded, table
 
 
 def _results(name: str) -> str:
     results = recorded(name)
     return f"{results['device']}:\n\n{table(results)}"
-
-
-def _search() -> str:
-    results = recorded("search")
-    times: dict[str, list[float | None]] = {}
-    for row in results["rows"]:
-        times.setdefault(row["task"], []).append(row["seconds_to_solve"])
-    lines = [f"{results['device']}:", "", "| Task | PPO | Random |", "|---|---|---|"]
-    for task, pair in times.items():
-        lines.append(
-            f"| {task} | {' | '.join('no' if x is None else f'{x:.1f} s' for x in pair)} |"
-        )
-    solved = (sum(x is not None for x in column) for column in zip(*times.values(), strict=True))
-    return "\n".join([*lines, f"| **Solved** | {' | '.join(f'**{n}**' for n in solved)} |"])
 
 
 def _instructions() -> str:
@@ -44,7 +31,7 @@ def refreshed(page: str) -> str:
     """Fills in what lies between `<!-- table NAME -->` and `<!-- end -->`."""
 
     def fill(found: re.Match[str]) -> str:
-        special = {"search": _search, "instructions": _instructions}.get(found[1])
+        special = (TABLES | {"instructions": _instructions}).get(found[1])
         text = special() if special else _results(found[1])
         return f"<!-- table {found[1]} -->\n{text}\n<!-- end -->"
 

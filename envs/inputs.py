@@ -72,10 +72,11 @@ def domain_size(task: Task) -> int:
     return math.prod(sum(map(len, type_.runs())) for type_ in task.inputs)
 
 
-def all_inputs(task: Task, chunk: int) -> Iterator[np.ndarray]:
+def all_inputs(task: Task, chunk: int, part: int = 0, parts: int = 1) -> Iterator[np.ndarray]:
+    """In chunks, which several parts take in turn."""
     total = domain_size(task)
-    for start in range(0, total, chunk):
-        rest = np.arange(start, min(start + chunk, total)).astype(np.uint32)
+    for start in range(part * chunk, total, parts * chunk):
+        rest = np.arange(min(chunk, total - start), dtype=np.uint32) + np.uint32(start)
         words = np.empty((len(task.inputs), len(rest)), np.uint32)
         for row, type_ in zip(words, task.inputs, strict=True):
             first, second = (*type_.runs(), range(0))[:2]

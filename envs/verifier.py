@@ -4,10 +4,16 @@ Each call gets fresh inputs, poisoned outputs and guard zones, and the module st
 calls of different sizes. The comparison is in float64, and shares no code with the screen's.
 """
 
+import copy
 import importlib.util
+import itertools
+import os
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -32,7 +38,8 @@ FRESH_INPUTS = 1 << 20
 SMALL_DOMAIN = 1 << 24  # Up to here every input is tried without being asked.
 MAX_DOMAIN = 1 << 32
 _GUARD = 1024  # words on each side of every array
-_CHUNK = 1 << 21
+_CHUNK = 1 << 19
+_MOST_SWEEPERS = 12
 
 
 class _Wrong(Exception):
@@ -123,6 +130,8 @@ class Verifier:
             self.worker.load(ptx, "apply")
             rng = np.random.default_rng(seed)
             count, tallies = self._run(signature, self._batches(exhaustive, rng), rng)
+            if exhaustive:
+                count, tallies = self._sweep(ptx, signature, rng)
             obstacle = None if exhaustive or not prove else self._prove(module, signature, rng)
         except (SassError, PtxError) as error:
             return Verdict("unusable", str(error))
@@ -226,21 +235,47 @@ class Verifier:
         """Inputs, and whether they count as evidence. Small calls come first, to fail fast."""
         yield random_inputs(self.task, rng, 1000 + int(rng.integers(1000))), not exhaustive
         yield edge_inputs(self.task, rng), not exhaustive
-        if exhaustive:
-            yield from ((words, True) for words in all_inputs(self.task, _CHUNK))
-        else:
+        if not exhaustive:
             yield random_inputs(self.task, rng, FRESH_INPUTS + 2 * int(rng.integers(100)) + 1), True
         for size in (1, 33, 256):
             yield random_inputs(self.task, rng, size), not exhaustive
+
+    def _sweep(
+        self, ptx: str, signature: Signature, rng: np.random.Generator
+    ) -> tuple[int, list[_Tally]]:
+        """Tries every input. The host's work takes the time, so each core gets a worker."""
+        large = domain_size(self.task) > SMALL_DOMAIN
+        parts, stop = min(_MOST_SWEEPERS, os.cpu_count() or 1) if large else 1, threading.Event()
+
+        def sweep(part: int, rng: np.random.Generator) -> tuple[int, list[_Tally]]:
+            own, chunks = copy.copy(self), all_inputs(self.task, _CHUNK, part, parts)
+            batches = ((x, True) for x in itertools.takewhile(lambda _: not stop.is_set(), chunks))
+            with ExitStack() as stack:
+                stack.push(lambda failed, *_: stop.set() if failed else None)
+                if part:
+                    own.worker = Isolated(self.worker.location, self.worker.time_limit)
+                    stack.enter_context(own).worker.load(ptx, "apply")
+                return own._run(signature, batches, rng, first_call=5)
+
+        with ThreadPoolExecutor(parts) as pool:
+            try:
+                counts, tallies = zip(*pool.map(sweep, range(parts), rng.spawn(parts)), strict=True)
+            finally:
+                stop.set()
+        return sum(counts), [
+            replace(max(xs, key=lambda x: x.max_error), max_size=max(x.max_size for x in xs))
+            for xs in zip(*tallies, strict=True)
+        ]
 
     def _run(
         self,
         signature: Signature,
         batches: Iterable[tuple[np.ndarray, bool]],
         rng: np.random.Generator,
+        first_call: int = 0,
     ) -> tuple[int, list[_Tally]]:
         task, count, tallies = self.task, 0, [_Tally() for _ in self.task.outputs]
-        for call, (words, counts) in enumerate(batches):
+        for call, (words, counts) in enumerate(batches, first_call):
             if not words.size:
                 continue
             poison, results = self._call(words, _block(signature, call), rng)

@@ -8,10 +8,11 @@ from support.digits import made_up, write_idx
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 PRINTED = {
-    "01": "evidence: tested",
+    "01": "evidence: proved",
     "02": "| PyTorch, default MSELoss |",
     "03": "0.61497946",
     "04": "predictions that differ from PyTorch's: 0",
+    "05": "z3 found an input on which it fails",
 }
 
 

@@ -101,11 +101,7 @@ class Report:
 
     @property
     def credited(self) -> str:
-        """The program, with the part of the search that wrote each instruction."""
-        lines = (self.sass or "").splitlines()
-        width = max(map(len, lines), default=0)
-        credits = [f"{x:{width}}  // {y}" for x, y in zip(lines, self.authors, strict=False)]
-        return "".join(f"{line}\n" for line in credits + lines[len(credits) :])
+        return credited(self.sass or "", self.authors)
 
     @property
     def speed(self) -> list[str]:
@@ -136,6 +132,14 @@ class Report:
                 )
                 lines.append(f"\n{self.closest}")
         return "\n".join([*lines, *(f"note: {x}" for x in self.notes), f"saved in {self.folder}"])
+
+
+def credited(sass: str, authors: Sequence[str]) -> str:
+    """A program, with the part of the search that wrote each instruction."""
+    lines = sass.splitlines()
+    width = max(map(len, lines), default=0)
+    credits = [f"{x:{width}}  // {y}" for x, y in zip(lines, authors, strict=False)]
+    return "".join(f"{line}\n" for line in credits + lines[len(credits) :])
 
 
 def _times(timing: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Runs a user's function as a task's reference, in a worker."""
 
 import re
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,16 +32,17 @@ def refuse_other_effects(name: str, ptx: str) -> None:
 class Runner:
     def __init__(self, name: str, body: Body, device: Device) -> None:
         refuse_other_effects(name, body.text)
-        self._name, self._body = name, body
+        self._name, self._body, self._lock = name, body, threading.Lock()
         self._worker, self._loaded_in = Isolated(device.location, _TIME_LIMIT), 0
 
     def words(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         count = len(inputs[0])
         arrays = [*inputs, *np.zeros((self._body.outputs, count), np.uint32)]
         if count:
-            self._load()
             arguments = [*(Guarded(np.ascontiguousarray(x)) for x in arrays), count]
-            arrays = self._worker.launch(arguments, -(-count // _BLOCK), _BLOCK).arrays
+            with self._lock:
+                self._load()
+                arrays = self._worker.launch(arguments, -(-count // _BLOCK), _BLOCK).arrays
         return arrays[len(inputs) :]
 
     def _load(self) -> None:

@@ -142,6 +142,17 @@ def test_a_small_domain_is_tried_in_full(cpu):
     assert wrong.counterexample.words == (2718281,)
 
 
+def test_a_large_domain_is_shared_out_and_no_input_is_missed(device, monkeypatch):
+    monkeypatch.setattr(envs.verifier, "SMALL_DOMAIN", 1000)
+    task = Task(lambda x: x, [F32(-1e-39, 2e-39)], [F32()], atol=1e-44)
+    with Verifier(task, device) as verifier:
+        right = verifier.check("ISETP.EQ P0, R0, 600001; SEL R1, 600003, R0, P0;", exhaustive=True)
+        wrong = verifier.check("ISETP.EQ P0, R0, 0x80054321; SEL R1, 0, R0, P0;", exhaustive=True)
+    assert right.evidence.inputs == int(1e-39 * 2**149) + int(2e-39 * 2**149) + 2
+    assert (right.evidence.max_error, right.evidence.worst_input[0][-9:-1]) == (2**-148, "000927c1")
+    assert wrong.counterexample.words == (0x80054321,)
+
+
 @pytest.mark.parametrize(
     ("task", "text"),
     [("small-int-to-f32", "I2F R1, R0;"), ("exp2-without-sfu", "MUFU.EX2 R1, R0;")],

@@ -1,0 +1,115 @@
+"""The docs' tables about the search, from its recorded results."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ..agents.train.report import credited
+from ..envs import SUITES
+from .discovery import geometric_mean
+from .experts import EXPERTS
+from .gallery import gallery
+from .search import ABLATIONS, AGENTS, SCORES
+from .suites import recorded
+
+Row = dict[str, Any]
+_SUITE_OF = {task.name: suite for suite, tasks in SUITES.items() for task in tasks}
+
+
+def _markdown(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
+
+
+def _runs(trial: str, **wanted: Any) -> list[Row]:
+    rows = (x | {"suite": _SUITE_OF[x["task"]]} for x in recorded("search")["rows"])
+    return [x for x in rows if x["trial"] == trial and wanted.items() <= x.items()]
+
+
+def _times(runs: list[Row]) -> list[float]:
+    return [run["seconds_to_solve"] for run in runs if run["solved"]]
+
+
+def _summary(trials: dict[str, int]) -> str:
+    """Each trial has its number of seeds."""
+    rows = []
+    for trial, seeds in trials.items():
+        counts = [
+            ", ".join(str(len(_times(_runs(trial, seed=seed, **only)))) for seed in range(seeds))
+            for only in (*({"suite": suite} for suite in SUITES), {})
+        ]
+        runs = [run for run in _runs(trial) if run["seed"] < seeds]
+        share = statistics.mean(run["cores"] for run in runs if not run["solved"])
+        times = f"{statistics.median(_times(runs)):.1f} s", f"{statistics.mean(_times(runs)):.1f} s"
+        rows.append([f"`{trial}`", *counts, *times, f"{share:.2f}"])
+    suites = (f"{suite} ({len(tasks)})" for suite, tasks in SUITES.items())
+    return _markdown(["", *suites, f"All ({len(_SUITE_OF)})", "Median", "Mean", "Core"], rows)
+
+
+def _by_task() -> str:
+    def cell(runs: list[Row]) -> str:
+        times = _times(runs)
+        share = f" ({len(times)} of {len(runs)})" * (len(times) < len(runs))
+        return f"{statistics.median(times):.1f}{share}" if times else "no"
+
+    rows = [[task, *(cell(_runs(agent, task=task)) for agent in AGENTS)] for task in _SUITE_OF]
+    return _markdown(["Task", *(f"`{agent}`" for agent in AGENTS)], rows)
+
+
+def _scores() -> str:
+    rows = []
+    for suite, seconds in SCORES.seconds.items():
+        runs = _runs("scores", suite=suite)
+        proved = sum(run["evidence"] == "proved" for run in runs)
+        missed = ", ".join(run["task"] for run in runs if not run["solved"]) or "none"
+        solved, slowest = f"{len(_times(runs))} of {len(runs)}", f"{max(_times(runs)):.1f} s"
+        rows.append([suite, f"{seconds} s", solved, proved, slowest, missed])
+    head = ["Suite", "Budget a task", "Solved", "Proved", "Slowest to solve", "Not solved"]
+    return f"{recorded('search')['device']}, {SCORES.threads} threads:\n\n{_markdown(head, rows)}"
+
+
+def _race() -> str:
+    results, rows = recorded("discovery"), []
+    cases = {row["case"]: row for row in results["rows"]}
+    for task, row in ((task, cases[task]) for task in _SUITE_OF if task in cases):
+        ours, peer = row["details"]["ours"], row["details"]["peer"]
+        expert = cases[f"{task}/expert"] if task in EXPERTS else None
+        gains = [peer[x]["seconds"] / ours[x]["seconds"] for x in ("latency", "memory_bound")]
+        rows.append(
+            [
+                task,
+                f"{1e12 * row['seconds']:.3f}",
+                f"**{row['speedup']:.2f}**" + " f" * ("fast" in row["peer"]),
+                *(f"{gain:.2f}" for gain in gains),
+                f"{1e12 * ours['memory_bound']['seconds']:.1f}",
+                *(
+                    "wrong" if x["max_error"] is None else f"{x['max_error']:.1g}"
+                    for x in (ours, peer)
+                ),
+                f"{row['peer_seconds'] / expert['peer_seconds']:.2f}" if expert else "",
+                f"{expert['details']['peer']['max_error']:.1g}" if expert else "",
+            ]
+        )
+    head = ["Task", "Ours, ps", "Speed-up", "In latency", "Bound by memory", "Ours there, ps"]
+    head += ["Our error", "nvcc's", "Expert's speed-up", "Expert's error"]
+    groups = (("activations", "quant"), *((suite,) for suite in SUITES))
+    means = (f"{' and '.join(x)} {geometric_mean(results['rows'], *x):.2f}" for x in groups)
+    return f"{results['device']}. Geometric means: {', '.join(means)}.\n\n{_markdown(head, rows)}"
+
+
+def _gallery() -> str:
+    sections = []
+    for task, entry in gallery().items():
+        heading = f"### {task}\n\n`{entry['command']}` ({entry['evidence']})"
+        sections.append(f"{heading}\n\n```\n{credited(entry['sass'], entry['authors'])}```")
+    return "\n\n".join(sections)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "search": lambda: _summary({name: trial.seeds for name, trial in AGENTS.items()}),
+    "ablations": lambda: _summary(dict.fromkeys(["ppo", *ABLATIONS], 1)),
+    "search-by-task": _by_task,
+    "scores": _scores,
+    "discovery": _race,
+    "gallery": _gallery,
+}
