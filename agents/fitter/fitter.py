@@ -192,15 +192,12 @@ class Fitter:
         self._longest = longest
 
     def _is_usable(self, formula: Formula) -> bool:
-        short = 0 < len(formula.lines) <= self.scorer.rules.max_length
-        short = short and len(formula.lines) <= self._longest
+        short = 0 < len(formula.lines) <= min(self._longest, self.scorer.rules.max_length)
         return short and formula.cycles <= self.bound and len(formula.constants) <= _MOST_CONSTANTS
 
     def _to_beat(self, cost: float) -> float:
-        return (
-            min((x[0].error for own, x in self._members.items() if own <= cost), default=1e30)
-            + 1e-9
-        )
+        errors = [group[0].error for own, group in self._members.items() if own <= cost]
+        return min(errors, default=1e30) + 1e-9
 
     def _age(self) -> None:
         level, self._idle = self._to_beat(math.inf), self._idle + 1
@@ -219,16 +216,12 @@ class Fitter:
             if error < 1 and error < 0.8 * self._refined.get(shape, math.inf):
                 promising.append((formula.cycles, error, formula))
             twins = [x for x in group if x.shape == shape or abs(x.error - error) < 0.02 * error]
-            if (
-                any(x.error <= error for x in twins)
-                or len(group) == _KEPT
-                and group[-1].error < error
-            ):
+            outclassed = len(group) == _KEPT and group[-1].error < error
+            if outclassed or any(x.error <= error for x in twins):
                 continue
-            group[:] = [x for x in group if x not in twins] + [
-                Member(error, shape, formula.cycles, self._root(formula))
-            ]
-            group[:] = sorted(group, key=lambda member: member.error)[:_KEPT]
+            new = Member(error, shape, formula.cycles, self._root(formula))
+            others = (x for x in group if x not in twins)
+            group[:] = sorted([*others, new], key=lambda member: member.error)[:_KEPT]
             if error > 0.5 and error <= self._to_beat(formula.cost):
                 self._note(formula, error)
         promising = sorted(promising, key=lambda entry: entry[:2])[:12]

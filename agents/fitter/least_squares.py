@@ -142,7 +142,8 @@ class LeastSquares:
         self.atol = task.atol or self.rtol * max(
             abs(target[self._known]).min(initial=1), 1e-3 * size, 1e-20
         )
-        self._target = self._warped(np.where(self._known, target, 0).astype(np.float32))
+        with np.errstate(over="ignore"):
+            self._target = self._warped(np.where(self._known, target, 0).astype(np.float32))
 
     def _warped(self, values: np.ndarray) -> np.ndarray:
         """A scale on which the tolerance is 1 everywhere."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,11 +62,16 @@ class LearnedAgent:
         self._replay: list[tuple[float, np.ndarray]] = []
         self._write(0, np.ones(1, int))  # Compiled now, so that it does not count as searching.
 
+    def _matches_bits(self) -> bool:
+        """Whether to enumerate, which is of little use where a fit to any near value will do."""
+        task = self.search.task
+        fitted = task.is_tolerant and len(self._fitters) == len(task.outputs)
+        unbounded = any(math.isinf(type_.high - type_.low) for type_ in task.inputs)
+        return not fitted or unbounded or all(type_.kind == Kind.WORD for type_ in task.inputs)
+
     def run(self) -> None:
         search, bench = self.search, self._bench
-        # Enumeration compares bits, which is of little use where any near value will do.
-        exact = not (search.task.is_tolerant and len(self._fitters) == len(search.task.outputs))
-        exact |= all(type_.kind == Kind.WORD for type_ in search.task.inputs)
+        exact = self._matches_bits()
         with one_thread():
             if self._finishes and exact:
                 bench.begin()
