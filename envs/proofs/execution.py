@@ -186,7 +186,7 @@ class Execution:
             if isinstance(place := scope.get(name, scope.get(stem)), Place):
                 number = 0 if name in scope else 1 + int(name[len(stem) - 1 :])
                 return place._replace(key=-(place.key << 32 | number))
-        raise Unprovable(f"there is no rule for the operand {name or operand}")
+        raise Unprovable(f"there is no rule for the operand {name or 'list'}")
 
     def _read(self, operand: Operand, bits: int, names: Names, state: State) -> Term:
         if isinstance(operand, Number) and isinstance(operand.value, int):
