@@ -140,8 +140,10 @@ def advice(timing: dict[str, Any]) -> str | None:
     gain = peer["seconds"] / timing["seconds"] - 1
     if gain > noise:
         return f"the gain over {name} is {gain:.0%}, beyond the noise of {noise:.0%}"
-    cause = "slower" if gain < -noise else f"within the noise of {noise:.0%}"
-    return f"keep your own code: against {name} this is {gain:+.0%}, which is {cause}"
+    cause = "a loss" if gain < -noise else f"within the noise of {noise:.0%}"
+    return (
+        f"keep your own code: against {name} this is {1 + gain:.2f} times as fast, which is {cause}"
+    )
 
 
 def race(verifier: Verifier, ours: Body) -> dict[str, Any]:
