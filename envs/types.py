@@ -3,9 +3,8 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -46,7 +45,7 @@ class WordType(ABC):
         """Ranges of words that hold every value in range."""
 
     def within(self, low: float, high: float) -> "WordType":
-        make: Callable[..., WordType] = type(self)
+        make: Any = type(self)
         return make(low, high)
 
     def show(self, word: int) -> str:

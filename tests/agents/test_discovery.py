@@ -170,7 +170,7 @@ def test_pretraining_writes_a_policy_that_a_seed_repeats(tmp_path, monkeypatch, 
     ("task", "agent", "evaluations"),
     [
         (HARD, "ppo", 250_000),
-        (Task(np.arctan, [F32(-2, 2)], [F32()], atol=1e-2), "ppo", 70_000),
+        (Task(np.arctan, [F32(-2, 2)], [F32()], atol=1e-2), "ppo", 25_000),
         (HARD, "mcmc", 20_001),
     ],
 )
