@@ -8,10 +8,34 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import bench, check, doctor, mnist, resnet, simulate, slices, tasks, train
+from . import (
+    bench,
+    calibrate,
+    check,
+    doctor,
+    mnist,
+    pretrain,
+    resnet,
+    simulate,
+    slices,
+    tasks,
+    train,
+)
 from .common import add_json
 
-_COMMANDS = (train, check, tasks, mnist, resnet, slices, simulate, bench, doctor)
+_COMMANDS = (
+    train,
+    check,
+    tasks,
+    pretrain,
+    calibrate,
+    mnist,
+    resnet,
+    slices,
+    simulate,
+    bench,
+    doctor,
+)
 BAD_INPUT, INTERRUPTED = 2, 130
 
 

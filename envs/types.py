@@ -4,7 +4,7 @@ import math
 import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ class TaskError(ValueError):
 
 
 class WordType(ABC):
+    low: float
+    high: float
     kind: ClassVar[Kind]
     cuda: ClassVar[str]
     shape: ClassVar[tuple[int, ...]] = ()  # of one value, as the reference sees it
@@ -42,6 +44,10 @@ class WordType(ABC):
     def runs(self) -> list[range]:
         """Ranges of words that hold every value in range."""
 
+    def within(self, low: float, high: float) -> "WordType":
+        make: Any = type(self)
+        return make(low, high)
+
     def show(self, word: int) -> str:
         return f"{self.values(np.array([word], np.uint32))[0].tolist()} ({word:#010x})"
 
@@ -50,8 +56,8 @@ class WordType(ABC):
 class _Integer(WordType):
     """An integer from `low` to `high`, both included."""
 
-    low: int
-    high: int
+    low: int  # pyright: ignore[reportIncompatibleVariableOverride]
+    high: int  # pyright: ignore[reportIncompatibleVariableOverride]
     kind = Kind.WORD
     dtype: ClassVar[type[np.integer]]
 

@@ -1,6 +1,8 @@
 """The folder that holds one run."""
 
+import functools
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,12 +20,15 @@ CHECKPOINT = Format("ptxgym-checkpoint", 1)
 REPORT = Format("ptxgym-report", 1)
 _RUNS = Path("runs")
 _OUTPUTS = ("run.json", "checkpoint.npz", "report.json", "best.sass", "best.ptx", "curve.png")
+_OUTPUTS += ("best.cuh", "best_triton.py", "report.html")
 
 
 def identity(task: Task) -> dict[str, Any]:
     """What must stay the same for a run to go on. It changes when the reference's meaning does."""
-    words = _fixed_inputs(task)
-    answers = hashlib.sha256()
+    words, answers = _fixed_inputs(task), hashlib.sha256()
+    if task.origin:  # Its answers may differ between devices, so its text stands for them.
+        answers.update((task.baseline or task.origin.body.header).encode())
+        words = words[:, :0]
     for type_, values in zip(
         task.outputs, task.expected(words) if words.size else (), strict=False
     ):
@@ -35,6 +40,13 @@ def identity(task: Task) -> dict[str, Any]:
         "banned": list(task.banned),
         "answers": answers.hexdigest()[:16],
     }
+
+
+@functools.lru_cache(maxsize=1)
+def task_hash(task: Task) -> str:
+    """The same for tasks that differ only in name."""
+    meaning = json.dumps(identity(task) | {"name": ""})
+    return hashlib.sha256(meaning.encode()).hexdigest()[:16]
 
 
 def _fixed_inputs(task: Task) -> np.ndarray:

@@ -11,7 +11,7 @@ from ptxgym.envs.scorer import Scorer
 from ptxgym.envs.timing import Timer, TimingError
 from ptxgym.grammar import Language, lower, lower_body
 from ptxgym.grammar.lowering import apply_kernel
-from support.kernels import needs_toolkit
+from support.kernels import PROVED, needs_toolkit
 
 AVERAGE = "LOP.AND R2, R0, R1; LOP.XOR R3, R0, R1; SHR.U32 R4, R3, 1; IADD R5, R2, R4;"
 SIGMOID = "FMUL R1, R0, -1.442695; MUFU.EX2 R2, R1; FADD R3, R2, 1; MUFU.RCP R4, R3;"
@@ -40,7 +40,7 @@ def sigmoid(device):
 def test_a_right_program_states_its_evidence(average, text):
     evidence = average.check(text).evidence
     assert (evidence.level, evidence.provisional, evidence.device) == (
-        "tested",
+        PROVED,
         False,
         average.device.name,
     )
@@ -140,6 +140,17 @@ def test_a_small_domain_is_tried_in_full(cpu):
     )
     assert (right.evidence.level, right.evidence.inputs) == ("exhaustive", 3_000_001)
     assert wrong.counterexample.words == (2718281,)
+
+
+def test_a_large_domain_is_shared_out_and_no_input_is_missed(device, monkeypatch):
+    monkeypatch.setattr(envs.verifier, "SMALL_DOMAIN", 1000)
+    task = Task(lambda x: x, [F32(-1e-39, 2e-39)], [F32()], atol=1e-44)
+    with Verifier(task, device) as verifier:
+        right = verifier.check("ISETP.EQ P0, R0, 600001; SEL R1, 600003, R0, P0;", exhaustive=True)
+        wrong = verifier.check("ISETP.EQ P0, R0, 0x80054321; SEL R1, 0, R0, P0;", exhaustive=True)
+    assert right.evidence.inputs == int(1e-39 * 2**149) + int(2e-39 * 2**149) + 2
+    assert (right.evidence.max_error, right.evidence.worst_input[0][-9:-1]) == (2**-148, "000927c1")
+    assert wrong.counterexample.words == (0x80054321,)
 
 
 @pytest.mark.parametrize(
