@@ -7,6 +7,7 @@ from .common import Result, add_device
 
 _SUITES = [
     "discovery",
+    "kernels",
     "mlp-train",
     "mlp-infer",
     "gemm",

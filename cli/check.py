@@ -1,6 +1,7 @@
 """Check a .sass or .ptx file. Exits with 0 if it is right, 1 if wrong, and 2 if unusable."""
 
 import argparse
+import contextlib
 import math
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    from ..envs import Verifier
+    from ..envs import KernelTask, KernelVerifier, Verifier
     from ..files import read_text
 
     if not 0 < arguments.time_limit < math.inf:
@@ -28,8 +29,16 @@ def run(arguments: argparse.Namespace) -> Result:
         raise ValueError(f"--proof-seconds must be 0 or more, not {arguments.proof_seconds}")
     text, (task, device) = read_text(arguments.file), task_and_device(arguments)
     language = {".ptx": "ptx", ".sass": "sass"}.get(arguments.file.suffix.lower())
-    with Verifier(task, device, None, arguments.time_limit, arguments.proof_seconds) as verifier:
-        verdict = verifier.check(text, written_in=language, exhaustive=arguments.exhaustive)
+    if isinstance(task, KernelTask):
+        if arguments.exhaustive:
+            raise ValueError("a kernel's inputs are too many for --exhaustive")
+        with contextlib.closing(KernelVerifier(task, device, arguments.time_limit)) as checker:
+            verdict = checker.check(text)
+    else:
+        with Verifier(
+            task, device, None, arguments.time_limit, arguments.proof_seconds
+        ) as verifier:
+            verdict = verifier.check(text, written_in=language, exhaustive=arguments.exhaustive)
     if verdict.status == "unusable":
         raise ValueError(f"{arguments.file}: {verdict.reason}")
     return Result(str(verdict), verdict.as_json(), int(not verdict.right))

@@ -6,14 +6,14 @@ from .common import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", nargs="?", choices=["bits", "activations", "quant"])
+    parser.add_argument("suite", nargs="?", choices=["bits", "activations", "quant", "kernels"])
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    from ..envs import SUITES
+    from ..envs import KERNELS, SUITES
 
     lines, rows = [], []
-    for suite in [arguments.suite] if arguments.suite else SUITES:
+    for suite in (name for name in SUITES if arguments.suite in (None, name)):
         lines.append(suite)
         for task in SUITES[suite]:
             lines.append(f"  {task.name:<25}{task.summary}")
@@ -22,4 +22,10 @@ def run(arguments: argparse.Namespace) -> Result:
             rows.append(
                 {"name": task.name, "suite": suite, "summary": task.summary, **types, **limits}
             )
-    return Result("\n".join(lines), {"tasks": rows})
+    kernels = []
+    for task in KERNELS.values() if arguments.suite in (None, "kernels") else ():
+        lines += ["kernels"] * (not kernels) + [f"  {task.name:<25}{task.summary}"]
+        kernels.append(
+            {x: getattr(task, x) for x in ("name", "summary", "inputs", "outputs", "sizes")}
+        )
+    return Result("\n".join(lines), {"tasks": rows, "kernels": kernels})

@@ -7,7 +7,7 @@ from .task_options import add_task, task_and_device
 
 _OPTIONS = ("agent", "seconds", "seed", "arch", "max_instructions", "first", "score_every_episode")
 _OPTIONS += ("evaluations", "start", "without", "policy", "grammar", "reward", "costs")
-_OPTIONS += ("proof_seconds",)
+_OPTIONS += ("proof_seconds", "tune")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reward", metavar="MODULE:NAME", help="a function from an Outcome to PPO's return")
     add("--costs", metavar="FILE", help="from `ptxgym calibrate` (default: Hopper's)")
     add("--proof-seconds", type=float, metavar="S", help="for each proof by z3 (default 5)")
+    add("--tune", action="store_true", default=None, help="for a kernel task: then make it faster")
     add("--show-ptx", action="store_true", help="print the program's PTX as well")
     add_device(parser)
 
@@ -57,6 +58,5 @@ def run(arguments: argparse.Namespace) -> Result:
         **{name: getattr(arguments, name) for name in _OPTIONS},
     )
     text = f"{report.ptx}\n{report}" if arguments.show_ptx and report.ptx else str(report)
-    return Result(
-        text, REPORT.stamp(report.as_json()), 130 if report.interrupted else int(not report.solved)
-    )
+    fields = REPORT.stamp({}) | report.as_json()  # A kernel's report names its own format.
+    return Result(text, fields, 130 if report.interrupted else int(not report.solved))

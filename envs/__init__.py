@@ -3,6 +3,7 @@
 import gymnasium
 
 from .batch import Outcome, SynthesisBatch
+from .kernels import KERNELS, KernelEnv, KernelTask, KernelVerifier, ScheduleEnv
 from .loading import SUITES, find_task
 from .observations import observe
 from .scorer import Scorer
@@ -13,16 +14,23 @@ from .verdict import Evidence, Verdict
 from .verifier import Verifier, score
 
 gymnasium.register("Synthesis-v0", entry_point="ptxgym.envs:SynthesisEnv")
+gymnasium.register("Kernel-v0", entry_point="ptxgym.envs:KernelEnv")
+gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
 
 __all__ = [
     "F32",
+    "KERNELS",
     "S32",
     "SUITES",
     "U32",
     "BF16x2",
     "Evidence",
     "F16x2",
+    "KernelEnv",
+    "KernelTask",
+    "KernelVerifier",
     "Outcome",
+    "ScheduleEnv",
     "Scorer",
     "SynthesisBatch",
     "SynthesisEnv",

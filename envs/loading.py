@@ -13,6 +13,7 @@ from typing import Any
 from ..files import FileError, read_text
 from ..runtime import Device
 from .inputs import check_task
+from .kernels import KERNELS, KernelTask
 from .suites import activations, bits, quant
 from .task import Task
 from .types import TaskError, WordType
@@ -59,6 +60,21 @@ def find_task(
     return task
 
 
+def find_any_task(task: "TaskLike | KernelTask") -> "TaskLike | KernelTask":
+    """A kernel task if that is what it names, and otherwise something for `find_task`."""
+    if isinstance(task, str) and task in KERNELS:
+        return KERNELS[task]
+    is_file = isinstance(task, str | os.PathLike) and os.fspath(task).endswith(".py")
+    return _load(Path(task)) if is_file else task  # pyright: ignore[reportArgumentType]
+
+
+def find_kernel_task(task: "TaskLike | KernelTask") -> KernelTask:
+    found = find_any_task(task)
+    if not isinstance(found, KernelTask):
+        raise TaskError(f"{task!r} is not a KernelTask, nor one of {', '.join(KERNELS)}")
+    return found
+
+
 def _within(task: Task, ranges: Sequence[tuple[float, float]]) -> list[WordType]:
     count = len(task.inputs)
     if len(ranges) not in (1, count):
@@ -67,13 +83,18 @@ def _within(task: Task, ranges: Sequence[tuple[float, float]]) -> list[WordType]
     return [type_.within(*ends) for type_, ends in pairs]
 
 
-def _found(task: TaskLike) -> Task:
+def _found(task: Any) -> Task:
+    task = find_any_task(task)
+    if isinstance(task, KernelTask):
+        raise TaskError(f"{task.name} is a whole kernel, and this takes only elementwise tasks")
     if isinstance(task, str) and task in _BUILT_IN:
         return _BUILT_IN[task]
     if isinstance(task, str | os.PathLike):
         name = os.fspath(task)
         if not (name.endswith(".py") or os.path.isfile(name)):
-            close = difflib.get_close_matches(name.lower().replace("_", "-"), _BUILT_IN, 1, 0.3)
+            close = difflib.get_close_matches(
+                name.lower().replace("_", "-"), [*_BUILT_IN, *KERNELS], 1, 0.3
+            )
             hint = f"did you mean {close[0]}? " if close else ""
             raise TaskError(f"unknown task {name!r}: {hint}`ptxgym tasks` lists them")
         task = _load(Path(name))
@@ -104,10 +125,10 @@ def run_file(path: Path) -> ModuleType:
     return module
 
 
-def _load(path: Path) -> Task:
+def _load(path: Path) -> Task | KernelTask:
     module = run_file(path)
-    tasks = [value for value in vars(module).values() if isinstance(value, Task)]
+    tasks = [value for value in vars(module).values() if isinstance(value, Task | KernelTask)]
     task = vars(module).get("task", tasks[0] if len(tasks) == 1 else None)
-    if not isinstance(task, Task):
+    if not isinstance(task, Task | KernelTask):
         raise TaskError(f"{path} must define `task = Task(...)`")
     return dataclasses.replace(task, name=path.stem) if task.name == "task" else task

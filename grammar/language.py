@@ -23,7 +23,7 @@ _DESCRIPTIONS |= {"PREDICATE": "a predicate", "TRUE": "PT", "$END": "the end"}
 
 
 @cache
-def _parser(grammar: str, instructions: tuple[Instruction, ...], strict: bool) -> Lark:
+def parser_of(grammar: str, instructions: tuple[Instruction, ...], strict: bool) -> Lark:
     def terminals(_: object, name: str) -> tuple[str, str]:
         if name != "table.lark":
             raise OSError(name)
@@ -56,7 +56,7 @@ class Language:
         # The check for conflicts takes a second, so a test makes it for our own grammar.
         text = GRAMMAR.read_text() if grammar is None else grammar
         self.digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        self.parser = _parser(text, self.instructions, strict=grammar is not None)
+        self.parser = parser_of(text, self.instructions, strict=grammar is not None)
 
     def parse(self, text: str) -> Program:
         if len(text) > MAX_PROGRAM_CHARACTERS:

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 import numpy as np
 
-from ...envs import Task
+from ...envs import KernelTask, Task
 from ...files import FileError, Format
 
 RUN = Format("ptxgym-run", 1)
@@ -58,11 +58,11 @@ def _fixed_inputs(task: Task) -> np.ndarray:
     return np.stack(columns)[:, task.admits(np.stack(columns))]
 
 
-def _stem(task: Task) -> str:
+def _stem(task: Task | KernelTask) -> str:
     return re.sub(r"[^\w-]+", "-", task.name)[:60]
 
 
-def new_folder(task: Task) -> Path:
+def new_folder(task: Task | KernelTask) -> Path:
     _RUNS.mkdir(exist_ok=True)
     number = 1
     while True:
@@ -72,7 +72,7 @@ def new_folder(task: Task) -> Path:
         number += 1
 
 
-def latest_folder(task: Task) -> Path:
+def latest_folder(task: Task | KernelTask) -> Path:
     pattern = re.compile(re.escape(_stem(task)) + r"-\d+")
     runs = [x for x in _RUNS.glob("*/run.json") if pattern.fullmatch(x.parent.name)]
     if not runs:

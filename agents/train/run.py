@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ...envs import Task, TaskError, find_task
+from ...envs import KernelTask, Task, TaskError, find_task
 from ...envs.baseline import race
 from ...envs.exports import cuda_header, triton_snippet
 from ...envs.inputs import edge_inputs, random_inputs
-from ...envs.loading import TaskLike
+from ...envs.loading import TaskLike, find_any_task
 from ...envs.types import FloatType
 from ...envs.verifier import acceptable
 from ...files import FileError, write_text
@@ -39,7 +39,7 @@ Budget = tuple[float | None, int | None]  # seconds and evaluations
 
 
 def train(
-    task: TaskLike,
+    task: TaskLike | KernelTask,
     seconds: float | None = None,
     *,
     out: str | os.PathLike[str] | None = None,
@@ -47,14 +47,25 @@ def train(
     resume: bool = False,
     progress: bool = True,
     **options: Any,
-) -> Report:
+) -> Any:
     """Searches for a program, and saves the run in `out`, by default a new folder under `runs/`.
 
     `options` are the fields of `Settings`, and `agent` and `reward` may also be functions. With
     `resume`, the run in `out` (by default the task's latest) goes on for `seconds` or `evaluations`
     more, or else for what it had left. Ctrl-C ends the search early, and saves everything.
+    It returns a `Report`, or for a kernel task what `train_kernel` does.
     """
     options = {name: x for name, x in {**options, "seconds": seconds}.items() if x is not None}
+    if isinstance(task := find_any_task(task), KernelTask):
+        from ..kernels import OPTIONS, train_kernel  # It imports this package.
+
+        for name in set(options) - set(OPTIONS):
+            raise ValueError(f"{name} is not a setting of kernel tasks")
+        return train_kernel(
+            task, out=out, device=device, resume=resume, progress=progress, **options
+        )
+    if options.pop("tune", False):
+        raise ValueError("only kernel tasks can be tuned: `ptxgym tasks kernels` lists them")
     given = {x: options[x] for x in ("agent", "reward") if callable(options.get(x))}
     options |= {name: plug_ins.name_of(x) for name, x in given.items()}
     options |= {x: os.path.abspath(options[x]) for x in _PATHS if x in options}

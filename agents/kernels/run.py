@@ -1,0 +1,209 @@
+"""Writes a kernel, tunes it on request, and keeps the run's files."""
+
+import dataclasses
+import os
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...envs.kernels import KernelTask, KernelVerifier, ScheduleEnv
+from ...envs.kernels.drafts import Rules
+from ...envs.kernels.scoring import Screen
+from ...envs.kernels.writing import MAX_INSTRUCTIONS
+from ...envs.verdict import Verdict
+from ...files import FileError, Format, read_text, write_text
+from ...grammar.kernels import Kernel, lower_kernel, parse_kernel
+from ...ptx_kernels.launching import shared_device
+from ...runtime import Device
+from ..settings import Settings
+from ..train.folder import check_folder, claimed, latest_folder, new_folder
+from .tuners import TUNERS
+from .writers import WRITERS
+
+KERNEL_RUN, KERNEL_REPORT = Format("ptxgym-kernel-run", 1), Format("ptxgym-kernel-report", 1)
+WRITING_SECONDS, TUNING_SECONDS = 300, 120
+OPTIONS = ("seconds", "agent", "seed", "max_instructions", "start", "tune", "first")
+_NOTICEABLE = 1.01
+
+
+@dataclass
+class KernelReport:
+    task: str
+    sizes: dict[str, int]
+    agent: str
+    seed: int
+    device: str
+    folder: str
+    solved: bool = False
+    interrupted: bool = False
+    instructions: int | None = None
+    evidence: str | None = None
+    evidence_details: dict[str, Any] | None = None
+    episodes: int = 0
+    seconds: float = 0  # of writing
+    sass: str | None = None
+    ptx: str | None = field(default=None, repr=False)
+    tuning: dict[str, Any] | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return KERNEL_REPORT.stamp({name: x for name, x in vars(self).items() if name != "ptx"})
+
+    def __str__(self) -> str:
+        effort = f"{self.episodes:,} episodes and {self.seconds:.1f} s of {self.agent}"
+        if not self.evidence_details:
+            return f"{self.task}: not solved in {effort}\nsaved in {self.folder}"
+        lines = [f"{self.task}: solved after {effort}", "", str(self.sass)]
+        lines.append(
+            f"evidence: tested on {self.evidence_details['inputs']:,} fresh results, on {self.device}"
+        )
+        if found := self.tuning:
+            remark = "" if found["on_gpu"] else ", which is not a GPU's time"
+            lines.append(
+                f"tuning: {', '.join(found['rewrites']) or 'nothing helped'}, of {found['kernels']} kernels"
+            )
+            lines.append(
+                f"{found['seconds'] * 1e6:,.1f} µs, {found['first_seconds'] / found['seconds']:.2f} "
+                f"times as fast as before, on {self.device}{remark}"
+            )
+        return "\n".join([*lines, f"saved in {self.folder}"])
+
+
+class _Run:
+    def __init__(
+        self, task: KernelTask, verifier: KernelVerifier, report: KernelReport, show: bool
+    ) -> None:
+        self.task, self.verifier, self.report, self._show = task, verifier, report, show
+        self.rng, self._shown = np.random.default_rng(report.seed), time.monotonic()
+        self.kernel: Kernel | None = None
+
+    def tell(self, text: str) -> None:
+        if self._show and time.monotonic() - self._shown > 3:
+            self._shown = time.monotonic()
+            print(text, file=sys.stderr)
+
+    def offer(self, kernel: Kernel) -> Verdict:
+        """Keeps and saves the kernel if it is right."""
+        verdict, report = self.verifier.check(kernel), self.report
+        if verdict.evidence:
+            self.kernel, report.solved, report.instructions = kernel, True, len(kernel.statements)
+            report.evidence, report.evidence_details = (
+                "tested",
+                dataclasses.asdict(verdict.evidence),
+            )
+            report.sass, report.ptx = (
+                str(kernel),
+                lower_kernel(kernel, self.task.shapes, self.task.sizes).ptx,
+            )
+            self.save()
+        return verdict
+
+    def save(self) -> None:
+        report, folder = self.report, Path(self.report.folder)
+        if report.sass and report.ptx:
+            write_text(folder / "best.sass", report.sass)
+            write_text(folder / "best.ptx", report.ptx)
+        KERNEL_REPORT.write_json(folder / "report.json", report.as_json())
+
+    def write(self, screen: Screen, seconds: float) -> None:
+        report, start, tried, best = self.report, time.monotonic(), set(), 0.0
+        for scores in WRITERS[report.agent](screen, self.rng):
+            report.episodes, report.seconds = (
+                report.episodes + len(scores),
+                time.monotonic() - start,
+            )
+            for _, kernel in sorted(scores, key=lambda score: -score.reward):
+                if kernel and kernel not in tried and self.offer(kernel).right:
+                    return
+                tried.add(kernel)
+            best = max([best, *(score.reward for score in scores)])
+            self.tell(
+                f"{report.seconds:.0f} s | {report.episodes:,} episodes | best reward {best:.3f}"
+            )
+            if report.seconds > seconds:
+                return
+
+    def tune(self, kernel: Kernel, seconds: float) -> None:
+        env, start = ScheduleEnv(self.task, kernel, device=self.verifier.device), time.monotonic()
+        found: dict[str, Any] = {"rewrites": [], "kernels": 1, "on_gpu": env.device.is_gpu}
+        found |= {"first_seconds": env.first_seconds, "seconds": env.first_seconds}
+        self.report.tuning, fastest = found, None
+        try:
+            for schedule in TUNERS[self.report.agent](env, self.rng):
+                found["kernels"] = len(env.times)
+                if schedule.seconds * _NOTICEABLE < (
+                    fastest.seconds if fastest else env.first_seconds
+                ):
+                    fastest = schedule
+                spent, best = (
+                    time.monotonic() - start,
+                    fastest.seconds if fastest else env.first_seconds,
+                )
+                self.tell(
+                    f"{spent:.0f} s | {len(env.times)} kernels | {best * 1e6:,.1f} µs on {env.device.name}"
+                )
+                if spent > seconds:
+                    break
+        finally:
+            if fastest and self.offer(fastest.kernel).right:
+                found |= {"rewrites": list(map(str, fastest.actions)), "seconds": fastest.seconds}
+
+
+def train_kernel(
+    task: KernelTask,
+    seconds: float | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    device: str | Device = "auto",
+    resume: bool = False,
+    progress: bool = True,
+    agent: str = "ppo",
+    seed: int = 0,
+    max_instructions: int = MAX_INSTRUCTIONS,
+    start: str | os.PathLike[str] | None = None,
+    tune: bool = False,
+    first: bool = True,
+) -> KernelReport:
+    """Writing ends at the first verified kernel, whatever `first` says, or after `seconds` (300).
+
+    With `tune`, `seconds` (120) more go into making it faster. `start` is a right kernel's file, and
+    with `resume` the run's own best one stands for it.
+    """
+    Settings(seconds=WRITING_SECONDS if seconds is None else seconds, seed=seed)  # It checks them.
+    if agent not in WRITERS:
+        raise ValueError(f"kernels are written by {' or '.join(WRITERS)}, and not by {agent}")
+    device, rules = shared_device(device), Rules(task, max_instructions)
+    screen = Screen(rules, shared_device("cpu"), np.random.default_rng([seed, 1]))
+    folder = Path(out) if out is not None else latest_folder(task) if resume else None
+    if folder is not None:
+        check_folder(folder, resume)
+        if resume and KERNEL_RUN.read_json(folder / "run.json").get("task") != task.name:
+            raise FileError(f"{folder} holds a run of another task")
+        start = folder / "best.sass" if resume and (folder / "best.sass").exists() else start
+    given = None if start is None else parse_kernel(read_text(Path(start)))
+    folder, threads = folder or new_folder(task), torch.get_num_threads()
+    report = KernelReport(task.name, dict(task.sizes), agent, seed, device.name, str(folder))
+    with claimed(folder, resume), closing(KernelVerifier(task, device)) as verifier:
+        run = _Run(task, verifier, report, progress)
+        if given and not (verdict := run.offer(given)).right:
+            raise ValueError(f"{start} is {verdict}")
+        KERNEL_RUN.write_json(
+            folder / "run.json", {"task": task.name, "agent": agent, "seed": seed}
+        )
+        torch.set_num_threads(1)  # The policy is small.
+        try:
+            if not run.kernel:
+                run.write(screen, seconds or WRITING_SECONDS)
+            if run.kernel and tune:
+                run.tune(run.kernel, seconds or TUNING_SECONDS)
+        except KeyboardInterrupt:
+            report.interrupted = True
+        finally:
+            torch.set_num_threads(threads)
+            run.save()
+    return report

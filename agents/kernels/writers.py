@@ -1,0 +1,121 @@
+"""PPO and random search, which write a kernel from nothing. Each yields what passes the screen."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib import MaskablePPO
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv
+
+from ...envs.kernels.drafts import FEATURES, PRIOR, TOKENS, Draft
+from ...envs.kernels.sampling import random_drafts
+from ...envs.kernels.scoring import Score, Screen
+from ..policy import AroundPrior
+
+Writer = Callable[[Screen, np.random.Generator], Iterator[list[Score]]]
+_EPISODES, _STEPS, _MINIBATCHES = 256, 24, 4
+_PATIENCE = 40  # updates without a better episode, after which it starts afresh
+_KEPT, _FROM_OPENINGS = 32, 0.5
+
+
+def write_randomly(screen: Screen, rng: np.random.Generator) -> Iterator[list[Score]]:
+    while True:
+        yield screen(random_drafts(screen.rules, rng))
+
+
+class _Episodes(VecEnv):
+    """Many episodes of Kernel-v0, scored together. Half start from part of one of the best so far."""
+
+    def __init__(self, screen: Screen, rng: np.random.Generator) -> None:
+        self._screen, self._rng, self.render_mode = screen, rng, None
+        self.scores: list[Score] = []
+        self.best: dict[float, list[int]] = {}  # the shortest tokens for each of the best rewards
+        self._episodes = [self._new() for _ in range(_EPISODES)]
+        super().__init__(
+            _EPISODES, spaces.Box(0, 1, (FEATURES,), np.float32), spaces.Discrete(len(TOKENS))
+        )
+
+    def _new(self) -> tuple[Draft, list[int]]:
+        draft, tokens, rng = Draft(self._screen.rules), [], self._rng
+        if self.best and rng.random() < _FROM_OPENINGS:
+            ranked = sorted(self.best, reverse=True)
+            whole = self.best[ranked[int(rng.random() ** 2 * len(ranked))]]
+            tokens = whole[: int(rng.random() * len(whole))]
+            for token in tokens:
+                draft.add(token)
+        return draft, tokens
+
+    def reset(self) -> np.ndarray:
+        return np.stack([draft.features for draft, _ in self._episodes])
+
+    def step_async(self, actions: np.ndarray) -> None:
+        for (draft, tokens), token in zip(self._episodes, actions.tolist(), strict=True):
+            draft.add(token)
+            tokens.append(token)
+
+    def step_wait(self) -> Any:
+        done = np.array([not draft.allowed for draft, _ in self._episodes])
+        rows, rewards = np.flatnonzero(done), np.zeros(_EPISODES, np.float32)
+        scores = self._screen([self._episodes[row][0] for row in rows])
+        for row, score in zip(rows, scores, strict=True):
+            tokens, rewards[row], key = self._episodes[row][1], score.reward, round(score.reward, 4)
+            if key and len(tokens) <= len(self.best.get(key, tokens)):
+                self.best[key] = tokens
+                if len(self.best) > _KEPT:
+                    del self.best[min(self.best)]
+            self._episodes[row] = self._new()
+        self.scores += scores
+        return self.reset(), rewards, done, [{} for _ in done]
+
+    def env_method(self, method_name: str, *_: Any, **__: Any) -> Any:
+        masks = np.zeros((_EPISODES, len(TOKENS)), bool)
+        for row, (draft, _tokens) in enumerate(self._episodes):
+            masks[row, draft.allowed] = True
+        return masks
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [None] * _EPISODES
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        raise NotImplementedError
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False] * _EPISODES
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+
+def write_with_ppo(screen: Screen, rng: np.random.Generator) -> Iterator[list[Score]]:
+    if not Draft(screen.rules).allowed:
+        yield from write_randomly(screen, rng)
+    while True:
+        env = _Episodes(screen, rng)
+        model = MaskablePPO(
+            "MlpPolicy",
+            env,
+            learning_rate=2e-3,
+            n_steps=_STEPS,
+            batch_size=_EPISODES * _STEPS // _MINIBATCHES,
+            n_epochs=2,
+            gamma=1.0,
+            ent_coef=0.1,
+            policy_kwargs={"net_arch": [64], "activation_fn": torch.nn.ReLU},
+            seed=int(rng.integers(2**31)),
+            device="cpu",
+        )
+        model.set_logger(Logger(None, []))
+        model.policy.action_dist = AroundPrior(torch.tensor(PRIOR))
+        level, idle = 0.0, 0
+        while idle < _PATIENCE:
+            model.learn(_EPISODES * _STEPS, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]
+            scores, env.scores = env.scores, []
+            yield scores
+            reached = max(env.best, default=0)
+            level, idle = (reached, 0) if reached > level + 0.02 else (level, idle + 1)
+
+
+WRITERS: dict[str, Writer] = {"ppo": write_with_ppo, "random": write_randomly}

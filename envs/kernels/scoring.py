@@ -1,0 +1,132 @@
+"""Scores finished drafts on a few results of the task, at small sizes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from string import Template
+from typing import NamedTuple
+
+import numpy as np
+
+from ...grammar.kernels import Affine, Kernel, Loop, Statement
+from ...grammar.kernels.parsing import OPCODES
+from ...ptx_kernels.launching import load_kernel
+from ...runtime import Device
+from ..types import TaskError
+from .drafts import CONSTANTS, COORDINATES, REGISTERS, WRITTEN, Draft, Rules
+
+_PROBES, _COPIES = 32, 16
+_LOAD, _ENTER, _REPEAT, _FINISH = range(4)
+_ROWS = tuple(
+    (
+        Template(OPCODES[name].ptx).substitute({x: f"%{x}" for x in "dabc"}),
+        len(OPCODES[name].sources),
+    )
+    for name in WRITTEN
+)
+
+
+class Score(NamedTuple):
+    reward: float
+    kernel: Kernel | None  # if it is right on the probes
+
+
+class Screen:
+    def __init__(self, rules: Rules, device: Device, rng: np.random.Generator) -> None:
+        self.rules, self.device, task = rules, device, rules.task
+        self._sizes = sizes = task.other_sizes(5, 7, 6, 4)
+        cases = [task.draw(rng, sizes, 1 + copy % 2) for copy in range(_COPIES)]
+        counts = [x.size for x in cases[0]]
+        self._starts = dict(zip(task.inputs, np.cumsum([0, *counts]).tolist(), strict=False))
+        self._data = device.to_device(np.concatenate([x.ravel() for case in cases for x in case]))
+        shape, copies = task.shape(next(iter(task.outputs)), sizes), np.arange(_PROBES) % _COPIES
+        probes = np.zeros((_PROBES, 1 + COORDINATES), np.uint32)
+        probes[:, 0], probes[:, 1 : 1 + len(shape)] = (
+            copies * sum(counts),
+            rng.integers(shape or 1, size=(_PROBES, len(shape))),
+        )
+        results = [task.expected(case, sizes) for case in cases]
+        places = [tuple(probe[1 : 1 + len(shape)]) for probe in probes]
+        self._targets = np.array(
+            [[x[place] for x in results[n]] for n, place in zip(copies, places, strict=True)]
+        ).T
+        if not np.isfinite(self._targets).all():
+            raise TaskError("the reference must be finite on normally distributed inputs")
+        self._tolerances = np.array([task.tolerance(x) for x in self._targets])[:, None]
+        if (abs(self._targets) <= self._tolerances).all(1).any() and self._targets.any():
+            raise TaskError("the tolerance is so loose that zeros would pass")
+        self._probes, self._loads = device.to_device(probes), {}
+        template = Path(__file__).with_name("screen.ptx.jinja")
+        self._kernel = load_kernel(
+            device, template, rows=_ROWS, registers=REGISTERS, constants=CONSTANTS
+        )
+
+    def _load(self, statement: Statement) -> list[int]:
+        element, rank = statement.places[1], len(self.rules.grid)
+        if element not in self._loads:
+            offset = Affine()
+            for subscript, size in zip(
+                element.subscripts, self.rules.task.shape(element.name, self._sizes), strict=True
+            ):
+                offset = offset * size + subscript
+            factors = [offset[f"I{n}"] * (n < rank) for n in range(COORDINATES)]
+            self._loads[element] = [
+                self._starts[element.name] + offset.constant,
+                *factors,
+                offset[f"I{rank}"],
+                0,
+            ]
+        return self._loads[element]
+
+    def _encode(self, body: Sequence[Loop | Statement]) -> list[int]:
+        words = []
+        for item in body:
+            if isinstance(item, Loop):
+                words += [
+                    _ENTER,
+                    item.count(self._sizes),
+                    *[0] * 6,
+                    *self._encode(item.body),
+                    _REPEAT,
+                    *[0] * 7,
+                ]
+            elif item.opcode == "LDG":
+                words += [_LOAD, int(item.places[0].name[1:]), *self._load(item)]
+            else:
+                slots = [
+                    REGISTERS + CONSTANTS.index(x) if isinstance(x, float) else int(x[0][1:])
+                    for x in item.operands
+                ]  # type: ignore[index]
+                words += [_FINISH + 1 + WRITTEN.index(item.opcode), *slots, *[0] * (7 - len(slots))]
+        return words
+
+    def __call__(self, drafts: Sequence[Draft]) -> list[Score]:
+        """Every register counts as a possible output, and not only the last."""
+        length = 2 * self.rules.max_instructions + 4
+        codes, hidden = (
+            np.full((len(drafts), 8 * length), _FINISH, np.int32),
+            np.ones((len(drafts), REGISTERS), bool),
+        )
+        for row, draft in enumerate(drafts):
+            words = self._encode(draft.body)
+            codes[row, : len(words)], hidden[row, [int(x[1:]) for x in draft.visible]] = (
+                words,
+                False,
+            )
+        results = self.device.empty((len(drafts), 1, REGISTERS, _PROBES))
+        arrays = self.device.to_device(codes), self._probes, self._data, results
+        self._kernel(*arrays, length, grid=len(drafts), block=_PROBES)
+        with np.errstate(all="ignore"):
+            values, targets = results.numpy().astype(float), self._targets[:, None]
+            right = (abs(values - targets).max(-1) <= self._tolerances) & ~hidden[:, None]
+            unexplained = ((values - targets) ** 2).sum(-1) / (targets**2).sum(-1)
+            # Each halving of the squared error is worth as much as the last.
+            closeness = np.nan_to_num(-np.log2(unexplained.clip(2.0**-8, 1)) / 9) * ~hidden[:, None]
+        scores = []
+        for draft, passes, near in zip(drafts, right, closeness.max(-1).mean(-1), strict=True):
+            kernel = (
+                draft.kernel([f"R{n}" for n in passes.argmax(1)]) if passes.any(1).all() else None
+            )
+            scores.append(
+                Score(2 + 8 / (8 + len(kernel.statements)) if kernel else float(near), kernel)
+            )
+        return scores

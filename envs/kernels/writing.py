@@ -1,0 +1,86 @@
+"""The Gymnasium environment `Kernel-v0`."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from ...ptx_kernels.launching import shared_device
+from ...runtime import Device
+from .drafts import FEATURES, TOKENS, Draft, Rules
+from .scoring import Screen
+
+MAX_INSTRUCTIONS = 10
+
+
+def mask_of(draft: Draft) -> np.ndarray:
+    mask = np.zeros(len(TOKENS), bool)
+    mask[draft.allowed or 0] = True  # A mask must never be empty.
+    return mask
+
+
+class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
+    """An agent writes a kernel for a `KernelTask`, one token at a time, with a thread for each result.
+
+    ## Actions
+    An index into `tokens`. `array N` is the task's Nth input, and `size N` the Nth different axis
+    among its inputs. `action_masks()` allows what the grammar accepts, registers that hold a value,
+    and only subscripts that stay within their axis at every size. Loops are counted, one deep, and
+    load only what depends on their index. An instruction's first source is the newest unread value. A
+    token that is the only choice is written for the agent, as are the thread coordinates.
+
+    ## Observations
+    A vector: the last three tokens, how often each token was chosen, what wrote each register and
+    whether it has been read since, the share of instructions left, and whether a loop is open.
+
+    ## Rewards
+    At the end, on 32 results at small sizes, for the register that comes closest: up to 8/9 by the
+    halvings of the squared error, or `2 + 8 / (8 + instructions)` if it is right.
+
+    ## Episode end
+    On `STG`, after `max_instructions`, or with a reward of 0 on a token that the mask forbids.
+    """
+
+    metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
+    tokens = TOKENS
+
+    def __init__(
+        self,
+        task: Any = "matmul-4x4",
+        *,
+        device: str | Device = "auto",
+        max_instructions: int = MAX_INSTRUCTIONS,
+        render_mode: str | None = "ansi",
+    ) -> None:
+        from ..loading import find_kernel_task  # It imports this package.
+
+        self.task, self.render_mode = find_kernel_task(task), render_mode
+        self._rules = Rules(self.task, max_instructions)
+        self._screen = Screen(self._rules, shared_device(device), np.random.default_rng(0))
+        self._draft = Draft(self._rules)
+        self.action_space = gymnasium.spaces.Discrete(len(TOKENS))
+        self.observation_space = gymnasium.spaces.Box(0, 1, (FEATURES,), np.float32)
+
+    def action_masks(self) -> np.ndarray:
+        return mask_of(self._draft)
+
+    def reset(
+        self, *, seed: int | None = None, options: Any = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._draft = Draft(self._rules)
+        return self._draft.features.copy(), {"action_mask": self.action_masks()}
+
+    def step(self, action: np.int64 | int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        draft, reward, legal = self._draft, 0.0, int(action) in self._draft.allowed
+        if legal:
+            draft.add(int(action))
+        info: dict[str, Any] = {"action_mask": self.action_masks()}
+        if legal and not draft.allowed:
+            ((reward, kernel),) = self._screen([draft])
+            whole = kernel or draft.kernel(draft.visible[-1:] * len(self.task.outputs))
+            info |= {"is_success": kernel is not None, "program": str(whole)}
+        return draft.features.copy(), reward, not (legal and draft.allowed), False, info
+
+    def render(self) -> Any:
+        return " ".join(self._draft.text)

@@ -1,0 +1,124 @@
+"""Reads a kernel's text, and tells which tokens the grammar allows next."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from lark import Lark, Token, Transformer, v_args
+from lark.exceptions import UnexpectedInput
+
+from ..language import MAX_PROGRAM_CHARACTERS, parser_of
+from ..program import SassError
+from ..table import TABLE, Kind
+from .program import Affine, Guard, Kernel, Loop, Place, Statement
+
+GRAMMAR = Path(__file__).with_name("kernel.lark")
+MAX_DEPTH = 32
+OPCODES = {
+    row.name: row
+    for row in TABLE
+    if row.name == "MOV" or all(kind == Kind.F32 for kind in (row.result, *row.sources))
+}
+
+
+@functools.cache
+def _parser() -> Lark:
+    return parser_of(GRAMMAR.read_text(encoding="utf-8"), tuple(OPCODES.values()), strict=False)
+
+
+def _kept(children: tuple[Any, ...]) -> list[Any]:
+    return [x for x in children if not (isinstance(x, Token) and x in ",;[](){}@<*/+")]
+
+
+@v_args(inline=True)
+class _Builder(Transformer):
+    def term(self, *parts: Token) -> Affine:
+        if parts[-1].type == "WHOLE":
+            return Affine((), int(parts[0]))
+        return Affine.named(str(parts[-1])) * (int(parts[0]) if parts[1:] else 1)
+
+    def affine(self, *parts: Any) -> Affine:
+        return sum(_kept(parts), Affine())
+
+    def subscripts(self, *parts: Any) -> tuple[Affine, ...]:
+        return tuple(_kept(parts))
+
+    def element(self, name: Token, subscripts: tuple[Affine, ...] = ()) -> Place:
+        return Place(str(name), subscripts)
+
+    register = element
+
+    def shared(self, _keyword: Token, name: Token, sizes: tuple[Affine, ...], _end: Token) -> Place:
+        return Place(str(name), sizes)
+
+    def guard(self, *parts: Any) -> Guard:
+        return Guard(*_kept(parts))
+
+    def instruction(self, opcode: Token, *parts: Any) -> Statement:
+        return Statement(
+            str(opcode), tuple(float(x) if isinstance(x, Token) else x for x in _kept(parts))
+        )
+
+    def statement(self, *parts: Any) -> Statement:
+        *guards, found = _kept(parts)
+        return Statement(found.opcode, found.operands, tuple(guards))
+
+    def loop(self, keyword: Token, *parts: Any) -> Loop:
+        index, extent, *body = _kept(parts)
+        divisor = int(body.pop(0)) if body and isinstance(body[0], Token) else 1
+        return Loop(keyword[4:], str(index), extent, tuple(body), divisor)
+
+    def start(self, *parts: Any) -> Kernel:
+        shared = tuple(x for x in parts if isinstance(x, Place))
+        return Kernel(parts[len(shared) :], shared)
+
+
+def parse_kernel(text: str) -> Kernel:
+    if len(text) > MAX_PROGRAM_CHARACTERS:
+        raise SassError(f"the program is longer than {MAX_PROGRAM_CHARACTERS:,} characters")
+    text, depth = text.removeprefix("\ufeff"), 0
+    reader = _parser().parse_interactive(text)
+    try:
+        for token in reader.iter_parse():
+            depth += (token == "{") - (token == "}")
+            if depth > MAX_DEPTH:
+                raise SassError(f"loops nest deeper than the limit of {MAX_DEPTH}", token.line)
+        tree = reader.feed_eof()
+    except UnexpectedInput as error:
+        ended = getattr(error, "token", None) == ""
+        found = "the end" if ended else repr(text[error.pos_in_stream or 0 :].split()[0][:40])
+        expected = " or ".join(sorted(name.lower() for name in reader.accepts()))
+        line = text.count("\n") + 1 if ended else error.line
+        raise SassError(f"expected {expected}, found {found}", line) from None
+    return _Builder().transform(tree)
+
+
+class Prefix:
+    """A place in the grammar. There is one for each stack of the parser, so answers are kept."""
+
+    def __init__(self, reader: Any, known: dict[tuple[int, ...], "Prefix"]) -> None:
+        self._reader, self._known = reader, known
+        self._next: dict[str, Prefix | None] = {}
+
+    def after(self, text: str) -> "Prefix | None":
+        """None if the grammar does not allow these words next, which spaces separate."""
+        if text not in self._next:
+            self._next[text] = self._follow(text)
+        return self._next[text]
+
+    def _follow(self, text: str) -> "Prefix | None":
+        reader = self._reader.copy(deepcopy_values=False)
+        for word in text.split():
+            accepted = (_parser().get_terminal(x) for x in reader.accepts() if x != "$END")
+            fitting = [x for x in accepted if re.fullmatch(x.pattern.to_regexp(), word)]
+            if not fitting:
+                return None
+            reader.feed_token(Token(max(fitting, key=lambda x: x.priority).name, word))
+        stack = tuple(reader.parser_state.state_stack)
+        return self._known.setdefault(stack, Prefix(reader, self._known))
+
+
+@functools.cache
+def empty_prefix() -> Prefix:
+    return Prefix(_parser().parse_interactive(""), {})

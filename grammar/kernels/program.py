@@ -1,0 +1,212 @@
+"""A kernel as a tree of loops and statements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+GRID, THREAD, SPREAD, UNROLL, VECTOR = "GRID", "THREAD", "SPREAD", "UNROLL", "VECTOR"
+BOUND, UNROLLED = (GRID, THREAD), (UNROLL, VECTOR)
+LOADS, STORES, BARRIER = ("LDG", "LDS"), ("STG", "STS"), "BAR"
+
+
+@dataclass(frozen=True)
+class Affine:
+    """A constant plus multiples of indices or of dimensions. No part is negative in a program."""
+
+    terms: tuple[tuple[str, int], ...] = ()
+    constant: int = 0
+
+    @classmethod
+    def of(cls, terms: Iterable[tuple[str, int]], constant: int = 0) -> Affine:
+        merged: dict[str, int] = {}
+        for name, factor in terms:
+            merged[name] = merged.get(name, 0) + factor
+        return cls(tuple(sorted(item for item in merged.items() if item[1])), constant)
+
+    @classmethod
+    def named(cls, name: str) -> Affine:
+        return cls(((name, 1),))
+
+    def __add__(self, other: Affine) -> Affine:
+        return Affine.of(self.terms + other.terms, self.constant + other.constant)
+
+    def __mul__(self, factor: int) -> Affine:
+        return Affine.of(((name, x * factor) for name, x in self.terms), self.constant * factor)
+
+    def __getitem__(self, name: str) -> int:
+        return dict(self.terms).get(name, 0)
+
+    def replaced(self, name: str, value: Affine) -> Affine:
+        factor = self[name]
+        return self + (value + Affine(((name, -1),))) * factor if factor else self
+
+    def given(self, values: Mapping[str, int]) -> Affine:
+        known = sum(factor * values[name] for name, factor in self.terms if name in values)
+        return Affine(tuple(x for x in self.terms if x[0] not in values), self.constant + known)
+
+    def __str__(self) -> str:
+        ordered = sorted(self.terms, key=lambda term: -term[1])
+        parts = [f"{factor}*{name}" if factor != 1 else name for name, factor in ordered]
+        return " + ".join(parts + [str(self.constant)] * (bool(self.constant) or not parts))
+
+
+class Place(NamedTuple):
+    """A register, one of a tile of registers, or an element of an array."""
+
+    name: str
+    subscripts: tuple[Affine, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name + f"[{', '.join(map(str, self.subscripts))}]" * bool(self.subscripts)
+
+    def mentions(self, index: str) -> bool:
+        return any(x[index] for x in self.subscripts)
+
+
+class Guard(NamedTuple):
+    value: Affine  # of indices
+    limit: Affine  # of dimensions, which the value must be below
+
+
+@dataclass(frozen=True)
+class Statement:
+    opcode: str
+    operands: tuple[Place | float, ...] = ()  # the result first
+    guards: tuple[Guard, ...] = ()
+
+    @property
+    def places(self) -> list[Place]:
+        return [x for x in self.operands if isinstance(x, Place)]
+
+    @property
+    def element(self) -> Place | None:
+        """In memory."""
+        return self.places[self.opcode in LOADS] if self.opcode in LOADS + STORES else None
+
+    @property
+    def written(self) -> Place | None:
+        return None if self.opcode in (*STORES, BARRIER) else self.places[0]
+
+    @property
+    def read(self) -> list[Place]:
+        return [] if self.opcode in LOADS else self.places[1:]
+
+    def with_places(self, change: Callable[[Place], Place]) -> Statement:
+        operands = tuple(change(x) if isinstance(x, Place) else x for x in self.operands)
+        return replace(self, operands=operands)
+
+    def __str__(self) -> str:
+        guards = "".join(f"@({value} < {limit}) " for value, limit in self.guards)
+        operands = (str(x) if isinstance(x, Place) else repr(x).upper() for x in self.operands)
+        return f"{guards}{self.opcode} {', '.join(operands)}".strip() + ";"
+
+
+@dataclass(frozen=True)
+class Loop:
+    kind: str  # "" for a plain loop
+    index: str
+    extent: Affine
+    body: Body
+    divisor: int = 1  # The loop runs extent / divisor times, rounded up.
+
+    def count(self, sizes: Mapping[str, int]) -> int:
+        return -(-self.extent.given(sizes).constant // self.divisor)
+
+
+Body = tuple[Loop | Statement, ...]
+
+
+class Shapes(NamedTuple):
+    """A task's arrays, each with its axes in terms of the dimensions."""
+
+    inputs: dict[str, tuple[Affine, ...]]
+    outputs: dict[str, tuple[Affine, ...]]
+
+    @property
+    def arrays(self) -> dict[str, tuple[Affine, ...]]:
+        return self.inputs | self.outputs
+
+
+@dataclass(frozen=True)
+class Kernel:
+    body: Body
+    shared: tuple[Place, ...] = ()  # with their sizes as subscripts
+
+    @property
+    def bound(self) -> list[Loop]:
+        """The loops that are thread coordinates, which enclose all else."""
+        loops, body = [], self.body
+        while len(body) == 1 and isinstance(body[0], Loop) and body[0].kind in BOUND:
+            loops.append(body[0])
+            body = body[0].body
+        return loops
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [item for item, _ in walk(self.body) if isinstance(item, Loop)]
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [item for item, _ in statements(self.body)]
+
+    def __str__(self) -> str:
+        return "".join(f"SHARED {array};\n" for array in self.shared) + _text(self.body, "")
+
+
+def _text(body: Body, indent: str) -> str:
+    lines = []
+    for item in body:
+        if isinstance(item, Loop):
+            extent = str(item.extent) + f" / {item.divisor}" * (item.divisor > 1)
+            head = f"FOR{'.' * bool(item.kind)}{item.kind} {item.index}, {extent}"
+            item = f"{head} {{\n{_text(item.body, indent + '  ')}{indent}}}"
+        lines.append(f"{indent}{item}\n")
+    return "".join(lines)
+
+
+def walk(
+    body: Body, around: tuple[Loop, ...] = ()
+) -> Iterator[tuple[Loop | Statement, tuple[Loop, ...]]]:
+    for item in body:
+        yield item, around
+        if isinstance(item, Loop):
+            yield from walk(item.body, (*around, item))
+
+
+def statements(body: Body) -> Iterator[tuple[Statement, tuple[Loop, ...]]]:
+    """Each with the loops around it."""
+    return ((item, around) for item, around in walk(body) if isinstance(item, Statement))
+
+
+def each_statement(body: Body, change: Callable[[Statement], Body]) -> Body:
+    """Puts what `change` returns in each statement's place. A loop that is left empty goes."""
+    result: list[Loop | Statement] = []
+    for item in body:
+        if isinstance(item, Statement):
+            result += change(item)
+        elif inner := each_statement(item.body, change):
+            result.append(replace(item, body=inner))
+    return tuple(result)
+
+
+def swapped(body: Body, old: Loop | Statement, *new: Loop | Statement) -> Body:
+    """With that very item replaced."""
+    result: list[Loop | Statement] = []
+    for item in body:
+        if item is old:
+            result += new
+        else:
+            is_loop = isinstance(item, Loop)
+            result.append(replace(item, body=swapped(item.body, old, *new)) if is_loop else item)
+    return tuple(result)
+
+
+def without_dead_code(kernel: Kernel) -> Kernel:
+    found, live, count = kernel.statements, set(), -1
+    while count != len(live):
+        count = len(live)
+        live |= {x.name for s in found if not s.written or s.written.name in live for x in s.read}
+    body = each_statement(kernel.body, lambda s: (s,) * (not s.written or s.written.name in live))
+    return replace(kernel, body=body)
