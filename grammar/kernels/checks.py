@@ -1,4 +1,4 @@
-"""Proves that a kernel, at given sizes, stays in bounds, ends, and has no two threads write one result."""
+"""Proves that a kernel, at given sizes, stays in bounds, ends, and writes no result twice."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -32,7 +32,7 @@ ENTRY, _PLAIN_BLOCK = "kernel", 256
 
 
 class Lowered(NamedTuple):
-    """The entry `kernel` takes a pointer for each input and then each output, aligned to 16 bytes."""
+    """The entry `kernel` takes a pointer to each input and then each output, 16-byte aligned."""
 
     ptx: str
     grid: int
@@ -161,15 +161,14 @@ class _Writer:
             return 1
         count, offset = loop.count(self.sizes), self.offset(item).given(scope.fixed)
         guards = self.open_guards(item, scope.within({loop.index: count}))
+        # A guard that cannot change within an aligned vector holds for all of it or for none.
+        aligned = [offset, *(x + Affine((), limit) for x, limit in guards if x[loop.index])]
         register = item.written or item.read[0]
-        if (
-            offset[loop.index] != 1
-            or any(x[loop.index] for x, _ in guards)
-            or not register.mentions(loop.index)
-        ):
+        if any(x[loop.index] != 1 for x in aligned) or not register.mentions(loop.index):
             return 1
-        others = (factor for name, factor in offset.terms if name != loop.index)
-        return math.gcd(4, count, offset.constant, *others)
+        others = [factor for x in aligned for name, factor in x.terms if name != loop.index]
+        limits = [limit for x, limit in guards if x[loop.index]]
+        return math.gcd(4, count, *(x.constant for x in aligned), *others, *limits)
 
     def register(self, operand: Place | float, scope: _Scope) -> str:
         if not isinstance(operand, Place):
@@ -198,14 +197,11 @@ class _Writer:
         registers, vector = (
             (f"{{{registers}}}", f".v{len(lanes)}") if lanes[1:] else (registers, "")
         )
+        space = "shared" if shared else "global.nc" if statement.opcode in LOADS else "global"
         if statement.opcode in LOADS:
-            self.lines.append(
-                f"{guard}ld.{'shared' if shared else 'global.nc'}{vector}.b32 {registers}, {address};"
-            )
+            self.lines.append(f"{guard}ld.{space}{vector}.b32 {registers}, {address};")
         else:
-            self.lines.append(
-                f"{guard}st.{'shared' if shared else 'global'}{vector}.b32 {address}, {registers};"
-            )
+            self.lines.append(f"{guard}st.{space}{vector}.b32 {address}, {registers};")
 
     def statement(self, statement: Statement, scope: _Scope) -> None:
         if statement.opcode == BARRIER:
@@ -237,11 +233,9 @@ def lower_kernel(kernel: Kernel, shapes: Shapes, sizes: Mapping[str, int]) -> Lo
 
     made, arrays = writer.made, shapes.arrays
     words = ["%thread", "%block", *sorted({f"%{loop.index}" for loop in kernel.loops})]
+    shared = {x.name: math.prod(axis.constant for axis in x.subscripts) for x in kernel.shared}
     lines = [
-        *(
-            f".shared .align 16 .b32 shared_{x.name}[{math.prod(a.constant for a in x.subscripts) or 1}];"
-            for x in kernel.shared
-        ),
+        *(f".shared .align 16 .b32 shared_{name}[{size or 1}];" for name, size in shared.items()),
         f".reg .b32 {', '.join(words)}, %t_<{made['t'] + 1}>, %f<{len(writer.floats) + 1}>;",
         f".reg .b64 {', '.join(f'%array_{name}' for name in arrays)}, %a_<{made['a'] + 1}>;",
         f".reg .pred %p_<{made['p'] + 1}>; {SCRATCH}",

@@ -1,4 +1,4 @@
-"""Rewrites that keep a kernel's meaning, at every size. Each returns None where it does not apply."""
+"""Rewrites that keep a kernel's meaning at every size. None means that one does not apply."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -93,7 +93,7 @@ def unroll(kernel: Kernel, index: str, factor: int) -> Kernel | None:
 
 
 def bind(kernel: Kernel, index: str, factor: int) -> Kernel | None:
-    """`factor` neighbours along a grid coordinate become threads of one block, and the rest count blocks."""
+    """`factor` neighbours along a grid coordinate become a block's threads."""
     loop = _only_loop(kernel, index, GRID) if _works_alone(kernel) else None
     return loop and _with(kernel, loop, _halves(kernel, loop, factor, THREAD)[0])
 
@@ -134,7 +134,7 @@ def tile(kernel: Kernel, index: str, factor: int, kind: str = UNROLL) -> Kernel 
 
 
 def vectorise(kernel: Kernel, index: str, factor: int) -> Kernel | None:
-    """As `tile` or `unroll`, with neighbouring loads and stores done as one where they are aligned."""
+    """As `tile` or `unroll`, with aligned neighbouring loads and stores done as one."""
     loop = _only_loop(kernel, index, "")
     if loop is None:
         return tile(kernel, index, factor, VECTOR)
@@ -180,7 +180,7 @@ def vectorise(kernel: Kernel, index: str, factor: int) -> Kernel | None:
 
 
 def reorder(kernel: Kernel, index: str) -> Kernel | None:
-    """Swaps each loop over the index with the one loop inside it, where their rounds are independent."""
+    """Swaps each loop over the index with the one inside it, where that keeps the result."""
     result = kernel
     for number, _ in enumerate(kernel.loops):
         outer = result.loops[number]
