@@ -26,12 +26,14 @@ from .suites import row
 
 # The side, the seconds of tuning, and the plain kernel's work for out[i][j].
 _CASES = {
-    "matmul": (2048, 50, "float s = 0; for (int k = 0; k < N; k++) s += a[i*N + k] * b[k*N + j];"),
-    "transpose": (8192, 15, "float s = a[j*N + i];"),
+    "matmul": (2048, 60, "float s = 0; for (int k = 0; k < N; k++) s += a[i*N + k] * b[k*N + j];"),
+    "transpose": (8192, 10, "float s = a[j*N + i];"),
 }
-_PLAIN = """extern "C" __global__ void plain(const float* a, {second} float* out) {{
+_PLAIN = """extern "C" __global__ void plain(
+    const float* __restrict__ a, {second} float* __restrict__ out) {{
     const int N = {side}, W = {width}, H = 256 / W;
-    int i = blockIdx.x / (N / W) * H + threadIdx.x / W, j = blockIdx.x % (N / W) * W + threadIdx.x % W;
+    int i = blockIdx.x / (N / W) * H + threadIdx.x / W;
+    int j = blockIdx.x % (N / W) * W + threadIdx.x % W;
     {work}
     out[i*N + j] = s;
 }}"""
@@ -86,7 +88,10 @@ def _case(device: Device, name: str) -> list[dict[str, Any]]:
     }
     for label, width in (("nvcc -O3", 32), ("nvcc, 16 x 16 threads", 16)) * device.is_gpu:
         source = _PLAIN.format(
-            second="const float* b," * len(inputs[1:]), side=side, width=width, work=work
+            second="const float* __restrict__ b," * len(inputs[1:]),
+            side=side,
+            width=width,
+            work=work,
         )
         sides[label] = launcher(
             Lowered(compile_cuda(source, device.arch), side * side // 256, 256), "plain"

@@ -5,6 +5,9 @@ import pytest
 
 from ptxgym.runtime import DeviceError, open_device
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each core has a worker, so more threads would only spin.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

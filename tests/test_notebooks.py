@@ -15,6 +15,7 @@ PRINTED = {
     "05": "z3 found an input on which it fails",
     "06": "within 1e-4 of PyTorch: True",
     "07": "T = 1.073959217",
+    "08": "FFMA",
 }
 
 

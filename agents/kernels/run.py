@@ -59,18 +59,16 @@ class KernelReport:
         if not self.evidence_details:
             return f"{self.task}: not solved in {effort}\nsaved in {self.folder}"
         lines = [f"{self.task}: solved after {effort}", "", str(self.sass)]
-        lines.append(
-            f"evidence: tested on {self.evidence_details['inputs']:,} fresh results, on {self.device}"
-        )
+        count = self.evidence_details["inputs"]
+        lines.append(f"evidence: tested on {count:,} fresh results, on {self.device}")
         if found := self.tuning:
             remark = "" if found["on_gpu"] else ", which is not a GPU's time"
-            lines.append(
-                f"tuning: {', '.join(found['rewrites']) or 'nothing helped'}, of {found['kernels']} kernels"
-            )
-            lines.append(
-                f"{found['seconds'] * 1e6:,.1f} µs, {found['first_seconds'] / found['seconds']:.2f} "
-                f"times as fast as before, on {self.device}{remark}"
-            )
+            steps, gain = ", ".join(found["rewrites"]), found["first_seconds"] / found["seconds"]
+            lines += [
+                f"tuning: {steps or 'nothing helped'} ({found['kernels']} kernels timed)",
+                f"{found['seconds'] * 1e6:,.1f} µs, {gain:.2f} times as fast as before, "
+                f"on {self.device}{remark}",
+            ]
         return "\n".join([*lines, f"saved in {self.folder}"])
 
 
@@ -145,7 +143,8 @@ class _Run:
                     fastest.seconds if fastest else env.first_seconds,
                 )
                 self.tell(
-                    f"{spent:.0f} s | {len(env.times)} kernels | {best * 1e6:,.1f} µs on {env.device.name}"
+                    f"{spent:.0f} s | {len(env.times)} kernels | "
+                    f"{best * 1e6:,.1f} µs on {env.device.name}"
                 )
                 if spent > seconds:
                     break
@@ -171,8 +170,8 @@ def train_kernel(
 ) -> KernelReport:
     """Writing ends at the first verified kernel, whatever `first` says, or after `seconds` (300).
 
-    With `tune`, `seconds` (120) more go into making it faster. `start` is a right kernel's file, and
-    with `resume` the run's own best one stands for it.
+    With `tune`, `seconds` (120) more go into making it faster. `start` is a right kernel's file,
+    and with `resume` the run's own best one stands for it.
     """
     Settings(seconds=WRITING_SECONDS if seconds is None else seconds, seed=seed)  # It checks them.
     if agent not in WRITERS:

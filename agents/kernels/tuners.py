@@ -10,7 +10,7 @@ from ...envs.kernels import ScheduleEnv
 from ...envs.kernels.schedule import ACTIONS, Action
 from ...grammar.kernels import Kernel
 
-_PARENTS, _RESTLESS = 12, 0.15
+_PARENTS, _FRESH, _JOINED = 4, 0.08, 0.15
 
 
 class Schedule(NamedTuple):
@@ -70,22 +70,44 @@ def _mutated(env: ScheduleEnv, parent: Sequence[Action], rng: np.random.Generato
     return actions
 
 
-def tune_by_evolution(env: ScheduleEnv, rng: np.random.Generator) -> Iterator[Schedule]:
-    """Changes one or two steps of one of the fastest schedules so far.
+def _family(schedule: Schedule) -> tuple[int, ...]:
+    """How many loops it binds, and how many loads it stages."""
+    bound = {action.subject for action in schedule.actions if action.rewrite == "bind"}
+    return len(bound), len(schedule.kernel.shared)
 
-    A budget allows a few hundred measurements, which is too few for a policy to learn from.
+
+def tune_by_evolution(env: ScheduleEnv, rng: np.random.Generator) -> Iterator[Schedule]:
+    """Changes a step or two of one of the fastest schedules so far, or joins two of them.
+
+    A budget allows a few hundred measurements, which is too few for a policy to learn from. Blocks
+    and shared memory pay only once their sizes are right, so each family keeps its own fastest.
     """
-    fastest = [_timed(env, ())]
+    start, by_chance = _timed(env, ()), tune_randomly(env, rng)
+    families = {_family(start): [start]}
+
+    def parent() -> tuple[Action, ...]:
+        ranked = sorted(families.values(), key=lambda family: family[0].seconds)
+        family = ranked[int(rng.random() ** 2 * len(ranked))]
+        return family[int(rng.random() ** 3 * len(family))].actions
+
     while True:
-        actions = fastest[int(rng.random() ** 3 * len(fastest))].actions
-        for _ in range(rng.geometric(0.6)):
-            actions = _mutated(env, actions, rng)
-        if rng.random() < _RESTLESS:  # Staging pays only once both operands are staged, say.
-            staged = [x for x in ACTIONS if x.rewrite == "stage" and not x.subject]
-            actions = [*actions, *[staged[rng.integers(len(staged))]] * int(rng.integers(1, 3))]
+        draw, actions = rng.random(), parent()
+        if draw < _FRESH:
+            actions = next(by_chance).actions
+        elif draw < _FRESH + _JOINED:  # One loop's rewrites come from another parent.
+            subject = rng.integers(3)
+            taken = [x for x in parent() if x.subject == subject and x.rewrite != "stage"]
+            actions = [
+                *taken,
+                *(x for x in actions if x.subject != subject or x.rewrite == "stage"),
+            ]
+        else:
+            for _ in range(rng.geometric(0.6)):
+                actions = _mutated(env, actions, rng)
         found = _timed(env, actions)
-        if all(found.kernel != x.kernel for x in fastest):
-            fastest = sorted([*fastest, found], key=lambda x: x.seconds)[:_PARENTS]
+        family = families.setdefault(_family(found), [])
+        if all(found.kernel != x.kernel for x in family):
+            family[:] = sorted([*family, found], key=lambda x: x.seconds)[:_PARENTS]
         yield found
 
 

@@ -27,7 +27,7 @@ def write_randomly(screen: Screen, rng: np.random.Generator) -> Iterator[list[Sc
 
 
 class _Episodes(VecEnv):
-    """Many episodes of Kernel-v0, scored together. Half start from part of one of the best so far."""
+    """Episodes of Kernel-v0, scored together. Half start from part of one of the best so far."""
 
     def __init__(self, screen: Screen, rng: np.random.Generator) -> None:
         self._screen, self._rng, self.render_mode = screen, rng, None

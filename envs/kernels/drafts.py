@@ -91,7 +91,7 @@ def _subscripts(axis: Affine, extents: tuple[Affine, ...]) -> dict[tuple[str, ..
 
 
 class Draft:
-    """`allowed` is empty once the kernel is whole. A token that is the only choice writes itself."""
+    """`allowed` is empty once the kernel is whole. An only choice writes itself."""
 
     def __init__(self, rules: Rules) -> None:
         self.rules, self.features = rules, np.zeros(FEATURES, np.float32)

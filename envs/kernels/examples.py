@@ -42,7 +42,7 @@ def _from_archive(path: Path, task: KernelTask) -> Found:
 
 
 def with_examples(task: KernelTask, path: str | os.PathLike[str]) -> KernelTask:
-    """The file has the inputs and then the outputs. For `matmul`, four matrices mean D = A·B + C."""
+    """The file has the inputs, then the outputs. For `matmul`, four matrices mean D = A·B + C."""
     path = Path(path)
     found = _from_archive(path, task) if path.suffix.lower() == ".npz" else _from_text(path)
     if task.name == "matmul" and len(found) == 4:

@@ -89,9 +89,9 @@ class ScheduleEnv(gymnasium.Env[np.ndarray, np.int64]):
     """An agent makes a right kernel faster, by rewrites that keep its meaning.
 
     ## Actions
-    An index into `actions`: stop; split, unroll, bind, tile or vectorise a loop by a factor; reorder
-    it with the loop inside; or stage an LDG through shared memory. `action_masks()` allows those
-    that apply and leave a kernel that fits on a GPU.
+    An index into `actions`: stop; split, unroll, bind, tile or vectorise a loop by a factor;
+    reorder it with the loop inside; or stage an LDG through shared memory. `action_masks()` allows
+    those that apply and leave a kernel that fits on a GPU.
 
     ## Observations
     A vector: for each of the first eight indices its kind and the logarithm of its count, and then

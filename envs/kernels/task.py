@@ -120,8 +120,8 @@ class KernelTask:
         wanted = [self.shape(name, sizes) for name in self.outputs]
         if [x.shape for x in results] != wanted:
             raise TaskError(
-                f"at {dict(sizes)} the reference gives the shapes {[x.shape for x in results]}, and the "
-                f"outputs have {wanted}; `fixed` lists dimensions that cannot change"
+                f"at {dict(sizes)} the reference gives the shapes {[x.shape for x in results]}, "
+                f"and the outputs have {wanted}; `fixed` lists dimensions that cannot change"
             )
         return results
 

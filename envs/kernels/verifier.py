@@ -101,7 +101,8 @@ class KernelVerifier:
                         )
                         return Verdict(
                             "wrong",
-                            f"at {dict(sizes)}, {name}{list(place)} should be {expected[place]:g} and is {found}",
+                            f"at {dict(sizes)}, {name}{list(place)} "
+                            f"should be {expected[place]:g} and is {found}",
                         )
                     count, worst = count + expected.size, max(worst, float(errors.max()))
                     relative = max(relative, float(errors.max() / (np.nanmax(abs(expected)) or 1)))

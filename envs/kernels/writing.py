@@ -20,14 +20,14 @@ def mask_of(draft: Draft) -> np.ndarray:
 
 
 class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
-    """An agent writes a kernel for a `KernelTask`, one token at a time, with a thread for each result.
+    """An agent writes a kernel for a `KernelTask`, token by token, a thread for each result.
 
     ## Actions
     An index into `tokens`. `array N` is the task's Nth input, and `size N` the Nth different axis
     among its inputs. `action_masks()` allows what the grammar accepts, registers that hold a value,
     and only subscripts that stay within their axis at every size. Loops are counted, one deep, and
-    load only what depends on their index. An instruction's first source is the newest unread value. A
-    token that is the only choice is written for the agent, as are the thread coordinates.
+    load only what depends on their index. An instruction's first source is the newest unread value.
+    A token that is the only choice is written for the agent, as are the thread coordinates.
 
     ## Observations
     A vector: the last three tokens, how often each token was chosen, what wrote each register and

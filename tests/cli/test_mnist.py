@@ -52,7 +52,7 @@ def test_equal_settings_give_equal_batch_counts_and_the_default_loss_is_slower(m
         ("train --lr 0", "learning rate"),
         ("train --epochs 0", "epochs"),
         ("train --target-accuracy 97", "0.97"),
-        ("train --out w.pth", ".npz or .safetensors"),
+        ("train --out w.h5", ".npz or .safetensors"),
         ("train --data nowhere", "does not exist"),
         (
             "train --loss mse --lr 1e9 --out w.npz",

@@ -24,10 +24,12 @@ from support.kernels import needs_toolkit
 MATVEC = """FOR.GRID I0, m { MOV R0, 0.0;
     FOR I1, k { LDG R1, A[I0, I1]; LDG R2, x[I1]; FFMA R0, R1, R2, R0; } STG y[I0], R0; }"""
 MATMUL = """FOR.GRID I0, m { FOR.GRID I1, n { MOV R0, 0.0;
-    FOR I2, k { LDG R1, A[I0, I2]; LDG R2, B[I2, I1]; FFMA R0, R1, R2, R0; } STG C[I0, I1], R0; } }"""
+    FOR I2, k { LDG R1, A[I0, I2]; LDG R2, B[I2, I1]; FFMA R0, R1, R2, R0; }
+    STG C[I0, I1], R0; } }"""
 # Its loop is not a sum, so an extra round, or one out of order, changes the result.
 HORNER = """FOR.GRID I0, m { FOR.GRID I1, n { LDG R0, b[I1 + 2];
-    FOR I2, k { LDG R1, A[I2, I0]; FFMA R0, R0, 0.5, R1; FOR I3, 3 { LDG R2, b[I1 + I3]; FMAX R0, R0, R2; } }
+    FOR I2, k { LDG R1, A[I2, I0]; FFMA R0, R0, 0.5, R1;
+        FOR I3, 3 { LDG R2, b[I1 + I3]; FMAX R0, R0, R2; } }
     STG Y[I0, I1], R0; } }"""
 
 

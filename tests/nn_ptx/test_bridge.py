@@ -61,7 +61,7 @@ def seeded():
 def assert_matches(fast, model, x, tolerance=1e-4):
     with Recorder() as recorder:
         found = fast(x)
-    expected = copy.deepcopy(model).double().to(x.device)(x.double())
+    expected = copy.deepcopy(model).double().to(x.device)(x.double().contiguous())
     for ours, exact in zip(
         *(y if isinstance(y, tuple) else [y] for y in (found, expected)), strict=True
     ):
@@ -191,7 +191,7 @@ def test_gradients_and_bad_inputs_are_errors(device):
     with pytest.raises(ValueError, match="x has 2 channels"):
         fast(x[:, :2])
     with pytest.raises(TypeError, match="float64"):
-        fast(x.double())
+        fast(x.double().contiguous())
 
 
 def test_launches_keep_their_place_in_a_side_stream_and_its_graph(gpu):
