@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/ptxgym train isolate-lowest-one --seconds 20 --show-ptx
 
 test: .venv/installed-for-tests lint
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ def with_examples(task: KernelTask, path: str | os.PathLike[str]) -> KernelTask:
     """The file has the inputs, then the outputs. For `matmul`, four matrices mean D = A·B + C."""
     path = Path(path)
     found = _from_archive(path, task) if path.suffix.lower() == ".npz" else _from_text(path)
-    if task.name == "matmul" and len(found) == 4:
+    if task.shapes == KERNELS["matmul"].shapes and task.reference is np.matmul and len(found) == 4:
         task = dataclasses.replace(
             KERNELS["matmul-4x4"], fixed=(), name=task.name, summary="D = A B + C"
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...grammar.kernels import Affine, Kernel, Loop, Statement
+from ...grammar.kernels import Affine, Kernel, Loop, Place, Statement
 from ...grammar.kernels.parsing import OPCODES
 from ...ptx_kernels.launching import load_kernel
 from ...runtime import Device
@@ -93,9 +93,9 @@ class Screen:
                 words += [_LOAD, int(item.places[0].name[1:]), *self._load(item)]
             else:
                 slots = [
-                    REGISTERS + CONSTANTS.index(x) if isinstance(x, float) else int(x[0][1:])
+                    int(x.name[1:]) if isinstance(x, Place) else REGISTERS + CONSTANTS.index(x)
                     for x in item.operands
-                ]  # type: ignore[index]
+                ]
                 words += [_FINISH + 1 + WRITTEN.index(item.opcode), *slots, *[0] * (7 - len(slots))]
         return words
 

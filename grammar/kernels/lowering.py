@@ -83,12 +83,11 @@ class _Writer:
             elif item.kind in UNROLLED:
                 width = self.vector_width(item, scope)
                 for value in range(0, item.count(self.sizes), width):
-                    if width == 1:
-                        self.body(item.body, scope.at(item.index, value))
+                    lanes = [scope.at(item.index, value + n) for n in range(width)]
+                    if width > 1 and isinstance(first := item.body[0], Statement):
+                        self.access(first, *lanes)
                     else:
-                        self.access(
-                            item.body[0], *(scope.at(item.index, value + n) for n in range(width))
-                        )  # type: ignore[arg-type]
+                        self.body(item.body, lanes[0])
             elif item.kind == SPREAD:
                 self.spread(item, scope)
             else:
