@@ -81,7 +81,8 @@ def _add_ordinary(launches: Launches, product: Product, tile: PlainTile | Regist
         product = replace(product, c=parts, bias=None, relu=False)
     values = {"a_along_k": product.a_along_k, "b_along_k": product.b_along_k}
     if isinstance(tile, RegisterTile):
-        values["aligned"] = all(_is_aligned(x, 16) for x in (a, b, product.c))
+        fits = product.c.dtype.itemsize <= a.dtype.itemsize  # A wider result overflows a vector.
+        values["aligned"] = fits and all(_is_aligned(x, 16) for x in (a, b, product.c))
     launches.add(
         product.kernel(tile, type=product.sum_type, **values),
         *(a, b, product.c, or_null(product.bias), product.step(a), product.step(b)),

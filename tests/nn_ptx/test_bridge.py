@@ -9,6 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ptxgym.benchmarks.torch_networks import resnet18, vgg16
 from ptxgym.nn_ptx import convert, swap_operation, where_possible
 from ptxgym.ptx_kernels.conv import ALGORITHMS
+from ptxgym.ptx_kernels.gemm import Product, add_product
+from ptxgym.ptx_kernels.launching import Launches
+from support.cards import AssemblingCard
+from support.kernels import needs_toolkit
 
 # All that PyTorch may do for a converted model: allocate, and make views.
 MOVES_NO_DATA = ("empty", "new_empty", "zeros", "detach", "view", "permute", "select", "alias")
@@ -109,6 +113,15 @@ def test_batch_norm_after_a_convolution_gives_the_known_answer(device):
         tensor[...] = value
     found = convert(model, "direct")(torch.ones(1, 1, 1, 1, device=device.location))
     assert found.ravel().tolist() == [13, 5, -3]
+
+
+@needs_toolkit
+def test_a_float64_layer_may_be_asked_to_sum_in_float32():
+    card = AssemblingCard(90)
+    a, out = card.empty((1, 8, 8), "f8"), card.empty((1, 8, 8), "f8")
+    add_product(launches := Launches(), Product(a, a, out, "fp32"))
+    launches()
+    assert card.launched[-1] == "matmul_registers"
 
 
 def small():
