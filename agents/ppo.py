@@ -13,7 +13,7 @@ from stable_baselines3.common.logger import Logger
 
 from ..grammar import Program
 from ..grammar.vocabulary import prior
-from .policy import WIDTH, AroundPrior, ProgramFeatures
+from .policy import WIDTH, AroundPrior, ProgramFeatures, one_thread
 from .search import Search
 from .vec_env import SearchVecEnv
 
@@ -80,13 +80,9 @@ class PpoAgent:
         batch.begin_with(0, Program(batch.program(0).statements[:1]))
 
     def run(self) -> None:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
+        with one_thread():
             callback = _Callback(self.search.goes_on, self._after_update)
             self.model.learn(2**62, callback, log_interval=None)  # pyright: ignore[reportArgumentType]
-        finally:
-            torch.set_num_threads(threads)
 
     def _after_update(self) -> None:
         if self.env.returns:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
 from ..files import write_figure
 from ..nn_ptx.mnist import DataSet, Point, Recipe, follow
 from ..nn_ptx.mnist.training import accuracy_of
-from ..runtime import Device, DeviceError, open_device
+from ..runtime import Device
+from .racing import open_beside_torch
 from .torch_mlp import TorchTrainer
 
 MILESTONES = (0.6, 0.9, 0.97)
@@ -77,11 +77,9 @@ def race(
     on_point: Callable[[str, Point], None] = lambda *_: None,
 ) -> Race:
     """PyTorch runs eagerly. With `default_mse` it runs once more, with `MSELoss()` as it comes."""
-    device, examples, histories = open_device(device), len(data.train.labels), {}
+    device, examples, histories = open_beside_torch(device), len(data.train.labels), {}
     if default_mse and recipe.loss != "mse":
         raise ValueError("PyTorch's default MSELoss can only be set beside the mse loss")
-    if device.is_gpu and not torch.cuda.is_available():
-        raise DeviceError("this build of PyTorch has no CUDA: install one that has, or use the CPU")
     ours = recipe.trainer(data, device)
     start, learners = ours.model.state_dict(), {"PTX": (ours.run, accuracy_of(ours.model, data))}
     for side, loss in [

@@ -9,17 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..runtime import Device, DeviceArray, DeviceError, LaunchError, open_device
+from ..nn_ptx.tensors import reachable_by_torch
+from ..runtime import Device, DeviceArray, LaunchError, open_device
 
 Work = Callable[[], Any]
 _GRAPH_SECONDS = 2e-3
 
 
 def open_beside_torch(name: str | Device | None) -> Device:
-    device = open_device(name or "auto")
-    if device.is_gpu and not torch.cuda.is_available():
-        raise DeviceError("this build of PyTorch has no CUDA, so it cannot be the peer on a GPU")
-    return device
+    return reachable_by_torch(open_device(name or "auto"))
 
 
 @contextlib.contextmanager

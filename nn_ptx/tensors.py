@@ -5,9 +5,15 @@ from typing import Any
 import torch
 
 from ..ptx_kernels.launching import Launches, shared_device
-from ..runtime import Device, DeviceArray
+from ..runtime import Device, DeviceArray, DeviceError
 
 FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+def reachable_by_torch(device: Device) -> Device:
+    if device.is_gpu and not torch.cuda.is_available():
+        raise DeviceError("this build of PyTorch has no CUDA: install one that has, or use the CPU")
+    return device
 
 
 class Call:

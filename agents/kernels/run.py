@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...envs.kernels import KernelTask, KernelVerifier, ScheduleEnv
 from ...envs.kernels.drafts import Rules
@@ -21,6 +20,7 @@ from ...files import FileError, Format, read_text, write_text
 from ...grammar.kernels import Kernel, lower_kernel, parse_kernel
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device
+from ..policy import one_thread
 from ..settings import Settings
 from ..train.folder import check_folder, claimed, latest_folder, new_folder
 from .tuners import TUNERS
@@ -185,16 +185,15 @@ def train_kernel(
             raise FileError(f"{folder} holds a run of another task")
         start = folder / "best.sass" if resume and (folder / "best.sass").exists() else start
     given = None if start is None else parse_kernel(read_text(Path(start)))
-    folder, threads = folder or new_folder(task), torch.get_num_threads()
+    folder = folder or new_folder(task)
     report = KernelReport(task.name, dict(task.sizes), agent, seed, device.name, str(folder))
-    with claimed(folder, resume), closing(KernelVerifier(task, device)) as verifier:
+    with claimed(folder, resume), closing(KernelVerifier(task, device)) as verifier, one_thread():
         run = _Run(task, verifier, report, progress)
         if given and not (verdict := run.offer(given)).right:
             raise ValueError(f"{start} is {verdict}")
         KERNEL_RUN.write_json(
             folder / "run.json", {"task": task.name, "agent": agent, "seed": seed}
         )
-        torch.set_num_threads(1)  # The policy is small.
         try:
             if not run.kernel:
                 run.write(screen, seconds or WRITING_SECONDS)
@@ -203,6 +202,5 @@ def train_kernel(
         except KeyboardInterrupt:
             report.interrupted = True
         finally:
-            torch.set_num_threads(threads)
             run.save()
     return report

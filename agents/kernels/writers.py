@@ -90,8 +90,6 @@ class _Episodes(VecEnv):
 
 
 def write_with_ppo(screen: Screen, rng: np.random.Generator) -> Iterator[list[Score]]:
-    if not Draft(screen.rules).allowed:
-        yield from write_randomly(screen, rng)
     while True:
         env = _Episodes(screen, rng)
         model = MaskablePPO(

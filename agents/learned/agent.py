@@ -17,11 +17,12 @@ from ...grammar.code import OPCODE
 from ...grammar.mask import LENGTH
 from ..drafts import UNSOLVED, Draft
 from ..fitter import Fitter, suits
+from ..policy import one_thread
 from ..search import Search
 from ..workbench import BRIEF, Workbench
 from .episodes import HORIZON, Episodes, Observation
 from .network import SHIPPED, load_policy
-from .pretraining import new_policy, one_thread
+from .pretraining import new_policy
 from .updates import Learner, Rollout
 
 _OPENINGS, _PROGRAMS = 48, 256  # in a round, with and without a finisher

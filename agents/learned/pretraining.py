@@ -4,7 +4,6 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +12,12 @@ import torch
 
 from ...files import FileError
 from ...runtime import open_device
+from ..policy import one_thread
 from .episodes import Observation
 from .hindsight import SIGNATURES, Hindsight
 from .network import Policy, save_policy
 
 STEPS, _BATCH, _RATE = 12_000, 384, 3e-3
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """The network is too small to gain from more, and its sums then come out the same anywhere."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def new_policy(words: Any, seed: int) -> Policy:

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from ...ptx_kernels.launching import shared_device
-from ...runtime import DeviceError
+from ..tensors import reachable_by_torch
 from ..trainer import DivergedError
 from .checkpoint import Checkpoint, arrays_of
 from .config import Config
@@ -27,10 +27,7 @@ _L1_BETA = 0.02  # about a pixel of a small image
 
 
 def _torch_device(name: str) -> str:
-    device = shared_device(name)
-    if device.is_gpu and not torch.cuda.is_available():
-        raise DeviceError("this build of PyTorch has no CUDA: install one that has, or use the CPU")
-    return device.location
+    return reachable_by_torch(shared_device(name)).location
 
 
 def load_detector(path: str | os.PathLike[str], device: str = "auto") -> SliceDetector:
