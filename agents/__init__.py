@@ -2,6 +2,7 @@
 
 from .search import Search
 from .settings import Settings
+from .sweep import Summary, sweep
 from .train import Report, train
 
-__all__ = ["Report", "Search", "Settings", "train"]
+__all__ = ["Report", "Search", "Settings", "Summary", "sweep", "train"]

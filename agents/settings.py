@@ -5,7 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-AGENTS = ("enumerate", "mcmc", "plain-ppo", "ppo", "random")
+from .catalogue import AGENTS, OPTIONAL, takes
+
+PATHS = ("start", "policy", "grammar", "costs")  # the settings that name files
 PARTS = ("pretraining", "updates", "finisher")
 
 
@@ -48,7 +50,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.agent not in AGENTS and not is_plug_in(self.agent):
-            names = f"{', '.join(AGENTS[:-1])} or {AGENTS[-1]}"
+            names = " or ".join(", ".join(AGENTS).rsplit(", ", 1))
             raise ValueError(f"unknown agent {self.agent!r}: use {names}, or module:name")
         unlimited = self.seconds is None and self.evaluations is not None
         if not (unlimited or isinstance(self.seconds, int | float) and 0 < self.seconds < math.inf):
@@ -64,11 +66,8 @@ class Settings:
         if set(without) - set(PARTS):
             raise ValueError(f"without takes {', '.join(PARTS)}, not {self.without!r}")
         object.__setattr__(self, "without", tuple(part for part in PARTS if part in without))
-        if self.agent != "ppo" and (self.without or self.policy):
-            raise ValueError(f"without and policy are settings of ppo, and not of {self.agent}")
         if self.reward is not None and not is_plug_in(self.reward):
             raise ValueError(f"reward must be module:name, not {self.reward!r}")
-        if self.reward is not None and self.agent in ("enumerate", "mcmc", "random"):
-            raise ValueError(f"{self.agent} learns nothing, so it has no use for a reward")
-        if self.score_every_episode and self.agent in ("enumerate", "mcmc"):
-            raise ValueError(f"{self.agent} has no episodes to score")
+        for name, refusal in OPTIONAL.items():
+            if getattr(self, name) and not takes(self.agent, name):
+                raise ValueError(refusal.format(self.agent))

@@ -1,20 +1,16 @@
 """Which tasks each agent solves, and how soon: `python -m ptxgym.benchmarks.search FILE [NAME...]`.
 
-Every run stops at its first verified program. Runs that FILE holds already are not repeated.
+Each is a sweep under `runs/search/`, so one that is cut short goes on. Every run stops at its first
+verified program.
 """
 
 import sys
-import tempfile
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
-
-from ..agents import train
+from ..agents import sweep
 from ..envs import SUITES
-from ..runtime import open_device
 from .suites import RESULTS, commit
 
 
@@ -25,7 +21,7 @@ class Trial(NamedTuple):
     seconds: dict[str, int] = dict.fromkeys(SUITES, 20)
 
 
-AGENTS = {name: Trial({"agent": name}, 3) for name in ("ppo", "enumerate", "mcmc", "random")}
+AGENTS = {name: Trial({"agents": name}, 3) for name in ("ppo", "enumerate", "mcmc", "random")}
 ABLATIONS = {
     "no-pretraining": Trial({"without": ["pretraining"]}),
     "no-updates": Trial({"without": ["updates"]}),
@@ -34,40 +30,29 @@ ABLATIONS = {
 }
 SCORES = Trial({}, threads=2, seconds={"bits": 60, "activations": 120, "quant": 120})
 TRIALS = AGENTS | ABLATIONS | {"scores": SCORES}
-_KEPT = ("task", "solved", "seconds_to_solve", "evidence", "instructions")
+_KEPT = ("seed", "task", "solved", "seconds_to_solve", "evidence", "instructions", "cores")
 
 
-def measure(
-    names: Iterable[str] = TRIALS, done: Iterable[dict[str, Any]] = ()
-) -> Iterator[dict[str, Any]]:
-    known, version = {(row["trial"], row["seed"], row["task"]) for row in done}, commit()
-    for name in names:
-        trial = TRIALS[name]
-        device = open_device("cpu", threads=trial.threads)
-        runs = [(n, x, task) for n in range(trial.seeds) for x in SUITES for task in SUITES[x]]
-        for seed, suite, task in runs:
-            if (name, seed, task.name) in known:
-                continue
-            options = {"seed": seed, "first": True, "progress": False, **trial.options}
-            wall, processor = time.monotonic(), time.process_time()
-            with tempfile.TemporaryDirectory() as folder:
-                report = train(task, trial.seconds[suite], device=device, out=folder, **options)
-            if report.interrupted:
-                raise KeyboardInterrupt
-            # Well below 1 in a long run, it shows that the machine was busy with something else.
-            cores = (time.process_time() - processor) / (time.monotonic() - wall)
-            row = {"trial": name, "seed": seed, **{field: report[field] for field in _KEPT}}
-            yield row | {"cores": round(cores, 2), "commit": version}
+def _runs(name: str, version: str | None) -> Iterator[dict[str, Any]]:
+    trial = TRIALS[name]
+    for suite, seconds in trial.seconds.items():
+        out = Path("runs", "search", version or "", name, suite)
+        options = {"device": "cpu", "threads": trial.threads, "first": True, **trial.options}
+        summary = sweep(suite, seeds=trial.seeds, seconds=seconds, out=out, **options)
+        if summary.unfinished:
+            sys.exit(str(summary))
+        yield from summary.runs
 
 
 def record(path: Path, names: Iterable[str]) -> None:
-    def rows() -> list[dict[str, Any]]:
-        return RESULTS.read_json(path)["rows"] if path.exists() else []
-
-    for row in measure(names, rows()):
-        with filelock.FileLock(f"{path}.lock"):
-            device = open_device("cpu").name
-            RESULTS.write_json(path, {"device": device, "commit": commit(), "rows": [*rows(), row]})
+    """Replaces these trials' rows, and keeps the others."""
+    version = commit()
+    for name in names:
+        runs = list(_runs(name, version))
+        earlier = RESULTS.read_json(path)["rows"] if path.exists() else []
+        rows = [row for row in earlier if row["trial"] != name]
+        rows += [{"trial": name, **{x: run[x] for x in _KEPT}, "commit": version} for run in runs]
+        RESULTS.write_json(path, {"device": runs[0]["device"], "commit": version, "rows": rows})
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """The docs' tables about the search, from its recorded results."""
 
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ..agents.train.report import credited
 from ..envs import SUITES
+from ..files import markdown_table
 from .discovery import geometric_mean
 from .experts import EXPERTS
 from .gallery import gallery
@@ -14,11 +15,6 @@ from .suites import recorded
 
 Row = dict[str, Any]
 _SUITE_OF = {task.name: suite for suite, tasks in SUITES.items() for task in tasks}
-
-
-def _markdown(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [head, ["---"] * len(head), *rows]
-    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
 def _runs(trial: str, **wanted: Any) -> list[Row]:
@@ -43,7 +39,7 @@ def _summary(trials: dict[str, int]) -> str:
         times = f"{statistics.median(_times(runs)):.1f} s", f"{statistics.mean(_times(runs)):.1f} s"
         rows.append([f"`{trial}`", *counts, *times, f"{share:.2f}"])
     suites = (f"{suite} ({len(tasks)})" for suite, tasks in SUITES.items())
-    return _markdown(["", *suites, f"All ({len(_SUITE_OF)})", "Median", "Mean", "Core"], rows)
+    return markdown_table(["", *suites, f"All ({len(_SUITE_OF)})", "Median", "Mean", "Core"], rows)
 
 
 def _by_task() -> str:
@@ -53,7 +49,7 @@ def _by_task() -> str:
         return f"{statistics.median(times):.1f}{share}" if times else "no"
 
     rows = [[task, *(cell(_runs(agent, task=task)) for agent in AGENTS)] for task in _SUITE_OF]
-    return _markdown(["Task", *(f"`{agent}`" for agent in AGENTS)], rows)
+    return markdown_table(["Task", *(f"`{agent}`" for agent in AGENTS)], rows)
 
 
 def _scores() -> str:
@@ -65,7 +61,9 @@ def _scores() -> str:
         solved, slowest = f"{len(_times(runs))} of {len(runs)}", f"{max(_times(runs)):.1f} s"
         rows.append([suite, f"{seconds} s", solved, proved, slowest, missed])
     head = ["Suite", "Budget a task", "Solved", "Proved", "Slowest to solve", "Not solved"]
-    return f"{recorded('search')['device']}, {SCORES.threads} threads:\n\n{_markdown(head, rows)}"
+    return (
+        f"{recorded('search')['device']}, {SCORES.threads} threads:\n\n{markdown_table(head, rows)}"
+    )
 
 
 def _race() -> str:
@@ -94,7 +92,9 @@ def _race() -> str:
     head += ["Our error", "nvcc's", "Expert's speed-up", "Expert's error"]
     groups = (("activations", "quant"), *((suite,) for suite in SUITES))
     means = (f"{' and '.join(x)} {geometric_mean(results['rows'], *x):.2f}" for x in groups)
-    return f"{results['device']}. Geometric means: {', '.join(means)}.\n\n{_markdown(head, rows)}"
+    return (
+        f"{results['device']}. Geometric means: {', '.join(means)}.\n\n{markdown_table(head, rows)}"
+    )
 
 
 def _gallery() -> str:

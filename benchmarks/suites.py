@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ..files import Format
+from ..files import Format, markdown_table
 
 RESULTS = Format("ptxgym-benchmark", 1)
 _UNITS = [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"), (1e-12, "ps")]
@@ -64,7 +64,7 @@ def table(results: dict[str, Any]) -> str:
     extras = {key: x for key, x in _EXTRAS.items() if all(key in x for x in results["rows"])}
     titles = ["Case", "Ours", "Peer", "Its time", "Speed-up", "Our error"]
     titles += [title for title, _ in extras.values()]
-    lines = [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
+    rows = []
     for x in results["rows"]:
         speedup = f"{x['speedup']:,.{2 if x['speedup'] < 100 else 0}f}"
         cells = [
@@ -79,8 +79,8 @@ def table(results: dict[str, Any]) -> str:
                 for key, (_, style) in extras.items()
             ),
         ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        rows.append(cells)
+    return markdown_table(titles, rows)
 
 
 def by_choice(results: dict[str, Any]) -> str:
@@ -92,10 +92,10 @@ def by_choice(results: dict[str, Any]) -> str:
     choices = list(
         dict.fromkeys(x for found in sorted(grid.values(), key=len)[::-1] for x in found)
     )
-    lines = [f"| Case | {' | '.join(choices)} |", "|---" * (len(choices) + 1) + "|"]
+    rows = []
     for case, found in grid.items():
         cells = {name: f"{x:.2f}" for name, x in found.items()}
         best = max(found, key=found.__getitem__)
         cells[best] = f"**{cells[best]}**"
-        lines.append(f"| {case} | {' | '.join(cells.get(name, '') for name in choices)} |")
-    return "\n".join(lines)
+        rows.append([case, *(cells.get(name, "") for name in choices)])
+    return markdown_table(["Case", *choices], rows)

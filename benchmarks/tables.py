@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from ..files import read_text, write_text
+from ..files import markdown_table, read_text, write_text
 from ..grammar import TABLE, Kind
 from .search_tables import TABLES
 from .suites import by_choice, recorded, table
@@ -17,15 +17,13 @@ def _results(name: str) -> str:
 
 
 def _instructions() -> str:
-    lines = ["| Opcode | Result | Sources | Cost | From | PTX |", "|---|---|---|---|---|---|"]
+    rows = []
     for row in TABLE:
         result, *sources = (Kind(kind).name.lower() for kind in (row.result, *row.sources))
         ptx = (row.immediate_ptx or row.ptx).replace("$", "")
-        lines.append(
-            f"| `{row.name}` | {result} | {', '.join(sources)} | {row.cost:g} "
-            f"| sm_{row.arch} | `{ptx}` |"
-        )
-    return "\n".join(lines)
+        cells = result, ", ".join(sources), f"{row.cost:g}", f"sm_{row.arch}"
+        rows.append([f"`{row.name}`", *cells, f"`{ptx}`"])
+    return markdown_table(["Opcode", "Result", "Sources", "Cost", "From", "PTX"], rows)
 
 
 def refreshed(page: str) -> str:

@@ -18,14 +18,16 @@ from . import (
     resnet,
     simulate,
     slices,
+    sweep,
     tasks,
     train,
 )
-from .common import add_json
+from .common import BAD_INPUT, INTERRUPTED, add_json
 
 _COMMANDS = (
     train,
     check,
+    sweep,
     tasks,
     pretrain,
     calibrate,
@@ -36,7 +38,6 @@ _COMMANDS = (
     bench,
     doctor,
 )
-BAD_INPUT, INTERRUPTED = 2, 130
 
 
 class _Parser(argparse.ArgumentParser):

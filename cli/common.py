@@ -3,6 +3,8 @@
 import argparse
 from typing import Any, NamedTuple
 
+BAD_INPUT, INTERRUPTED = 2, 130
+
 
 class Result(NamedTuple):
     text: str

@@ -1,9 +1,8 @@
-"""The arguments that name a task and change it, for `train` and `check`."""
+"""The arguments that name a task and change it, for `train`, `check` and `sweep`."""
 
 import argparse
-import dataclasses
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..envs import KernelTask, Task
@@ -11,13 +10,17 @@ if TYPE_CHECKING:
 
 
 def add_task(parser: argparse.ArgumentParser) -> None:
-    # Without this, argparse takes a range such as -8:8 for an option.
-    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
     parser.add_argument(
         "task",
         metavar="TASK",
         help="a built-in task's name, a Python file, file.cu:function or file.ptx:function",
     )
+    add_task_options(parser)
+
+
+def add_task_options(parser: argparse.ArgumentParser) -> None:
+    # Without this, argparse takes a range such as -8:8 for an option.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
     group = parser.add_argument_group("the task")
 
     def add_list(flag: str, metavar: str, help: str, **more: str) -> None:
@@ -53,42 +56,20 @@ def _split(lists: list[str]) -> list[str]:
     return [name for text in lists for name in re.split(r"[\s,]+", text.strip())]
 
 
-def _changed_kernel_task(task: "KernelTask", arguments: argparse.Namespace) -> "KernelTask":
-    from ..envs.kernels import with_examples
-
-    if any(getattr(arguments, name) for name in ("range", "ban", "include", "define", "types")):
-        raise ValueError("--range, --ban, -I, -D and --types do not go with a kernel task")
-    if arguments.sizes and arguments.examples:
-        raise ValueError("--examples sets the sizes, so give it or --sizes")
-    sizes, free = dict(task.sizes), [name for name in task.sizes if name not in task.fixed]
-    for word in _split([arguments.sizes] if arguments.sizes else []):
-        found = re.fullmatch(r"(?:(\w+)=)?(\d{1,10})", word)
-        if not found or not free or found[1] not in (None, *free):
-            raise ValueError(
-                f"--sizes takes N or NAME=N, for {', '.join(free) or 'no dimension'} here"
-            )
-        sizes |= dict.fromkeys([found[1]] if found[1] else free, int(found[2]))
-    limits = {
-        x: getattr(arguments, x) for x in ("atol", "rtol") if getattr(arguments, x) is not None
-    }
-    task = dataclasses.replace(task, sizes=sizes, **limits)
-    return with_examples(task, arguments.examples) if arguments.examples else task
+def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The fields of `TaskSpec`, but for its name."""
+    plain = ("atol", "rtol", "include", "define", "sizes", "examples")
+    options = {name: getattr(arguments, name) for name in plain}
+    options |= {name: _split(getattr(arguments, name)) for name in ("ban", "types")}
+    return options | {"ranges": _ranges([x for words in arguments.range for x in words])}
 
 
 def task_and_device(arguments: argparse.Namespace) -> "tuple[Task | KernelTask, Device | str]":
     """The device is open only if the task needed it, so that a bad name is refused at once."""
-    from ..envs import KernelTask, find_task
-    from ..envs.loading import find_any_task
     from ..envs.sources.tasks import SOURCE
+    from ..envs.task_spec import TaskSpec
     from ..runtime import open_device
 
-    if isinstance(task := find_any_task(arguments.task), KernelTask):
-        return _changed_kernel_task(task, arguments), arguments.device
-    if arguments.sizes or arguments.examples:
-        find_task(task, device="cpu")  # An unknown name is the better error.
-        raise ValueError("--sizes and --examples go with a kernel task")
-    ranges, device = _ranges([x for words in arguments.range for x in words]), arguments.device
-    device = open_device(device) if SOURCE.fullmatch(arguments.task) else device
-    options = {name: getattr(arguments, name) for name in ("atol", "rtol", "include", "define")}
-    options |= {name: _split(getattr(arguments, name)) for name in ("ban", "types")}
-    return find_task(task, ranges=ranges, device=device, **options), device
+    spec, device = TaskSpec(arguments.task, **task_options(arguments)), arguments.device
+    device = open_device(device) if SOURCE.fullmatch(spec.name) else device
+    return spec.load(device), device

@@ -3,8 +3,10 @@
 from .archives import read_npy, read_npz, read_unpacked
 from .atomic import check_writable, write_bytes, write_text
 from .cache import cache_folder, cached_bytes
+from .csv_writing import write_csv
 from .downloads import download
 from .figures import check_figure_path, write_figure
+from .markdown import markdown_table
 from .reading import FileError, read_text
 from .settings import read_settings
 from .tables import read_table
@@ -18,6 +20,7 @@ __all__ = [
     "check_figure_path",
     "check_writable",
     "download",
+    "markdown_table",
     "read_npy",
     "read_npz",
     "read_settings",
@@ -25,6 +28,7 @@ __all__ = [
     "read_text",
     "read_unpacked",
     "write_bytes",
+    "write_csv",
     "write_figure",
     "write_text",
 ]

@@ -49,6 +49,11 @@ def _import_driver() -> Any:
     return driver
 
 
+def gpu_count() -> int:
+    """Raises `DeviceError` with the cause if there is none."""
+    return _import_driver().Device.count()
+
+
 def _import_bindings() -> Any:
     """PyCUDA has no graphs and no tensor maps."""
     try:

@@ -4,12 +4,7 @@ A GPU cannot stop an endless kernel, and after an illegal address its process ca
 again. So a kernel that hangs or faults costs this worker, and the next one gets a new worker.
 """
 
-import contextlib
 import queue
-import subprocess
-import sys
-import tempfile
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..grammar.ptx import PtxError
+from .children import Child
 from .errors import DeviceError, LaunchError, TimeLimitError
-from .messages import Message, receive, send
+from .messages import Message
 
 _START_SECONDS = _LOAD_SECONDS = 120
 
@@ -36,54 +32,20 @@ class Result(NamedTuple):
     registers: int  # of each thread, on a GPU
 
 
-class _Process:
-    def __init__(self, location: str) -> None:
-        self.errors = tempfile.TemporaryFile()
-        # -P keeps the current folder's modules from shadowing any that the worker imports.
-        command = [sys.executable, "-P", "-m", f"{__package__}.worker", location]
-        pipe = subprocess.PIPE
-        self.child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.errors)
-        self.replies: queue.Queue[Message | None] = queue.Queue()
-        self.listener = threading.Thread(target=self._listen, daemon=True)
-        self.listener.start()
-        self.started = False
-
-    def _listen(self) -> None:
-        assert self.child.stdout
-        with self.child.stdout:
-            while message := receive(self.child.stdout):
-                self.replies.put(message)
-        self.replies.put(None)
-
-    def last_words(self) -> str:
-        self.errors.seek(0)
-        lines = self.errors.read().decode(errors="replace").strip().splitlines()
-        return lines[-1] if lines else f"exit status {self.child.poll()}"
-
-    def stop(self) -> None:
-        self.child.kill()
-        self.child.wait()
-        self.listener.join()
-        self.errors.close()
-        with contextlib.suppress(OSError):
-            if self.child.stdin:
-                self.child.stdin.close()
-
-
 class Isolated:
     """One kernel at a time, on the device at `location`. `time_limit` is for each launch."""
 
     def __init__(self, location: str, time_limit: float = 10) -> None:
         self.location, self.time_limit = location, time_limit
         self.workers_started = 0
-        self._process: _Process | None = None
-        self._kernel = ""
+        self._process: Child | None = None
+        self._kernel, self._started = "", False
 
-    def start(self) -> _Process:
+    def start(self) -> Child:
         """Starts the worker without waiting for it."""
-        if self._process is None or self._process.child.poll() is not None:
+        if self._process is None or not self._process.is_alive:
             self.close()
-            self._process = _Process(self.location)
+            self._process, self._started = Child(f"{__package__}.worker", self.location), False
             self._stop = weakref.finalize(self, self._process.stop)
             self.workers_started += 1
         return self._process
@@ -114,14 +76,12 @@ class Isolated:
 
     def _ask(self, request: dict[str, Any], arrays: list[np.ndarray], seconds: float) -> Message:
         process = self.start()
-        assert process.child.stdin
         try:
-            if not process.started:
-                process.started = process.replies.get(timeout=_START_SECONDS) is not None
-                if not process.started:
+            if not self._started:
+                self._started = process.replies.get(timeout=_START_SECONDS) is not None
+                if not self._started:
                     raise DeviceError(f"a worker could not start: {process.last_words()}")
-            with contextlib.suppress(OSError):  # A dead worker shows in the reply.
-                send(process.child.stdin, request, arrays)
+            process.send(request, arrays)
             reply = process.replies.get(timeout=seconds)
             if reply is None:
                 raise LaunchError(f"the worker died: {process.last_words()}")

@@ -1,16 +1,15 @@
 """The process behind `Isolated`. It loads and launches what arrives on its standard input."""
 
-import os
 import queue
 import signal
 import sys
-import threading
 from typing import Any
 
 import numpy as np
 
 from . import LaunchError, Module, PtxError, open_device
-from .messages import Message, receive, send
+from .children import listen_to_parent
+from .messages import Message, send
 
 
 def _launch(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -> Message:
@@ -31,16 +30,8 @@ def _launch(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # A kernel's printf must not reach the parent.
     requests: queue.Queue[Message] = queue.Queue()
-
-    def listen() -> None:
-        while message := receive(sys.stdin.buffer):
-            requests.put(message)
-        os._exit(0)  # The parent is gone, and an endless kernel must not outlive it.
-
-    threading.Thread(target=listen, daemon=True).start()
+    replies = listen_to_parent(requests.put)
     device, module = open_device(sys.argv[1]), None
     send(replies, {}, [])
     while True:

@@ -1,5 +1,5 @@
 """Searches that write whole kernels, and that tune them."""
 
-from .run import OPTIONS, KernelReport, train_kernel
+from .run import KernelReport, check_kernel_options, train_kernel
 
-__all__ = ["OPTIONS", "KernelReport", "train_kernel"]
+__all__ = ["KernelReport", "check_kernel_options", "train_kernel"]

@@ -28,7 +28,7 @@ from .writers import WRITERS
 
 KERNEL_RUN, KERNEL_REPORT = Format("ptxgym-kernel-run", 1), Format("ptxgym-kernel-report", 1)
 WRITING_SECONDS, TUNING_SECONDS = 300, 120
-OPTIONS = ("seconds", "agent", "seed", "max_instructions", "start", "tune", "first")
+_OPTIONS = ("seconds", "agent", "seed", "max_instructions", "start", "tune", "first")
 _NOTICEABLE = 1.01
 
 
@@ -153,6 +153,13 @@ class _Run:
                 found |= {"rewrites": list(map(str, fastest.actions)), "seconds": fastest.seconds}
 
 
+def check_kernel_options(options: dict[str, Any]) -> None:
+    for name in set(options) - set(_OPTIONS):
+        raise ValueError(f"{name} is not a setting of kernel tasks")
+    if (agent := options.get("agent", "ppo")) not in WRITERS:
+        raise ValueError(f"kernels are written by {' or '.join(WRITERS)}, and not by {agent}")
+
+
 def train_kernel(
     task: KernelTask,
     seconds: float | None = None,
@@ -174,8 +181,7 @@ def train_kernel(
     and with `resume` the run's own best one stands for it.
     """
     Settings(seconds=WRITING_SECONDS if seconds is None else seconds, seed=seed)  # It checks them.
-    if agent not in WRITERS:
-        raise ValueError(f"kernels are written by {' or '.join(WRITERS)}, and not by {agent}")
+    check_kernel_options({"agent": agent})
     device, rules = shared_device(device), Rules(task, max_instructions)
     screen = Screen(rules, shared_device("cpu"), np.random.default_rng([seed, 1]))
     folder = Path(out) if out is not None else latest_folder(task) if resume else None
@@ -187,6 +193,9 @@ def train_kernel(
     given = None if start is None else parse_kernel(read_text(Path(start)))
     folder = folder or new_folder(task)
     report = KernelReport(task.name, dict(task.sizes), agent, seed, device.name, str(folder))
+    if resume and given and (folder / "report.json").exists():  # That is what it took to write.
+        earlier = KERNEL_REPORT.read_json(folder / "report.json")
+        report.episodes, report.seconds = earlier.get("episodes", 0), earlier.get("seconds", 0)
     with claimed(folder, resume), closing(KernelVerifier(task, device)) as verifier, one_thread():
         run = _Run(task, verifier, report, progress)
         if given and not (verdict := run.offer(given)).right:

@@ -1,6 +1,5 @@
 """Builds what a run's settings name: the scorer, the program to start from, and the agent."""
 
-import importlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,26 +12,18 @@ from ...grammar import SassError
 from ...grammar.mask import MAX_LENGTH
 from ...runtime import Device
 from .. import plug_ins
+from ..catalogue import AGENTS
 from ..drafts import UNSOLVED, Draft
 from ..search import Agent, Progress, Search
 from ..settings import Settings
-
-# Each is imported when it is chosen, because PyTorch takes seconds and most do without it.
-_AGENTS = {
-    "ppo": ("learned.agent", "LearnedAgent"),
-    "plain-ppo": ("ppo", "PpoAgent"),
-    "random": ("random_search", "RandomAgent"),
-    "mcmc": ("mcmc", "McmcAgent"),
-    "enumerate": ("enumeration", "EnumerationAgent"),
-}
-_WRITE_WHOLE_PROGRAMS = ("plain-ppo", "random", "mcmc")
 
 
 def make_scorer(task: Task, settings: Settings, device: Device) -> tuple[Scorer, Settings]:
     """Also gives the settings with their defaults filled in."""
     length, arch, costs = settings.max_instructions, settings.arch, None
     if length is None:
-        short = settings.agent in _WRITE_WHOLE_PROGRAMS and not settings.start
+        built_in = AGENTS.get(settings.agent)
+        short = built_in and not built_in.has_finisher and not settings.start
         length = min(MAX_LENGTH, 2 + 3 * len(task.outputs)) if short else MAX_LENGTH
     if settings.costs:
         costs, measured_on = read_costs(Path(settings.costs))
@@ -83,11 +74,10 @@ def make_search(
         search.opening = _opening(search, Path(settings.start))
     search.judge.verifier.worker.start()
     try:
-        if settings.agent not in _AGENTS:
+        if settings.agent not in AGENTS:
             agent = given.get("agent") or plug_ins.load(settings.agent)
             return search, plug_ins.PlugInAgent(search, agent)
-        module, name = _AGENTS[settings.agent]
-        return search, getattr(importlib.import_module(f"..{module}", __package__), name)(search)
+        return search, AGENTS[settings.agent].load()(search)
     except BaseException:
         search.judge.close()
         raise

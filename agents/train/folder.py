@@ -58,8 +58,8 @@ def _fixed_inputs(task: Task) -> np.ndarray:
     return np.stack(columns)[:, task.admits(np.stack(columns))]
 
 
-def _stem(task: Task | KernelTask) -> str:
-    return re.sub(r"[^\w-]+", "-", task.name)[:60]
+def stem(name: str) -> str:
+    return re.sub(r"[^\w-]+", "-", name)[:60]
 
 
 def new_folder(task: Task | KernelTask) -> Path:
@@ -67,13 +67,13 @@ def new_folder(task: Task | KernelTask) -> Path:
     number = 1
     while True:
         with suppress(FileExistsError):
-            (folder := _RUNS / f"{_stem(task)}-{number}").mkdir()
+            (folder := _RUNS / f"{stem(task.name)}-{number}").mkdir()
             return folder
         number += 1
 
 
 def latest_folder(task: Task | KernelTask) -> Path:
-    pattern = re.compile(re.escape(_stem(task)) + r"-\d+")
+    pattern = re.compile(re.escape(stem(task.name)) + r"-\d+")
     runs = [x for x in _RUNS.glob("*/run.json") if pattern.fullmatch(x.parent.name)]
     if not runs:
         raise FileError(

@@ -25,7 +25,7 @@ from ...grammar.table import parse_arch
 from ...runtime import Device, LaunchError, open_device
 from .. import plug_ins
 from ..search import Agent, Progress, Search
-from ..settings import Settings
+from ..settings import PATHS, Settings
 from . import checkpoint
 from .assembly import make_scorer, make_search
 from .folder import REPORT, RUN, check_folder, claimed, identity, latest_folder, new_folder
@@ -33,7 +33,7 @@ from .report import Report
 
 _CHECKPOINT_SECONDS = 2
 _FIXED_FOR_A_RUN = ("agent", "seed", "arch", "max_instructions", "without", "policy", "grammar")
-_PATHS = ("start", "policy", "grammar", "costs")
+_NO_TIME = 1e-9  # A budget of 0 would mean none.
 
 Budget = tuple[float | None, int | None]  # seconds and evaluations
 
@@ -45,6 +45,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     device: str | Device = "auto",
     resume: bool = False,
+    renew: bool = True,
     progress: bool = True,
     **options: Any,
 ) -> Any:
@@ -52,23 +53,22 @@ def train(
 
     `options` are the fields of `Settings`, and `agent` and `reward` may also be functions. With
     `resume`, the run in `out` (by default the task's latest) goes on for `seconds` or `evaluations`
-    more, or else for what it had left. Ctrl-C ends the search early, and saves everything.
+    more, or else for what it had left. If that is nothing, it gets its budget again, unless `renew`
+    is off. Ctrl-C ends the search early, and saves everything.
     It returns a `Report`, or for a kernel task what `train_kernel` does.
     """
     options = {name: x for name, x in {**options, "seconds": seconds}.items() if x is not None}
-    if isinstance(task := find_any_task(task), KernelTask):
-        from ..kernels import OPTIONS, train_kernel  # It imports this package.
+    check_options(task := find_any_task(task), options)
+    if isinstance(task, KernelTask):
+        from ..kernels import train_kernel  # It imports this package.
 
-        for name in set(options) - set(OPTIONS):
-            raise ValueError(f"{name} is not a setting of kernel tasks")
         return train_kernel(
             task, out=out, device=device, resume=resume, progress=progress, **options
         )
-    if options.pop("tune", False):
-        raise ValueError("only kernel tasks can be tuned: `ptxgym tasks kernels` lists them")
+    options.pop("tune", None)
     given = {x: options[x] for x in ("agent", "reward") if callable(options.get(x))}
     options |= {name: plug_ins.name_of(x) for name, x in given.items()}
-    options |= {x: os.path.abspath(options[x]) for x in _PATHS if x in options}
+    options |= {x: os.path.abspath(options[x]) for x in PATHS if x in options}
     budgets = {name: options.get(name) for name in ("seconds", "evaluations")}
     options |= budgets if any(x is not None for x in budgets.values()) else {}
     settings, task = Settings(**options), find_task(task, device=device)
@@ -84,7 +84,7 @@ def train(
         if folder is not None and resume:
             stack.enter_context(claimed(folder, resume))
             done, saved = checkpoint.load(folder)
-            left = left if any(budgets.values()) else _left(folder, done, settings)
+            left = left if any(budgets.values()) else _left(folder, done, settings, renew)
         search, agent = make_search(scorer, settings, done, given)
         stack.callback(search.judge.close)
         folder = folder or new_folder(task)
@@ -102,13 +102,23 @@ def train(
         return _run(search, agent, folder, left, progress)
 
 
-def _left(folder: Path, done: Progress, settings: Settings) -> Budget:
-    """What a run had left of its budget, or else all of it again."""
+def check_options(task: TaskLike | KernelTask, options: dict[str, Any]) -> None:
+    """Refuses those that do not go with this kind of task."""
+    if isinstance(task, KernelTask):
+        from ..kernels import check_kernel_options
+
+        check_kernel_options(options)
+    elif options.get("tune"):
+        raise ValueError("only kernel tasks can be tuned: `ptxgym tasks kernels` lists them")
+
+
+def _left(folder: Path, done: Progress, settings: Settings, renew: bool) -> Budget:
     run = _saved_run(folder)
     seconds = settings.seconds and run["until"] - done.seconds
     evaluations = settings.evaluations and run["until_evaluations"] - done.evaluations
-    spent = any(x is not None and x <= 0 for x in (seconds, evaluations))
-    return (settings.seconds, settings.evaluations) if spent else (seconds, evaluations)
+    if all(x is None or x > 0 for x in (seconds, evaluations)):
+        return seconds, evaluations
+    return (settings.seconds, settings.evaluations) if renew else (_NO_TIME, None)
 
 
 def _refuse_loose_tolerance(task: Task) -> None:

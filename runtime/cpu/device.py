@@ -31,7 +31,7 @@ def _processor_name() -> str:
     return found[1] if found else platform.processor() or platform.machine()
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
@@ -43,7 +43,7 @@ class CpuDevice(Device):
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
             raise DeviceError(f"threads must be a whole number from 1 to 1,024, not {threads!r}")
         self.name, self.time_limit = f"CPU ({_processor_name()})", time_limit
-        self.multiprocessors = threads or _cores()
+        self.multiprocessors = threads or usable_cores()
         self.launcher = Launcher(self.multiprocessors, check)
 
     def record(self) -> Event:

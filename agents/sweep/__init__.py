@@ -1,0 +1,6 @@
+"""Many searches, on a pool of processes or on Ray, with a summary across seeds."""
+
+from .run import sweep
+from .summary import Summary
+
+__all__ = ["Summary", "sweep"]

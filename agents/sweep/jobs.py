@@ -1,0 +1,109 @@
+"""One run of a sweep as plain data, and the conditions under which runs may be pooled."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...envs import KernelTask, Task
+from ...envs.sources.tasks import SOURCE
+from ...envs.task_spec import TaskSpec
+from ...files import read_unpacked
+from ...grammar.table import parse_arch
+from .. import plug_ins
+from ..catalogue import OPTIONAL
+from ..settings import PATHS, Settings, is_plug_in
+from ..train.folder import identity
+
+Conditions = dict[str, dict[str, Any]]  # of the sweep, the task and the agent
+
+
+@dataclass(frozen=True)
+class Job:
+    task: TaskSpec
+    options: dict[str, Any]  # of `train`, with the agent and the seed
+    folder: str
+    conditions: Conditions
+    task_name: str
+    agent_name: str  # as the user gave it; a node may find its file elsewhere
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Job":
+        return cls(**fields | {"task": TaskSpec(**fields["task"])})
+
+    def __str__(self) -> str:
+        return f"{self.task_name}, {self.agent_name}, seed {self.options['seed']}"
+
+    def with_paths(self, change: Callable[[str], str]) -> "Job":
+        """Passes the path of each file that it names through `change`."""
+
+        def named(text: str) -> str:
+            if found := SOURCE.fullmatch(text):
+                return change(found[1]) + text[found.end(1) :]
+            return change(text) if Path(text).is_file() or text.endswith(".py") else text
+
+        def plugged(text: str) -> str:
+            module, _, name = text.rpartition(":")
+            if module.endswith(".py"):
+                return f"{change(module)}:{name}"
+            change(f"{module}.py")  # It is imported from the current folder, if it lies there.
+            return text
+
+        options = {x: change(self.options[x]) for x in PATHS if x in self.options}
+        for role in ("agent", "reward"):
+            if is_plug_in(self.options.get(role)):
+                options[role] = plugged(self.options[role])
+        examples = self.task.examples and change(self.task.examples)
+        task = replace(self.task, name=named(self.task.name), examples=examples)
+        return replace(self, task=task, options=self.options | options)
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def _source(plug_in: str) -> str:
+    """A function's name, and the hash of its file."""
+    found = plug_ins.load(plug_in)
+    path = getattr(inspect.getmodule(found), "__file__", None)
+    return f"{plug_in.rpartition(':')[2]} {path and _digest(read_unpacked(Path(path)))}"
+
+
+def task_conditions(task: Task | KernelTask) -> dict[str, Any]:
+    if isinstance(task, Task):
+        return identity(task)
+    sizes = task.other_sizes(3, 4, 5)
+    inputs = [
+        np.sin(np.arange(np.prod(shape, dtype=int)) + index).reshape(shape)
+        for index, shape in enumerate(task.shape(name, sizes) for name in task.inputs)
+    ]
+    answers = (x.astype(np.float32).tobytes() for x in task.expected(inputs, sizes))
+    return {
+        "name": task.name,
+        "sizes": {name: int(size) for name, size in task.sizes.items()},
+        "tolerance": [float(task.atol), float(task.rtol)],
+        "answers": _digest(*answers, *(x.tobytes() for case in task.examples for x in case)),
+    }
+
+
+def option_conditions(options: dict[str, Any]) -> Conditions:
+    """Defaults are filled in, and a file stands for what it holds."""
+    given = dict(options)
+    tune = bool(given.pop("tune", False))
+    found = asdict(Settings(**given))
+    found |= {x: _digest(read_unpacked(Path(found[x]))) for x in PATHS if found[x]}
+    found |= {x: _source(found[x]) for x in ("agent", "reward") if is_plug_in(found[x])}
+    found |= {"without": list(found["without"]), "tune": tune}
+    found["arch"] = found["arch"] and parse_arch(found["arch"])
+    del found["seed"]
+    return {"agent": {x: found.pop(x) for x in ("agent", *OPTIONAL)}, "sweep": found}
+
+
+def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str:
+    """In words, or "" if there is none. A setting that an earlier release lacked is passed over."""
+    changed = [name for name in now if earlier.get(name, now[name]) != now[name]]
+    return ", ".join(f"{name} {earlier[name]} and not {now[name]}" for name in changed)

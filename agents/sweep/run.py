@@ -1,0 +1,121 @@
+"""Runs a sweep from its arguments to its summary."""
+
+import contextlib
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...files import FileError
+from ...runtime import DeviceError
+from ..train.folder import check_folder, claimed
+from .cluster import ray_workers
+from .jobs import Job
+from .plan import Names, plan, refuse_unlike
+from .pool import TRIES, Lost, local_workers, run_jobs
+from .records import Record, records_in
+from .summary import Summary, rows_of
+
+MAX_WORKERS = 4096
+
+
+def sweep(
+    tasks: Names,
+    agents: Names = "ppo",
+    seeds: int = 3,
+    seconds: float | None = None,
+    *,
+    out: str | os.PathLike[str] = "runs/sweep",
+    device: str = "auto",
+    ray: str | None = None,
+    workers: int | None = None,
+    threads: int = 1,
+    progress: bool = True,
+    **options: Any,
+) -> Summary:
+    """Runs each agent on each task with each seed, in `out/TASK/AGENT/seed-N`.
+
+    `tasks` are names of suites or tasks, or paths. `options` are those of `train` and the fields of
+    `TaskSpec`, and `seed` is the first seed. `ray` is "local" or an address. Runs that `out` has
+    finished are kept, and unfinished ones go on. Ctrl-C ends the sweep early, and saves everything.
+    """
+    for name, count in (("workers", 1 if workers is None else workers), ("threads", threads)):
+        if not isinstance(count, int) or not 0 < count <= MAX_WORKERS:
+            raise ValueError(f"{name} must be from 1 to {MAX_WORKERS:,}, not {count!r}")
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
+        raise DeviceError(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
+    options = {name: x for name, x in {**options, "seconds": seconds}.items() if x is not None}
+    jobs = plan(tasks, agents, seeds, out := Path(out), options)
+    check_folder(out, resume=False)
+    with claimed(out, resume=False), contextlib.ExitStack() as stack:
+        records = records_in(out.absolute())
+        kind = device.partition(":")[0]
+        if kind == "auto":  # It stays on the device that it began on.
+            begun = (x.conditions["sweep"].get("device") for x in records.values() if not x.error)
+            device = kind = next(filter(None, begun), kind)
+        refuse_unlike(_under(jobs, device=kind, threads=threads), records)
+        failed, interrupted = [], False
+        if pending := _pending(jobs, records):
+            opened = (
+                local_workers(device, threads, workers)
+                if ray is None
+                else ray_workers(ray, out, device, threads, workers)
+            )
+            kind, pool = stack.enter_context(opened)
+            pool, ended = pool[: len(pending)], len(jobs) - len(pending)
+
+            def tell(text: str) -> None:
+                if progress:
+                    print(text, file=sys.stderr, flush=True)
+
+            def on_end(job: Job, lost: Lost | None) -> None:
+                nonlocal ended
+                ended, (outcome, failure) = ended + 1, _outcome(job, lost)
+                failed.extend([{"run": str(job), "error": outcome}] * failure)
+                tell(f"[{ended}/{len(jobs)}] {job}: {'failed: ' * failure}{outcome}")
+
+            tell(f"{len(pending):,} of {len(jobs):,} runs to go, {len(pool)} at a time on {kind}")
+            try:
+                run_jobs(_under(pending, device=kind, threads=threads), pool, on_end)
+            except KeyboardInterrupt:
+                interrupted = True
+        records = records_in(out.absolute())
+        settings = jobs[0].conditions["sweep"] | {"device": kind, "threads": threads}
+        left = len(_pending(jobs, records))
+        summary = Summary(out, settings, rows_of(records.items()), failed, left, interrupted)
+        if summary.runs:
+            summary.save()
+    return summary
+
+
+def _under(jobs: list[Job], **more: Any) -> list[Job]:
+    shared = {"sweep": jobs[0].conditions["sweep"] | more}
+    return [replace(job, conditions=job.conditions | shared) for job in jobs]
+
+
+def _pending(jobs: list[Job], records: dict[Path, Record]) -> list[Job]:
+    pending = []
+    for job in jobs:
+        record = records.get(folder := Path(job.folder))
+        if record is None and folder.exists() and any(folder.glob("[!.]*")):
+            raise FileError(f"{folder} holds files that no sweep made: move them away")
+        pending += [job] * (record is None or record.result is None)
+    return pending
+
+
+def _outcome(job: Job, lost: Lost | None) -> tuple[str, bool]:
+    """In words, and whether the run failed."""
+    record = Record.load(Path(job.folder))
+    if record and (result := record.result):
+        return (
+            f"solved after {result.seconds_to_solve:.1f} s" if result.solved else "not solved",
+            False,
+        )
+    if lost:
+        cause = f"its worker died {TRIES} times: {lost.cause}"
+        if record:  # so that the cause can be mended, and the run begun again
+            replace(record, error=cause).save(Path(job.folder))
+        return cause, True
+    return str(record and record.error), True
