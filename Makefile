@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(not c.has_driver())"
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs sanitize
 
 demo: .venv/installed
 	$(BIN)/ptxgym train isolate-lowest-one --seconds 20 --show-ptx
@@ -15,6 +15,14 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+
+# Needs a GPU. The largest tests would take hours under these tools, and add no kernel.
+sanitize: .venv/installed-for-tests
+	for tool in memcheck racecheck; do \
+	    compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
+	        $(BIN)/python -m pytest tests/ptx_kernels tests/nn_ptx tests/attention_sim \
+	        -k '(cuda or gpu) and not 2_to_the_31 and not 65536' || exit; \
+	done
 
 docs: .venv/installed
 	$(BIN)/python -m ptxgym.benchmarks.tables docs/*.md

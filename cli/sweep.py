@@ -1,6 +1,7 @@
 """Run many searches, and compare them. Exits with 0 if all of them ran, and 1 if not."""
 
 import argparse
+from typing import Any
 
 from .common import INTERRUPTED, Result, add_device
 from .search_options import add_search_options, search_options
@@ -8,7 +9,8 @@ from .task_options import add_task_options, task_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, many = parser.add_argument, {"nargs": "+", "action": "extend"}
+    add = parser.add_argument
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--tasks", "--task", required=True, help="suites, names or files, with commas", **many)
     add("--agents", "--agent", help="as for train, with commas (default ppo)", **many)
     add("--seeds", type=int, default=3, metavar="N", help="how many, from --seed on (default 3)")

@@ -1,22 +1,57 @@
 import functools
 import os
 import signal
+from pathlib import Path
 
+import jinja2
 import pytest
 
 from ptxgym.runtime import DeviceError, open_device
+from ptxgym.runtime.toolchain import find_tool
+from support import assembly
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each core has a worker, so more threads would only spin.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--keep-ptx", type=Path, metavar="DIR", help="save each template's variants")
+
+
+@pytest.fixture(scope="session")
+def common_folder(tmp_path_factory):
+    """The same one in all workers."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(common_folder):
     """A test run compiles afresh, and leaves the user's cache alone."""
     with pytest.MonkeyPatch.context() as patch:
-        base = tmp_path_factory.getbasetemp()
-        shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-        patch.setenv("PTXGYM_CACHE", str(shared / "cache"))
+        patch.setenv("PTXGYM_CACHE", str(common_folder / "cache"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def assembled_templates(common_folder, request):
+    """The first test to use a kernel also assembles it for the oldest and the newest card."""
+    render, kept = jinja2.Template.render, request.config.getoption("--keep-ptx")
+    kept = kept and kept.absolute()
+
+    def checked(template, *values):
+        text, path = render(template, *values), Path(template.filename or "")
+        if "ptx_kernels" in path.parts:
+            name, ptx = f"{path.parent.name}-{path.name}", text.encode("ascii", "replace").decode()
+            if kept:
+                assembly.keep(kept, name, ptx)
+            if find_tool("ptxas") and not (done := common_folder / name).exists():
+                done.touch()
+                assembly.assemble_at_both_ends(ptx)
+        return text
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jinja2.Template, "render", lambda x, *y, **z: checked(x, dict(*y, **z)))
         yield
 
 

@@ -21,7 +21,7 @@ from .jobs import Job
 from .nodes import Node, Parcel, unpack
 from .pool import TRIES, Lost, Worker, local_gpus
 
-_HOMES = ("HOME", "USERPROFILE")
+_HOMES: tuple[str, ...] = ("HOME", "USERPROFILE")
 
 
 def _import_ray() -> Any:
@@ -74,7 +74,7 @@ def _connected(address: str, device: str) -> Iterator[tuple[Any, dict[str, str]]
     """Ray, and changes for its workers' environment. A caller's connection is used as it is."""
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     with contextlib.ExitStack() as stack:
-        changes, undone = {"RAY_USAGE_STATS_ENABLED": "0"}, {}
+        changes, undone = {"RAY_USAGE_STATS_ENABLED": "0"}, dict[str, str]()
         if address == "local":
             changes = private_environment(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             undone = dict.fromkeys(_HOMES, str(Path.home()))

@@ -33,7 +33,7 @@ class Job:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Job":
-        return cls(**fields | {"task": TaskSpec(**fields["task"])})
+        return cls(TaskSpec(**fields.pop("task")), **fields)
 
     def __str__(self) -> str:
         return f"{self.task_name}, {self.agent_name}, seed {self.options['seed']}"

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ...envs import KERNELS, SUITES, KernelTask, Task
 from ...envs.task_spec import TaskSpec
@@ -25,7 +25,8 @@ Names = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def _names(what: str, given: Names) -> list[str]:
-    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    many = isinstance(given, Iterable) and not isinstance(given, str)
+    texts: list[Any] = list(cast(Iterable[Any], given)) if many else [given]
     if not all(isinstance(text, str | os.PathLike) for text in texts):
         raise ValueError(f"a sweep's {what} run in other processes, so give their names or paths")
     names = []

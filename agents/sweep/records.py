@@ -49,7 +49,8 @@ class Record:
             return None
         fields: dict[str, Any] = RECORD.read_json(path)
         try:
-            record = cls(**fields | {"result": fields["result"] and Result(**fields["result"])})
+            fields["result"] = fields["result"] and Result(**fields["result"])
+            record = cls(**fields)
             if not all(isinstance(record.conditions[x], dict) for x in ("sweep", "task", "agent")):
                 raise TypeError("its conditions are not objects")
         except (KeyError, TypeError) as error:

@@ -22,7 +22,7 @@ def test_a_hang_a_fault_or_a_crash_costs_one_worker(device):
     with pytest.raises(LaunchError):
         launch("mov.u64 %rd0, 8; st.global.u32 [%rd0], 7;")
     worker.load(module(""), "k")
-    child = worker.start().child
+    child = worker.start().process
     child.kill()
     child.wait()
     assert launch("st.global.u32 [%mine], 8;") == [0, 8, 8, 0]
