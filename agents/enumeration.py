@@ -3,16 +3,14 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
-
 from .drafts import Draft
-from .search import Search
+from .search import Agent, Search
 from .workbench import BRIEF, Workbench
 
 _AHEAD = 48
 
 
-class EnumerationAgent:
+class EnumerationAgent(Agent):
     def __init__(self, search: Search) -> None:
         self.search, self._bench = search, Workbench(search)
 
@@ -49,9 +47,3 @@ class EnumerationAgent:
                 search.progress.episodes += 1
                 search.progress.steps += len(opening.lines)
             search.report(search.progress.best_closeness)
-
-    def state(self) -> dict[str, np.ndarray]:
-        return {}
-
-    def restore(self, state: dict[str, np.ndarray]) -> None:
-        """It starts again, in another order."""

@@ -15,7 +15,7 @@ from ..grammar import Kind
 from ..grammar.code import FLAGS, OPCODE, RESULT, SOURCES, WIDTH
 from ..grammar.vocabulary import Role, prior
 from .drafts import AUTHOR, Author, Draft
-from .search import Search
+from .search import Agent, Search
 
 _CHAINS, _STEPS_A_REPORT = 256, 500
 _LIFE = 20  # reports, after which the chains start afresh
@@ -117,7 +117,7 @@ def _energies(
     return energies.sum(1), rows
 
 
-class McmcAgent:
+class McmcAgent(Agent):
     def __init__(self, search: Search) -> None:
         self.search, self.scorer = search, search.scorer
         scorer, inputs = search.scorer, len(search.scorer.task.inputs)
@@ -180,9 +180,3 @@ class McmcAgent:
                 search.report(1 - float(energies.clip(max=32).mean()) / 32)
             if step % (_STEPS_A_REPORT * _LIFE) == 0:
                 programs[:], energies[:] = self._blank, np.inf
-
-    def state(self) -> dict[str, np.ndarray]:
-        return {}
-
-    def restore(self, state: dict[str, np.ndarray]) -> None:
-        """The chains start afresh."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..envs import Outcome
 from ..envs.loading import run_file
-from .search import Search
+from .search import Agent, Search
 
 
 def name_of(plug_in: Any) -> str:
@@ -68,7 +68,7 @@ def checked_reward(name: str, reward: Callable[[Outcome], Any]) -> Callable[[Out
     return call
 
 
-class PlugInAgent:
+class PlugInAgent(Agent):
     """Calls a function with the search, or makes a class of it and calls its `run()`."""
 
     def __init__(self, search: Search, agent: Callable[[Search], Any]) -> None:
@@ -81,9 +81,3 @@ class PlugInAgent:
                 made.run()
         except Exception as error:
             raise _failure(f"the agent {self._search.settings.agent}", error) from error
-
-    def state(self) -> dict[str, np.ndarray]:
-        return {}
-
-    def restore(self, state: dict[str, np.ndarray]) -> None:
-        """It is called afresh."""

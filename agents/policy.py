@@ -1,7 +1,5 @@
 """The network behind the PPO agent."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,17 +12,6 @@ from ..envs.observations import REGISTER_FEATURES
 
 WIDTH = 64
 _CURSOR, _SYMBOLS = 9, 128
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """The network is too small to gain from more, and its sums then come out the same anywhere."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 class ProgramFeatures(BaseFeaturesExtractor):

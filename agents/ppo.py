@@ -3,21 +3,19 @@
 import copy
 import json
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import torch
-from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
 
 from ..grammar import Program
 from ..grammar.vocabulary import prior
-from .policy import WIDTH, AroundPrior, ProgramFeatures, one_thread
-from .search import Search
+from .maskable import ppo_around
+from .policy import WIDTH, ProgramFeatures
+from .search import Agent, Search
+from .torch_tools import one_thread, training_arrays, training_state
 from .vec_env import SearchVecEnv
 
-_EPISODES, _STEPS, _MINIBATCHES = 1024, 8, 4
+_EPISODES, _STEPS = 1024, 8
 _PATIENCE = 30  # updates without a gain in closeness, after which it starts afresh
 _GAIN = 0.02
 
@@ -34,7 +32,7 @@ class _Callback(BaseCallback):
         self._after_rollout()
 
 
-class PpoAgent:
+class PpoAgent(Agent):
     """The network is small, so it runs on one core of the host, also when the device is a GPU."""
 
     def __init__(self, search: Search) -> None:
@@ -43,30 +41,18 @@ class PpoAgent:
         self.env = env = SearchVecEnv(search, count)
         opcodes = len(scorer.language.instructions)
         shape = {"length": env.length, "registers": env.registers, "opcodes": opcodes}
-        self.model = MaskablePPO(
-            "MlpPolicy",
+        network = {"features_extractor_class": ProgramFeatures, "features_extractor_kwargs": shape}
+        self.model = ppo_around(
+            prior(scorer.words),
             env,
+            _STEPS,
+            search.rng,
             learning_rate=3e-3,
-            n_steps=_STEPS,
-            batch_size=count * _STEPS // _MINIBATCHES,
             n_epochs=1,
-            gamma=1.0,
             gae_lambda=0.9,
-            ent_coef=0.1,
-            policy_kwargs={
-                "features_extractor_class": ProgramFeatures,
-                "features_extractor_kwargs": shape,
-                "net_arch": {"pi": [WIDTH], "vf": []},
-                "activation_fn": torch.nn.ReLU,
-            },
-            seed=int(search.rng.integers(2**31)),
-            device="cpu",
+            policy_kwargs=network | {"net_arch": {"pi": [WIDTH], "vf": []}},
         )
-        self.model.set_logger(Logger(None, []))
         self.policy = self.model.policy
-        self.policy.action_dist = AroundPrior(
-            torch.tensor(prior(scorer.words), dtype=torch.float32)
-        )
         self._untrained = copy.deepcopy(self.policy.state_dict())
         self._level, self._idle = 0.0, 0
         self._warm_up()
@@ -101,22 +87,11 @@ class PpoAgent:
             self._level, self._idle = 0.0, 0
 
     def state(self) -> dict[str, np.ndarray]:
-        arrays = {
-            f"policy/{name}": x.detach().numpy() for name, x in self.policy.named_parameters()
-        }
-        for index, moments in self.policy.optimizer.state_dict()["state"].items():
-            arrays |= {f"optimizer/{index}/{name}": x.numpy() for name, x in moments.items()}
+        arrays = training_arrays(self.policy.named_parameters(), self.policy.optimizer)
         return arrays | {"openings": np.array(json.dumps(self.env.openings.scored()))}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        weights, optimizer = {}, self.policy.optimizer.state_dict()
-        moments: dict[int, dict[str, Any]] = optimizer["state"]
-        for key, array in state.items():
-            part, *names = key.split("/")
-            if part == "policy":
-                weights[names[0]] = torch.tensor(array)
-            elif part == "optimizer":
-                moments.setdefault(int(names[0]), {})[names[1]] = torch.tensor(array)
+        weights, optimizer = training_state(state, self.policy.optimizer)
         if weights.keys() != dict(self.policy.named_parameters()).keys():
             raise ValueError("its policy has other layers")
         self.policy.load_state_dict(weights, strict=False)  # Shared layers are stored once.

@@ -3,10 +3,10 @@
 import numpy as np
 
 from ..grammar import mask
-from .search import Search
+from .search import Agent, Search
 
 
-class RandomAgent:
+class RandomAgent(Agent):
     def __init__(self, search: Search) -> None:
         self.search, self.scorer = search, search.scorer
         self._count = 8 if search.settings.score_every_episode else 1 << 15
@@ -19,9 +19,3 @@ class RandomAgent:
         while search.goes_on():
             shares = search.screen(*mask.sample(self.scorer.rules, self._count, search.rng))
             search.report(float(shares.mean()))
-
-    def state(self) -> dict[str, np.ndarray]:
-        return {}
-
-    def restore(self, state: dict[str, np.ndarray]) -> None:
-        """It learns nothing."""

@@ -2,10 +2,11 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -40,13 +41,19 @@ class Progress:
     found: list[dict[str, Any]] = field(default_factory=list)
 
 
-class Agent(Protocol):
+class Agent(ABC):
+    """A built-in agent. It is made from the `Search`, and compiles what it needs before `run`."""
+
+    @abstractmethod
     def run(self) -> None:
         """Searches for as long as `search.goes_on()`."""
 
-    def state(self) -> dict[str, np.ndarray]: ...
+    def state(self) -> dict[str, np.ndarray]:
+        """What a checkpoint keeps of it. By default that is nothing, and it starts afresh."""
+        return {}
 
-    def restore(self, state: dict[str, np.ndarray]) -> None: ...
+    def restore(self, state: dict[str, np.ndarray]) -> None:  # noqa: B027
+        """Takes what `state` gave."""
 
 
 class Search:

@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv
 
 from ..envs import SynthesisBatch
 from ..envs.observations import PROGRAM_FEATURES, REGISTER_FEATURES, observe
 from ..envs.scorer import Candidate
+from .maskable import WholeBatch
 from .openings import Openings
 from .search import Search
 
 _FROM_OPENINGS = 0.5
 
 
-class SearchVecEnv(VecEnv):
+class SearchVecEnv(WholeBatch):
     """The policy sees the cursor, the program and how each register relates to the target.
 
     A search wants one right program and not a good average, and a rare discovery moves a policy
@@ -24,7 +24,7 @@ class SearchVecEnv(VecEnv):
 
     def __init__(self, search: Search, count: int) -> None:
         every = search.settings.score_every_episode
-        self.search, self.render_mode = search, None
+        self.search = search
         self.batch = SynthesisBatch(
             search.scorer, count, search.reward, self._judge if every else None
         )
@@ -34,7 +34,7 @@ class SearchVecEnv(VecEnv):
         self.openings = Openings(search.scorer)
         self._counts = np.ones(count, bool)
         self._from_scratch = np.ones(count, bool)
-        self._earned, self._actions = np.zeros(count), np.zeros(count, np.int64)
+        self._earned = np.zeros(count)
         self._infos: list[dict[str, Any]] = [{}] * count
         shape = self._observe().shape[1:]
         actions = spaces.Discrete(len(search.scorer.words))
@@ -68,12 +68,9 @@ class SearchVecEnv(VecEnv):
         self.openings.clear()
         self._counts[:] = False
 
-    def step_async(self, actions: np.ndarray) -> None:
-        self._actions = actions
-
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         batch, search = self.batch, self.search
-        rewards, finished, wrote, right = batch.step(self._actions)
+        rewards, finished, wrote, right = batch.step(self.actions)
         self._earned += rewards
         self.openings.collect(
             batch, wrote[((rewards > 0) & (batch.closeness < 1) & self._counts)[wrote]]
@@ -96,18 +93,5 @@ class SearchVecEnv(VecEnv):
             self._from_scratch[chosen] = False
         return self._observe(), rewards.astype(np.float32), finished, self._infos
 
-    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> Any:
-        return getattr(self.batch, method_name)(*args, **kwargs)
-
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        owner = self if attr_name == "render_mode" else self.batch
-        return [getattr(owner, attr_name)] * self.batch.count
-
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        setattr(self.batch, attr_name, value)
-
-    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        return [False] * self.batch.count
-
-    def close(self) -> None:
-        """The search owns the worker."""
+    def action_masks(self) -> np.ndarray:
+        return self.batch.action_masks()

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from ..files import write_figure
 from ..nn_ptx import MLP
 from .racing import Work, checked_error, open_beside_torch, poison, race, seconds
 from .suites import row
+from .torch_mlp import logits
 
 WIDTHS = (784, 256, 128, 10)
 BATCHES = (1, 16, 64, 256, 1024, 65536)
@@ -27,9 +27,7 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
 
 
 def _in_torch(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
-    for index in range(0, len(weights), 2):
-        x = functional.linear(x.relu_() if index else x, *weights[index : index + 2])
-    return x.softmax(1)
+    return logits(x, weights).softmax(1)
 
 
 def _in_numpy(x: np.ndarray, weights: list[np.ndarray]) -> np.ndarray:

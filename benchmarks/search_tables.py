@@ -14,7 +14,8 @@ from .search import ABLATIONS, AGENTS, SCORES
 from .suites import recorded
 
 Row = dict[str, Any]
-_SUITE_OF = {task.name: suite for suite, tasks in SUITES.items() for task in tasks}
+_MEASURED = {row["task"] for row in recorded("search")["rows"]}
+_SUITE_OF = {x.name: suite for suite in SUITES for x in SUITES[suite] if x.name in _MEASURED}
 
 
 def _runs(trial: str, **wanted: Any) -> list[Row]:
@@ -38,7 +39,7 @@ def _summary(trials: dict[str, int]) -> str:
         share = statistics.mean(run["cores"] for run in runs if not run["solved"])
         times = f"{statistics.median(_times(runs)):.1f} s", f"{statistics.mean(_times(runs)):.1f} s"
         rows.append([f"`{trial}`", *counts, *times, f"{share:.2f}"])
-    suites = (f"{suite} ({len(tasks)})" for suite, tasks in SUITES.items())
+    suites = (f"{suite} ({list(_SUITE_OF.values()).count(suite)})" for suite in SUITES)
     return markdown_table(["", *suites, f"All ({len(_SUITE_OF)})", "Median", "Mean", "Core"], rows)
 
 

@@ -9,6 +9,13 @@ from torch.nn import functional
 from ..nn_ptx.mnist import Examples
 
 
+def logits(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
+    """`weights` has each layer's matrix and then its bias."""
+    for index in range(0, len(weights), 2):
+        x = functional.linear(x.relu_() if index else x, *weights[index : index + 2])
+    return x
+
+
 class TorchTrainer:
     """`loss` may also be "mse-default": `MSELoss()`, which averages over the classes too."""
 
@@ -42,10 +49,7 @@ class TorchTrainer:
         return torch.tensor(images, device=self.device).to(self.dtype) / 255
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        tensors = list(self.state.values())
-        for index in range(0, len(tensors), 2):
-            x = functional.linear(x.relu() if index else x, tensors[index], tensors[index + 1])
-        return x
+        return logits(x, list(self.state.values()))
 
     def step(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         outputs = self.forward(x)

@@ -1,11 +1,12 @@
 """Trains the perceptron in PyTorch, for weights that ours did not make."""
 
+import contextlib
 import os
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
+from ..agents.torch_tools import one_thread
 from ..nn_ptx import MLP, DivergedError
 from ..nn_ptx.mnist import DataSet, Point, Recipe, Training, follow_and_save
 from ..nn_ptx.trainer import check_examples
@@ -58,11 +59,8 @@ def train_in_torch(
     """As `nn_ptx.mnist.train`, with every step and the test accuracy computed by PyTorch."""
     learner = _Learner(data, recipe, open_beside_torch(device))
     accuracy = learner.peer.accuracy_of(data.test)
-    threads = torch.get_num_threads()
-    if learner.model.shape.parameters * recipe.batch_size < _WORTH_THREADS:
-        torch.set_num_threads(1)  # On a busy machine its threads would mostly wait for each other.
-    try:
+    # On a busy machine a small step's threads would mostly wait for each other.
+    small = learner.model.shape.parameters * recipe.batch_size < _WORTH_THREADS
+    with one_thread() if small else contextlib.nullcontext():
         history = follow_and_save(recipe, len(data.train.labels), learner, accuracy, out, on_point)
-    finally:
-        torch.set_num_threads(threads)
     return Training(learner.model, "PyTorch", history)

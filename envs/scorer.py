@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..files import read_text
-from ..grammar import Instruction, Kind, Language, Program, SassError
+from ..grammar import TABLE, Instruction, Kind, Language, Program, SassError
 from ..grammar.code import OPCODE, ROWS, WIDTH, decode, in_rows, prune
 from ..grammar.mask import MAX_LENGTH, rules_for
 from ..grammar.table import parse_arch
@@ -55,10 +55,11 @@ class Scorer:
         instructions: Iterable[Instruction] = (),
         max_instructions: int = MAX_LENGTH,
         costs: Mapping[str, float] | None = None,
+        table: Sequence[Instruction] = TABLE,
     ) -> None:
         self.task, self.device = find_task(task), open_device(device)
         self.grammar = None if grammar is None else read_text(Path(grammar))
-        self.language = Language(self.grammar, instructions)
+        self.language = Language(self.grammar, instructions, table)
         self.arch = self.device.arch if arch is None else parse_arch(arch)
         if self.device.is_gpu and self.arch > self.device.arch:
             raise ValueError(

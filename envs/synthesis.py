@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from ..grammar import Instruction, Program
+from ..grammar import TABLE, Instruction, Program
 from ..grammar.mask import MAX_LENGTH
 from ..runtime import Device
 from .batch import Outcome, SynthesisBatch
@@ -19,6 +19,7 @@ from .observations import observation_space, observe
 from .scorer import Scorer
 
 Observation = dict[str, np.ndarray]
+_FROZEN_TABLE = TABLE[:93]  # Later rows reach this id only through `instructions`.
 
 
 class SynthesisEnv(gymnasium.Env[Observation, np.int64]):
@@ -80,6 +81,7 @@ class SynthesisEnv(gymnasium.Env[Observation, np.int64]):
             grammar=grammar,
             instructions=instructions,
             max_instructions=max_instructions,
+            table=_FROZEN_TABLE,
         )
         self.task, self.render_mode = self.scorer.task, render_mode
         self.tokens = tuple(word.text for word in self.scorer.words)

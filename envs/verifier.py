@@ -1,19 +1,18 @@
 """Decides whether a compiled program is right.
 
 Each call gets fresh inputs, poisoned outputs and guard zones, and the module stays loaded between
-calls of different sizes. The comparison is in float64, and shares no code with the screen's.
+calls of different sizes.
 """
 
 import copy
 import importlib.util
 import itertools
-import os
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -22,14 +21,15 @@ import numpy as np
 from ..grammar import Language, Program, SassError, lower
 from ..grammar.ptx import PtxError, parse_ptx, syntax
 from ..runtime import Device, LaunchError, open_device
+from ..runtime.cpu.device import usable_cores
 from ..runtime.isolated import Guarded, Isolated
 from ..runtime.parameters import Signature
 from .bans import banned_in_ptx, is_banned, mnemonics
+from .comparison import Tally, WrongResult, add_to_tally, beside_the_reference, compare, shown
 from .inputs import all_inputs, domain_size, edge_inputs, outside_inputs, random_inputs
 from .loading import TaskLike, find_task
-from .task import Task
-from .types import FloatType, TaskError, WordType
-from .verdict import Counterexample, Evidence, Outside, Verdict
+from .types import FloatType, TaskError
+from .verdict import Evidence, Outside, Verdict
 
 if TYPE_CHECKING:
     from .proofs import Prover
@@ -42,42 +42,8 @@ _CHUNK = 1 << 19
 _MOST_SWEEPERS = 12
 
 
-class _Wrong(Exception):
-    def __init__(self, reason: str, counterexample: Counterexample | None = None) -> None:
-        super().__init__(reason)
-        self.verdict = Verdict("wrong", reason, counterexample=counterexample)
-
-
-@dataclass
-class _Tally:
-    """What one output has shown so far."""
-
-    max_error: float = 0.0
-    max_size: float = 0.0
-    worst: tuple[int, ...] = ()
-
-
-def acceptable(task: Task, type_: WordType, words: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Every test is one that NaN fails, unless NaN is the right answer."""
-    if not isinstance(type_, FloatType):
-        return type_.values(words) == expected
-    got = type_.values(words)
-    good = np.where(np.isnan(expected), np.isnan(got), type_.split(words) == type_.encode(expected))
-    if task.is_tolerant:
-        with np.errstate(invalid="ignore"):
-            near = abs(got - expected) <= task.atol + task.rtol * abs(expected)
-        good |= near & np.isfinite(expected)
-    return np.asarray(good.all(-1)) if type_.shape else good
-
-
 def _block(signature: Signature, call: int) -> int:
     return (*signature.required_block, min(128 << call % 2, signature.max_threads))[0]
-
-
-def _short(value: float | list[float]) -> str:
-    if isinstance(value, list):
-        return f"({', '.join(map(_short, value))})"
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 class Verifier:
@@ -126,7 +92,7 @@ class Verifier:
             signature = self._signature(module)
             banned = banned_in_ptx(self.task, self.language.instructions, module)
             if banned and enforce_bans:
-                raise _Wrong(f"it uses {banned}, which the task bans")
+                raise WrongResult(f"it uses {banned}, which the task bans")
             self.worker.load(ptx, "apply")
             rng = np.random.default_rng(seed)
             count, tallies = self._run(signature, self._batches(exhaustive, rng), rng)
@@ -137,7 +103,7 @@ class Verifier:
             return Verdict("unusable", str(error))
         except LaunchError as error:
             return Verdict("wrong", str(error))
-        except _Wrong as wrong:
+        except WrongResult as wrong:
             return wrong.verdict
         approximate = any(re.search(r"\.(approx|full)\b", name) for name in mnemonics(module))
         evidence = Evidence(
@@ -147,7 +113,7 @@ class Verifier:
             approximate and not self.device.is_gpu,
             max(tally.max_error for tally in tallies),
             max(tally.max_error / (tally.max_size or 1) for tally in tallies),
-            self._shown(max(tallies, key=lambda tally: tally.max_error).worst),
+            shown(self.task, max(tallies, key=lambda tally: tally.max_error).worst),
             self._outside(signature, rng),
             obstacle or "",
         )
@@ -173,9 +139,9 @@ class Verifier:
             words = np.array(proof.suspect, np.uint32)[:, None]
             try:
                 self._run(signature, [(words[:, self.task.admits(words)], False)], rng)
-            except _Wrong as wrong:
+            except WrongResult as wrong:
                 reason = "it passes the tests, but z3 found an input on which it fails"
-                raise _Wrong(reason, wrong.verdict.counterexample) from None
+                raise WrongResult(reason, wrong.verdict.counterexample) from None
         return proof.obstacle
 
     def _outside(self, signature: Signature, rng: np.random.Generator) -> tuple[Outside, ...]:
@@ -184,27 +150,9 @@ class Verifier:
             return ()
         try:
             results = self._call(words, _block(signature, 0), rng)[1]
-        except (LaunchError, _Wrong) as error:
+        except (LaunchError, WrongResult) as error:
             return (Outside("such an input", f"a fault ({error})", "a value", False),)
-        try:
-            expected = task.expected(words)
-        except TaskError:
-            expected = None
-
-        def listed(types: Sequence[WordType], rows: Iterable[np.ndarray]) -> list[str]:
-            columns = [x.values(row).tolist() for x, row in zip(types, rows, strict=True)]
-            return [", ".join(map(_short, values)) for values in zip(*columns, strict=True)]
-
-        inputs, got = listed(task.inputs, words), listed(task.outputs, results)
-        if expected is None:
-            return tuple(Outside(*x, "an error", False) for x in zip(inputs, got, strict=True))
-        triples = list(zip(task.outputs, results, expected, strict=True))
-        agree = np.all([acceptable(task, *triple) for triple in triples], 0).tolist()
-        wanted = listed(task.outputs, (type_.words(x) for type_, _, x in triples))
-        return tuple(map(Outside, inputs, got, wanted, agree))
-
-    def _shown(self, words: Sequence[int]) -> tuple[str, ...]:
-        return tuple(x.show(word) for x, word in zip(self.task.inputs, words, strict=False))
+        return beside_the_reference(task, words, results)
 
     def _ptx(self, source: str | Program, written_in: str | None) -> str:
         if isinstance(source, str):
@@ -217,7 +165,7 @@ class Verifier:
             raise SassError(f"expected SASS or PTX text, not {type(source).__name__}")
         for statement in source.statements:
             if is_banned(self.task, statement.instruction):
-                raise _Wrong(f"it uses {statement.instruction.name}, which the task bans")
+                raise WrongResult(f"it uses {statement.instruction.name}, which the task bans")
         return lower(source, len(self.task.inputs), len(self.task.outputs))
 
     def _signature(self, module: syntax.Module) -> Signature:
@@ -242,12 +190,12 @@ class Verifier:
 
     def _sweep(
         self, ptx: str, signature: Signature, rng: np.random.Generator
-    ) -> tuple[int, list[_Tally]]:
+    ) -> tuple[int, list[Tally]]:
         """Tries every input. The host's work takes the time, so each core gets a worker."""
         large = domain_size(self.task) > SMALL_DOMAIN
-        parts, stop = min(_MOST_SWEEPERS, os.cpu_count() or 1) if large else 1, threading.Event()
+        parts, stop = min(_MOST_SWEEPERS, usable_cores()) if large else 1, threading.Event()
 
-        def sweep(part: int, rng: np.random.Generator) -> tuple[int, list[_Tally]]:
+        def sweep(part: int, rng: np.random.Generator) -> tuple[int, list[Tally]]:
             own, chunks = copy.copy(self), all_inputs(self.task, _CHUNK, part, parts)
             batches = ((x, True) for x in itertools.takewhile(lambda _: not stop.is_set(), chunks))
             with ExitStack() as stack:
@@ -273,16 +221,16 @@ class Verifier:
         batches: Iterable[tuple[np.ndarray, bool]],
         rng: np.random.Generator,
         first_call: int = 0,
-    ) -> tuple[int, list[_Tally]]:
-        task, count, tallies = self.task, 0, [_Tally() for _ in self.task.outputs]
+    ) -> tuple[int, list[Tally]]:
+        task, count, tallies = self.task, 0, [Tally() for _ in self.task.outputs]
         for call, (words, counts) in enumerate(batches, first_call):
             if not words.size:
                 continue
             poison, results = self._call(words, _block(signature, call), rng)
             for index, expected in enumerate(task.expected(words)):
-                self._compare(index, words, expected, results[index], poison[index], call)
+                compare(task, index, words, expected, results[index], poison[index], call)
                 if isinstance(task.outputs[index], FloatType):
-                    self._tally(index, tallies[index], words, results[index], expected, call)
+                    add_to_tally(task, index, tallies[index], words, results[index], expected, call)
             count += words.shape[1] * counts
         return count, tallies
 
@@ -302,62 +250,10 @@ class Verifier:
         for index, (old, new) in enumerate(zip(before, after, strict=True)):
             changed = old != new
             if changed[:_GUARD].any() or changed[-_GUARD:].any():
-                raise _Wrong(f"it writes outside its arrays when n is {n}")
+                raise WrongResult(f"it writes outside its arrays when n is {n}")
             if index < inputs and changed.any():
-                raise _Wrong(f"it changes input {index}")
+                raise WrongResult(f"it changes input {index}")
         return before[inputs:, _GUARD:-_GUARD], [row[_GUARD:-_GUARD] for row in after[inputs:]]
-
-    def _example(
-        self, index: int, words: np.ndarray, expected: np.ndarray, got: np.ndarray, at: int
-    ) -> Counterexample:
-        type_, inputs = self.task.outputs[index], tuple(words[:, at].tolist())
-        wanted = f"{expected[at].tolist()} ({int(type_.words(expected[at : at + 1])[0]):#010x})"
-        return Counterexample(inputs, self._shown(inputs), index, wanted, type_.show(int(got[at])))
-
-    def _compare(
-        self,
-        index: int,
-        words: np.ndarray,
-        expected: np.ndarray,
-        got: np.ndarray,
-        poison: np.ndarray,
-        call: int,
-    ) -> None:
-        type_ = self.task.outputs[index]
-        good = acceptable(self.task, type_, got, expected)
-        if isinstance(type_, FloatType):
-            good &= got != poison
-        if not good.all():
-            at = int(good.argmin())
-            reason = (
-                f"{np.count_nonzero(~good):,} of {len(good):,} results of call {call + 1} are wrong"
-            )
-            reason += ", and it leaves an output unwritten" * bool(got[at] == poison[at])
-            raise _Wrong(reason, self._example(index, words, expected, got, at))
-
-    def _tally(
-        self,
-        index: int,
-        tally: _Tally,
-        words: np.ndarray,
-        got: np.ndarray,
-        expected: np.ndarray,
-        call: int,
-    ) -> None:
-        values = self.task.outputs[index].values(got)
-        finite = np.isfinite(expected) & np.isfinite(values)
-        values, expected = values[finite], expected[finite]
-        errors, sizes = abs(values - expected), abs(expected)
-        if errors.max(initial=0) > tally.max_error:
-            column = finite.nonzero()[0][errors.argmax()]
-            tally.max_error, tally.worst = float(errors.max()), tuple(words[:, column].tolist())
-        tally.max_size = max(tally.max_size, float(sizes.max(initial=0)))
-        if call == 0 and self.task.is_tolerant and len(values) and np.ptp(expected) > 0:
-            if np.ptp(values) == 0 or errors.sum() >= sizes.sum():
-                raise _Wrong(
-                    f"output {index} is within the tolerance only because that is loose: "
-                    "it is a constant, or no closer to the reference than zeros are"
-                )
 
 
 def score(task: TaskLike, texts: Iterable[str], device: str | Device = "auto") -> list[Verdict]:

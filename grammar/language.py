@@ -47,9 +47,12 @@ class Language:
     """`grammar` is the text of a `.lark` file, and `instructions` are more rows for the table."""
 
     def __init__(
-        self, grammar: str | None = None, instructions: Iterable[Instruction] = ()
+        self,
+        grammar: str | None = None,
+        instructions: Iterable[Instruction] = (),
+        table: Sequence[Instruction] = TABLE,
     ) -> None:
-        self.instructions = (*TABLE, *instructions)
+        self.instructions = (*table, *instructions)
         self._rows = {x: row for row in self.instructions for x in (row.name, row.alias) if x}
         if len({row.name for row in self.instructions}) < len(self.instructions):
             raise SassError("an added instruction has the name of another")

@@ -92,6 +92,7 @@ _RELATIONS = ("LT", "LE", "GT", "GE", "EQ", "NE")
 _INTEGER_TESTS = [(name, f"{name.lower()}.s32") for name in _RELATIONS]
 _INTEGER_TESTS += [(f"{name}.U32", f"{name.lower()}.u32") for name in _RELATIONS[:4]]
 
+# New rows go at the end, so that the tokens of stored policies and runs keep their numbers.
 TABLE: tuple[Instruction, ...] = (
     _row("MOV", _W, [_ANY], 1, "mov.b32"),
     # Integer arithmetic

@@ -20,8 +20,8 @@ from ...files import FileError, Format, read_text, write_text
 from ...grammar.kernels import Kernel, lower_kernel, parse_kernel
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device
-from ..policy import one_thread
 from ..settings import Settings
+from ..torch_tools import one_thread
 from ..train.folder import check_folder, claimed, latest_folder, new_folder
 from .tuners import TUNERS
 from .writers import WRITERS

@@ -4,19 +4,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
-from sb3_contrib import MaskablePPO
-from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import VecEnv
 
 from ...envs.kernels.drafts import FEATURES, PRIOR, TOKENS, Draft
 from ...envs.kernels.sampling import random_drafts
 from ...envs.kernels.scoring import Score, Screen
-from ..policy import AroundPrior
+from ..maskable import WholeBatch, ppo_around
 
 Writer = Callable[[Screen, np.random.Generator], Iterator[list[Score]]]
-_EPISODES, _STEPS, _MINIBATCHES = 256, 24, 4
+_EPISODES, _STEPS = 256, 24
 _PATIENCE = 40  # updates without a better episode, after which it starts afresh
 _KEPT, _FROM_OPENINGS = 32, 0.5
 
@@ -26,11 +22,11 @@ def write_randomly(screen: Screen, rng: np.random.Generator) -> Iterator[list[Sc
         yield screen(random_drafts(screen.rules, rng))
 
 
-class _Episodes(VecEnv):
+class _Episodes(WholeBatch):
     """Episodes of Kernel-v0, scored together. Half start from part of one of the best so far."""
 
     def __init__(self, screen: Screen, rng: np.random.Generator) -> None:
-        self._screen, self._rng, self.render_mode = screen, rng, None
+        self._screen, self._rng = screen, rng
         self.scores: list[Score] = []
         self.best: dict[float, list[int]] = {}  # the shortest tokens for each of the best rewards
         self._episodes = [self._new() for _ in range(_EPISODES)]
@@ -70,43 +66,18 @@ class _Episodes(VecEnv):
         self.scores += scores
         return self.reset(), rewards, done, [{} for _ in done]
 
-    def env_method(self, method_name: str, *_: Any, **__: Any) -> Any:
+    def action_masks(self) -> np.ndarray:
         masks = np.zeros((_EPISODES, len(TOKENS)), bool)
         for row, (draft, _tokens) in enumerate(self._episodes):
             masks[row, draft.allowed] = True
         return masks
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return [None] * _EPISODES
-
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        raise NotImplementedError
-
-    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
-        return [False] * _EPISODES
-
-    def close(self) -> None:
-        """Nothing is held."""
-
 
 def write_with_ppo(screen: Screen, rng: np.random.Generator) -> Iterator[list[Score]]:
     while True:
         env = _Episodes(screen, rng)
-        model = MaskablePPO(
-            "MlpPolicy",
-            env,
-            learning_rate=2e-3,
-            n_steps=_STEPS,
-            batch_size=_EPISODES * _STEPS // _MINIBATCHES,
-            n_epochs=2,
-            gamma=1.0,
-            ent_coef=0.1,
-            policy_kwargs={"net_arch": [64], "activation_fn": torch.nn.ReLU},
-            seed=int(rng.integers(2**31)),
-            device="cpu",
-        )
-        model.set_logger(Logger(None, []))
-        model.policy.action_dist = AroundPrior(torch.tensor(PRIOR))
+        settings = {"learning_rate": 2e-3, "n_epochs": 2, "policy_kwargs": {"net_arch": [64]}}
+        model = ppo_around(PRIOR, env, _STEPS, rng, **settings)
         level, idle = 0.0, 0
         while idle < _PATIENCE:
             model.learn(_EPISODES * _STEPS, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]

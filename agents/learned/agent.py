@@ -17,8 +17,8 @@ from ...grammar.code import OPCODE
 from ...grammar.mask import LENGTH
 from ..drafts import UNSOLVED, Draft
 from ..fitter import Fitter, suits
-from ..policy import one_thread
-from ..search import Search
+from ..search import Agent, Search
+from ..torch_tools import one_thread
 from ..workbench import BRIEF, Workbench
 from .episodes import HORIZON, Episodes, Observation
 from .network import SHIPPED, load_policy
@@ -39,7 +39,7 @@ class Ending(NamedTuple):
     right: bool
 
 
-class LearnedAgent:
+class LearnedAgent(Agent):
     def __init__(self, search: Search) -> None:
         self.search, self.scorer, settings = search, search.scorer, search.settings
         self.policy = new_policy(self.scorer.words, settings.seed)

@@ -75,17 +75,30 @@ def save_policy(path: Path, policy: Policy, scorer: Scorer, training: dict[str, 
     POLICY.write_arrays(path, fields | {"training": training}, arrays)
 
 
+def _for_tokens(arrays: dict[str, np.ndarray], stored: int, wanted: int) -> dict[str, np.ndarray]:
+    """An instruction that is newer than the policy gets zeros, and so is left to the prior."""
+
+    def resized(rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([rows, np.zeros((wanted, *rows.shape[1:]), rows.dtype)])[:wanted]
+
+    *by_slot, places = np.split(arrays["symbols.weight"], stored * np.arange(1, 6))
+    changed = {x: resized(arrays[x]) for x in ("makers.weight", "logits.weight", "logits.bias")}
+    return arrays | changed | {"symbols.weight": np.concatenate([*map(resized, by_slot), places])}
+
+
 def load_policy(path: Path, policy: Policy, scorer: Scorer) -> tuple[str, bool]:
     """Fills in the weights. Returns the file's hash, and whether it was made under this grammar."""
     fields, arrays = POLICY.read_arrays(path)
-    if fields.get("tokens") != [word.text for word in scorer.words]:
+    stored, wanted = fields.get("tokens"), [word.text for word in scorer.words]
+    if not (isinstance(stored, list) and stored and stored[: len(wanted)] == wanted[: len(stored)]):
         raise FileError(
             f"the policy {path} does not fit the grammar, because it has other tokens: "
             "make one with `ptxgym pretrain`, or use --without pretraining"
         )
     try:
+        arrays = _for_tokens(arrays, len(stored), len(wanted))
         policy.load_state_dict({name: torch.tensor(x).float() for name, x in arrays.items()})
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, KeyError, ValueError, IndexError):
         raise FileError(f"{path} is damaged: it has other layers than a policy has") from None
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise FileError(f"{path} is damaged: some weights are not finite")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..torch_tools import training_arrays, training_state
 from .episodes import Observation
 from .network import Policy
 
@@ -61,18 +62,9 @@ class Learner:
         return scalars
 
     def state(self) -> dict[str, np.ndarray]:
-        arrays = {f"policy/{name}": x.numpy() for name, x in self.policy.state_dict().items()}
-        for index, moments in self.optimizer.state_dict()["state"].items():
-            arrays |= {f"optimizer/{index}/{name}": x.numpy() for name, x in moments.items()}
-        return arrays
+        return training_arrays(self.policy.state_dict().items(), self.optimizer)
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        weights, optimizer = {}, self.optimizer.state_dict()
-        for key, array in state.items():
-            part, *names = key.split("/")
-            if part == "policy":
-                weights[names[0]] = torch.tensor(array)
-            elif part == "optimizer":
-                optimizer["state"].setdefault(int(names[0]), {})[names[1]] = torch.tensor(array)
+        weights, optimizer = training_state(state, self.optimizer)
         self.policy.load_state_dict(weights)
         self.optimizer.load_state_dict(optimizer)

@@ -1,6 +1,6 @@
 """Builds what a run's settings name: the scorer, the program to start from, and the agent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from ...envs import Scorer, Task
 from ...envs.calibration import read_costs
 from ...files import FileError, read_text
-from ...grammar import SassError
+from ...grammar import TABLE, Instruction, SassError
 from ...grammar.mask import MAX_LENGTH
 from ...runtime import Device
 from .. import plug_ins
@@ -18,7 +18,9 @@ from ..search import Agent, Progress, Search
 from ..settings import Settings
 
 
-def make_scorer(task: Task, settings: Settings, device: Device) -> tuple[Scorer, Settings]:
+def make_scorer(
+    task: Task, settings: Settings, device: Device, table: Sequence[Instruction] = TABLE
+) -> tuple[Scorer, Settings]:
     """Also gives the settings with their defaults filled in."""
     length, arch, costs = settings.max_instructions, settings.arch, None
     if length is None:
@@ -35,6 +37,7 @@ def make_scorer(task: Task, settings: Settings, device: Device) -> tuple[Scorer,
         max_instructions=length,
         grammar=settings.grammar,
         costs=costs,
+        table=table,
     )
     return scorer, replace(settings, arch=scorer.arch, max_instructions=length)
 

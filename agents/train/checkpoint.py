@@ -1,5 +1,6 @@
 """Saves a search and its agent, and brings them back. Nothing is pickled."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...files import FileError
+from ...grammar import TABLE, Instruction
 from ...grammar.code import encode
 from ..search import Agent, Progress, Search
 from .folder import CHECKPOINT
@@ -34,6 +36,14 @@ def load(folder: Path) -> tuple[Progress, Checkpoint | None]:
         return Progress(**fields["progress"]), (fields, arrays)
     except (KeyError, TypeError) as error:
         raise FileError(f"{path} is damaged: {error}") from None
+
+
+def table_of(checkpoint: Checkpoint | None) -> Sequence[Instruction]:
+    """A run keeps the instructions that it began with, also if the table has grown since."""
+    tokens = checkpoint[0].get("tokens") if checkpoint else None
+    return (
+        [row for row in TABLE if row.name in tokens] or TABLE if isinstance(tokens, list) else TABLE
+    )
 
 
 def _authors(fields: dict[str, Any], count: int) -> list[str]:

@@ -15,11 +15,11 @@ import numpy as np
 
 from ...envs import KernelTask, Task, TaskError, find_task
 from ...envs.baseline import race
+from ...envs.comparison import acceptable
 from ...envs.exports import cuda_header, triton_snippet
 from ...envs.inputs import edge_inputs, random_inputs
 from ...envs.loading import TaskLike, find_any_task
 from ...envs.types import FloatType
-from ...envs.verifier import acceptable
 from ...files import FileError, write_text
 from ...grammar.table import parse_arch
 from ...runtime import Device, LaunchError, open_device
@@ -78,13 +78,14 @@ def train(
         check_folder(folder, resume)
     if folder is not None and resume:
         settings = _resumed_settings(folder, task, options)
-    scorer, settings = make_scorer(task, settings, open_device(device))
     with ExitStack() as stack:
         done, saved, left = Progress(), None, (settings.seconds, settings.evaluations)
         if folder is not None and resume:
             stack.enter_context(claimed(folder, resume))
             done, saved = checkpoint.load(folder)
             left = left if any(budgets.values()) else _left(folder, done, settings, renew)
+        table = checkpoint.table_of(saved)
+        scorer, settings = make_scorer(task, settings, open_device(device), table)
         search, agent = make_search(scorer, settings, done, given)
         stack.callback(search.judge.close)
         folder = folder or new_folder(task)

@@ -162,6 +162,9 @@ def test_pretraining_writes_a_policy_that_a_seed_repeats(tmp_path, monkeypatch, 
     assert all(np.array_equal(first[x], second[x]) for x in first) and first["logits.weight"].any()
     assert main(["pretrain", f"--out={paths[0]}"]) == 2
     POLICY.write_arrays(paths[1], fields | {"tokens": fields["tokens"][:-1]}, second)
+    with pytest.raises(FileError, match="damaged"):
+        agents.train("abs", 1, policy=paths[1], device="cpu", out=tmp_path / "run")
+    POLICY.write_arrays(paths[1], fields | {"tokens": fields["tokens"][1:]}, second)
     with pytest.raises(FileError, match="does not fit the grammar"):
         train(GRAY, policy=paths[1])
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from ptxgym.cli import main
+from ptxgym.envs import SUITES
 from ptxgym.runtime.cuda import has_driver
 from support.kernels import PROVED
 
@@ -84,7 +85,9 @@ def test_bad_input_gives_one_line_and_exit_2(ptxgym, tmp_path, command, cause):
 
 
 def test_tasks_and_doctor(ptxgym):
-    assert len(json.loads(ptxgym("tasks --json")[1])["tasks"]) == 43
+    listed = [task["name"] for task in json.loads(ptxgym("tasks --json")[1])["tasks"]]
+    assert listed == [task.name for suite in SUITES.values() for task in suite]
+    assert len(listed) >= 43
     status, out, _ = ptxgym("doctor --json")
     assert (status, json.loads(out)["cpu"]["works"]) == (0, True)
     assert has_driver() or "driver" in json.loads(out)["cuda"]["detail"]
