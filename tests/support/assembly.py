@@ -14,14 +14,15 @@ from ptxgym.runtime.toolchain import ToolError, assemble
 
 ARCHES = (75, 80, 86, 89, 90, 100, 120)
 _HOPPER_ONLY = r"\bwgmma\."
-_NEEDS_AMPERE = r"\bmma\.|\bcp\.async|bf16"
+_LEAST = {90: r"cluster", 80: r"\bmma\.|\.tf32\b|\bcp\.async|bf16", 75: ""}
 
 
 def arches_for(ptx):
     code = re.sub(r"//.*", "", ptx)
     if re.search(_HOPPER_ONLY, code):
         return ["90a"]
-    return [arch for arch in ARCHES if arch >= 80 or not re.search(_NEEDS_AMPERE, code)]
+    least = next(arch for arch, needs in _LEAST.items() if re.search(needs, code))
+    return [arch for arch in ARCHES if arch >= least]
 
 
 def assemble_at_both_ends(ptx):
