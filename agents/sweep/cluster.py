@@ -38,6 +38,7 @@ def private_environment(home: Path) -> dict[str, str]:
     where it runs, unless the home folder has a cluster's settings, so it gets a home that does.
     """
     write_text(home / "ray_bootstrap_config.yaml", "{}\n")
+    write_text(home / ".ray" / "auth_token", secrets.token_hex(32))
     return dict.fromkeys(_HOMES, str(home)) | {
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -87,7 +88,7 @@ def _connected(address: str, device: str) -> Iterator[tuple[Any, dict[str, str]]
                 stack.callback(ray.shutdown)
                 try:
                     ray.init(address, **options)
-                except (ConnectionError, RuntimeError, ImportError) as error:
+                except (OSError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
                     raise ValueError(f"cannot use Ray at {address}: {error}") from None
         yield ray, undone
 

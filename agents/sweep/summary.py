@@ -90,7 +90,7 @@ class Summary:
 
     def figure(self) -> Any:
         from matplotlib.figure import Figure
-        from matplotlib.ticker import MaxNLocator
+        from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
         figure = Figure(figsize=(6.4, 4), layout="constrained")
         axes, lines = figure.subplots(), []
@@ -104,6 +104,9 @@ class Summary:
         axes.set(xscale="log", xlim=(min(times) / 2, 1.1 * max(times)), ylim=(0, 1.05 * tasks))
         axes.set(xlabel="seconds of search", ylabel=f"tasks solved, of {tasks}")
         axes.set_title(f"The mean over seeds, with {CONFIDENCE:.0%} bootstrap intervals")
+        marks = (1, 2, 5) if max(times) < 1000 * min(times) else (1,)
+        axes.xaxis.set(major_locator=LogLocator(subs=marks), major_formatter="{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
         for text in axes.legend(lines, [f" {name}" for name in self.curves]).get_texts():
             text.set_parse_math(False)
