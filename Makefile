@@ -3,6 +3,9 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(not c.has_driver())"
 
+# Without bytecode, each of the many processes that the tests start would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs sanitize
 
 demo: .venv/installed
@@ -16,26 +19,32 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-# Needs a GPU. The largest tests would take hours under these tools, and add no kernel.
+# Needs a GPU. The tests that it leaves out would take hours under these tools, and add no kernel.
+# compute-sanitizer hangs on pytest's workers, so this is one process.
+HEAVY := 2_to_the_31 or 65536 or other_tiles or whole_networks or test_resnet or 100_steps or learns
 sanitize: .venv/installed-for-tests
 	for tool in memcheck racecheck; do \
-	    compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
+	    compute-sanitizer --tool $$tool --target-processes application-only \
+	        --report-api-errors no --error-exitcode 1 \
 	        $(BIN)/python -m pytest tests/ptx_kernels tests/nn_ptx tests/attention_sim \
-	        -k '(cuda or gpu) and not 2_to_the_31 and not 65536' || exit; \
+	        -k '(cuda or gpu) and not ($(HEAVY))' || exit; \
 	done
 
 docs: .venv/installed
 	$(BIN)/python -m ptxgym.benchmarks.tables docs/*.md
 
 # PyCUDA builds from source. If that fails, everything still runs on the CPU device.
-.venv/installed: pyproject.toml constraints.txt
+define install
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable .
+	$(PIP) --editable '$(1)'
 	@if $(HAS_DRIVER); then \
 	    $(PIP) --editable '.[cuda]' || echo "PyCUDA did not build: see $(BIN)/ptxgym doctor"; \
 	fi
-	touch $@
+	touch .venv/installed $@
+endef
 
-.venv/installed-for-tests: .venv/installed
-	$(PIP) --editable '.[dev]'
-	touch $@
+.venv/installed: pyproject.toml constraints.txt
+	$(call install,.)
+
+.venv/installed-for-tests: pyproject.toml constraints.txt
+	$(call install,.[dev])

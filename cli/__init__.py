@@ -12,6 +12,7 @@ from . import (
     bench,
     calibrate,
     check,
+    completion,
     doctor,
     mnist,
     pretrain,
@@ -37,6 +38,7 @@ _COMMANDS = (
     simulate,
     bench,
     doctor,
+    completion,
 )
 
 
@@ -45,8 +47,17 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see {self.prog} --help)")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"ptxgym {version('ptxgym')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="ptxgym", description="An agent writes PTX, which is verified and timed.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
         name, summary = module.__name__.rpartition(".")[2], module.__doc__

@@ -1,6 +1,7 @@
 """Packed files, read within a limit on what they unpack to."""
 
 import gzip
+import lzma
 import tokenize
 import zipfile
 import zlib
@@ -12,6 +13,15 @@ from .reading import FileError
 
 MAX_UNPACKED_BYTES = 1 << 30
 _DAMAGE = (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+# NumPy evaluates an array's header, and allocates what that asks for.
+_BAD_HEADER = (
+    OverflowError,
+    MemoryError,
+    RuntimeError,
+    TypeError,
+    SyntaxError,
+    tokenize.TokenError,
+)
 
 
 def read_unpacked(path: Path) -> bytes:
@@ -35,7 +45,7 @@ def read_npy(path: Path) -> np.ndarray:
     """Nothing is unpickled, and a header cannot ask for more memory than its file holds."""
     try:
         stored = np.lib.format.open_memmap(path, "r")
-    except (*_DAMAGE, OverflowError, tokenize.TokenError, SyntaxError) as error:
+    except (*_DAMAGE, *_BAD_HEADER) as error:
         raise FileError(f"{path} is not a usable .npy file: {error}") from None
     if stored.nbytes > MAX_UNPACKED_BYTES:
         raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
@@ -51,5 +61,5 @@ def read_npz(path: Path) -> tuple[dict[str, np.ndarray], str]:
             comment = archive.comment.decode(errors="replace")
         with np.load(path, allow_pickle=False) as stored:
             return {name: np.asarray(array) for name, array in stored.items()}, comment
-    except _DAMAGE as error:
+    except (*_DAMAGE, *_BAD_HEADER, lzma.LZMAError) as error:
         raise FileError(f"{path} is truncated, damaged or not an .npz file: {error}") from None

@@ -11,9 +11,10 @@ from numpy.typing import DTypeLike
 from .archives import read_unpacked
 from .reading import FileError, decode_text
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.ASCII | re.I)
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.ASCII | re.I)
 _ASIDE = re.compile(r"\s*(#+(\s|$)|```)")  # a comment or a fence, but not a spreadsheet's #DIV/0!
 _ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
+MAX_LINES, MAX_LINE_CHARACTERS = 1 << 23, 1 << 20
 _PREAMBLE = 50  # lines before the first row of numbers
 
 
@@ -32,6 +33,8 @@ def read_table(
     `labelled`, a first column of words, or of row numbers under a blank or `id`, is left out.
     """
     text = decode_text(path, read_unpacked(path))
+    if text.count("\n") > MAX_LINES:
+        raise FileError(f"{path} has more than the limit of {MAX_LINES:,} lines: save it as .npy")
     if text.lstrip()[:1] == "<":
         raise FileError(f"{path} is an HTML page, not a table")
     lines = [
@@ -41,6 +44,9 @@ def read_table(
     ]
     if not lines:
         raise FileError(f"{path} is empty")
+    if (longest := max(lines, key=lambda line: len(line[1])))[1][MAX_LINE_CHARACTERS:]:
+        limit = f"the limit of {MAX_LINE_CHARACTERS:,} characters"
+        raise FileError(f"{path}, line {longest[0]}: it is longer than {limit}")
     widest = max((line for _, line in lines[:_PREAMBLE]), key=len)
     marks = [mark for mark in "\t;|," if mark in widest.strip()] or [" "]
     delimiter = next((mark for mark in marks if mark in lines[:_PREAMBLE][-1][1]), marks[0])
@@ -51,7 +57,7 @@ def read_table(
     except csv.Error as error:
         raise FileError(f"{path} is not a table: {error}") from None
     rows = [
-        line.strip(" " + delimiter) if line[0] == " " else line.rstrip(" " + delimiter)
+        line.strip(" " + delimiter) if line[:1] == " " else line.rstrip(" " + delimiter)
         for _, line in lines[first:]
     ]
     rows = [
@@ -60,6 +66,8 @@ def read_table(
     ]
     separator = None if delimiter == " " else delimiter
     try:
+        if not all(rows):  # NumPy would pass over it.
+            raise ValueError("a row has a label and no values")
         values = np.loadtxt(rows, dtype, delimiter=separator, comments=None, ndmin=2)
     except ValueError as error:
         raise FileError(f"{path}{_fault(lines[first:], rows, separator) or f': {error}'}") from None

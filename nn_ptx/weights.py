@@ -58,6 +58,8 @@ def load_weights(path: Path) -> Arrays:
             start = file.read(64)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
+    if path.stat().st_size > MAX_UNPACKED_BYTES:
+        raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
     if start[8:9] == b"{":
         arrays, stamp = _safetensors(path)
     elif start.lstrip().startswith((b"<", b"version https://git-lfs")):

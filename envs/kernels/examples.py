@@ -24,7 +24,7 @@ def _from_text(path: Path) -> Found:
             blocks += [[]] * (bool(blocks[-1]) and "#" not in line)
             continue
         for cell in cells:
-            if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", cell, re.ASCII):
+            if not re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", cell, re.ASCII):
                 raise FileError(f"{path}, line {number}: {cell[:30]!r} is not a number")
         if blocks[-1] and len(cells) != (width := len(blocks[-1][0][1])):
             raise FileError(

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import NamedTuple
 
 from .syntax import PtxError
 
 MAX_PTX_CHARACTERS = 16 << 20
+MAX_STATEMENTS, MAX_TOKENS = 250_000, 5_000_000  # A run of blanks counts as a token.
 MAX_NESTING = 64
 
 _TOKEN = re.compile(
@@ -48,6 +50,11 @@ class Tokens:
     def __init__(self, text: str) -> None:
         if len(text) > MAX_PTX_CHARACTERS:
             raise PtxError(f"the PTX is longer than the limit of {MAX_PTX_CHARACTERS:,} characters")
+        if text.count(";") > MAX_STATEMENTS:
+            raise PtxError(f"the PTX has more than the limit of {MAX_STATEMENTS:,} statements")
+        # Counting is much quicker than parsing, so a refusal does not wait for that.
+        if text[MAX_TOKENS:] and next(islice(_TOKEN.finditer(text), MAX_TOKENS, None), None):
+            raise PtxError(f"the PTX has more than the limit of {MAX_TOKENS:,} tokens")
         self._rest = _scan(text)
         self._depth = 0
         self.next = next(self._rest)

@@ -1,0 +1,53 @@
+"""Print a script that completes commands in your shell."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from .common import Result
+
+_SHELLS = ("bash", "zsh", "fish")
+_ANY_FILE = ("FILE", "IMAGE", "CONFIG.yaml")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", nargs="?", choices=_SHELLS, help="default: the one in $SHELL")
+
+
+def _describe(parser: argparse.ArgumentParser, words: dict[str, list[str]]) -> None:
+    """Tells shtab which arguments are files, and the names that others may take."""
+    import shtab
+
+    action: Any
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for command in action.choices.values():
+                _describe(command, words)
+        elif action.dest in words:
+            action.choices = words[action.dest]
+        elif action.metavar == "DIR":
+            action.complete = shtab.DIRECTORY
+        elif action.metavar in _ANY_FILE or action.type is Path:
+            action.complete = shtab.FILE
+
+
+def run(arguments: argparse.Namespace) -> Result:
+    import shtab
+
+    from ..agents.catalogue import AGENTS
+    from ..agents.settings import PARTS
+    from ..envs import KERNELS, SUITES
+    from . import _parser
+
+    shell = arguments.shell or Path(os.environ.get("SHELL", "")).name
+    if shell not in _SHELLS:
+        raise ValueError(f"name your shell: {', '.join(_SHELLS)}")
+    tasks = [task.name for suite in SUITES.values() for task in suite] + list(KERNELS)
+    words = {"task": tasks, "tasks": [*SUITES, "kernels", *tasks], "without": list(PARTS)}
+    words |= {"agent": list(AGENTS), "agents": list(AGENTS), "device": ["auto", "cpu", "cuda"]}
+    _describe(parser := _parser(), words)
+    script = shtab.complete(parser, shell)
+    if shell == "bash":  # A task may also be a file.
+        script += "\ncompopt -o default ptxgym\n"
+    return Result(script, {"shell": shell, "script": script})

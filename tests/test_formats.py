@@ -1,0 +1,66 @@
+"""A file of each stored format, as its first release wrote it. They must always load."""
+
+import json
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from ptxgym import agents
+from ptxgym.agents.learned.network import Policy, load_policy
+from ptxgym.agents.sweep.summary import SUMMARY
+from ptxgym.benchmarks import RESULTS, table
+from ptxgym.benchmarks.gallery import gallery
+from ptxgym.envs import Scorer
+from ptxgym.envs.calibration import read_costs
+from ptxgym.nn_ptx.slices.predictions import PREDICTIONS
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def stamps(path):
+    text = path.read_bytes()
+    if path.suffix == ".npz":
+        with zipfile.ZipFile(path) as file:
+            text = file.comment or b"".join(file.read(x) for x in file.namelist() if "json" in x)
+    return re.findall(r'"format": "([\w-]+)",\s+"format_version": (\d+)', text.decode("latin-1"))
+
+
+def test_every_format_has_a_fixture_and_a_line_in_the_manual():
+    sources = (x for folder in ROOT.glob("*/__init__.py") for x in folder.parent.rglob("*.py"))
+    pattern = r'Format\("([\w-]+)", (\d+)\)'
+    formats = {x for path in sources for x in re.findall(pattern, path.read_text("utf-8"))}
+    kept = {x for path in FIXTURES.rglob("*") if path.is_file() for x in stamps(path)}
+    manual = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    assert len(formats) > 10 and formats - kept == set()
+    assert [name for name, _ in formats if f"`{name}`" not in manual] == []
+
+
+def test_a_sweep_is_summed_up_again_without_a_run(tmp_path):
+    out = shutil.copytree(FIXTURES / "sweep_v1", tmp_path / "sweep")
+    summary = agents.sweep("abs", "random", 2, 5, first=True, out=out)
+    assert summary.runs == SUMMARY.read_json(FIXTURES / "sweep_v1.json")["runs"]
+
+
+def test_a_kernel_run_goes_on_and_remembers_its_effort(tmp_path):
+    out = shutil.copytree(FIXTURES / "kernel_run_v1", tmp_path / "run")
+    before = json.loads((out / "report.json").read_text())
+    report = agents.train("vector-add", out=out, resume=True, device="cpu")
+    assert (report.sass, report.episodes) == (before["sass"], before["episodes"])
+
+
+def test_a_policy_loads():
+    scorer = Scorer("abs", device="cpu")
+    load_policy(FIXTURES / "policy_v1.npz", policy := Policy(scorer.words), scorer)
+    np.testing.assert_array_equal(policy.logits.bias.detach()[:3], [0, 1, 2])
+
+
+def test_results_load():
+    costs, arch = read_costs(FIXTURES / "costs_v1.json")
+    assert (costs["POPC"], arch) == (8, 90)
+    assert "| fused |" in table(RESULTS.read_json(FIXTURES / "benchmark_v1.json"))
+    assert gallery(FIXTURES / "gallery_v1.json")["abs"]["sass"].startswith("IABS")
+    assert len(PREDICTIONS.read_json(FIXTURES / "slice_predictions_v1.json")["boxes"][0][0]) == 4
