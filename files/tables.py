@@ -13,6 +13,7 @@ from .reading import FileError, decode_text
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.ASCII | re.I)
 _ASIDE = re.compile(r"\s*(#+(\s|$)|```)")  # a comment or a fence, but not a spreadsheet's #DIV/0!
+_NOTE = re.compile(r"(?!(n/?a|null|none)$)[^\W\d]\D*$", re.I)  # words, but not a missing number
 _ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
 MAX_LINES, MAX_LINE_CHARACTERS = 1 << 23, 1 << 20
 _PREAMBLE = 50  # lines before the first row of numbers
@@ -29,10 +30,11 @@ def read_table(
 ) -> tuple[list[str], np.ndarray]:
     """The column names, if there is a header, and the rows.
 
-    It takes commas, semicolons, tabs, bars or spaces, and passes over titles and empty rows. If
-    `labelled`, a first column of words, or of row numbers under a blank or `id`, is left out.
+    It takes commas, semicolons, tabs, bars or spaces, and passes over titles, empty rows and a
+    last column of words. If `labelled`, a first column of words, or of row numbers under a blank or
+    `id`, is left out too.
     """
-    text = decode_text(path, read_unpacked(path))
+    text = decode_text(path, read_unpacked(path)).replace("\N{MINUS SIGN}", "-")
     if text.count("\n") > MAX_LINES:
         raise FileError(f"{path} has more than the limit of {MAX_LINES:,} lines: save it as .npy")
     if text.lstrip()[:1] == "<":
@@ -53,6 +55,7 @@ def read_table(
     try:
         if labelled:
             lines = _without_labels(lines, delimiter)
+        lines = _without_notes(lines, delimiter)
         first, names = _find_start(path, [_cells(line, delimiter) for _, line in lines[:_PREAMBLE]])
     except csv.Error as error:
         raise FileError(f"{path} is not a table: {error}") from None
@@ -78,10 +81,29 @@ def read_table(
     return names, values
 
 
-def _without_labels(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[int, str]]:
+def _top_rows(lines: list[tuple[int, str]], delimiter: str) -> list[list[str]]:
+    """Those of the commonest width, which leaves titles out."""
     top = [_cells(line, delimiter) for _, line in lines[:_PREAMBLE]]
     width = statistics.mode(len(cells) for cells in reversed(top))
-    firsts = [cells[0] for cells in top if len(cells) == width]
+    return [cells for cells in top if len(cells) == width]
+
+
+def _without_notes(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[int, str]]:
+    lasts = [cells[-1] for cells in _top_rows(lines, delimiter) if len(cells) > 1]
+    if not any(map(_NOTE.match, lasts[1:])) or any(map(_NUMBER.fullmatch, lasts)):
+        return lines
+
+    def shortened(line: str) -> str:
+        if delimiter == " ":
+            return line.rsplit(None, 1)[0]
+        return delimiter.join(_cells(line, delimiter)[:-1] or [line])
+
+    return [(n, shortened(line)) for n, line in lines]
+
+
+def _without_labels(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[int, str]]:
+    top = _top_rows(lines, delimiter)
+    width, firsts = len(top[0]), [cells[0] for cells in top if cells] or [""]
     words = sum(not _NUMBER.fullmatch(cell) for cell in firsts[1:])
     numbered = firsts[0].lower() in _ROW_NUMBERS and all(cell.isdigit() for cell in firsts[1:])
     if width < 2 or not (numbered or 2 * words > len(firsts) - 1):

@@ -54,7 +54,7 @@ class Format:
         version = fields.pop("format_version", None)
         if version != self.version:
             raise FileError(
-                f"{path} has version {version} of {self.name}; "
+                f"{path} has version {version!r} of {self.name}; "
                 f"this release reads version {self.version}"
             )
         return fields

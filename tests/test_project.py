@@ -74,3 +74,8 @@ def test_a_page_has_fresh_tables_and_live_links(page):
     assert refreshed(text) == text, "run `make docs`"
     links = re.findall(r"\]\((?!https:)([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\(([\w/-]*\.md)?#([^)]+)\)", text):
+        headings = re.findall(
+            r"(?m)^#+ (.*)", (page.parent / name if name else page).read_text("utf-8")
+        )
+        assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

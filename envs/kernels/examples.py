@@ -12,16 +12,25 @@ from .suite import KERNELS
 from .task import KernelTask
 
 _ROUNDED = 1e-3  # People write results with few digits.
+# A comment, a fence or Excel's hint, but not an error in a cell, such as #DIV/0!
+_ASIDE = re.compile(r"#(?![A-Z/0]+[!?]|N/A)|^\s*```|^sep=")
 
 Found = list[tuple[str, np.ndarray]]  # each matrix with where it stands
+
+
+def _cells(line: str) -> list[str]:
+    line = line.replace('"', "").replace("\N{MINUS SIGN}", "-").rstrip(" \t,;").strip()
+    if ";" in line:  # A spreadsheet that separates with these may have decimal commas.
+        line = re.sub(r"(?<![^;])( *[-+]?\d+),(?=\d+ *(;|$))", r"\1.", line)
+    return re.split(r"\s*[,;]\s*|\s+", line)
 
 
 def _from_text(path: Path) -> Found:
     blocks: list[list[tuple[int, list[float]]]] = [[]]
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        cells = re.split(r"\s*[,;]\s*|\s+", line.partition("#")[0].replace('"', "").strip(" \t,;"))
+        cells = _cells(_ASIDE.split(line)[0])
         if cells == [""]:
-            blocks += [[]] * (bool(blocks[-1]) and "#" not in line)
+            blocks += [[]] * (bool(blocks[-1]) and not _ASIDE.search(line))
             continue
         for cell in cells:
             if not re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", cell, re.ASCII):
@@ -70,7 +79,10 @@ def with_examples(task: KernelTask, path: str | os.PathLike[str]) -> KernelTask:
             if len((rest := axis.given(sizes)).terms) == 1 and size > rest.constant:
                 sizes[rest.terms[0][0]] = size - rest.constant
         if x.shape != (wanted := task.shape(name, {**task.sizes, **sizes})):
-            raise FileError(f"{path}, {where}: {name} has shape {x.shape}, and must have {wanted}")
+            hint = "; a blank line ends a matrix" * where.startswith("line")
+            raise FileError(
+                f"{path}, {where}: {name} has shape {x.shape}, and must have {wanted}{hint}"
+            )
         values.append(x.astype(np.float32))
     inputs = values[: len(task.inputs)]
     task = dataclasses.replace(task, sizes={**task.sizes, **sizes}, examples=[inputs])

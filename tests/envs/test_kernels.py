@@ -201,3 +201,12 @@ def test_examples_from_an_archive_and_bad_tasks():
     ):
         with pytest.raises(TaskError, match=cause):
             dataclasses.replace(KERNELS["matvec"], **change)
+
+
+def test_examples_from_a_spreadsheet(tmp_path):
+    text = "sep=;\n0,5;2\n3;4\n;\n1;0\n0;1\n;\n0,5;2\n3;4\n"
+    (path := tmp_path / "sheet.csv").write_text(text)
+    assert with_examples(KERNELS["matmul"], path).examples[0][0].tolist() == [[0.5, 2], [3, 4]]
+    path.write_text(text.replace("0,5", "#DIV/0!"))
+    with pytest.raises(FileError, match="line 2: '#DIV/0!' is not a number"):
+        with_examples(KERNELS["matmul"], path)

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from ptxgym.files import FileError, Format, cached_bytes, read_text, write_text
+from ptxgym.files import FileError, Format, cached_bytes, read_table, read_text, write_text
 
 THING = Format("thing", 2)
 
@@ -65,3 +65,23 @@ def test_the_cache_stays_within_its_size(tmp_path, monkeypatch):
     for key in range(10):
         cached_bytes("section", bytes([key]), lambda: bytes(300))
     assert len(list((tmp_path / "section").iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'x,y,kind\n1.5,-2,"tall, red"\n3,4,\n5,6,short\n',
+        "word;x;y;kind\na;1,5;-2;tall\nb;3;4;short\nc;5;6;short\n",
+        "1.5 \N{MINUS SIGN}2 tall\n3 4 short\n5 6 short",
+    ],
+)
+def test_a_last_column_of_words_is_left_out(tmp_path, text):
+    (tmp_path / "table").write_text(text, "utf-8")
+    assert read_table(tmp_path / "table", labelled=True)[1].tolist() == [[1.5, -2], [3, 4], [5, 6]]
+
+
+@pytest.mark.parametrize("text", ["x,y,z\n0,1,n/a\n0,2,NA\n", "1,2\n3,oops\n", "a,1\nb,\nc,3\n"])
+def test_a_missing_number_is_not_taken_for_a_note(tmp_path, text):
+    (tmp_path / "table").write_text(text)
+    with pytest.raises(FileError, match="line 2"):
+        read_table(tmp_path / "table", labelled=True)
