@@ -25,7 +25,7 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     if math.prod(max(size, 1) for size in shape) > MAX_UNPACKED_BYTES:
         raise FileError(
             f"{path} is truncated, damaged or too large: its header promises "
-            f"{' x '.join(map(str, shape))} bytes, which is over the limit of {MAX_UNPACKED_BYTES:,}"
+            f"{' x '.join(map(str, shape))} bytes, over the limit of {MAX_UNPACKED_BYTES:,}"
         )
     if len(data) - start != math.prod(shape):
         fault = "truncated" if len(data) - start < math.prod(shape) else "too long"
