@@ -13,7 +13,9 @@ PRINTED = {
     "02": "| PyTorch, default MSELoss |",
     "03": "0.61497946",
     "04": "predictions that differ from PyTorch's: 0",
-    "05": "z3 found an input on which it fails" if PROVED == "proved" else "z3-solver is not installed",
+    "05": "z3 found an input on which it fails"
+    if PROVED == "proved"
+    else "z3-solver is not installed",
     "06": "within 1e-4 of PyTorch: True",
     "07": "T = 1.073959217",
     "08": "FFMA",

@@ -18,7 +18,7 @@ from ...files import write_text
 from ...runtime import DeviceError
 from ...runtime.cpu.device import usable_cores
 from .jobs import Job
-from .nodes import Node, Parcel, unpack
+from .nodes import Node, Parcel, bring_back
 from .pool import TRIES, Lost, Worker, local_gpus
 
 _HOMES: tuple[str, ...] = ("HOME", "USERPROFILE")
@@ -128,7 +128,8 @@ class _Remote:
         except self._ray.exceptions.RayError as error:
             self._ready = False
             return Lost(str(error).strip().splitlines()[-1])
-        unpack(files, Path(job.folder))
+        if files:
+            bring_back(files, Path(job.folder))
         return lost
 
     def interrupt(self) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...files import write_bytes
 from .jobs import Job
 from .pool import Lost, Process
-from .records import FILE
+from .records import FILE, LOCK
 
 Files = dict[str, bytes]
 
@@ -43,10 +43,18 @@ def _contents(folder: Path) -> Files:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def unpack(files: Files, folder: Path) -> None:
+def _unpack(files: Files, folder: Path) -> None:
     """The record comes last, since it says that the rest is whole."""
     for name in sorted(files, key=lambda name: name == FILE):
         write_bytes(folder / name, files[name])
+
+
+def bring_back(files: Files, folder: Path) -> None:
+    """Makes a run's folder what it was on the node."""
+    write_bytes(folder / LOCK, b"")  # It marks the folder as a sweep's, before its record is there.
+    for name in _contents(folder).keys() - files.keys():
+        (folder / name).unlink()
+    _unpack(files, folder)
 
 
 def _has(files: Files, cwd: str) -> bool:
@@ -77,14 +85,14 @@ class Node:
         job, cwd, scratch = parcel.job, parcel.cwd, Path(self._scratch.name)
         if not (os.path.isdir(cwd) and _has(parcel.inputs, cwd)):
             cwd, names = str(scratch), {path: Path(path).name for path in parcel.inputs}
-            unpack({names[path]: data for path, data in parcel.inputs.items()}, scratch)
+            _unpack({names[path]: data for path, data in parcel.inputs.items()}, scratch)
             job = job.with_paths(lambda path: names.get(path, path))
         if cwd != self._cwd:
             self._process.restart()
             self._cwd = cwd
         if _has(parcel.mark, cwd):
             return self._process.run(job, cwd), {}
-        unpack(parcel.saved, folder := scratch / ".run")
+        _unpack(parcel.saved, folder := scratch / ".run")
         lost, files = self._process.run(replace(job, folder=str(folder)), cwd), _contents(folder)
         shutil.rmtree(folder, ignore_errors=True)
         if "report.json" in files:

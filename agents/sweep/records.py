@@ -8,7 +8,7 @@ from ...files import FileError, Format
 from .jobs import Conditions
 
 RECORD = Format("ptxgym-sweep-run", 1)
-FILE = "sweep-run.json"
+FILE, LOCK = "sweep-run.json", ".sweep-lock"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .cluster import ray_workers
 from .jobs import Job
 from .plan import Names, plan, refuse_unlike
 from .pool import TRIES, Lost, local_workers, run_jobs
-from .records import Record, records_in
+from .records import LOCK, Record, records_in
 from .summary import Summary, rows_of
 
 MAX_WORKERS = 4096
@@ -99,7 +99,7 @@ def _pending(jobs: list[Job], records: dict[Path, Record]) -> list[Job]:
     pending = []
     for job in jobs:
         record = records.get(folder := Path(job.folder))
-        if record is None and folder.exists() and any(folder.glob("[!.]*")):
+        if record is None and not (folder / LOCK).exists() and any(folder.glob("[!.]*")):
             raise FileError(f"{folder} holds files that no sweep made: move them away")
         pending += [job] * (record is None or record.result is None)
     return pending

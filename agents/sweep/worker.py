@@ -23,9 +23,9 @@ from ...runtime.children import listen_to_parent
 from ...runtime.messages import Message, send
 from ..train import train
 from .jobs import Job, difference, option_conditions, task_conditions
-from .records import FILE, Record, Result
+from .records import FILE, LOCK, Record, Result
 
-_LOCK, _LOG = ".sweep-lock", "log.txt"
+_LOG = "log.txt"
 _COPIED = ("solved", "seconds", "episodes", "evaluations", "instructions", "evidence")
 _COPIED += ("estimated_cycles", "device")
 
@@ -34,7 +34,7 @@ _open_once = functools.cache(open_device)
 
 def _clear(folder: Path) -> None:
     for path in folder.iterdir():
-        if path.name not in (_LOCK, _LOG, FILE):
+        if path.name not in (LOCK, _LOG, FILE):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
@@ -73,7 +73,7 @@ def _search(job: Job, device: Device, goes_on: bool) -> Result:
 def run_job(job: Job, location: str) -> None:
     """Leaves a record in the job's folder, with a result or an error unless it is interrupted."""
     (folder := Path(job.folder)).mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / _LOCK):  # A killed sweep's worker may not have gone yet.
+    with filelock.FileLock(folder / LOCK):  # A killed sweep's worker may not have gone yet.
         earlier = Record.load(folder)
         if earlier and earlier.result:
             return

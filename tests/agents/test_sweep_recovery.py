@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 import pytest
 
-from ptxgym.agents.sweep.nodes import Node, Parcel, unpack
+from ptxgym.agents.sweep.nodes import Node, Parcel, bring_back
 from ptxgym.agents.sweep.plan import plan
 from ptxgym.agents.sweep.records import Record
 from support.sweeps import HeldSweep, two_nodes
@@ -99,6 +99,6 @@ def test_a_node_that_sees_none_of_our_files_gets_them_and_sends_the_run_back(tmp
     finally:
         node.close()
     assert lost is None and not (tmp_path / "out").exists()
-    unpack(files, folder := Path(job.folder))
+    bring_back(files, folder := Path(job.folder))
     assert Record.load(folder).result.solved and Record.load(folder).agent == f"{agent}:search"
     assert json.loads((folder / "report.json").read_text())["folder"] == job.folder
