@@ -38,7 +38,9 @@ def private_environment(home: Path) -> dict[str, str]:
     where it runs, unless the home folder has a cluster's settings, so it gets a home that does.
     """
     write_text(home / "ray_bootstrap_config.yaml", "{}\n")
-    write_text(home / ".ray" / "auth_token", secrets.token_hex(32))
+    write_text(token := home / ".ray" / "auth_token", secrets.token_hex(32))
+    token.parent.chmod(0o700)
+    token.chmod(0o600)
     return dict.fromkeys(_HOMES, str(home)) | {
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from typing import NamedTuple
 
@@ -94,9 +95,12 @@ sys.stdin.read()
 @contextlib.contextmanager
 def two_nodes(home):
     """Yields the address, and the environment for a driver. Each node has one core."""
-    environment, pipe = os.environ | private_environment(home), subprocess.PIPE
+    # Ray notes the latest cluster in this folder, and its sockets there need short paths.
+    scratch, pipe = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), subprocess.PIPE
+    environment = os.environ | private_environment(home) | {"RAY_TMPDIR": scratch.name}
     options = {"env": environment, "stdin": pipe, "stdout": pipe, "start_new_session": True}
-    with subprocess.Popen([sys.executable, "-c", _CLUSTER], text=True, **options) as cluster:
+    command = [sys.executable, "-c", _CLUSTER]
+    with scratch, subprocess.Popen(command, text=True, **options) as cluster:
         try:
             address = next(x for x in cluster.stdout if x.startswith("address ")).split()[1]
             assert address.startswith("127.0.0.1:")
