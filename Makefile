@@ -19,7 +19,7 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-# Needs a GPU. The tests that it leaves out would take hours under these tools, and add no kernel.
+# Needs a GPU. The tests that it leaves out are too slow under these tools, and add no kernel.
 # The test for leaks fails under them alone. They hang on pytest's workers, so this is one process.
 HEAVY := 2_to_the_31 or 65536 or other_tiles or whole_networks or test_resnet or 100_steps or learns
 sanitize: .venv/installed-for-tests

@@ -21,7 +21,7 @@ import numpy as np
 from ..grammar import Language, Program, SassError, lower
 from ..grammar.ptx import PtxError, parse_ptx, syntax
 from ..runtime import Device, LaunchError, open_device
-from ..runtime.cpu.device import usable_cores
+from ..runtime.device import usable_cores
 from ..runtime.isolated import Guarded, Isolated
 from ..runtime.parameters import Signature
 from .bans import banned_in_ptx, is_banned, mnemonics

@@ -24,6 +24,11 @@ _BAD_HEADER = (
 )
 
 
+def check_size(path: Path, size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+
+
 def read_unpacked(path: Path) -> bytes:
     """A file's bytes, unpacked if it is gzipped, whatever its name."""
     try:
@@ -36,8 +41,7 @@ def read_unpacked(path: Path) -> bytes:
         raise FileError(f"{path} is truncated: its gzip stream ends early") from None
     except _DAMAGE as error:
         raise FileError(f"cannot read {path}: {error}") from None
-    if sum(map(len, parts)) > MAX_UNPACKED_BYTES:
-        raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+    check_size(path, sum(map(len, parts)))
     return b"".join(parts)
 
 
@@ -47,8 +51,7 @@ def read_npy(path: Path) -> np.ndarray:
         stored = np.lib.format.open_memmap(path, "r")
     except (*_DAMAGE, *_BAD_HEADER) as error:
         raise FileError(f"{path} is not a usable .npy file: {error}") from None
-    if stored.nbytes > MAX_UNPACKED_BYTES:
-        raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+    check_size(path, stored.nbytes)
     return np.array(stored)
 
 

@@ -20,7 +20,7 @@ import safetensors
 import safetensors.numpy
 
 from ..files import FileError, Format, check_writable, read_npz, write_bytes
-from ..files.archives import MAX_UNPACKED_BYTES
+from ..files.archives import MAX_UNPACKED_BYTES, check_size
 
 WEIGHTS = Format("ptxgym-weights", 1)
 SUFFIXES = (".pth", ".pt", ".npz", ".safetensors")
@@ -58,8 +58,7 @@ def load_weights(path: Path) -> Arrays:
             start = file.read(64)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from None
-    if path.stat().st_size > MAX_UNPACKED_BYTES:
-        raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+    check_size(path, path.stat().st_size)
     if start[8:9] == b"{":
         arrays, stamp = _safetensors(path)
     elif start.lstrip().startswith((b"<", b"version https://git-lfs")):
@@ -123,7 +122,6 @@ def _pytorch(path: Path) -> tuple[Arrays, str]:
     for name, tensor in state.items():
         if not isinstance(tensor, torch.Tensor) or tensor.is_sparse or tensor.is_quantized:
             raise FileError(f"{path} has the unknown key {name!r}, which is not a plain tensor")
-    if sum(tensor.nbytes for tensor in state.values()) > MAX_UNPACKED_BYTES:
-        raise FileError(f"{path} holds more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
+    check_size(path, sum(tensor.nbytes for tensor in state.values()))
     stamp = getattr(state, "_metadata", {}).get("", {}).get("ptxgym", "")
     return {str(name): _from_tensor(tensor) for name, tensor in state.items()}, str(stamp)

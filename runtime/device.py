@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import operator
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,11 @@ from .arrays import DeviceArray
 from .errors import DeviceError
 from .foreign import Strided, describe, to_host
 from .modules import Module
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 class Event(ABC):

@@ -7,6 +7,14 @@ from .device import Device
 from .errors import DeviceError
 
 
+def parse_device(name: str) -> tuple[str, int | None]:
+    """Its kind, which is auto, cpu or cuda, and the card's number if the name has one."""
+    found = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
+    if not found:
+        raise DeviceError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
+    return found[0].partition(":")[0], int(found[1]) if found[1] else None
+
+
 def open_device(
     name: str | Device = "auto",
     *,
@@ -21,18 +29,16 @@ def open_device(
     """
     if isinstance(name, Device):
         return name
-    found = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(name))
-    if not found:
-        raise DeviceError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
+    kind, index = parse_device(name)
     if time_limit is not None and not time_limit > 0:
         raise DeviceError(f"time_limit must be a positive number of seconds, not {time_limit}")
-    if found[0] != "cpu":
+    if kind != "cpu":
         from .cuda import CudaDevice
 
         try:
-            return CudaDevice(int(found[1] or 0), time_limit)
+            return CudaDevice(index or 0, time_limit)
         except DeviceError as error:
-            if found[0] != "auto":
+            if kind != "auto":
                 raise
             print(f"ptxgym: using the CPU device, because {error}", file=sys.stderr)
     from .cpu import CpuDevice

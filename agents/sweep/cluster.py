@@ -16,7 +16,7 @@ from typing import Any
 
 from ...files import write_text
 from ...runtime import DeviceError
-from ...runtime.cpu.device import usable_cores
+from ...runtime.device import usable_cores
 from .jobs import Job
 from .nodes import Node, Parcel, bring_back
 from .pool import TRIES, Lost, Worker, local_gpus

@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 
 from ...runtime import DeviceError, open_device
 from ...runtime.children import Child
-from ...runtime.cpu.device import usable_cores
 from ...runtime.cuda import gpu_count
+from ...runtime.device import usable_cores
 from .jobs import Job
 
 TRIES = 3

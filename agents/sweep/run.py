@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import re
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...files import FileError
-from ...runtime import DeviceError
+from ...runtime.opening import parse_device
 from ..train.folder import check_folder, claimed
 from .cluster import ray_workers
 from .jobs import Job
@@ -44,47 +43,37 @@ def sweep(
     for name, count in (("workers", 1 if workers is None else workers), ("threads", threads)):
         if not isinstance(count, int) or not 0 < count <= MAX_WORKERS:
             raise ValueError(f"{name} must be from 1 to {MAX_WORKERS:,}, not {count!r}")
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(device)):
-        raise DeviceError(f"unknown device {device!r}: use auto, cpu, cuda or cuda:N")
+    kind, _ = parse_device(device)
     options = {name: x for name, x in {**options, "seconds": seconds}.items() if x is not None}
     jobs = plan(tasks, agents, seeds, out := Path(out), options)
     check_folder(out, resume=False)
     with claimed(out, resume=False), contextlib.ExitStack() as stack:
         records = records_in(out.absolute())
-        kind = device.partition(":")[0]
         if kind == "auto":  # It stays on the device that it began on.
             begun = (x.conditions["sweep"].get("device") for x in records.values() if not x.error)
             device = kind = next(filter(None, begun), kind)
         refuse_unlike(_under(jobs, device=kind, threads=threads), records)
-        failed, interrupted = [], False
-        if pending := _pending(jobs, records):
+        pending, interrupted = _pending(jobs, records), False
+        ledger = _Ledger(len(jobs), len(jobs) - len(pending), progress)
+        if pending:
             opened = (
                 local_workers(device, threads, workers)
                 if ray is None
                 else ray_workers(ray, out, device, threads, workers)
             )
             kind, pool = stack.enter_context(opened)
-            pool, ended = pool[: len(pending)], len(jobs) - len(pending)
-
-            def tell(text: str) -> None:
-                if progress:
-                    print(text, file=sys.stderr, flush=True)
-
-            def on_end(job: Job, lost: Lost | None) -> None:
-                nonlocal ended
-                ended, (outcome, failure) = ended + 1, _outcome(job, lost)
-                failed.extend([{"run": str(job), "error": outcome}] * failure)
-                tell(f"[{ended}/{len(jobs)}] {job}: {'failed: ' * failure}{outcome}")
-
-            tell(f"{len(pending):,} of {len(jobs):,} runs to go, {len(pool)} at a time on {kind}")
+            pool = pool[: len(pending)]
+            ledger.tell(
+                f"{len(pending):,} of {len(jobs):,} runs to go, {len(pool)} at a time on {kind}"
+            )
             try:
-                run_jobs(_under(pending, device=kind, threads=threads), pool, on_end)
+                run_jobs(_under(pending, device=kind, threads=threads), pool, ledger.enter)
             except KeyboardInterrupt:
                 interrupted = True
         records = records_in(out.absolute())
         settings = jobs[0].conditions["sweep"] | {"device": kind, "threads": threads}
         left = len(_pending(jobs, records))
-        summary = Summary(out, settings, rows_of(records.items()), failed, left, interrupted)
+        summary = Summary(out, settings, rows_of(records.items()), ledger.failed, left, interrupted)
         if summary.runs:
             summary.save()
     return summary
@@ -105,17 +94,31 @@ def _pending(jobs: list[Job], records: dict[Path, Record]) -> list[Job]:
     return pending
 
 
-def _outcome(job: Job, lost: Lost | None) -> tuple[str, bool]:
-    """In words, and whether the run failed."""
-    record = Record.load(Path(job.folder))
-    if record and (result := record.result):
-        return (
-            f"solved after {result.seconds_to_solve:.1f} s" if result.solved else "not solved",
-            False,
-        )
-    if lost:
-        cause = f"its worker died {TRIES} times: {lost.cause}"
-        if record:  # so that the cause can be mended, and the run begun again
-            replace(record, error=cause).save(Path(job.folder))
-        return cause, True
-    return str(record and record.error), True
+@dataclass
+class _Ledger:
+    """Counts the runs as they end, and says how each went."""
+
+    total: int
+    ended: int
+    show: bool
+    failed: list[dict[str, str]] = field(default_factory=list)
+
+    def tell(self, text: str) -> None:
+        if self.show:
+            print(text, file=sys.stderr, flush=True)
+
+    def enter(self, job: Job, lost: Lost | None) -> None:
+        record = Record.load(folder := Path(job.folder))
+        if record and (result := record.result):
+            seconds = result.seconds_to_solve
+            outcome = f"solved after {seconds:.1f} s" if result.solved else "not solved"
+        else:
+            error = str(record and record.error)
+            if lost:
+                error = f"its worker died {TRIES} times: {lost.cause}"
+                if record:  # so that the cause can be mended, and the run begun again
+                    replace(record, error=error).save(folder)
+            self.failed.append({"run": str(job), "error": error})
+            outcome = f"failed: {error}"
+        self.ended += 1
+        self.tell(f"[{self.ended}/{self.total}] {job}: {outcome}")

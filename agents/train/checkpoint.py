@@ -41,9 +41,8 @@ def load(folder: Path) -> tuple[Progress, Checkpoint | None]:
 def table_of(checkpoint: Checkpoint | None) -> Sequence[Instruction]:
     """A run keeps the instructions that it began with, also if the table has grown since."""
     tokens = checkpoint[0].get("tokens") if checkpoint else None
-    return (
-        [row for row in TABLE if row.name in tokens] or TABLE if isinstance(tokens, list) else TABLE
-    )
+    known = [row for row in TABLE if row.name in tokens] if isinstance(tokens, list) else []
+    return known or TABLE
 
 
 def _authors(fields: dict[str, Any], count: int) -> list[str]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import platform
 import re
 import time
@@ -13,7 +12,7 @@ import numpy as np
 
 from ...grammar.ptx import PtxError
 from ..arrays import DeviceArray
-from ..device import Device, Event
+from ..device import Device, Event, usable_cores
 from ..errors import DeviceError, Triple
 from ..foreign import Strided
 from ..modules import Kernel, Module
@@ -29,11 +28,6 @@ def _processor_name() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return found[1] if found else platform.processor() or platform.machine()
-
-
-def usable_cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 class CpuDevice(Device):

@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ptxgym.runtime.cpu.device import usable_cores
+from ptxgym.runtime.device import usable_cores
 from ptxgym.runtime.toolchain import ToolError, assemble
 
 ARCHES = (75, 80, 86, 89, 90, 100, 120)
