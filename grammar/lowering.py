@@ -6,7 +6,9 @@ from string import Template
 from .program import Immediate, Predicate, Program, Register, SassError, Source, Statement
 from .table import OLDEST_ARCH, Kind
 
-SCRATCH = ".reg .b32 %t<2>; .reg .b16 %h<2>;"
+SCRATCH = ".reg .b32 %t<2>; .reg .b16 %h<2>; .reg .b64 %w;"
+# The oldest version of PTX that has all of a target's instructions in the table.
+_VERSIONS = {60: "7.0", 61: "7.0", 70: "7.0", 75: "7.0", 80: "7.0", 86: "7.1", 89: "8.1", 90: "7.8"}
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class Body:
 
 def header(arch: int) -> str:
     """The oldest version that knows the architecture, so that old drivers load it."""
-    version, target = ("7.8", 90) if arch >= 90 else ("7.0", min(max(arch, OLDEST_ARCH), 80))
-    return f".version {version}\n.target sm_{target}\n.address_size 64\n"
+    target = max(x for x in _VERSIONS if x <= max(arch, OLDEST_ARCH))
+    return f".version {_VERSIONS[target]}\n.target sm_{target}\n.address_size 64\n"
 
 
 def lower_body(program: Program, inputs: int, outputs: int) -> Body:

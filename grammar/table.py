@@ -1,7 +1,7 @@
 """The instruction table. The grammar's opcodes, the lowering and the screen all come from it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from string import Template
 
@@ -25,7 +25,8 @@ class Instruction:
     """One opcode.
 
     In `ptx`, `$d` is the result and `$a`, `$b` and `$c` are the sources, all `.b32` registers or
-    predicates. `%t0` and `%t1` (32 bits) and `%h0` and `%h1` (16 bits) are free to use.
+    predicates. `%t0` and `%t1` (32 bits), `%h0` and `%h1` (16 bits) and `%w` (64 bits) are free
+    to use.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Instruction:
         ""  # used in programs, where `$table` is a constant; `ptx` takes a register
     )
     alias: str = ""
+    from_scratch: bool = True  # If not, only a search that starts from a lifted program uses it.
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"(?!(R\d+|RZ|P[0-6T]|RET|INF)$)[A-Z]\w*(\.\w+)*", self.name, re.ASCII):
@@ -91,6 +93,81 @@ def _lookup_by_register() -> str:
 _RELATIONS = ("LT", "LE", "GT", "GE", "EQ", "NE")
 _INTEGER_TESTS = [(name, f"{name.lower()}.s32") for name in _RELATIONS]
 _INTEGER_TESTS += [(f"{name}.U32", f"{name.lower()}.u32") for name in _RELATIONS[:4]]
+
+
+def _wide(ptx: str, half: str) -> str:
+    """One half of what an instruction leaves in `%w`."""
+    return f"{ptx}; mov.b64 {'{$d, %t0}' if half == 'low' else '{%t0, $d}'}, %w;"
+
+
+def _long_shift(mnemonic: str, half: str) -> str:
+    return _wide(f"mov.b64 %w, {{$a, $c}}; {mnemonic} %w, %w, $b", half)
+
+
+def _eight_bit_floats(name: str) -> list[Instruction]:
+    """A pair of them is the low half of a word."""
+    pair, widen = f"{name.lower()}x2", "cvt.u32.u16 $d, %h0;"
+    pack, unpack = f"cvt.rn.satfinite.{pair}", f"cvt.rn.f16x2.{pair}"
+    return [
+        _row(f"F2FP.{name}", _W, [_F, _F], 2, f"{pack}.f32 %h0, $a, $b; {widen}", 89),
+        _row(f"F2FP.{name}.F16", _W, [_H], 2, f"{pack}.f16x2 %h0, $a; {widen}", 89),
+        _row(f"F2FP.F16.{name}", _H, [_W], 2, f"cvt.u16.u32 %h0, $a; {unpack} $d, %h0;", 89),
+    ]
+
+
+_WIDE_PRODUCT = "cvt.u64.u32 %w, $c; mad.wide.u32 %w, $a, $b, %w"
+
+# What compiled CUDA needs beyond the rest. ptxas expands those that cost more than 8.
+_FOR_LIFTING = (
+    # The third source, plus the carry of the others' sum or less the borrow of their difference
+    _row("IADD.X", _W, [_W, _W, _W], 3, "add.cc.u32 %t0, $a, $b; addc.u32 $d, $c, 0;"),
+    _row("ISUB.X", _W, [_W, _W, _W], 3, "sub.cc.u32 %t0, $a, $b; subc.u32 $d, $c, 0;"),
+    # The halves of a 64-bit product plus a word. ptxas makes one instruction of the two.
+    _row("IMAD.WIDE.LO", _W, [_W, _W, _W], 4, _wide(_WIDE_PRODUCT, "low")),
+    _row("IMAD.WIDE.HI", _W, [_W, _W, _W], 4, _wide(_WIDE_PRODUCT, "high")),
+    _row("SHF.L.U64.HI", _W, [_ANY, _W, _ANY], 2, _long_shift("shl.b64", "high")),
+    _row("SHF.R.U64", _W, [_ANY, _W, _ANY], 2, _long_shift("shr.u64", "low")),
+    _row("SHF.R.S64", _W, [_ANY, _W, _ANY], 2, _long_shift("shr.s64", "low")),
+    _row("IDP.4A.U8.U8", _W, [_W, _W, _W], 2, "dp4a.u32.u32", 61),
+    _row("IDP.4A.U8.S8", _W, [_W, _W, _W], 2, "dp4a.u32.s32", 61),
+    _row("IDP.4A.S8.S8", _W, [_W, _W, _W], 2, "dp4a.s32.s32", 61),
+    _row("IDP.2A.U16.U8", _W, [_W, _W, _W], 2, "dp2a.lo.u32.u32", 61),
+    _row("IDP.2A.S16.S8", _W, [_W, _W, _W], 2, "dp2a.lo.s32.s32", 61),
+    _row("IDIV", _W, [_W, _W], 30, "div.s32"),
+    _row("IDIV.U32", _W, [_W, _W], 25, "div.u32"),
+    _row("IREM", _W, [_W, _W], 30, "rem.s32"),
+    _row("IREM.U32", _W, [_W, _W], 25, "rem.u32"),
+    _row("FSETP.NAN", _P, [_F, _F], 2, "setp.nan.f32"),
+    *(_row(f"FFMA.{x.upper()}", _F, [_F] * 3, 1, f"fma.{x}.f32") for x in ("rz", "rm", "rp")),
+    # These round correctly, and the five after them are MUFU's with subnormal numbers kept.
+    _row("FDIV", _F, [_F, _F], 17, "div.rn.f32"),
+    _row("FRCP", _F, [_F], 12, "rcp.rn.f32"),
+    _row("FSQRT", _F, [_F], 12, "sqrt.rn.f32"),
+    _row("FDIV.APPROX", _F, [_F, _F], 9, "div.approx.f32"),
+    *(
+        _row(f"F{name}.APPROX", _F, [_F], 9, f"{ptx}.approx.f32")
+        for name, ptx in (("EX2", "ex2"), ("LG2", "lg2"), ("RSQ", "rsqrt"), ("SQRT", "sqrt"))
+    ),
+    _row("FRND.CEIL", _F, [_F], 8, "cvt.rpi.f32.f32"),
+    _row("FRND.TRUNC", _F, [_F], 8, "cvt.rzi.f32.f32"),
+    _row("F2I.FLOOR", _W, [_F], 8, "cvt.rmi.s32.f32"),
+    _row("F2I.U32", _W, [_F], 8, "cvt.rni.u32.f32"),
+    _row("F2I.U32.TRUNC", _W, [_F], 8, "cvt.rzi.u32.f32"),
+    _row("F2F.F32.F16.HI", _F, [_H], 2, "mov.b32 {%h0, %h1}, $a; cvt.f32.f16 $d, %h1;"),
+    *_eight_bit_floats("E4M3"),
+    *_eight_bit_floats("E5M2"),
+    _row("HNEG2", _H, [_H], 1, "neg.f16x2"),
+    _row("HABS2", _H, [_H], 1, "abs.f16x2", 75),
+    _row("HFMA2.SAT", _H, [_H, _H, _H], 1, "fma.rn.sat.f16x2"),
+    _row("HFMA2.RELU", _H, [_H, _H, _H], 1, "fma.rn.relu.f16x2", 80),
+    _row("HNEG2.BF16", _B, [_B], 1, "neg.bf16x2", 80),
+    _row("HABS2.BF16", _B, [_B], 1, "abs.bf16x2", 80),
+    _row("HFMA2.BF16.RELU", _B, [_B, _B, _B], 1, "fma.rn.relu.bf16x2", 80),
+    _row("HMIN2.BF16", _B, [_B, _B], 2, "min.bf16x2", 80),
+    _row("HMAX2.BF16", _B, [_B, _B], 2, "max.bf16x2", 80),
+    _row("MUFU.EX2.BF16X2", _B, [_B], 16, "ex2.approx.ftz.bf16x2", 90),
+    _row("MUFU.TANH.BF16X2", _B, [_B], 16, "tanh.approx.bf16x2", 90),
+)
 
 # New rows go at the end, so that the tokens of stored policies and runs keep their numbers.
 TABLE: tuple[Instruction, ...] = (
@@ -193,6 +270,7 @@ TABLE: tuple[Instruction, ...] = (
     _row("HSUB2.BF16", _B, [_B, _B], 1, "sub.rn.bf16x2", 90),
     _row("HMUL2.BF16", _B, [_B, _B], 1, "mul.rn.bf16x2", 90),
     _row("HFMA2.BF16", _B, [_B, _B, _B], 1, "fma.rn.bf16x2", 80),
+    *(replace(row, from_scratch=False) for row in _FOR_LIFTING),
 )
 
 

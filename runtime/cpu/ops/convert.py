@@ -3,6 +3,7 @@
 from ....grammar.ptx.syntax import TYPE_BITS
 from ..compiler.op import Op, handles
 from ..ir import F32, F64, Value, integer
+from . import eight_bits
 from .formats import (
     BF16,
     DOUBLE,
@@ -45,6 +46,9 @@ def clamp(x: Value, signed: bool, low: int, high: int) -> Value:
 def convert(op: Op) -> None:
     if op.has("pack"):
         _pack(op)
+        return
+    if set(op.modifiers) & set(eight_bits.PAIRS):
+        eight_bits.convert(op)
         return
     target, source = op.need(*_SCALARS, "f16x2", "bf16x2", "tf32"), op.need(*_SCALARS)
     op.expect(3 if target.endswith("x2") else 2)
