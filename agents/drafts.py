@@ -13,6 +13,7 @@ import numpy as np
 from ..envs.probes import LANES
 from ..envs.scorer import Candidate, Scorer
 from ..grammar import Immediate, Kind, Predicate, Program, Register
+from ..grammar.allocation import Step, allocated
 from ..grammar.code import FLAGS, GUARD, NEGATED, OPCODE, RESULT, SOURCES, WIDTH
 from ..grammar.program import Source
 from ..grammar.vocabulary import PREDICATES, REGISTERS
@@ -27,6 +28,11 @@ class Author(IntEnum):
     SOLVER = 3  # looked up, or its constants were solved for
     FITTER = 4
     MCMC = 5
+    SOURCE = 6  # lifted from the user's function
+
+    @classmethod
+    def named(cls, names: Iterable[str]) -> list["Author"]:
+        return [cls.__members__.get(name.upper(), cls.USER) for name in names]
 
 
 class Constant(int):
@@ -39,7 +45,7 @@ def line(opcode: int, author: int, *operands: int, negated: bool = False) -> lis
     return [opcode, author, 0, 0b1111 ^ rows | NEGATED * negated, *sources]
 
 
-def _reads(words: Sequence[int]) -> list[int]:
+def reads(words: Sequence[int]) -> list[int]:
     """The places in a line that name rows."""
     return [SOURCES + index for index in range(3) if not words[FLAGS] >> index & 1]
 
@@ -50,7 +56,9 @@ class Draft(NamedTuple):
     results: tuple[int, ...]  # a row for each output, or UNSOLVED
 
     @classmethod
-    def of(cls, inputs: int, lines: Sequence[Sequence[int]], results: Iterable[int]) -> "Draft":
+    def of(
+        cls, inputs: int, lines: Sequence[Sequence[int]] | np.ndarray, results: Iterable[int]
+    ) -> "Draft":
         array = np.array(lines, np.uint32).reshape(-1, WIDTH)
         array[:, RESULT] = inputs + np.arange(len(array))
         return cls(inputs, array, tuple(results))
@@ -70,6 +78,31 @@ class Draft(NamedTuple):
     @property
     def authors(self) -> tuple[str, ...]:
         return tuple(Author(x).name.lower() for x in self.lines[:, AUTHOR].tolist())
+
+    @property
+    def key(self) -> bytes:
+        """The same for drafts that differ only in their authors."""
+        return np.delete(self.lines, AUTHOR, 1).tobytes() + np.array(self.results).tobytes()
+
+    def operands(self, row: int) -> list[int]:
+        """All four of a row's line, as rows and constants. A negated selection has them swapped."""
+        words = self.lines[row - self.inputs].tolist()
+        found = [
+            Constant(x) if words[FLAGS] >> at & 1 else x for at, x in enumerate(words[SOURCES:])
+        ]
+        return [found[1], found[0], *found[2:]] if words[FLAGS] & NEGATED else found
+
+    def program(self, scorer: Scorer) -> tuple[Program, tuple[str, ...]]:
+        """A trimmed draft of any length, and the author of each statement."""
+        steps, authors = [], self.authors
+        for row, opcode in enumerate(self.lines[:, OPCODE].tolist(), self.inputs):
+            instruction = scorer.language.instructions[opcode]
+            operands = (
+                Immediate(int(x)) if isinstance(x, Constant) else x for x in self.operands(row)
+            )
+            steps.append(Step(instruction, tuple(operands)[: len(instruction.sources)]))
+        program, origins = allocated(steps, self.inputs, self.results)
+        return program, tuple(authors[at] for at in origins)
 
     def cost(self, scorer: Scorer) -> float:
         """In estimated cycles."""
@@ -93,7 +126,7 @@ class Draft(NamedTuple):
         def visit(row: int) -> int:
             if row not in names:
                 words = self.lines[row - self.inputs].tolist()
-                for place in _reads(words):
+                for place in reads(words):
                     words[place] = visit(words[place])
                 names[row] = known.setdefault(
                     (words[OPCODE], *words[FLAGS:]), self.inputs + len(lines)
@@ -112,7 +145,7 @@ class Draft(NamedTuple):
 
         lines = other.lines.tolist()
         for words in lines:
-            for place in _reads(words):
+            for place in reads(words):
                 words[place] = moved(words[place])
         pairs = zip(self.results, other.results, strict=True)
         results = [ours if theirs == UNSOLVED else moved(theirs) for ours, theirs in pairs]
@@ -123,7 +156,7 @@ class Draft(NamedTuple):
         names, counts = list(range(self.inputs)), [self.inputs, REGISTERS]
         lines = self.lines.tolist()
         for words in lines:
-            for place in _reads(words):
+            for place in reads(words):
                 words[place] = names[words[place]]
             file = int(scorer.rules.slots[words[OPCODE], 0] == Kind.PREDICATE)
             words[GUARD], words[RESULT] = 0, counts[file]

@@ -14,6 +14,7 @@ from ..envs import Outcome
 from ..envs.closeness import NEAR_MISS
 from ..envs.judge import Judge, Judgement
 from ..envs.probes import LANES
+from ..envs.rivals import Habits
 from ..envs.scorer import Candidate, Scorer
 from ..grammar import Program, SassError, lower_body
 from ..grammar.code import OPCODE, RESULT
@@ -69,6 +70,10 @@ class Search:
         self.best: Judgement | None = None
         self.closest: Candidate | None = None  # the best program, or else the nearest miss
         self.authors: tuple[str, ...] = ()  # of each instruction of the best program
+        self.estimate: float | None = None  # of its cycles
+        self.lifted: Program | None = None  # the user's function in our language
+        self.obstacle = ""  # why the search could not start from that
+        self.habits = Habits()
         self.opening: Draft | None = None  # what the user gave to start from
         self.reward: Callable[[Outcome], float] | None = None
         self.policy_hash: str | None = None
@@ -77,14 +82,24 @@ class Search:
         self.on_report: Callable[[dict[str, float]], None] = lambda _: None
         self.on_best: Callable[[], object] = lambda: None
         self._origin = self._end = 0.0
-        self._last_evaluation = math.inf
+        self._last_evaluation, self._began = math.inf, (0.0, 0)
         self._tried: set[bytes] = set()
         self._patience = _PATIENCE * scorer.device.is_gpu
 
     def start(self, seconds: float | None, evaluations: int | None = None) -> None:
         self._origin = time.monotonic() - self.progress.seconds
+        self._began = self.progress.seconds, self.progress.evaluations
         self._end = self.progress.seconds + (seconds or math.inf)
         self._last_evaluation = self.progress.evaluations + (evaluations or math.inf)
+
+    @property
+    def spent(self) -> float:
+        """The share of the budget that is used."""
+        (seconds, evaluations), progress = self._began, self.progress
+        by_time = (progress.seconds - seconds) / max(self._end - seconds, 1e-9)
+        return max(
+            by_time, (progress.evaluations - evaluations) / (self._last_evaluation - evaluations)
+        )
 
     def is_open(self) -> bool:
         """Whether there is time to verify what has been scored."""
@@ -213,33 +228,49 @@ class Search:
         self.consider(candidate, authors)
 
     def consider(self, candidate: Candidate, authors: Sequence[str] = ()) -> None:
-        judgement, best = self.judge(candidate), self.best
+        self.keep(self.judge(candidate), self.cycles(candidate), authors, candidate)
+
+    def keep(
+        self,
+        judgement: Judgement,
+        estimate: float,
+        authors: Sequence[str],
+        candidate: Candidate | None = None,
+    ) -> None:
+        """Makes a program the best if it is right and faster. One of any length has no candidate."""
+        best, program = self.best, judgement.program
         if judgement.cost is None or judgement.verdict.evidence is None:
             return
         measured = judgement.cost if self.scorer.device.is_gpu else None
-        self.note(candidate, judgement.verdict.evidence.max_error, True, measured)
-        judgement = replace(judgement, cost=measured or self.cycles(candidate))
+        self.note(program, judgement.verdict.evidence.max_error, True, measured, estimate)
+        judgement = replace(judgement, cost=measured or estimate)
         assert judgement.cost is not None
         if best is not None and best.cost is not None:
             noise = _NOISE * best.cost * self.scorer.device.is_gpu
-            shorter = (
-                len(judgement.program) < len(best.program) and judgement.cost <= best.cost + noise
-            )
+            shorter = len(program) < len(best.program) and judgement.cost <= best.cost + noise
             if not (shorter or judgement.cost < best.cost - noise):
                 return
         self.best, self.closest, self.progress.best_closeness = judgement, candidate, 1.0
-        self.authors = tuple(authors) or (self.settings.agent,) * len(candidate.code)
+        self.authors = tuple(authors) or (self.settings.agent,) * len(program)
+        self.estimate = estimate
         if self.progress.seconds_to_solve is None:
             self.progress.seconds_to_solve = time.monotonic() - self._origin
         self.on_best()
 
     def note(
-        self, candidate: Candidate, error: float, right: bool = False, measured: float | None = None
+        self,
+        program: Program,
+        error: float,
+        right: bool = False,
+        measured: float | None = None,
+        estimate: float | None = None,
     ) -> None:
         """Keeps a program for the report. A wrong one must be cheaper or more exact than all."""
-        found = self.progress.found
-        entry = {"sass": str(self.scorer.program(candidate)), "right": right, "error": error}
-        entry |= {"estimated_cycles": self.cycles(candidate), "measured_cycles": measured}
+        found, rows = self.progress.found, self.scorer.language.instructions
+        if estimate is None:
+            estimate = self.scorer.cycles(rows.index(x.instruction) for x in program.statements)
+        entry = {"sass": str(program), "right": right, "error": error}
+        entry |= {"estimated_cycles": estimate, "measured_cycles": measured}
         found[:] = [x for x in found if x["sass"] != entry["sass"]] + [entry]
         misses = [(x["estimated_cycles"], x["error"]) for x in found]
         found[:] = [

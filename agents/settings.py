@@ -34,7 +34,7 @@ class Settings:
     evaluations: int | None = None
     """a budget of candidates scored, with which a seed repeats a run on the CPU device exactly"""
     start: str | None = None
-    """the path of a .sass file to start from: a right program, a wrong one, or an opening"""
+    """a .sass file to start from, right, wrong or only an opening; or file.cu:function"""
     without: Sequence[str] = ()
     """the parts of the default agent to leave out: pretraining, updates, finisher"""
     policy: str | None = None
@@ -47,6 +47,8 @@ class Settings:
     """the path of instruction costs from `ptxgym calibrate`, in place of the table's"""
     proof_seconds: float = 5
     """the time limit of each proof; 0 proves nothing"""
+    lift: bool = False
+    """start from the NumPy reference, traced into a program, and not from scratch"""
 
     def __post_init__(self) -> None:
         if self.agent not in AGENTS and not is_plug_in(self.agent):

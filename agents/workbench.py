@@ -25,8 +25,7 @@ class Workbench:
         search = self.search
         if search.best is None:
             return None
-        authors = [Author.__members__.get(x.upper(), Author.USER) for x in search.authors]
-        return draft_of(self.scorer, search.best.program, authors)
+        return draft_of(self.scorer, search.best.program, Author.named(search.authors))
 
     @property
     def bound(self) -> float:

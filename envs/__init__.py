@@ -9,7 +9,7 @@ from .observations import observe
 from .scorer import Scorer
 from .synthesis import SynthesisEnv
 from .task import Task
-from .types import F32, S32, U32, BF16x2, F16x2, TaskError
+from .types import BF16, F16, F32, S32, U32, BF16x2, F16x2, TaskError
 from .verdict import Evidence, Verdict
 from .verifier import Verifier, score
 
@@ -18,6 +18,8 @@ gymnasium.register("Kernel-v0", entry_point="ptxgym.envs:KernelEnv")
 gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
 
 __all__ = [
+    "BF16",
+    "F16",
     "F32",
     "KERNELS",
     "S32",

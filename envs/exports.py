@@ -2,9 +2,10 @@
 
 import keyword
 import re
+from collections.abc import Sequence
 
 from ..grammar import Program, lower_body
-from .signatures import HEADERS, from_word, names, places, plain_signature, to_word
+from .signatures import Parameter, from_word, includes_for, names, places, plain_signature, to_word
 from .task import Task
 from .types import F32, S32, BF16x2, F16x2, FloatType
 
@@ -13,7 +14,9 @@ _TRITON_PAIRS = {F16x2: "tl.float16", BF16x2: "tl.bfloat16"}
 
 
 def function_name(task: Task) -> str:
-    name = re.sub(r"\W+", "_", task.name, flags=re.ASCII).strip("_")[:60] + "_fast"
+    name = (
+        re.sub(r"\W+", "_", task.name.partition("(")[0], flags=re.ASCII).strip("_")[:60] + "_fast"
+    )
     return name if name[0].isalpha() and not keyword.iskeyword(name) else f"task_{name}"
 
 
@@ -32,41 +35,82 @@ def _assembly(task: Task, program: Program, mark: str) -> list[str]:
 
 
 def _notice(task: Task, program: Program, evidence: str) -> list[str]:
-    ranges = ", ".join(f"{type_.low} to {type_.high}" for type_ in task.inputs)
+    ranges = ", ".join(type_.span for type_ in task.inputs)
     met = " that meet the precondition" * bool(task.where)
     return [
         f"Found by ptxgym. It needs sm_{program.arch} or later.",
         f"It is {task.tolerance} for inputs from {ranges}{met}.",
+        *(f"Note: {note}." for note in (task.origin.notes if task.origin else ())),
         *f"Evidence: {evidence}".splitlines(),
         "",
         *(f"    {line}" for line in str(program).splitlines()),
     ]
 
 
+def _function(
+    task: Task, signature: Sequence[Parameter], notice: list[str], lines: list[str]
+) -> str:
+    named = list(zip(names(signature), signature, strict=True))
+    result = next((x.cuda for x in signature if x.role == "result"), "void")
+    parameters = ", ".join(x.declared(name) for name, x in named if x.role != "result")
+    head = f"{result} {function_name(task)}({parameters})"
+    # A backslash at a line's end would take the next line into the comment.
+    comment = "".join(
+        f"// {x}".rstrip("\\ ") + "\n" for line in notice for x in line.splitlines() or [""]
+    )
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"{comment}#pragma once\n{includes_for(head)}\n__device__ __forceinline__ {head} {{\n{body}}}\n"
+
+
 def cuda_header(task: Task, program: Program, evidence: str) -> str:
     """A `__device__` function. For a task from a `.cu` file it has that function's parameters."""
     signature = task.origin.signature if task.origin else plain_signature(task.inputs, task.outputs)
-    named = list(zip(names(signature), signature, strict=True))
-    results = [(name, x) for name, x in named if x.role == "result"]
     inputs, outputs = places(signature, inputs=True), places(signature, inputs=False)
+    named = list(zip(names(signature), signature, strict=True))
+    results = [(name, x.cuda) for name, x in named if x.role == "result"]
+    # Without the alignment, nvcc would move single bytes.
+    starts = [
+        f"(char*)__builtin_assume_aligned({'&' * (x.role != 'pointer')}{name}, {x.alignment})"
+        if x.role in ("pointer", "reference")
+        else f"(char*)&{name}"
+        for name, x in named
+    ]
+    lines = [f"unsigned in[{len(inputs)}], out[{len(outputs)}];"]
+    lines += [to_word(f"in[{index}]", starts[at], slot) for index, (at, slot) in enumerate(inputs)]
     written = ", ".join(f'"=r"(out[{at}])' for at in range(len(outputs)))
     read = ", ".join(f'"r"(in[{at}])' for at in range(len(inputs)))
-    lines = [
-        f"unsigned in[{len(inputs)}], out[{len(outputs)}];",
-        *(to_word(f"in[{at}]", *place) for at, place in enumerate(inputs)),
-        "asm(",
-        *(f'    "{line}\\n"' for line in _assembly(task, program, "%")),
-        f"    : {written} : {read});",
-        *(f"{x.declared(name)};" for name, x in results),
-        *(from_word(f"out[{at}]", *place) for at, place in enumerate(outputs)),
-        *(f"return {name};" for name, _ in results),
+    lines += ["asm(", *(f'    "{line}\\n"' for line in _assembly(task, program, "%"))]
+    lines.append(f"    : {written} : {read});")
+    lines += [f"alignas({type_}) char {name}[sizeof({type_})];" for name, type_ in results]
+    for index, (at, slot) in enumerate(outputs):
+        store = from_word(f"out[{index}]", starts[at], slot)
+        if not slot.always:  # Writing the old value back could undo another thread's store.
+            old = to_word("old", starts[at], slot)
+            store = f"{{ unsigned old; {old} if (old != out[{index}]) {store} }}"
+        lines.append(store)
+    lines += [f"return *({type_}*){name};" for name, type_ in results]
+    notice = _notice(task, program, evidence)
+    if sum(x.role in ("pointer", "reference") for x in signature) and task.origin:
+        notice.insert(
+            2, "It reads all its inputs first, so its pointers must be valid and must not overlap."
+        )
+    return _function(task, signature, notice, lines)
+
+
+def keeping_header(task: Task, verdict: str) -> str:
+    """A function with the same name and parameters as `cuda_header`'s, which calls the user's."""
+    assert task.origin
+    signature, function = task.origin.signature, task.origin.function
+    arguments = ", ".join(
+        f"static_cast<{x.cuda}>({name})" if x.cuda.endswith("&&") else name
+        for name, x in zip(names(signature), signature, strict=True)
+        if x.role != "result"
+    )
+    notice = [
+        f"ptxgym's verdict: {verdict}.",
+        f"This calls {function}, so include it after that.",
     ]
-    parameters = ", ".join(x.declared(name) for name, x in named if x.role != "result")
-    head = f"{results[0][1].cuda if results else 'void'} {function_name(task)}({parameters})"
-    notice = "".join(f"// {line}".rstrip() + "\n" for line in _notice(task, program, evidence))
-    includes = HEADERS * any(x.cuda.startswith("__") for x in signature)
-    body = "".join(f"    {line}\n" for line in lines)
-    return f"{notice}#pragma once\n{includes}\n__device__ __forceinline__ {head} {{\n{body}}}\n"
+    return _function(task, signature, notice, [f"return {function}({arguments});"])
 
 
 def triton_snippet(task: Task, program: Program, evidence: str) -> str:
@@ -78,6 +122,14 @@ def triton_snippet(task: Task, program: Program, evidence: str) -> str:
     notice = _notice(task, program, evidence)
     if not pairs and any(x.shape for x in (*task.inputs, *task.outputs)):
         notice += ["", "Each pair of 16-bit floats is one uint32, with its first in the low half."]
+    if any(
+        isinstance(x, FloatType) and x.word_range[1] < 1 << 16
+        for x in (*task.inputs, *task.outputs)
+    ):
+        notice += [
+            "",
+            "A single 16-bit float is the low half of a uint32, whose rest is 0 in an input.",
+        ]
     lines = [
         *(f"# {line}".rstrip() for line in notice),
         *("import triton", "import triton.language as tl", "", "", "@triton.jit"),

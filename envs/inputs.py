@@ -1,14 +1,16 @@
 """The inputs that a task is tried on, as words of shape [input, n]."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..grammar.ptx import syntax
 from .task import Task
-from .types import FloatType, TaskError
+from .types import FloatType, TaskError, WordType
 
 MAX_EDGE_CASES = 1 << 16
+_MOST_CONSTANTS = 256
 _PATIENCE = 1 << 20  # random inputs to try before giving up on a precondition
 _RAREST = 300  # Beyond that, one input in this many must meet it.
 
@@ -43,9 +45,30 @@ def random_inputs(task: Task, rng: np.random.Generator, count: int) -> np.ndarra
     return np.ascontiguousarray(np.hstack(found)[:, rng.permutation(total)[:count]])
 
 
-def edge_inputs(task: Task, rng: np.random.Generator) -> np.ndarray:
-    """Every combination of the types' edge values, or a sample of them if there are too many."""
-    edges = [type_.edges() for type_ in task.inputs]
+def constants_in(module: syntax.Module) -> list[int]:
+    """The words that its instructions name, on which a rare branch may turn."""
+    instructions = (x for x in module.statements() if isinstance(x, syntax.Instruction))
+    operands = (y for x in instructions for y in x.operands if isinstance(y, syntax.Number))
+    numbers = [int(x.value) for x in operands if isinstance(x.value, int)]
+    return list(dict.fromkeys(x >> shift & 0xFFFFFFFF for x in numbers for shift in (0, 32)))
+
+
+def _with_constants(type_: WordType, constants: Sequence[int]) -> np.ndarray:
+    words = np.array(constants[:_MOST_CONSTANTS], np.uint32)
+    words = np.r_[words, words - 1, words + 1, -words]
+    if isinstance(type_, FloatType):
+        words = np.r_[words, words ^ 1 << type_.bits - 1]
+        words = np.r_[words, (words & 0xFFFF) * 0x10001] if type_.shape else words
+    return np.unique(np.r_[type_.edges(), words[type_.contains(words)]])
+
+
+def edge_inputs(task: Task, rng: np.random.Generator, constants: Sequence[int] = ()) -> np.ndarray:
+    """Every combination of the types' edge values, or a sample of them if there are too many.
+
+    The constants in a user's function count as edge values too, and so do those given.
+    """
+    constants = [*constants, *(task.origin.constants if task.origin else ())]
+    edges = [_with_constants(x, constants) if constants else x.edges() for x in task.inputs]
     if math.prod(map(len, edges)) <= MAX_EDGE_CASES:
         words = np.stack([axis.ravel() for axis in np.meshgrid(*edges)])
     else:

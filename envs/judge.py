@@ -5,14 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
-from ..grammar import Body, Program, lower_body
+from ..grammar import Body, Program, Register, lower_body
+from ..grammar.lowering import apply_kernel
 from ..runtime import LaunchError
+from ..runtime.toolchain import ToolError
+from .estimates import estimate
 from .scorer import Candidate, Scorer
-from .timing import Timer
+from .signatures import narrowed
+from .timing import Timer, cycles_of
 from .verdict import Verdict
 from .verifier import Verifier
-
-_WARP_LANES, _SCHEDULERS = 32, 4
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Judge:
         self.verifier = Verifier(
             scorer.task, scorer.device, scorer.language, proof_seconds=proof_seconds
         )
+        self._estimates: dict[Program, float] = {}
         self._judged: dict[bytes, Judgement] = {}
 
     @cached_property
@@ -50,18 +53,45 @@ class Judge:
         return self._judged[candidate.key]
 
     def _judge(self, candidate: Candidate) -> Judgement:
-        program, device = self.scorer.program(candidate), self.scorer.device
-        seed = self._rng and int(self._rng.integers(2**63))
-        verdict, cost = self.verifier.check(program, seed=seed), candidate.cost
+        judgement = self.of_program(self.scorer.program(candidate), candidate.cost)
+        if not (verdict := judgement.verdict).right:
+            self.scorer.reject(candidate, verdict.counterexample and verdict.counterexample.words)
+        return judgement
+
+    def of_program(self, program: Program, estimate: float) -> Judgement:
+        device, seed = self.scorer.device, self._rng and int(self._rng.integers(2**63))
+        verdict, cost = self.verifier.check(program, seed=seed), estimate
         if verdict.right and device.is_gpu:
             try:
-                seconds = self._timer.time(self.body(program)).seconds
-                cost = seconds * device.hertz * _WARP_LANES * _SCHEDULERS * device.multiprocessors
+                cost = cycles_of(self._timer.time(self.as_called(program)).seconds, device)
             except LaunchError as error:
                 verdict = Verdict("wrong", str(error))
-        if not verdict.right:
-            self.scorer.reject(candidate, verdict.counterexample and verdict.counterexample.words)
         return Judgement(program, verdict, cost if verdict.right else None)
+
+    def estimate(self, program: Program) -> float | None:
+        """Its cycles by its machine code, or None without ptxas."""
+        if program not in self._estimates:
+            try:
+                self._estimates[program] = estimate(
+                    self.as_called(program), self.scorer.device.arch
+                ).cycles
+            except ToolError:
+                return None
+        return self._estimates[program]
+
+    def as_called(self, program: Program) -> Body:
+        """With the conversions that narrow parameters cost the user's function too."""
+        origin = self.scorer.task.origin
+        return narrowed(self.body(program), origin.signature) if origin else self.body(program)
+
+    def warm_up(self) -> None:
+        """Starts the worker and makes what a first check needs, so that no search pays for it."""
+        outputs = len(self.scorer.task.outputs)
+        self.verifier.worker.load(
+            apply_kernel(self.body(Program((), (Register(0),) * outputs))), "apply"
+        )
+        if self.scorer.device.is_gpu:
+            _ = self._timer
 
     def close(self) -> None:
         self.verifier.worker.close()

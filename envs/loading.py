@@ -14,9 +14,12 @@ from ..files import FileError, read_text
 from ..runtime import Device
 from .inputs import check_task
 from .kernels import KERNELS, KernelTask
+from .ranges import within
+from .sources.tasks import SOURCE, source_task
 from .suites import activations, bits, quant
+from .suites.functions import FUNCTIONS
 from .task import Task
-from .types import TaskError, WordType
+from .types import TaskError
 
 SUITES = {"bits": bits.TASKS, "activations": activations.TASKS, "quant": quant.TASKS}
 _BUILT_IN = {task.name: task for tasks in SUITES.values() for task in tasks}
@@ -42,9 +45,12 @@ def find_task(
     `file.ptx:function` (with `types`), and such a function runs on `device`. `ranges` has one range
     for all inputs or one for each. It and the tolerances replace the task's, and `ban` adds to it.
     """
-    from .sources.tasks import SOURCE, source_task  # It needs modules that need this one.
-
-    if isinstance(task, str | os.PathLike) and SOURCE.fullmatch(os.fspath(task)):
+    if isinstance(task, str) and (entry := FUNCTIONS.get(task)):
+        found = source_task(entry.source, include, define, types, device)
+        task = dataclasses.replace(found, name=task, summary=entry.summary)
+        ranges = ranges or entry.ranges
+        atol, rtol = (entry.atol if atol is None else atol), (entry.rtol if rtol is None else rtol)
+    elif isinstance(task, str | os.PathLike) and SOURCE.fullmatch(os.fspath(task)):
         task = source_task(os.fspath(task), include, define, types, device)
     elif include or define or types:
         raise TaskError("-I, -D and --types go with a .cu or a .ptx file")
@@ -53,10 +59,11 @@ def find_task(
     if ban:
         changes["banned"] = (*task.banned, *([ban] if isinstance(ban, str) else ban))
     if ranges:
-        changes["inputs"] = _within(task, ranges)
+        changes |= within(task, ranges)
     if changes or _BUILT_IN.get(task.name) is not task:
         task = dataclasses.replace(task, **changes) if changes else task
-        check_task(task)
+        if not (task.origin and task.origin.unbounded):  # It may take for ever to run.
+            check_task(task)
     return task
 
 
@@ -75,14 +82,6 @@ def find_kernel_task(task: "TaskLike | KernelTask") -> KernelTask:
     return found
 
 
-def _within(task: Task, ranges: Sequence[tuple[float, float]]) -> list[WordType]:
-    count = len(task.inputs)
-    if len(ranges) not in (1, count):
-        raise TaskError(f"{task.name} has {count} inputs: give one range, or one for each")
-    pairs = zip(task.inputs, list(ranges) * count, strict=False)
-    return [type_.within(*ends) for type_, ends in pairs]
-
-
 def _found(task: Any) -> Task:
     task = find_any_task(task)
     if isinstance(task, KernelTask):
@@ -93,7 +92,7 @@ def _found(task: Any) -> Task:
         name = os.fspath(task)
         if not (name.endswith(".py") or os.path.isfile(name)):
             close = difflib.get_close_matches(
-                name.lower().replace("_", "-"), [*_BUILT_IN, *KERNELS], 1, 0.3
+                name.lower().replace("_", "-"), [*_BUILT_IN, *KERNELS, *FUNCTIONS], 1, 0.3
             )
             hint = f"did you mean {close[0]}? " if close else ""
             raise TaskError(f"unknown task {name!r}: {hint}`ptxgym tasks` lists them")

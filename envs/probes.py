@@ -28,10 +28,21 @@ def _key(words: np.ndarray) -> np.ndarray:
     return words ^ (words >> 31) * np.uint32(FLIP)
 
 
+def exact_windows(words: np.ndarray) -> list[np.ndarray]:
+    return [_key(words), *np.zeros((2, len(words))), np.full(len(words), 2**32 - 1)]
+
+
+def within_windows(words: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """The screen's test, for words of shape [output, n]."""
+    whole, half = (
+        _key(words << 16 * at) - windows[:, 2 * at] <= windows[:, 2 * at + 1] for at in (0, 1)
+    )
+    return whole & half
+
+
 def _windows(task: Task, type_: WordType, values: np.ndarray) -> list[np.ndarray]:
-    anything = [np.zeros(len(values)), np.full(len(values), 2**32 - 1)]
     if not isinstance(type_, FloatType):
-        return [_key(type_.words(values)), anything[0], *anything]
+        return exact_windows(type_.words(values))
     first = last = type_.rank(type_.encode(values))
     if task.is_tolerant:
         finite = np.isfinite(values)
@@ -40,12 +51,19 @@ def _windows(task: Task, type_: WordType, values: np.ndarray) -> list[np.ndarray
         low, high = type_.ranks_between(centre - slack, centre + slack)
         first = np.where(finite, np.minimum(first, low), first)
         last = np.where(finite, np.maximum(last, high), last)
+    # Keys wrap around, so the positive NaN run on into the negative ones.
     first = np.where(np.isnan(values), type_.infinity + 1, first)
-    last = np.where(np.isnan(values), (1 << type_.bits - 1) - 1, last)
-    if not type_.shape:
+    last = np.where(np.isnan(values), (1 << type_.bits) - type_.infinity - 2, last)
+    return windows_between(type_, first, last)
+
+
+def windows_between(type_: FloatType, first: np.ndarray, last: np.ndarray) -> list[np.ndarray]:
+    """For the ranks of the least and the greatest result that is right."""
+    anything = [np.zeros(len(first)), np.full(len(first), 2**32 - 1)]
+    if type_.bits == 32:
         return [first, last - first, *anything]
     low, span = first << 16, (last - first) << 16 | 0xFFFF
-    return [low[:, 1], span[:, 1], low[:, 0], span[:, 0]]
+    return [low[:, 1], span[:, 1], low[:, 0], span[:, 0]] if type_.shape else [*anything, low, span]
 
 
 def make_probes(task: Task, words: np.ndarray) -> Probes:

@@ -1,8 +1,9 @@
 """Everything that a search needs to judge candidates for one task, short of compiling them."""
 
+import copy
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +13,11 @@ import numpy as np
 from ..files import read_text
 from ..grammar import TABLE, Instruction, Kind, Language, Program, SassError
 from ..grammar.code import OPCODE, ROWS, WIDTH, decode, in_rows, prune
-from ..grammar.mask import MAX_LENGTH, rules_for
+from ..grammar.mask import MAX_INPUTS, MAX_LENGTH, rules_for
 from ..grammar.table import parse_arch
 from ..grammar.vocabulary import REGISTERS, spelling, vocabulary
 from ..runtime import Device, open_device
-from .bans import usable_instructions
+from .bans import is_banned, usable_instructions
 from .costs import CostModel
 from .inputs import edge_inputs, random_inputs
 from .loading import TaskLike, find_task
@@ -65,18 +66,36 @@ class Scorer:
             raise ValueError(
                 f"{self.device.name} is sm_{self.device.arch}, and cannot run sm_{self.arch}"
             )
-        rows = self.language.instructions
-        usable = usable_instructions(self.task, rows, self.arch)
-        kinds = [type_.kind for type_ in self.task.inputs]
-        self.words = vocabulary(rows)
-        self.rules = rules_for(self.language, kinds, usable, max_instructions)
-        self.screen = Screen(self.device, rows, usable)
+        self._measured = costs or {}
+        # Each input has a register of its own.
+        self._length = (
+            max_instructions
+            if len(self.task.inputs) <= MAX_INPUTS
+            else min(max_instructions, REGISTERS - len(self.task.inputs))
+        )
+        self._use(usable_instructions(self.task, self.language.instructions, self.arch))
         self.floating = np.array([type_.kind == Kind.F32 for type_ in self.task.outputs])
-        self.model = model = CostModel(rows, costs or {})
+        self.seed(np.random.default_rng(0))
+
+    def _use(self, usable: Sequence[Instruction]) -> None:
+        rows, kinds = self.language.instructions, [type_.kind for type_ in self.task.inputs]
+        self.words = vocabulary(rows)
+        self.rules = rules_for(self.language, kinds, usable, self._length)
+        self.screen = Screen(self.device, rows, usable)
+        self.model = model = CostModel(rows, self._measured)
         self.costs, self.cycles = np.array(model.costs, float), model.cycles
         self._opcodes = {row.name: index for index, row in enumerate(rows) if row in usable}
         self._writable: dict[tuple[int, int], bool] = {}
-        self.seed(np.random.default_rng(0))
+
+    def with_rows(self, rows: Collection[Instruction]) -> "Scorer":
+        """A scorer of the same task with the whole table, which may use these rows, on any kinds."""
+        other = copy.copy(self)
+        if self.language.instructions != TABLE or self.grammar:
+            other.grammar, other.language = None, Language()
+            vars(other).pop("derive", None)
+        other._length = MAX_LENGTH
+        other._use([x for x in rows if x.arch <= self.arch and not is_banned(self.task, x)])
+        return other
 
     @cached_property
     def derive(self) -> Deriver:
@@ -86,13 +105,25 @@ class Scorer:
         """Draws new inputs, and forgets all that earlier candidates showed."""
         edges = rng.permutation(edge_inputs(self.task, rng), axis=1)[:, : HELD_OUT // 4]
         drawn = HELD_OUT - edges.shape[1]
-        self.held_out = make_probes(
-            self.task, np.hstack([random_inputs(self.task, rng, drawn), edges])
-        )
-        self._typical = self.held_out.take(slice(drawn))
+        words = np.hstack([random_inputs(self.task, rng, drawn), edges])
+        self.hold_out(make_probes(self.task, words), rng, drawn)
+
+    def hold_out(
+        self, probes: Probes, rng: np.random.Generator, typical: int | None = None
+    ) -> None:
+        """The probes come from the first `typical` of them."""
+        self.held_out, self._typical = probes, probes.take(slice(typical))
         self.probes = self.held_out.take(varied(self._typical, rng))
         self._known: dict[bytes, bool] = {}
         self._counterexamples = 0
+
+    def wanted(self, probes: Probes, output: int) -> np.ndarray:
+        """The values to aim at, before they are rounded."""
+        return self.task.expected(probes.inputs)[output]
+
+    def allowance(self, probes: Probes, output: int) -> np.ndarray | None:
+        """The error allowed on each, unless that is the task's tolerance."""
+        return None
 
     def redraw(self, rng: np.random.Generator) -> None:
         """Takes other probes, but keeps the counterexamples."""
@@ -184,7 +215,7 @@ class Scorer:
         if counterexample is not None:
             probe = make_probes(self.task, np.array(list(counterexample), np.uint32)[:, None])
             for part, new in zip(self.held_out, probe, strict=True):
-                part[..., self._counterexamples % HELD_OUT] = new[..., 0]
+                part[..., self._counterexamples % part.shape[-1]] = new[..., 0]
             self._add_probe(probe)
 
     def _add_probe(self, probe: Probes) -> None:

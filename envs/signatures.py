@@ -1,58 +1,126 @@
 """How a CUDA function's parameters carry a task's words."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from .types import WordType
+from ..grammar import Body
+from .types import S32, FloatType, WordType
 
-HEADERS = "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
+# What a source may use without including it, by the names that give it away.
+_HEADERS = {
+    r"bfloat16": "cuda_bf16.h",
+    r"half|__h[a-z]|\bh2?(exp|log|sqrt|rcp|tanh)": "cuda_fp16.h",
+    r"fp8": "cuda_fp8.h",
+    r"int\w*_t\b|INT\d+_M": "cstdint",
+    r"(FLT|DBL)_[A-Z]": "cfloat",
+    r"CUDART_[A-Z_]+_F": "math_constants.h",
+    r"\bassert\b": "cassert",
+    r"numeric_limits": "limits",
+    r"std::(is_|enable_if|conditional|make_)": "type_traits",
+}
+# From the bytes at `room`, an argument of any type.
+ARGUMENTS = """
+template <class T> struct ptxgym_argument { static __device__ T& at(char* p) { return *(T*)p; } };
+template <class T> struct ptxgym_argument<T&> : ptxgym_argument<T> {};
+template <class T> struct ptxgym_argument<T&&> { static __device__ T&& at(char* p) { return (T&&)*p; } };
+template <class T> struct ptxgym_argument<T*> { static __device__ T* at(char* p) { return (T*)p; } };
+"""
+
+
+def includes_for(source: str) -> str:
+    return "".join(f"#include <{x}>\n" for name, x in _HEADERS.items() if re.search(name, source))
+
+
+class Slot(NamedTuple):
+    """The bytes of a parameter that one word carries. A narrow integer is extended to the word."""
+
+    offset: int
+    size: int
+    type: WordType
+    is_high: bool = False  # of a 64-bit integer, whose low word is the slot before
+    always: bool = True  # An output that is not always written is an input too.
+
+    @property
+    def carrier(self) -> str:
+        if self.size == 4:
+            return "unsigned"
+        return f"{'' if isinstance(self.type, S32) else 'un'}signed {'char' if self.size == 1 else 'short'}"
 
 
 class Parameter(NamedTuple):
-    cuda: str  # its type, without `*` or `&`
+    cuda: str  # its type as declared
     role: Literal["value", "result", "pointer", "reference"]
-    words: tuple[int, ...] = (0,)  # the places within it that are inputs or outputs
-    narrow: bool = False  # an integer of fewer than 32 bits, which is converted and not copied
+    inputs: tuple[Slot, ...] = ()
+    outputs: tuple[Slot, ...] = ()
+    size: int = 4  # of its object, and all that the function reaches from there
+    alignment: int = 4
 
     def declared(self, name: str) -> str:
-        return f"{self.cuda}{ {'pointer': '*', 'reference': '&'}.get(self.role, '') } {name}"
-
-    def bytes_at(self, name: str, word: int) -> str:
-        return f"(char*){'&' * (self.role != 'pointer')}{name} + {4 * word}"
+        head, bracket, tail = re.split(r"(?<=[&*])(\))(?=\[)|$", self.cuda, maxsplit=1)
+        return f"{head}{name}){tail}" if bracket else f"{head} {name}"
 
 
 def plain_signature(inputs: Sequence[WordType], outputs: Sequence[WordType]) -> list[Parameter]:
     """One output is returned, and several go through pointers."""
+
+    def parameter(type_: WordType, role: Literal["value", "result", "pointer"]) -> Parameter:
+        size = type_.bits * len(type_.fields) // 8 if isinstance(type_, FloatType) else 4
+        slots = ((Slot(0, size, type_),), ())[:: 1 if role == "value" else -1]
+        return Parameter(type_.cuda + "*" * (role == "pointer"), role, *slots, size, size)
+
     role = "pointer" if len(outputs) > 1 else "result"
-    return [Parameter(x.cuda, "value") for x in inputs] + [Parameter(x.cuda, role) for x in outputs]
-
-
-def places(signature: Sequence[Parameter], inputs: bool) -> list[tuple[str, Parameter, int]]:
-    """For each input or each output: its variable's name, its parameter and its word."""
-    return [
-        (f"{'x' if inputs else 'y'}{index}", parameter, word)
-        for index, parameter in enumerate(x for x in signature if (x.role == "value") == inputs)
-        for word in parameter.words
-    ]
+    return [parameter(x, "value") for x in inputs] + [parameter(x, role) for x in outputs]
 
 
 def names(signature: Sequence[Parameter]) -> list[str]:
-    """The variables, as `places` names them."""
-    counts, found = {"x": 0, "y": 0}, []
-    for parameter in signature:
-        letter = "x" if parameter.role == "value" else "y"
-        found.append(f"{letter}{counts[letter]}")
-        counts[letter] += 1
-    return found
+    """The variables: x0 and so on, and y0 and so on for those that hold outputs."""
+    letters = ["y" if x.outputs else "x" for x in signature]
+    return [f"{x}{letters[:at].count(x)}" for at, x in enumerate(letters)]
 
 
-def to_word(word: str, name: str, parameter: Parameter, at: int) -> str:
-    if parameter.narrow:
-        return f"{word} = (unsigned){name};"
-    return f"memcpy(&{word}, {parameter.bytes_at(name, at)}, 4);"
+def places(signature: Sequence[Parameter], inputs: bool) -> list[tuple[int, Slot]]:
+    """For each input or each output: its parameter's number, and its slot."""
+    return [
+        (at, slot) for at, x in enumerate(signature) for slot in (x.inputs if inputs else x.outputs)
+    ]
 
 
-def from_word(word: str, name: str, parameter: Parameter, at: int) -> str:
-    if parameter.narrow:
-        return f"{name} = ({parameter.cuda}){word};"
-    return f"memcpy({parameter.bytes_at(name, at)}, &{word}, 4);"
+def to_word(word: str, bytes_: str, slot: Slot) -> str:
+    if slot.size == 4:
+        return f"memcpy(&{word}, {bytes_} + {slot.offset}, 4);"
+    return f"{{ {slot.carrier} part; memcpy(&part, {bytes_} + {slot.offset}, {slot.size}); {word} = part; }}"
+
+
+def from_word(word: str, bytes_: str, slot: Slot) -> str:
+    if slot.size == 4:
+        return f"memcpy({bytes_} + {slot.offset}, &{word}, 4);"
+    return (
+        f"{{ {slot.carrier} part = {word}; memcpy({bytes_} + {slot.offset}, &part, {slot.size}); }}"
+    )
+
+
+def narrowed(body: Body, signature: Sequence[Parameter]) -> Body:
+    """Each word goes through its slot's type, as it does in a call."""
+
+    def cuts(name: str, inputs: bool) -> list[str]:
+        slots = enumerate(slot for _, slot in places(signature, inputs))
+        signs = [(at, "s" if isinstance(x.type, S32) else "u", x.size) for at, x in slots]
+        return [
+            f"cvt.{sign}32.{sign}{8 * size} %{name}{at}, %{name}{at};"
+            for at, sign, size in signs
+            if size < 4
+        ]
+
+    return replace(body, text="\n".join([*cuts("in", True), body.text, *cuts("out", False)]))
+
+
+def call_text(function: str, signature: Sequence[Parameter], rooms: Sequence[str]) -> str:
+    """A statement that calls it on the bytes in `rooms`. It needs `ARGUMENTS`."""
+    pairs = list(zip(signature, rooms, strict=True))
+    arguments = (f"ptxgym_argument<{x.cuda}>::at({y})" for x, y in pairs if x.role != "result")
+    call = f"{function}({', '.join(arguments)})"
+    for room in (room for x, room in pairs if x.role == "result"):
+        return f"auto ptxgym_result = {call}; memcpy({room}, &ptxgym_result, sizeof ptxgym_result);"
+    return f"{call};"

@@ -15,6 +15,7 @@ from .signatures import Parameter
 from .types import FloatType, TaskError, WordType
 
 MAX_OUTPUTS = 8
+MAX_SOURCE_WORDS = 16  # in and out of a function in CUDA or PTX
 
 
 class Origin(NamedTuple):
@@ -22,6 +23,12 @@ class Origin(NamedTuple):
     body: Body  # a call of it, in PTX
     signature: tuple[Parameter, ...]
     options: Sequence[str] = ()  # for nvcc
+    unit: str = ""  # CUDA source with the function and what it uses
+    run: Callable[[np.ndarray], list[np.ndarray]] | None = None  # from words to words
+    notes: Sequence[str] = ()  # what was assumed of it
+    settings: tuple[Sequence[str], Sequence[str]] = ((), ())  # its folders for headers, and macros
+    constants: Sequence[int] = ()  # the words that its PTX names
+    unbounded: bool = False  # whether a loop may not end for some input of its types
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +62,7 @@ class Task:
 
     def __post_init__(self) -> None:
         for role, limit in (("inputs", MAX_INPUTS), ("outputs", MAX_OUTPUTS)):
-            types = getattr(self, role)
+            types, limit = getattr(self, role), MAX_SOURCE_WORDS if self.origin else limit
             if not isinstance(types, list | tuple) or not all(
                 isinstance(x, WordType) for x in types
             ):
@@ -96,6 +103,8 @@ class Task:
 
     def expected(self, words: np.ndarray) -> list[np.ndarray]:
         """The reference's values for words of shape [input, n]."""
+        if self.origin and self.origin.run:  # On the way through float64, a NaN's bits may change.
+            return [x.values(y) for x, y in zip(self.outputs, self.origin.run(words), strict=True)]
         returned = self._call("reference", *self._values(words))
         return _arrays("the reference", returned, self.outputs, words.shape[1])
 

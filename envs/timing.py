@@ -12,7 +12,7 @@ import numpy as np
 from ..grammar import Body
 from ..grammar.lowering import apply_kernel
 from ..ptx_kernels import render
-from ..runtime import LaunchError
+from ..runtime import Device, LaunchError
 from ..runtime.isolated import Guarded, Result
 from ..runtime.toolchain import ToolError, assemble, disassemble
 from .inputs import random_inputs
@@ -20,6 +20,7 @@ from .verifier import Verifier
 
 EVALUATIONS = 32  # in each round, so that the loop's own instructions hardly count
 _BLOCK, _REGISTER_FILE = 256, 1 << 16
+_WARP_LANES, _SCHEDULERS, _MANY_WORDS = 32, 4, 9
 _TARGET_SECONDS = 2e-3
 _LATENCY_ROUNDS = 2000
 _STREAMED_BYTES = 512 << 20  # ten times an H100's cache
@@ -47,6 +48,24 @@ class Interval(NamedTuple):
         return cls(median / evaluations, (max(seconds) - min(seconds)) / median)
 
 
+def input_sets(inputs: int) -> int:
+    return {1: 8, 2: 4, 3: 4, 4: 2}.get(inputs, 2)
+
+
+def harness(body: Body, resident: int, evaluations: int = EVALUATIONS) -> str:
+    """With many inputs it asks for half the `resident` threads, or they would not fit in registers."""
+    resident = min(resident, 1024) if body.inputs + body.outputs > _MANY_WORDS else resident
+    shape = {"block": _BLOCK, "blocks": resident // _BLOCK, "sets": input_sets(body.inputs)}
+    return render(
+        Path(__file__).with_name("timing.ptx.jinja"), body=body, evaluations=evaluations, **shape
+    )
+
+
+def cycles_of(seconds: float, device: Device) -> float:
+    """For a warp on one scheduler, from the time of one evaluation with the whole card at work."""
+    return seconds * device.hertz * _WARP_LANES * _SCHEDULERS * device.multiprocessors
+
+
 class Timer:
     """Times bodies for a verifier's task, on its GPU and in its worker."""
 
@@ -54,14 +73,12 @@ class Timer:
         self.worker, device, task = verifier.worker, verifier.device, verifier.task
         self._arch, self._resident = device.arch, device.resident_threads
         self._threads = device.multiprocessors * self._resident // _BLOCK * _BLOCK
-        self._sets = {1: 8, 2: 4, 3: 4, 4: 2}.get(len(task.inputs), 2)
+        self._sets = input_sets(len(task.inputs))
         words = random_inputs(task, np.random.default_rng(0), self._sets * self._threads)
         self._inputs = words.reshape(len(task.inputs), self._sets, self._threads)
 
     def harness(self, body: Body) -> str:
-        template = Path(__file__).with_name("timing.ptx.jinja")
-        shape = {"block": _BLOCK, "blocks": self._resident // _BLOCK, "sets": self._sets}
-        return render(template, body=body, evaluations=EVALUATIONS, **shape)
+        return harness(body, self._resident)
 
     def _race(self, rounds: int, feedback: int = 0, repeats: int = 0) -> Result:
         arrays = Guarded(self._inputs), Guarded(np.zeros(self._threads, np.uint32))

@@ -3,8 +3,8 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,15 @@ from ..grammar.immediates import bfloat16_bits
 
 class TaskError(ValueError):
     """A task that cannot be searched or checked."""
+
+
+class Field(NamedTuple):
+    """A number within a word. It has `count` values, from `first` up; a float's go by rank."""
+
+    bits: int
+    is_float: bool
+    first: int
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 class WordType(ABC):
@@ -43,6 +52,21 @@ class WordType(ABC):
     @abstractmethod
     def runs(self) -> list[range]:
         """Ranges of words that hold every value in range."""
+
+    @property
+    @abstractmethod
+    def fields(self) -> tuple[Field, ...]:
+        """From the low end. The rest of an input's word is 0, and of an output's is ignored."""
+
+    @property
+    @abstractmethod
+    def word_range(self) -> tuple[int, int]:
+        """The words in range lie between these, modulo 2^32."""
+
+    @property
+    def span(self) -> str:
+        """Its range, in words."""
+        return f"{self.low} to {self.high}"
 
     def within(self, low: float, high: float) -> "WordType":
         make: Any = type(self)
@@ -101,6 +125,14 @@ class _Integer(WordType):
     def runs(self) -> list[range]:
         return [range(int(self.low), int(self.high) + 1)]
 
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return (Field(32, False, int(self.low), int(self.high) - int(self.low) + 1),)
+
+    @property
+    def word_range(self) -> tuple[int, int]:
+        return int(self.low), int(self.high)
+
 
 @dataclass(frozen=True)
 class U32(_Integer):
@@ -118,10 +150,14 @@ class S32(_Integer):
 
 @dataclass(frozen=True)
 class FloatType(WordType):
-    """Finite values from `low` to `high`. The reference sees them as float64."""
+    """Finite values from `low` to `high`. The reference sees them as float64.
+
+    Without `finite` it has every pattern of bits, the infinities and NaN included.
+    """
 
     low: float = -math.inf
     high: float = math.inf
+    finite: bool = field(default=True, kw_only=True, repr=False, compare=False)
     bits: ClassVar[int]  # of each element
     infinity: ClassVar[int]
 
@@ -135,6 +171,8 @@ class FloatType(WordType):
     def __post_init__(self) -> None:
         if not all(isinstance(end, numbers.Real) for end in (self.low, self.high)):
             raise TaskError(f"the ends of {self} must be numbers")
+        if not self.finite and (self.low, self.high) != (-math.inf, math.inf):
+            raise TaskError(f"{self} has a range, so it holds only finite values")
         first, last = self._ends
         if not self.low <= self.high or first > last:
             raise TaskError(f"the range of {self} is empty")
@@ -161,8 +199,23 @@ class FloatType(WordType):
         # A range that starts at zero leaves -0 out.
         return int(first[0]) + int(self.low == 0), int(last[0])
 
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        first, last = self._ends if self.finite else (-1 << self.bits - 1, (1 << self.bits - 1) - 1)
+        return (Field(self.bits, True, first, last - first + 1),) * math.prod(self.shape)
+
+    @property
+    def word_range(self) -> tuple[int, int]:
+        return 0, (1 << self.bits * len(self.fields)) - 1
+
+    @property
+    def span(self) -> str:
+        return super().span + " and NaN" * (not self.finite)
+
     def split(self, words: np.ndarray) -> np.ndarray:
-        return np.stack([words & 0xFFFF, words >> 16], -1) if self.shape else words
+        if self.shape:
+            return np.stack([words & 0xFFFF, words >> 16], -1)
+        return words & 0xFFFF if self.bits == 16 else words
 
     def _join(self, elements: np.ndarray) -> np.ndarray:
         elements = elements.astype(np.uint32)
@@ -176,14 +229,21 @@ class FloatType(WordType):
 
     def contains(self, words: np.ndarray) -> np.ndarray:
         ranks, (first, last) = self.rank(self.split(words)), self._ends
-        inside = (ranks >= first) & (ranks <= last)
-        return np.asarray(inside.all(-1)) if self.shape else inside
+        inside = (ranks >= first) & (ranks <= last) | (not self.finite)
+        return np.asarray(inside.all(-1)) if self.shape else inside & (words <= self.word_range[1])
+
+    def _not_finite(self) -> np.ndarray:
+        """The ranks of the infinities, and of NaN with few and with many bits set."""
+        quiet, top = (self.infinity & -self.infinity) >> 1, (1 << self.bits - 1) - 1
+        ranks = np.r_[self.infinity + np.array([0, 1, quiet - 1, quiet, quiet + 1]), top]
+        return np.r_[ranks, ~ranks]
 
     def edges(self) -> np.ndarray:
         sizes = [0, 1e-38, 2.0**-24, 2.0**-14, 1e-3, 0.25, 0.5, 1, 1.5, 2, 3, 4, 2.0**23, 2.0**31]
         ranks = self.rank(self.encode(np.array(sizes)))
         ranks = np.r_[ranks, ~ranks, self._ends]
-        elements = self.unrank(np.unique(np.r_[ranks - 1, ranks, ranks + 1].clip(*self._ends)))
+        ranks = np.unique(np.r_[ranks - 1, ranks, ranks + 1].clip(*self._ends))
+        elements = self.unrank(ranks if self.finite else np.r_[ranks, self._not_finite()])
         return self._join(np.stack([elements, elements[::-1]], -1) if self.shape else elements)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
@@ -195,13 +255,17 @@ class FloatType(WordType):
             spread = rng.uniform(low, high, shape)
         by_value = self.rank(self.encode(spread)).clip(first, last)
         by_bits = rng.integers(first, last, shape, endpoint=True)
+        if not self.finite:
+            beyond = rng.integers(self.infinity, 1 << self.bits - 1, shape)
+            beyond = np.where(rng.random(shape) < 0.2, self.infinity, beyond)
+            by_bits = np.where(rng.random(shape) < 0.1, beyond ^ by_bits >> 63, by_bits)
         return self._join(self.unrank(np.where(rng.random(shape) < 0.1, by_bits, by_value)))
 
     def runs(self) -> list[range]:
-        if self.shape:
-            return [range(2**32)]
-        first, last = self._ends
-        negative = range(2**31 + ~min(last, -1), 2**31 - first) if first < 0 else range(0)
+        if self.shape or not self.finite:
+            return [range(self.word_range[1] + 1)]
+        (first, last), sign = self._ends, 1 << self.bits - 1
+        negative = range(sign + ~min(last, -1), sign - first) if first < 0 else range(0)
         return [range(max(first, 0), last + 1), negative]
 
 
@@ -219,10 +283,10 @@ class F32(FloatType):
 
 
 @dataclass(frozen=True)
-class F16x2(FloatType):
-    """Two halves, the low one first. The reference sees an array of shape (n, 2)."""
+class F16(FloatType):
+    """A half, in the low 16 bits."""
 
-    kind, cuda, bits, infinity, shape = Kind.F16X2, "__half2", 16, 0x7C00, (2,)
+    kind, cuda, bits, infinity = Kind.F16X2, "__half", 16, 0x7C00
 
     def decode(self, elements: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
@@ -234,10 +298,10 @@ class F16x2(FloatType):
 
 
 @dataclass(frozen=True)
-class BF16x2(FloatType):
-    """Two bfloat16, the low one first. The reference sees an array of shape (n, 2)."""
+class BF16(FloatType):
+    """A bfloat16, in the low 16 bits."""
 
-    kind, cuda, bits, infinity, shape = Kind.BF16X2, "__nv_bfloat162", 16, 0x7F80, (2,)
+    kind, cuda, bits, infinity = Kind.BF16X2, "__nv_bfloat16", 16, 0x7F80
 
     def decode(self, elements: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
@@ -245,3 +309,17 @@ class BF16x2(FloatType):
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         return bfloat16_bits(values.astype(np.float64))
+
+
+@dataclass(frozen=True)
+class F16x2(F16):
+    """Two halves, the low one first. The reference sees an array of shape (n, 2)."""
+
+    cuda, shape = "__half2", (2,)
+
+
+@dataclass(frozen=True)
+class BF16x2(BF16):
+    """Two bfloat16, the low one first. The reference sees an array of shape (n, 2)."""
+
+    cuda, shape = "__nv_bfloat162", (2,)

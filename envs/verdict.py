@@ -32,7 +32,7 @@ class Evidence:
     relative_error: float  # that, over the reference's largest magnitude
     worst_input: tuple[str, ...] = ()  # where the largest difference is
     outside: tuple[Outside, ...] = ()
-    not_proved: str = ""  # why an integer result has no proof
+    not_proved: str = ""  # why there is no proof, if one was tried
 
     def __str__(self) -> str:
         scope = "all" if self.level == "exhaustive" else "edge cases and fresh inputs,"

@@ -7,6 +7,7 @@ calls of different sizes.
 import copy
 import importlib.util
 import itertools
+import math
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -14,11 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ..grammar import Language, Program, SassError, lower
+from ..grammar import Body, Language, Program, SassError, lower_body
+from ..grammar.lowering import apply_kernel
 from ..grammar.ptx import PtxError, parse_ptx, syntax
 from ..runtime import Device, LaunchError, open_device
 from ..runtime.device import usable_cores
@@ -26,8 +28,16 @@ from ..runtime.isolated import Guarded, Isolated
 from ..runtime.parameters import Signature
 from .bans import banned_in_ptx, is_banned, mnemonics
 from .comparison import Tally, WrongResult, add_to_tally, beside_the_reference, compare, shown
-from .inputs import all_inputs, domain_size, edge_inputs, outside_inputs, random_inputs
+from .inputs import (
+    all_inputs,
+    constants_in,
+    domain_size,
+    edge_inputs,
+    outside_inputs,
+    random_inputs,
+)
 from .loading import TaskLike, find_task
+from .sweeping import sweep
 from .types import FloatType, TaskError
 from .verdict import Evidence, Outside, Verdict
 
@@ -44,6 +54,19 @@ _MOST_SWEEPERS = 12
 
 def _block(signature: Signature, call: int) -> int:
     return (*signature.required_block, min(128 << call % 2, signature.max_threads))[0]
+
+
+class Swept(NamedTuple):
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    is_all: bool
+    tallies: list[list[Tally]]  # of each part, for each output
+
+
+def _combined(parts: list[list[Tally]]) -> list[Tally]:
+    return [
+        replace(max(xs, key=lambda x: x.max_error), max_size=max(x.max_size for x in xs))
+        for xs in zip(*parts, strict=True)
+    ]
 
 
 class Verifier:
@@ -70,7 +93,7 @@ class Verifier:
 
     def check(
         self,
-        source: str | Program,
+        source: str | Program | Body,
         *,
         written_in: str | None = None,
         exhaustive: bool = False,
@@ -78,46 +101,60 @@ class Verifier:
         enforce_bans: bool = True,
         prove: bool = True,
     ) -> Verdict:
-        """Takes a program or text, whose language ("sass" or "ptx") is guessed unless it is given.
+        """Takes a program, a body, or text in "sass" or "ptx", which is guessed unless it is given.
 
         Without a seed, the inputs are new each time.
         """
         size = domain_size(self.task)
         if exhaustive and size > MAX_DOMAIN:
             raise TaskError(f"{self.task.name} has more than 2^32 inputs, too many to try them all")
-        exhaustive = exhaustive or size <= SMALL_DOMAIN
         try:
-            ptx = self._ptx(source, written_in)
+            body = self._body(source, written_in)
+            ptx = body if isinstance(body, str) else apply_kernel(body)
             module = parse_ptx(ptx)
             signature = self._signature(module)
             banned = banned_in_ptx(self.task, self.language.instructions, module)
             if banned and enforce_bans:
                 raise WrongResult(f"it uses {banned}, which the task bans")
             self.worker.load(ptx, "apply")
-            rng = np.random.default_rng(seed)
-            count, tallies = self._run(signature, self._batches(exhaustive, rng), rng)
-            if exhaustive:
-                count, tallies = self._sweep(ptx, signature, rng)
+            rng, exhaustive = np.random.default_rng(seed), exhaustive or size <= SMALL_DOMAIN
+            count, tallies = self._run(signature, self._batches(module, exhaustive, rng), rng)
             obstacle = None if exhaustive or not prove else self._prove(module, signature, rng)
+            outside = self._outside(signature, rng)
+            seconds = math.inf if exhaustive else self.proof_seconds * bool(prove and obstacle)
+            swept = Swept(0, False, [])
+            if seconds and self.task.origin and not self.task.where and isinstance(body, Body):
+                swept = self._sweep_on_device(body, seconds, rng)
+            if exhaustive and not swept.is_all:
+                self.worker.load(ptx, "apply")
+                swept = self._sweep(ptx, signature, rng)
         except (SassError, PtxError) as error:
             return Verdict("unusable", str(error))
         except LaunchError as error:
             return Verdict("wrong", str(error))
         except WrongResult as wrong:
             return wrong.verdict
-        approximate = any(re.search(r"\.(approx|full)\b", name) for name in mnemonics(module))
+        tallies = _combined([tallies, *swept.tallies])
+        reference = self.task.origin.body if self.task.origin else Body("", 0, 0, "")
+        names = " ".join([*mnemonics(module), reference.text, reference.header])
         evidence = Evidence(
-            "exhaustive" if exhaustive else "proved" if obstacle == "" else "tested",
-            count,
+            "exhaustive" if swept.is_all else "proved" if obstacle == "" else "tested",
+            swept.count + count * (not swept.is_all),
             self.device.name,
-            approximate and not self.device.is_gpu,
+            bool(re.search(r"\.(approx|full)\b", names))
+            and not self.device.is_gpu
+            and obstacle != "",
             max(tally.max_error for tally in tallies),
             max(tally.max_error / (tally.max_size or 1) for tally in tallies),
             shown(self.task, max(tallies, key=lambda tally: tally.max_error).worst),
-            self._outside(signature, rng),
-            obstacle or "",
+            outside,
+            "" if swept.is_all else obstacle or "",
         )
         return Verdict("right", evidence=evidence)
+
+    def results(self, body: Body, words: np.ndarray) -> list[np.ndarray]:
+        self.worker.load(apply_kernel(body), "apply")
+        return self._call(words, 128, np.random.default_rng(0))[1]
 
     @cached_property
     def _prover(self) -> "Prover":
@@ -130,7 +167,8 @@ class Verifier:
     ) -> str | None:
         """What stands in the way of a proof: "" if nothing does, and None if none is tried."""
         types = (*self.task.inputs, *self.task.outputs)
-        if not self.proof_seconds or any(isinstance(type_, FloatType) for type_ in types):
+        floats = any(isinstance(type_, FloatType) for type_ in types)
+        if not self.proof_seconds or floats and not self.task.origin:
             return None
         if importlib.util.find_spec("z3") is None:
             return "z3-solver is not installed"
@@ -154,7 +192,10 @@ class Verifier:
             return (Outside("such an input", f"a fault ({error})", "a value", False),)
         return beside_the_reference(task, words, results)
 
-    def _ptx(self, source: str | Program, written_in: str | None) -> str:
+    def _body(self, source: str | Program | Body, written_in: str | None) -> str | Body:
+        """A module's text, if that is what was given."""
+        if isinstance(source, Body):
+            return source
         if isinstance(source, str):
             if written_in == "ptx" or (
                 written_in is None and re.search(r"\.(version|entry)\s", source)
@@ -166,7 +207,7 @@ class Verifier:
         for statement in source.statements:
             if is_banned(self.task, statement.instruction):
                 raise WrongResult(f"it uses {statement.instruction.name}, which the task bans")
-        return lower(source, len(self.task.inputs), len(self.task.outputs))
+        return lower_body(source, len(self.task.inputs), len(self.task.outputs))
 
     def _signature(self, module: syntax.Module) -> Signature:
         arrays = len(self.task.inputs) + len(self.task.outputs)
@@ -178,24 +219,38 @@ class Verifier:
         raise PtxError(f"the module needs an entry apply with {arrays} pointers and then a .u32 n")
 
     def _batches(
-        self, exhaustive: bool, rng: np.random.Generator
+        self, module: syntax.Module, exhaustive: bool, rng: np.random.Generator
     ) -> Iterator[tuple[np.ndarray, bool]]:
         """Inputs, and whether they count as evidence. Small calls come first, to fail fast."""
         yield random_inputs(self.task, rng, 1000 + int(rng.integers(1000))), not exhaustive
-        yield edge_inputs(self.task, rng), not exhaustive
+        yield (
+            edge_inputs(self.task, rng, constants_in(module) if self.task.origin else ()),
+            not exhaustive,
+        )
         if not exhaustive:
             yield random_inputs(self.task, rng, FRESH_INPUTS + 2 * int(rng.integers(100)) + 1), True
         for size in (1, 33, 256):
             yield random_inputs(self.task, rng, size), not exhaustive
 
-    def _sweep(
-        self, ptx: str, signature: Signature, rng: np.random.Generator
-    ) -> tuple[int, list[Tally]]:
+    def _sweep_on_device(self, body: Body, seconds: float, rng: np.random.Generator) -> Swept:
+        task, salt = self.task, int(rng.integers(2**32))
+        stretches = []
+        for stretch in sweep(task, body, self.device, self.worker, seconds, salt):
+            stretches.append(stretch)
+            if not stretch.agrees:
+                break
+        self.worker.load(ptx := apply_kernel(body), "apply")
+        worst = np.hstack([stretch.worst for stretch in stretches])
+        _, tallies = self._run(self._signature(parse_ptx(ptx)), [(worst, False)], rng, first_call=5)
+        last = stretches[-1]
+        return Swept(last.count * last.agrees, last.is_all and last.agrees, [tallies])
+
+    def _sweep(self, ptx: str, signature: Signature, rng: np.random.Generator) -> Swept:
         """Tries every input. The host's work takes the time, so each core gets a worker."""
         large = domain_size(self.task) > SMALL_DOMAIN
         parts, stop = min(_MOST_SWEEPERS, usable_cores()) if large else 1, threading.Event()
 
-        def sweep(part: int, rng: np.random.Generator) -> tuple[int, list[Tally]]:
+        def share(part: int, rng: np.random.Generator) -> tuple[int, list[Tally]]:
             own, chunks = copy.copy(self), all_inputs(self.task, _CHUNK, part, parts)
             batches = ((x, True) for x in itertools.takewhile(lambda _: not stop.is_set(), chunks))
             with ExitStack() as stack:
@@ -207,13 +262,10 @@ class Verifier:
 
         with ThreadPoolExecutor(parts) as pool:
             try:
-                counts, tallies = zip(*pool.map(sweep, range(parts), rng.spawn(parts)), strict=True)
+                counts, tallies = zip(*pool.map(share, range(parts), rng.spawn(parts)), strict=True)
             finally:
                 stop.set()
-        return sum(counts), [
-            replace(max(xs, key=lambda x: x.max_error), max_size=max(x.max_size for x in xs))
-            for xs in zip(*tallies, strict=True)
-        ]
+        return Swept(sum(counts), True, list(tallies))
 
     def _run(
         self,
@@ -244,7 +296,7 @@ class Verifier:
         before[:inputs, _GUARD:-_GUARD] = words
         for row, type_ in zip(before[inputs:], self.task.outputs, strict=True):
             if isinstance(type_, FloatType):  # NaN in each format, and never the GPU's own
-                row |= np.uint32(0xFFC0FFC0 if type_.shape else 0xFFC00001)
+                row |= np.uint32(0xFFC0FFC0 if type_.bits == 16 else 0xFFC00001)
         arguments = [*(Guarded(row, _GUARD) for row in before), n]
         after = self.worker.launch(arguments, -(-n // block), block).arrays
         for index, (old, new) in enumerate(zip(before, after, strict=True)):

@@ -7,6 +7,7 @@ from .csv_writing import write_csv
 from .downloads import download
 from .figures import check_figure_path, write_figure
 from .markdown import markdown_table
+from .phases import announced
 from .reading import FileError, read_text
 from .settings import read_settings
 from .tables import read_table
@@ -15,6 +16,7 @@ from .versioned import Format
 __all__ = [
     "FileError",
     "Format",
+    "announced",
     "cache_folder",
     "cached_bytes",
     "check_figure_path",

@@ -274,6 +274,9 @@ TABLE: tuple[Instruction, ...] = (
 )
 
 
+FROM_SCRATCH = tuple(row for row in TABLE if row.from_scratch)
+
+
 def parse_arch(arch: int | str) -> int:
     """Reads 90, "90", "sm_90" or "sm_90a"."""
     found = re.fullmatch(r"(?:sm_?)?(\d{2,3})[af]?", str(arch))

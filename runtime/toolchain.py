@@ -1,4 +1,4 @@
-"""NVIDIA's compilers, where they are installed. Only baselines and tests need them."""
+"""NVIDIA's compilers, where they are installed. Only CUDA sources, estimates and tests need them."""
 
 import os
 import shutil
@@ -40,6 +40,22 @@ def compile_cuda(source: str, arch: int, *options: str) -> str:
     """CUDA C++ to PTX, with `nvcc -O3`."""
     flags = ["-ptx", "-O3", f"-arch=sm_{arch}", *options, "-o", "output"]
     return _run("nvcc", source.encode(), ".cu", flags).decode()
+
+
+def preprocess_cuda(source: str, arch: int, *options: str) -> str:
+    """As the device's compiler sees it, with line markers, and with each `#include` kept."""
+    flags = ["-E", f"-arch=sm_{arch}", "-Xcompiler", "-dI", *options]
+    return _run("nvcc", source.encode(), ".cu", flags).decode(errors="replace")
+
+
+def compile_for_debugging(source: str, arch: int, *options: str) -> bytes:
+    """CUDA C++ to a cubin that describes its types."""
+    return _run(
+        "nvcc",
+        source.encode(),
+        ".cu",
+        ["-cubin", "-G", f"-arch=sm_{arch}", *options, "-o", "output"],
+    )
 
 
 def assemble(ptx: str, arch: int | str) -> bytes:

@@ -22,11 +22,12 @@ _PIECES = 6  # values that a goal's bits may be gathered from
 
 
 class Finisher:
-    def __init__(self, search: Search) -> None:
-        self.search, self.scorer, self.pool = search, search.scorer, Pool(search)
+    def __init__(self, search: Search, pool: Pool | None = None) -> None:
+        self.search, self.scorer, self.pool = search, search.scorer, pool or Pool(search)
         self._opcodes = np.array([self.scorer.opcode(name) for name in NAMES])
         self._goals: dict[int, tuple[bytes, list[Goal], tuple[str, list[list[Goal]]] | None]] = {}
-        self._samples = self.scorer.task.expected(self.scorer.held_out.inputs)
+        outputs = range(len(self.scorer.task.outputs))
+        self._samples = [self.scorer.wanted(self.scorer.held_out, output) for output in outputs]
         self._misled = False
 
     def warm_up(self) -> None:
@@ -114,7 +115,7 @@ class Finisher:
         probes, type_ = self.scorer.probes, self.scorer.task.outputs[output]
         key = probes.inputs.tobytes()
         if self._goals.get(output, (b"",))[0] != key:
-            known = self.scorer.task.expected(probes.inputs)[output], self._samples[output]
+            known = self.scorer.wanted(probes, output), self._samples[output]
             floating = isinstance(type_, FloatType)
             more = float_goals(type_, *known) if floating else word_goals(type_, *known)
             packed = halves(type_, *known) if floating and type_.shape else None

@@ -55,7 +55,7 @@ def float_goals(type_: FloatType, target: np.ndarray, samples: np.ndarray) -> It
     def word(value: np.ndarray | float) -> Constant:
         return Constant(type_.words(np.asarray(value, float)[None])[0])
 
-    if not type_.shape:
+    if type_.bits == 32:
         for first in dict.fromkeys([0.0, float(np.rint(low / step))]):
             scaling = (multiply_add, word(step), word(low - first * step))
             steps = [("I2F",)] + [scaling] * bool(step != 1 or low != first)

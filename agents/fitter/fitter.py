@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...envs.closeness import NEAR_MISS
+from ...envs.probes import Probes
 from ...envs.scorer import Scorer
 from ...envs.types import FloatType
 from ...grammar import Kind
@@ -59,17 +60,18 @@ def suits(scorer: Scorer, output: int) -> bool:
     return own or scorer.task.is_tolerant and bool(_leaves(scorer, type_.kind, inputs))
 
 
-def _spread(scorer: Scorer, count: int) -> np.ndarray:
+def _spread(scorer: Scorer, count: int) -> Probes:
     """Held-out inputs that cover the first input's range evenly, its ends included."""
     words, type_ = scorer.held_out.inputs, scorer.task.inputs[0]
     values = type_.values(words[0]).reshape(words.shape[1], -1)[:, 0].astype(float)
+    values = np.nan_to_num(values, posinf=1e39, neginf=-1e39)
     order = np.argsort(values, kind="stable")
     by_rank = np.linspace(0, len(order) - 1, count // 4).astype(int)
     wanted = np.linspace(values.min(), values.max(), count - len(by_rank))
     by_value = np.searchsorted(values[order], wanted).clip(max=len(order) - 1)
     if len(np.unique(by_value)) < count // 4:  # The range is too wide to cover evenly.
         by_value = np.linspace(0, len(order) - 1, len(wanted) + 2).astype(int)[1:-1]
-    return words[:, order[np.concatenate([by_rank, by_value])]]
+    return scorer.held_out.take(order[np.concatenate([by_rank, by_value])])
 
 
 class Fitter:
@@ -84,7 +86,9 @@ class Fitter:
         self._rng = random.Random(int(search.rng.integers(2**63)))
         sizes = abs(search.task.inputs[0].values(scorer.held_out.inputs[0]).astype(float))
         leaves = _leaves(scorer, type_.kind, self._inputs)
-        self._moves = Moves(scorer, type_.kind, leaves, float(np.median(sizes)) or 1.0, self._rng)
+        self._moves = Moves(
+            scorer, type_.kind, leaves, float(np.nanmedian(sizes)) or 1.0, self._rng
+        )
         self._coarse = LeastSquares(search, output, type_, _spread(scorer, 64))
         self._fine_points = _spread(scorer, 256)
         self._members: dict[float, list[Member]] = {}
@@ -231,7 +235,12 @@ class Fitter:
 
     def _refine(self, formulas: list[Formula]) -> None:
         """Aims at the largest error, on more points and on the counterexamples so far."""
-        points = np.hstack([self._fine_points, self.scorer.probes.inputs])
+        points = Probes(
+            *(
+                np.concatenate(x, -1)
+                for x in zip(self._fine_points, self.scorer.probes, strict=True)
+            )
+        )
         fine = LeastSquares(self.search, self.output, self._type, points)
         formulas, _, worst = fine.fit(fine.fit(formulas, 10)[0], 25, power=3)
         for formula, error in zip(formulas, worst.tolist(), strict=True):
@@ -273,4 +282,6 @@ class Fitter:
             candidate = draft.candidate(self.scorer)
             self.search.near(candidate, self._closeness(error) / len(draft.results))
             if candidate is not None and not draft.unsolved and error < 100:
-                self.search.note(candidate, self.scorer.largest_error(candidate))
+                self.search.note(
+                    self.scorer.program(candidate), self.scorer.largest_error(candidate)
+                )

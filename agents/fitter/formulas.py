@@ -118,8 +118,8 @@ def graph(
 
 
 def bits_of(type_: FloatType, values: np.ndarray) -> np.ndarray:
-    """A pair has the value in both halves."""
-    return type_.encode(values).astype(np.uint32) * np.uint32(0x10001 if type_.shape else 1)
+    """One of 16 bits is in both halves."""
+    return type_.encode(values).astype(np.uint32) * np.uint32(0x10001 if type_.bits == 16 else 1)
 
 
 def as_draft(scorer: Scorer, formula: Formula, output: int, type_: FloatType) -> Draft:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from ...envs.probes import LANES
+from ...envs.probes import LANES, Probes
 from ...envs.types import FloatType
 from ...grammar.code import FLAGS, RESULT, SOURCES, WIDTH
 from ..search import Search
@@ -128,12 +128,13 @@ def _step(
 class LeastSquares:
     """Residuals are in units of the tolerance, so a formula passes where they are within 1."""
 
-    def __init__(self, search: Search, output: int, type_: FloatType, words: np.ndarray) -> None:
+    def __init__(self, search: Search, output: int, type_: FloatType, points: Probes) -> None:
+        words, allowed = points.inputs, search.scorer.allowance(points, output)
         self._search, self._type, task = search, type_, search.task
         inputs, self._warps = len(words), words.shape[1] // LANES
         self._inputs = words.reshape(inputs, -1, LANES).transpose(1, 0, 2).reshape(-1, LANES)
         self._file = np.empty((0, LANES), np.uint32)
-        target = task.expected(words)[output].ravel()
+        target = search.scorer.wanted(points, output).ravel()
         self._known = np.isfinite(target)
         size = float(np.median(abs(target[self._known]))) if self._known.any() else 1.0
         precision = 2.0 ** -(23 if type_.bits == 32 else 10 if type_.infinity == 0x7C00 else 7)
@@ -142,13 +143,14 @@ class LeastSquares:
         self.atol = task.atol or self.rtol * max(
             abs(target[self._known]).min(initial=1), 1e-3 * size, 1e-20
         )
+        self._weights = np.float32(1 / self.atol if allowed is None else 1 / allowed.ravel())
         with np.errstate(over="ignore"):
             self._target = self._warped(np.where(self._known, target, 0).astype(np.float32))
 
     def _warped(self, values: np.ndarray) -> np.ndarray:
         """A scale on which the tolerance is 1 everywhere."""
         if not self.rtol:
-            return values * np.float32(1 / self.atol)
+            return values * self._weights
         sizes = np.log1p(abs(values) * np.float64(self.rtol / self.atol))
         return np.copysign(sizes / self.rtol, values)
 
@@ -171,7 +173,7 @@ class LeastSquares:
         layout.statements.reshape(-1)[layout.patches[:, 0]] = bits[layout.patches[:, 1]]
         self._search.scorer.derive(layout.statements, self._file, layout.bounds)
         words = self._file[layout.results].reshape(len(layout.results), -1)
-        values = self._type.values(words) if self._type.shape else words.view(np.float32)
+        values = self._type.values(words) if self._type.bits == 16 else words.view(np.float32)
         residuals = self._warped(values.reshape(len(words), -1)) - self._target
         if not self._known.all():
             residuals *= self._known

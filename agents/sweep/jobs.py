@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...envs import KernelTask, Task
-from ...envs.sources.tasks import SOURCE
+from ...envs.sources.tasks import SOURCE, file_of
 from ...envs.task_spec import TaskSpec
 from ...files import read_unpacked
 from ...grammar.table import parse_arch
@@ -53,7 +53,7 @@ class Job:
             change(f"{module}.py")  # It is imported from the current folder, if it lies there.
             return text
 
-        options = {x: change(self.options[x]) for x in PATHS if x in self.options}
+        options = {x: named(self.options[x]) for x in PATHS if x in self.options}
         for role in ("agent", "reward"):
             if is_plug_in(self.options.get(role)):
                 options[role] = plugged(self.options[role])
@@ -64,6 +64,12 @@ class Job:
 
 def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def _file_digest(name: str) -> str:
+    """Of what the file holds, and of the function's name if there is one."""
+    function = found[3] or "" if (found := SOURCE.fullmatch(name)) else ""
+    return _digest(read_unpacked(file_of(name)), function.encode())
 
 
 def _source(plug_in: str) -> str:
@@ -95,7 +101,7 @@ def option_conditions(options: dict[str, Any]) -> Conditions:
     given = dict(options)
     tune = bool(given.pop("tune", False))
     found = asdict(Settings(**given))
-    found |= {x: _digest(read_unpacked(Path(found[x]))) for x in PATHS if found[x]}
+    found |= {x: _file_digest(found[x]) for x in PATHS if found[x]}
     found |= {x: _source(found[x]) for x in ("agent", "reward") if is_plug_in(found[x])}
     found |= {"without": list(found["without"]), "tune": tune}
     found["arch"] = found["arch"] and parse_arch(found["arch"])

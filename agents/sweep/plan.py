@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ...envs import KERNELS, SUITES, KernelTask, Task
+from ...envs.suites.functions import FUNCTIONS
 from ...envs.task_spec import TaskSpec
 from ...files import FileError
 from ...ptx_kernels.launching import shared_device
@@ -40,7 +41,7 @@ def _names(what: str, given: Names) -> list[str]:
 
 def _task_names(tasks: Names) -> list[str]:
     suites = {name: [task.name for task in suite] for name, suite in SUITES.items()}
-    suites["kernels"] = list(KERNELS)
+    suites |= {"kernels": list(KERNELS), "functions": list(FUNCTIONS)}
     return list(
         dict.fromkeys(x for name in _names("tasks", tasks) for x in suites.get(name, [name]))
     )

@@ -7,19 +7,20 @@ from typing import Any
 
 from ...envs import Scorer, Task
 from ...envs.calibration import read_costs
-from ...files import FileError, read_text
-from ...grammar import TABLE, Instruction, SassError
+from ...grammar import Instruction
 from ...grammar.mask import MAX_LENGTH
+from ...grammar.table import FROM_SCRATCH
 from ...runtime import Device
 from .. import plug_ins
 from ..catalogue import AGENTS
-from ..drafts import UNSOLVED, Draft
+from ..improver import Improver
 from ..search import Agent, Progress, Search
 from ..settings import Settings
+from .starts import read_start
 
 
 def make_scorer(
-    task: Task, settings: Settings, device: Device, table: Sequence[Instruction] = TABLE
+    task: Task, settings: Settings, device: Device, table: Sequence[Instruction] = FROM_SCRATCH
 ) -> tuple[Scorer, Settings]:
     """Also gives the settings with their defaults filled in."""
     length, arch, costs = settings.max_instructions, settings.arch, None
@@ -42,34 +43,11 @@ def make_scorer(
     return scorer, replace(settings, arch=scorer.arch, max_instructions=length)
 
 
-def _opening(search: Search, path: Path) -> Draft:
-    scorer = search.scorer
-    if path.suffix.lower() in (".ptx", ".cu"):
-        raise FileError(
-            f"--start takes a .sass file; to improve {path}, give {path}:NAME as the task"
-        )
-    try:
-        program = scorer.language.parse(read_text(path))
-        if not 0 < len(program) <= scorer.rules.max_length:
-            raise SassError(
-                f"it has {len(program)} instructions, not 1 to {scorer.rules.max_length}"
-            )
-        try:
-            program.outputs(len(search.task.outputs))
-        except SassError:  # An opening need not have all the results.
-            results = (*program.outputs(1),) * len(search.task.outputs)
-            draft = search.read(replace(program, results=results))
-            return draft._replace(results=(UNSOLVED,) * len(results))
-        return search.read(program)
-    except SassError as error:
-        raise FileError(f"cannot start from {path} for {search.task.name}: {error}") from None
-
-
 def check_files(task: Task, settings: Settings, device: Device) -> None:
     """Refuses a grammar, costs, a start or a policy that a run of this task would refuse."""
     scorer, settings = make_scorer(task, settings, device)
     if settings.start:
-        _opening(Search(scorer, settings, Progress()), Path(settings.start))
+        read_start(Search(scorer, settings, Progress()), settings.start)
     if settings.policy and "pretraining" not in settings.without:
         from ..learned.network import load_policy
         from ..learned.pretraining import new_policy
@@ -85,14 +63,25 @@ def make_search(
     if settings.reward:
         reward = given.get("reward") or plug_ins.load(settings.reward)
         search.reward = plug_ins.checked_reward(settings.reward, reward)
-    if settings.start:
-        search.opening = _opening(search, Path(settings.start))
+    search.opening, start = read_start(search, settings.start) if settings.start else (None, None)
     search.judge.verifier.worker.start()
+
+    def make_agent(search: Search) -> Agent:
+        if settings.agent in AGENTS:
+            return AGENTS[settings.agent].load()(search)
+        return plug_ins.PlugInAgent(search, given.get("agent") or plug_ins.load(settings.agent))
+
     try:
-        if settings.agent not in AGENTS:
-            agent = given.get("agent") or plug_ins.load(settings.agent)
-            return search, plug_ins.PlugInAgent(search, agent)
-        return search, AGENTS[settings.agent].load()(search)
+        if search.task.origin or settings.lift or start:
+            built_in = AGENTS.get(settings.agent)
+            by_windows = bool(
+                built_in and built_in.has_finisher and "finisher" not in settings.without
+            )
+            agent = Improver(search, make_agent, by_windows and not settings.grammar, start)
+        else:
+            agent = make_agent(search)
+        search.judge.warm_up()
+        return search, agent
     except BaseException:
         search.judge.close()
         raise

@@ -2,12 +2,13 @@
 
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ...envs import Evidence
+from ...envs import Evidence, Task
+from ...envs.rivals import Outcome
 from ...grammar.lowering import apply_kernel
 from ...runtime import Device
 from ..search import Search
@@ -46,21 +47,59 @@ class Report:
     hardware: dict[str, Any] = field(default_factory=dict)
     hashes: dict[str, str | None] = field(default_factory=dict)  # of the grammar, task and policy
     notes: Sequence[str] = ()
+    verdict: str | None = None  # "take ours: ..." or "keep yours: ...", if there is code to beat
+    keep_yours: bool = False  # If so, `best.cuh` calls the user's function.
+    cycles: dict[str, float] = field(
+        default_factory=dict
+    )  # ours and each peer's, as in the verdict
+    lifted: str | None = None  # the user's function in our language
 
     @classmethod
-    def of(cls, search: Search, folder: Path, timing: dict[str, Any] | None = None) -> "Report":
+    def unsearched(
+        cls, task: Task, reason: str, settings: Settings, device: Device, folder: Path
+    ) -> "Report":
+        nothing: dict[str, Any] = dict.fromkeys(
+            x.name for x in fields(cls) if x.default_factory is MISSING and "None" in str(x.type)
+        )
+        return cls(
+            **nothing | Outcome.without_race(reason)._asdict(),
+            task=task.name,
+            solved=True,
+            closeness=1,
+            episodes=0,
+            steps=0,
+            seconds=0,
+            interrupted=False,
+            device=device.name,
+            settings=settings,
+            folder=folder,
+            version=version("ptxgym"),
+            hardware=_hardware(device),
+            notes=list(task.origin.notes if task.origin else ()),
+        )
+
+    @classmethod
+    def of(
+        cls,
+        search: Search,
+        folder: Path,
+        timing: dict[str, Any] | None = None,
+        outcome: Outcome | None = None,
+    ) -> "Report":
         best, progress, scorer = search.best, search.progress, search.scorer
         evidence = best.verdict.evidence if best else None
         return cls(
             task=scorer.task.name,
-            solved=best is not None,
+            solved=best is not None or scorer.task.origin is not None,
             instructions=len(best.program) if best else None,
             evidence=evidence.level if evidence else None,
             evidence_details=evidence,
             sass=str(best.program) if best else None,
             ptx=apply_kernel(search.judge.body(best.program)) if best else None,
             closeness=progress.best_closeness,
-            closest=str(scorer.program(search.closest)) if search.closest and not best else None,
+            closest=str(scorer.program(search.closest))
+            if search.closest and not (best or outcome)
+            else None,
             estimated_cost=best.program.cost if best else None,
             timing=timing,
             episodes=progress.episodes,
@@ -74,7 +113,7 @@ class Report:
             version=version("ptxgym"),
             evaluations=progress.evaluations,
             authors=list(search.authors),
-            estimated_cycles=search.cycles(search.closest) if best and search.closest else None,
+            estimated_cycles=search.estimate,
             found=list(progress.found),
             hardware=_hardware(scorer.device),
             hashes={
@@ -83,6 +122,8 @@ class Report:
                 "policy": search.policy_hash,
             },
             notes=list(search.notes),
+            lifted=str(search.lifted) if search.lifted else None,
+            **(outcome._asdict() if outcome else {}),
         )
 
     def __getitem__(self, name: str) -> Any:
@@ -96,7 +137,8 @@ class Report:
         effort = f"{self.episodes:,} episodes and {self.evaluations:,} evaluations"
         effort += f" in {self.seconds:.1f} s of {self.settings.agent}"
         effort += ", interrupted" * self.interrupted
-        found = f"solved after {self.seconds_to_solve:.1f} s" if self.solved else "not solved"
+        found = f"solved after {self.seconds_to_solve:.1f} s" if self.sass else "not solved"
+        found = "your own function stands" if self.solved and not self.sass else found
         return f"{found} ({effort})"
 
     @property
@@ -111,6 +153,8 @@ class Report:
                 f"speed on {self.device}, with the spread of each time:",
                 f"  ours: {_times(timing)}",
             ]
+        elif self.verdict or not self.sass:
+            lines = []
         else:
             cycles = self.estimated_cycles or self.estimated_cost
             lines = [f"cost: {cycles:.3g} cycles a warp (an estimate from the table, not a timing)"]
@@ -122,16 +166,19 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{self.task}: {self.outcome}"]
-        if self.solved:
+        if self.sass:
             lines += ["", f"{self.credited}\nevidence: {self.evidence_details}", *self.speed]
-        else:
+        elif not self.solved:
             lines.append("evidence: none")
             if self.closest:
                 lines.append(
                     f"the nearest miss, which is wrong, has closeness {self.closeness:.3f}:"
                 )
                 lines.append(f"\n{self.closest}")
-        return "\n".join([*lines, *(f"note: {x}" for x in self.notes), f"saved in {self.folder}"])
+        lines += [f"note: {x}" for x in self.notes] + [f"verdict: {self.verdict}"] * bool(
+            self.verdict
+        )
+        return "\n".join([*lines, f"saved in {self.folder}"])
 
 
 def credited(sass: str, authors: Sequence[str]) -> str:

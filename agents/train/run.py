@@ -14,20 +14,21 @@ from typing import Any
 import numpy as np
 
 from ...envs import KernelTask, Task, TaskError, find_task
-from ...envs.baseline import race
 from ...envs.comparison import acceptable
-from ...envs.exports import cuda_header, triton_snippet
 from ...envs.inputs import edge_inputs, random_inputs
+from ...envs.lifting import UNBOUNDED, lift_task
 from ...envs.loading import TaskLike, find_any_task
+from ...envs.sources.tasks import file_of
 from ...envs.types import FloatType
-from ...files import FileError, write_text
+from ...files import FileError, announced
 from ...grammar.table import parse_arch
-from ...runtime import Device, LaunchError, open_device
+from ...runtime import Device, open_device
 from .. import plug_ins
 from ..search import Agent, Progress, Search
 from ..settings import PATHS, Settings
 from . import checkpoint
 from .assembly import make_scorer, make_search
+from .conclusion import Conclusion, hand_over
 from .folder import REPORT, RUN, check_folder, claimed, identity, latest_folder, new_folder
 from .report import Report
 
@@ -72,7 +73,9 @@ def train(
     budgets = {name: options.get(name) for name in ("seconds", "evaluations")}
     options |= budgets if any(x is not None for x in budgets.values()) else {}
     settings, task = Settings(**options), find_task(task, device=device)
-    _refuse_loose_tolerance(task)
+    unbounded = task.origin and task.origin.unbounded and lift_task(task).obstacle == UNBOUNDED
+    if not unbounded:
+        _refuse_loose_tolerance(task)
     folder = Path(out) if out is not None else latest_folder(task) if resume else None
     if folder is not None:
         check_folder(folder, resume)
@@ -84,15 +87,17 @@ def train(
             stack.enter_context(claimed(folder, resume))
             done, saved = checkpoint.load(folder)
             left = left if any(budgets.values()) else _left(folder, done, settings, renew)
-        table = checkpoint.table_of(saved)
-        scorer, settings = make_scorer(task, settings, open_device(device), table)
-        search, agent = make_search(scorer, settings, done, given)
-        stack.callback(search.judge.close)
+        prepared, device = None, open_device(device)
+        with announced("preparing the search; the first run compiles for a minute", progress, 6):
+            if not unbounded:  # Such a function may never return, so it is not run.
+                scorer, settings = make_scorer(task, settings, device, checkpoint.table_of(saved))
+                prepared = make_search(scorer, settings, done, given)
+                stack.callback(prepared[0].judge.close)
         folder = folder or new_folder(task)
         if not resume:
             stack.enter_context(claimed(folder, resume))
-        if saved:
-            checkpoint.restore(folder, saved, search, agent)
+        elif prepared:
+            checkpoint.restore(folder, saved, *prepared)
         run = {
             "task": identity(task),
             "settings": asdict(settings),
@@ -100,7 +105,9 @@ def train(
             "until_evaluations": done.evaluations + (left[1] or 0),
         }
         RUN.write_json(folder / "run.json", run)
-        return _run(search, agent, folder, left, progress)
+        if prepared:
+            return _run(*prepared, folder, left, progress)
+        return _keep_yours(task, Report.unsearched(task, UNBOUNDED, settings, device, folder))
 
 
 def check_options(task: TaskLike | KernelTask, options: dict[str, Any]) -> None:
@@ -163,7 +170,7 @@ def _resumed_settings(folder: Path, task: Task, options: dict[str, Any]) -> Sett
             )
     try:
         # `first` is left behind, or a run that has been solved could never go on.
-        gone = {"start": None} if not Path(run["settings"].get("start") or "").is_file() else {}
+        gone = {"start": None} if not file_of(run["settings"].get("start") or "").is_file() else {}
         return Settings(**run["settings"] | {"first": False} | gone | options)
     except TypeError as error:
         raise FileError(f"{folder / 'run.json'} is damaged: {error}") from None
@@ -194,32 +201,41 @@ def _hints(search: Search) -> list[str]:
         "results must match to the last bit; --atol or --rtol allows faster programs": bool(floats)
         and not task.is_tolerant
         and any(isinstance(x, FloatType) for x in task.outputs),
-        "the program must be right for every finite float; --range narrows that": any(
+        "the program must be right for every float; --range narrows that": any(
             math.isinf(x.high - x.low) for x in floats
         ),
-        "only a GPU can tell whether this beats your code: run again there with --resume": (
+        "to time it against your code, run again on a GPU with --resume": (
             not search.scorer.device.is_gpu
         ),
     }
-    return [hint for hint, applies in hints.items() if applies and task.origin]
+    return (
+        [*task.origin.notes, *(x for x, applies in hints.items() if applies)] if task.origin else []
+    )
+
+
+def _keep_yours(task: Task, report: Report) -> Report:
+    from .page import write_page
+
+    hand_over(report.folder, task, None, report)
+    REPORT.write_json(report.folder / "report.json", report.as_json())
+    write_page(report.folder / "report.html", report, Progress(), task)
+    return report
 
 
 def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool) -> Report:
     from .monitor import Monitor, draw_curve
     from .page import write_page
 
+    with announced("compiling your code in both of nvcc's modes", show, 4):
+        conclusion = Conclusion(search)
     monitor, due = Monitor(search, folder, show), time.monotonic() + _CHECKPOINT_SECONDS
 
-    def save(timing: dict[str, Any] | None = None) -> Report:
+    def save() -> Report:
         nonlocal due
-        begun, report = time.monotonic(), Report.of(search, folder, timing)
+        begun = time.monotonic()
+        report = Report.of(search, folder, conclusion.timing, conclusion.outcome)
         checkpoint.save(folder, search, agent)
-        if search.best and report.sass and report.ptx:
-            found = search.task, search.best.program, str(report.evidence_details)
-            write_text(folder / "best.sass", report.sass)
-            write_text(folder / "best.ptx", report.ptx)
-            write_text(folder / "best.cuh", cuda_header(*found))
-            write_text(folder / "best_triton.py", triton_snippet(*found))
+        hand_over(folder, search.task, search.best and search.best.program, report)
         REPORT.write_json(folder / "report.json", report.as_json())
         # Saving may take a thirtieth of the time at most.
         due = time.monotonic() + max(_CHECKPOINT_SECONDS, 30 * (time.monotonic() - begun))
@@ -235,7 +251,7 @@ def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool)
     with _stopping_on_signals(search):
         try:
             search.start(*budget)
-            if search.opening and not search.opening.unsolved:
+            if search.opening and not search.opening.unsolved and not search.task.origin:
                 search.submit(search.opening.trimmed())
             agent.run()
             search.goes_on()  # It reads the clock a last time.
@@ -245,11 +261,11 @@ def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool)
             draw_curve(
                 folder / "curve.png", search.progress, f"{report.task}, {search.settings.agent}"
             )
-            write_page(folder / "report.html", report, search.progress)
-    if search.best and search.scorer.device.is_gpu and not search.stopped:
-        try:
-            report = save(race(search.judge.verifier, search.judge.body(search.best.program)))
-        except LaunchError as error:
-            report = save({"note": f"not timed: {error}"})
-        write_page(folder / "report.html", report, search.progress)
+            write_page(folder / "report.html", report, search.progress, search.task)
+    if search.best and not search.stopped:
+        with announced("racing the result against nvcc's code", show, 3):
+            conclusion.settle()
+        report, errors = save(), conclusion.errors()
+        if report.verdict or report.timing or errors:
+            write_page(folder / "report.html", report, search.progress, search.task, errors)
     return report

@@ -4,12 +4,11 @@ from typing import Any
 
 import z3 as _z3
 
+from ..symbolic import Unsupported
+
 z3: Any = _z3  # Its functions return unions that no type checker can narrow.
 Term = Any
-
-
-class Unprovable(Exception):
-    """The code does something that has no rule here. The message says what."""
+Unprovable = Unsupported
 
 
 def resized(term: Term, bits: int, signed: bool = False) -> Term:

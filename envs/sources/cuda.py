@@ -1,192 +1,180 @@
-"""Finds out from nvcc what a `__device__` function takes and gives."""
+"""Compiles a `__device__` function from a file as it stands, and finds what it takes and gives."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from ...runtime import Device
+from ...grammar.ptx import PtxError, parse_ptx
 from ...runtime.toolchain import ToolError, compile_cuda
-from ..baseline import cuda_body, device_functions
-from ..signatures import HEADERS, Parameter, places
-from ..task import MAX_OUTPUTS, Origin
-from ..types import F32, S32, U32, BF16x2, F16x2, TaskError, WordType
-from .running import Runner
+from ..signatures import ARGUMENTS, Parameter, call_text, includes_for
+from ..symbolic import Unsupported
+from ..task import Origin
+from ..types import TaskError
+from .describing import Described, describe
+from .effects import Effect, effects_of, output_slots, pointed_to, slots_for, tiled
+from .extraction import Choice, Extract, as_given
+from .preprocessing import MAIN, definitions, preprocess, search_path, whole_source
+from .wrapping import cuda_body
 
-_NARROW: dict[str, WordType] = {
-    "bool": U32(0, 1),
-    "unsigned char": U32(0, 255),
-    "unsigned short": U32(0, 65535),
-    "char": S32(-128, 127),
-    "signed char": S32(-128, 127),
-    "short": S32(-32768, 32767),
-}
-# Each type's words, and how many it has.
-_WHOLE: dict[str, tuple[WordType, int]] = {
-    **{x.cuda: (x, 1) for x in (U32(), S32(), F32(), F16x2(), BF16x2())},
-    **{
-        f"{x}{n}": (y, n)
-        for x, y in (("uint", U32()), ("int", S32()), ("float", F32()))
-        for n in (2, 3, 4)
-    },
-    **dict.fromkeys(("uchar4", "char4", "ushort2", "short2"), (U32(), 1)),
-}
-# Behind a pointer these fill whole words.
-_PACKED: dict[str, WordType] = {"__half": F16x2(), "__nv_bfloat16": BF16x2()}
-_PACKED |= dict.fromkeys(_NARROW, U32())
-_REFUSED = ("double", "long", "unsigned long", "long long", "unsigned long long")
-_TYPES = ["another type", "void", *dict.fromkeys([*_WHOLE, *_PACKED, *_REFUSED])]
-_ROLES = ("value", "pointer", "reference", "constant pointer")
-_DESCRIBER = """
-template <class T> struct ptxgym_type {{ enum {{ code = 0, role = 0 }}; }};
-{types}
-template <class T> struct ptxgym_type<const T> : ptxgym_type<T> {{}};
-template <class T> struct ptxgym_type<const T&> : ptxgym_type<T> {{}};
-template <class T> struct ptxgym_type<T*> {{ enum {{ code = ptxgym_type<T>::code, role = 1 }}; }};
-template <class T> struct ptxgym_type<T&> {{ enum {{ code = ptxgym_type<T>::code, role = 2 }}; }};
-template <class T> struct ptxgym_type<const T*> {{ enum {{ code = 0, role = 3 }}; }};
-template <class T> __device__ int ptxgym_name() {{
-    using Type = ptxgym_type<T>;
-    asm volatile("// ptxgym %0 %1" :: "n"((int)Type::code), "n"((int)Type::role));
-    return 0;
-}}
-template <class R, class... A> __device__ void ptxgym_names(R (*)(A...)) {{
-    int each[] = {{ptxgym_name<R>(), ptxgym_name<A>()...}};
-    (void)each;
-}}
-extern "C" __global__ void ptxgym_describe() {{ ptxgym_names(&{function}); }}
-"""
+_FLAGS = ("--expt-relaxed-constexpr", "--extended-lambda", "-w")
+_REPAIRS = 6  # rounds of leaving out what does not build
+_SMALL = 16  # bytes. All of an argument this small is an input, whether it is used or not.
 
 
-def _definitions(macros: Sequence[str]) -> str:
-    """They go in the source, because nvcc hands its own arguments to a shell."""
-    lines = []
-    for macro in macros:
-        found = re.fullmatch(r"([A-Za-z_]\w*(?:\([\w, ]*\))?)(?:=(.*[^\\\n]|))?", macro, re.ASCII)
-        if not found:
-            raise TaskError(f"-D takes NAME or NAME=VALUE, not {macro[:60]!r}")
-        lines.append(f"#define {found[1]} {1 if found[2] is None else found[2]}\n")
-    return "".join(lines)
+class Unit(NamedTuple):
+    """Source that builds, and the function in it."""
+
+    text: str
+    options: tuple[str, ...]
+    function: str
+    types: list[Described]
+    notes: tuple[str, ...] = ()
 
 
-def _search_path(folders: Sequence[Path]) -> tuple[str, ...]:
-    """The first is the file's own folder, which is left out if nvcc would misread its name."""
-    options = []
-    for index, folder in enumerate(folders):
-        if not folder.is_dir():
-            raise TaskError(f"-I {folder} is not a folder")
-        if not re.search(r'[$`",\\\n]', name := folder.resolve().as_posix()):
-            options.append(f"-I{name}")
-        elif index:
-            raise TaskError(f"nvcc would misread the folder {name!r}: rename it, or link to it")
-    return tuple(options)
-
-
-def _complaint(path: Path, function: str, error: ToolError) -> TaskError:
+def _errors(error: ToolError) -> list[str]:
     lines = str(error).removeprefix("nvcc: ").splitlines()
-    first = next((x for x in lines if re.search(r"\b(error|fatal)\b", x)), lines[0])
-    if "ptxgym_names" in first:
-        first = f"{function} is overloaded or a template: name one, as in {function}<4>, or wrap it"
-    elif first.startswith("ptxgym(") and "undefined" in first:
-        first = f"it has no function named {function}"
-    return TaskError(f"cannot compile {path}: {first.replace('input.cu', str(path))}")
+    return [x for x in lines if re.search(r"\b(error|fatal)\b", x)] or lines[:1]
 
 
-def _declared(
-    source: str, function: str, arch: int, options: Sequence[str]
-) -> list[tuple[str, str]]:
-    """The type and role of the result, and then of each parameter."""
-    types = "\n".join(
-        f"template <> struct ptxgym_type<{name}> {{ enum {{ code = {code}, role = 0 }}; }};"
-        for code, name in list(enumerate(_TYPES))[1:]
+def _extracted(
+    extract: Extract, choice: Choice, head: str, arch: int, options: tuple[str, ...]
+) -> Unit | list[str]:
+    """The unit, or all the errors on the way."""
+    errors = []
+    for _ in range(_REPAIRS):
+        text = head + extract.text()
+        try:
+            return Unit(text, options, choice.name, describe(text, choice, arch, options))
+        except ToolError as error:
+            errors += map(extract.located, _errors(error))
+            lines = re.findall(r"(?m)^ptxgym-extract\((\d+)\): error", str(error))
+            if not extract.drop(list(map(int, lines))):
+                break
+    return errors
+
+
+def _unit(
+    path: Path,
+    text: str,
+    wanted: str | None,
+    folders: Sequence[Path],
+    macros: Sequence[str],
+    arch: int,
+    after: str,
+) -> Unit:
+    before = after.replace("#line 1\n", '#line 1 "reference"\n', 1) + f'#line 1 "{MAIN}"\n'
+    whole, options = (
+        before * bool(after) + whole_source(text, macros),
+        (*_FLAGS, *search_path(folders)),
     )
-    describer = _DESCRIBER.format(types=types, function=function)
-    ptx = compile_cuda(HEADERS + source + describer, arch, *options)
-    return [(_TYPES[int(x)], _ROLES[int(y)]) for x, y in re.findall(r"// ptxgym (\d+) (\d)", ptx)]
-
-
-def _parameter(where: str, name: str, role: str) -> tuple[Parameter, WordType]:
-    if role == "constant pointer":
-        raise TaskError(f"{where} is a pointer to inputs: pass them by value")
-    if role == "pointer" and name in _WHOLE | _PACKED:
-        type_ = _PACKED.get(name) or _WHOLE[name][0]
-        return Parameter(name, role, tuple(range(2 * MAX_OUTPUTS))), type_
-    assert role in ("value", "result", "reference", "pointer")
-    if name in _NARROW:
-        return Parameter(name, role, narrow=True), _NARROW[name]
-    if name not in _WHOLE:
+    try:
+        source = preprocess(whole, arch, options)
+    except ToolError as error:
         raise TaskError(
-            f"{where} is {name}, which cannot be handled: use integers of up to 32 bits, float, "
-            "__half2, __nv_bfloat162, or vectors such as uint4"
+            f"cannot compile {path}: {_errors(error)[0].replace(MAIN, str(path))}"
+        ) from None
+    absent = ", ".join(source.missing[:6]) + ", ..." * (len(source.missing) > 6)
+    errors: list[str] = []
+    for standard in ((), ("-std=c++20",)):
+        extract = Extract(str(path), source)
+        if (choice := extract.choose(wanted)) is None:
+            errors = [extract.not_found]
+            break
+        found = _extracted(extract, choice, definitions(macros), arch, (*options, *standard))
+        if isinstance(found, Unit):
+            note = f"these headers were not found, and it builds without them: {absent}"
+            return found._replace(notes=(note,) * bool(absent))
+        errors = errors or found
+    choice = choice or as_given(wanted or "")
+    try:
+        return Unit(whole, options, choice.name, describe(whole, choice, arch, options))
+    except ToolError:
+        cause = errors[0].replace(MAIN, str(path))
+    if "ptxgym_names" in cause or cause.startswith("ptxgym("):
+        cause = f"{wanted} names no one function; give template arguments and parameter types, as in f<4>(int)"
+    hint = f"; these headers were not found, and -I names their folder: {absent}" * bool(absent)
+    raise TaskError(f"cannot compile {path}: {cause}{hint}")
+
+
+def _bare(index: int, type_: Described, function: str) -> Parameter:
+    """Without its slots."""
+    where = f"parameter {index} of {function}" if index else f"the result of {function}"
+    if isinstance(type_.leaves, str):
+        raise TaskError(
+            f"{where} is {type_.leaves}, which cannot be handled: use integers, floats of up to "
+            "32 bits, and structures and arrays of those"
         )
-    return Parameter(name, role, tuple(range(_WHOLE[name][1]))), _WHOLE[name][0]
+    mark = re.search(r"[*&](?=$|\)\[)", type_.cuda)
+    if mark and not index:
+        raise TaskError(f"{function} returns a pointer or a reference, which cannot be handled")
+    role = {"*": "pointer", "&": "reference"}[mark[0]] if mark else "value" if index else "result"
+    return Parameter(type_.cuda, role, size=type_.size, alignment=type_.alignment)  # pyright: ignore[reportArgumentType]
 
 
-def _written(runner: Runner, inputs: Sequence[WordType], name: str) -> list[bool]:
-    """Which output words the function sets, from two runs with different old contents."""
-    words = [type_.draw(np.random.default_rng(index), 256) for index, type_ in enumerate(inputs)]
-    fills = [np.full(256, x, np.uint32) for x in (0x5AC3963C, 0xA53C69C3)]
-    first, second = (runner.words([*words, fill]) for fill in fills)
-    written = [bool((a == b).all()) for a, b in zip(first, second, strict=True)]
-    for set_, a, b in zip(written, first, second, strict=True):
-        if not set_ and not ((a == fills[0]).all() and (b == fills[1]).all()):
-            raise TaskError(
-                f"{name} reads an output before it writes it, or does not always write a whole "
-                "32-bit word of it"
-            )
-    return written
+def _with_slots(parameter: Parameter, type_: Described, effect: Effect) -> Parameter:
+    assert not isinstance(type_.leaves, str)
+    everything, leaves = range(type_.size), tiled(type_.leaves, type_.size, effect.end)
+    if parameter.role == "result":
+        return parameter._replace(outputs=tuple(slots_for(leaves, everything, inputs=False)))
+    is_value = (
+        parameter.role == "value"
+        or parameter.cuda.startswith("const")
+        and parameter.role == "reference"
+    )
+    read = effect.read.union(everything if is_value and type_.size <= _SMALL else ())
+    is_value = parameter.role == "value"
+    return parameter._replace(
+        inputs=tuple(slots_for(leaves, read, inputs=True)),
+        outputs=() if is_value else tuple(output_slots(leaves, effect)),
+        size=max(type_.size, *(x.offset + x.size for x in leaves), effect.end),
+        alignment=type_.alignment if is_value else max(type_.alignment, effect.alignment),
+    )
+
+
+def _origin(unit: Unit, name: str, arch: int) -> Origin:
+    numbered = [(at, x) for at, x in enumerate(unit.types) if at or x.cuda != "void"]
+    bare = [_bare(at, x, name) for at, x in numbered]
+    rooms = [f"ptxgym_{at}" for at, _ in numbered]
+    # The compiler knows nothing of these pointers, so all that is done with them is in the PTX.
+    kernel = f"ptxgym_effects({', '.join(f'char* {x}' for x in rooms)})"
+    text = f'{unit.text}{ARGUMENTS}extern "C" __global__ void {kernel} {{\n'
+    text += f"{call_text(unit.function, bare, rooms)}\n}}\n"
+    module = parse_ptx(compile_cuda(includes_for(text) + text, arch, *unit.options))
+    regions = [
+        pointed_to(f"parameter {at}", x.size * (x.role != "pointer"))
+        for (at, _), x in zip(numbered, bare, strict=True)
+    ]
+    effects = effects_of(module, module.functions["ptxgym_effects"], regions)
+    if effects.as_numbers:
+        raise Unsupported(f"it tests or computes with the address in {effects.as_numbers[0].name}")
+    signature = tuple(map(_with_slots, bare, (x for _, x in numbered), effects.of_parameters))
+    body = cuda_body(unit.text, unit.function, signature, arch, unit.options)
+    notes = (*unit.notes, *effects.notes)
+    return Origin(
+        unit.function,
+        body,
+        signature,
+        unit.options,
+        unit.text,
+        notes=notes,
+        unbounded=effects.unbounded,
+    )
 
 
 def from_cuda(
     path: Path,
     text: str,
-    function: str | None,
+    wanted: str | None,
     folders: Sequence[Path],
     macros: Sequence[str],
-    device: Device,
-) -> tuple[Origin, list[WordType], list[WordType], str]:
-    """The compiled function, its inputs and outputs, and the source to race."""
-    defined = list(dict.fromkeys(device_functions(text)))
-    if function is None and len(defined) != 1:
-        raise TaskError(f"name a __device__ function, as in {path}:{(defined or ['name'])[-1]}")
-    function = function or defined[0]
-    if re.search(rf"__global__[^(){{}};]*\b{re.escape(function)}\s*\(", text):
-        raise TaskError(f"{function} is a kernel: name a __device__ function that it calls")
-    source, options = (
-        f'{_definitions(macros)}#line 1\n{text}\n#line 1 "ptxgym"\n',
-        _search_path(folders),
-    )
+    arch: int,
+    after: str = "",
+) -> Origin:
+    unit = _unit(path, text, wanted, folders, macros, arch, after)
     try:
-        (result, result_role), *declared = _declared(source, function, device.arch, options)
-        if result_role != "value":
-            raise TaskError(f"{function} returns a pointer or a reference, which cannot be handled")
-        pairs = [
-            _parameter(f"the result of {function}", result, "result")
-            for _ in range(result != "void")
-        ]
-        pairs += [
-            _parameter(f"parameter {at} of {function}", *x) for at, x in enumerate(declared, 1)
-        ]
-        inputs = [type_ for x, type_ in pairs if x.role == "value" for _ in x.words]
-        if not inputs:
-            raise TaskError(f"{function} takes no input by value")
-        signature = [parameter for parameter, _ in pairs]
-        if any(x.role in ("pointer", "reference") for x in signature):
-            probe = cuda_body(source, function, signature, device.arch, options, filled=True)
-            written = iter(_written(Runner(function, probe, device), inputs, function))
-            signature = [
-                x
-                if x.role == "value"
-                else x._replace(words=tuple(y for y in x.words if next(written)))
-                for x in signature
-            ]
-        if not places(signature, inputs=False):
-            raise TaskError(f"{function} gives no result, and writes none through a pointer")
-        body = cuda_body(source, function, signature, device.arch, options)
+        return _origin(unit, unit.function, arch)
     except ToolError as error:
-        raise _complaint(path, function, error) from None
-    outputs = [
-        y for x, (_, y) in zip(signature, pairs, strict=True) if x.role != "value" for _ in x.words
-    ]
-    return Origin(function, body, tuple(signature), options), inputs, outputs, source
+        raise TaskError(f"cannot compile a call of {unit.function}: {_errors(error)[0]}") from None
+    except (Unsupported, PtxError) as error:
+        raise TaskError(f"{unit.function} cannot be a task: {error}") from None

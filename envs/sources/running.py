@@ -1,6 +1,5 @@
 """Runs a user's function as a task's reference, in a worker."""
 
-import re
 import threading
 from collections.abc import Sequence
 
@@ -9,40 +8,31 @@ import numpy as np
 from ...grammar import Body
 from ...grammar.lowering import apply_kernel
 from ...grammar.ptx import PtxError
-from ...runtime import Device
+from ...runtime import Device, LaunchError
 from ...runtime.isolated import Guarded, Isolated
 from ..types import TaskError, WordType
 
 _BLOCK, _TIME_LIMIT = 128, 20
-_NOT_ELEMENTWISE = {
-    r"%n?(tid|ctaid|laneid|warpid|smid)\b": "reads its thread's index",
-    r"%(clock|globaltimer)": "reads a clock",
-    r"\b(shfl|vote|bar|barrier|redux|match|mma|wmma|activemask)\.": "works with other threads",
-    r"\.shared\b": "uses shared memory",
-    r"\b(atom|red|st\.global)\.": "writes to global memory",
-}
-
-
-def refuse_other_effects(name: str, ptx: str) -> None:
-    for pattern, cause in _NOT_ELEMENTWISE.items():
-        if re.search(pattern, ptx):
-            raise TaskError(f"{name} {cause}, and a task may depend only on its arguments")
 
 
 class Runner:
     def __init__(self, name: str, body: Body, device: Device) -> None:
-        refuse_other_effects(name, body.text)
         self._name, self._body, self._lock = name, body, threading.Lock()
         self._worker, self._loaded_in = Isolated(device.location, _TIME_LIMIT), 0
 
-    def words(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def words(self, inputs: Sequence[np.ndarray] | np.ndarray) -> list[np.ndarray]:
         count = len(inputs[0])
         arrays = [*inputs, *np.zeros((self._body.outputs, count), np.uint32)]
         if count:
             arguments = [*(Guarded(np.ascontiguousarray(x)) for x in arrays), count]
             with self._lock:
                 self._load()
-                arrays = self._worker.launch(arguments, -(-count // _BLOCK), _BLOCK).arrays
+                try:
+                    arrays = self._worker.launch(arguments, -(-count // _BLOCK), _BLOCK).arrays
+                except LaunchError as error:
+                    raise TaskError(
+                        f"{self._name} fails on some inputs, which --range can leave out: {error}"
+                    ) from None
         return arrays[len(inputs) :]
 
     def _load(self) -> None:

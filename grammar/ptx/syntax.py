@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -20,6 +21,17 @@ TYPE_BITS = {
     "s16x2": 32,
     "b128": 128,
 }
+
+
+def plain_name(symbol: str) -> str:
+    """The last name in one that C++ has mangled: `table` for `_ZN5quant5tableE`."""
+    name, at = symbol, 2
+    while symbol.startswith("_Z") and (length := re.compile(r"\d+").search(symbol, at)):
+        at = length.end() + int(length[0])
+        name = symbol[length.end() : at] or name
+        if not symbol.startswith(("_ZN", "_ZZ")):
+            break
+    return name
 
 
 class PtxError(ValueError):

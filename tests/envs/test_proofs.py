@@ -163,7 +163,7 @@ def test_a_proof_says_what_stopped_it():
     plain = Task(lambda x: x, [U32()], [U32()])
     two_faced = Task(lambda x: x + isinstance(x, np.ndarray), [U32()], [U32()])
     hard = Task(lambda x, y: x // (y | 1) * (y | 1) + x % (y | 1), [U32()] * 2, [U32()])
-    assert "no rule for cvt.rn.f32.u32" in proof(plain, "I2F.U32 R1, R0;").obstacle
+    assert "did not show" in proof(plain, "MUFU.RCP R1, R0;").obstacle
     assert "behaves otherwise" in proof(two_faced, "MOV R1, R0;").obstacle
     assert "gave up" in proof(hard, "MOV R2, R0;", seconds=0.2).obstacle
 
