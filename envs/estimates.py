@@ -17,6 +17,7 @@ from .costs import Load, total
 from .timing import EVALUATIONS, harness, input_sets
 
 _LDG, _LDC, _STG, _BRA, _CALLS = 0x181, 0x182, 0x186, 0x147, (0x143, 0x144)
+_FLOAT_TESTS = (0x009, 0x00A, 0x00B, 0x033, 0x034)
 _MEMORY = Load(1.13, special=4)
 _LOADS = {
     **dict.fromkeys((0x020, 0x021, 0x023), costs.FLOAT),  # FMUL, FADD, FFMA
@@ -34,6 +35,7 @@ _WARP, _LONG = 32, 100
 class Estimate(NamedTuple):
     cycles: float
     branches: bool  # Both sides of a branch are counted, and a loop once.
+    float_tests: float  # comparisons, minima and maxima of floats, in one evaluation
 
 
 def _load(operation: int) -> Load:
@@ -61,4 +63,5 @@ def estimate(body: Body, arch: int, lookups: Sequence[int] = ()) -> Estimate:
     addresses = sum(n * (1 - (1 - 1 / n) ** _WARP) for n in lookups if n > 1)
     constant = 8 * addresses * (loop.count(_LDC) >= evaluations)
     branches = loop.count(_BRA) - 2 * calls >= evaluations
-    return Estimate(max(Load(*(max(x, 0) for x in load)).cycles, constant), branches)
+    cycles = max(Load(*(max(x, 0) for x in load)).cycles, constant)
+    return Estimate(cycles, branches, sum(map(loop.count, _FLOAT_TESTS)) / evaluations)

@@ -9,7 +9,7 @@ from ..grammar import Body, Program, Register, lower_body
 from ..grammar.lowering import apply_kernel
 from ..runtime import LaunchError
 from ..runtime.toolchain import ToolError
-from .estimates import estimate
+from .estimates import Estimate, estimate
 from .scorer import Candidate, Scorer
 from .signatures import narrowed
 from .timing import Timer, cycles_of
@@ -37,7 +37,7 @@ class Judge:
         self.verifier = Verifier(
             scorer.task, scorer.device, scorer.language, proof_seconds=proof_seconds
         )
-        self._estimates: dict[Program, float] = {}
+        self._estimates: dict[Program, Estimate] = {}
         self._judged: dict[bytes, Judgement] = {}
 
     @cached_property
@@ -68,13 +68,13 @@ class Judge:
                 verdict = Verdict("wrong", str(error))
         return Judgement(program, verdict, cost if verdict.right else None)
 
-    def estimate(self, program: Program) -> float | None:
-        """Its cycles by its machine code, or None without ptxas."""
+    def estimate(self, program: Program) -> Estimate | None:
+        """From its machine code, or None without ptxas."""
         if program not in self._estimates:
             try:
                 self._estimates[program] = estimate(
                     self.as_called(program), self.scorer.device.arch
-                ).cycles
+                )
             except ToolError:
                 return None
         return self._estimates[program]

@@ -67,7 +67,7 @@ class Rivals:
         peers, (share, looping, lookups) = {}, self._habits
         try:
             for name, body in self.bodies.items():
-                cycles, branches = estimate(body, self._arch, lookups)
+                cycles, branches, _ = estimate(body, self._arch, lookups)
                 cycles = max(cycles * share, _ROUNDS_RUN * looping) if branches else cycles
                 right = (
                     not peers
@@ -81,9 +81,9 @@ class Rivals:
     def cycles_of(self, body: Body) -> float:
         return estimate(body, self._arch).cycles
 
-    def estimated(self, ours: float | None) -> Outcome | None:
+    def estimated(self, ours: float) -> Outcome | None:
         """None without a baseline, or without the CUDA toolkit."""
-        if not ours or not self._peers:
+        if not self._peers:
             return None
         cycles = {"ours": ours} | {name: peer["seconds"] for name, peer in self._peers.items()}
         race = {"seconds": ours, "spread": _DOUBT, "peers": self._peers}

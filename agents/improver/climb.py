@@ -39,7 +39,23 @@ class Climb:
 
     def cycles(self, draft: Draft) -> float:
         """From its machine code, where ptxas is installed."""
-        return self.search.judge.estimate(draft.program(self.scorer)[0]) or self.cost(draft)
+        found = self.search.judge.estimate(draft.program(self.scorer)[0])
+        return found.cycles if found else self.cost(draft)
+
+    def dropped(self, draft: Draft) -> int:
+        """The float comparisons that ptxas leaves out.
+
+        It takes `-1 < |x|` to be true, also for NaN. So a program that needs such a test is right
+        as PTX, fast, and wrong on a GPU.
+        """
+        program = draft.program(self.scorer)[0]
+        tests = {
+            x
+            for x in program.statements
+            if x.instruction.name.startswith(("FSETP", "FMIN", "FMAX"))
+        }
+        found = self.search.judge.estimate(program)
+        return max(0, len(tests) - round(found.float_tests)) if found else 0
 
     def step(self, draft: Draft, mark: bytes = b"", sideways: bool = False) -> bool:
         """Moves to a draft if it holds and is cheaper, or with `sideways` if it is new and no dearer."""
@@ -49,6 +65,8 @@ class Climb:
         if not self.search.spend(1) or not self.samples.hold(draft):
             return False
         self._seen.add(key)
+        if self.dropped(draft) > self.dropped(now):
+            return False
         change = self.cycles(draft) / self.cycles(now) - 1
         if change > -_GAIN and (change > 0 or self.cost(draft) > self.cost(now) - 1e-3 + sideways):
             return False
@@ -99,7 +117,7 @@ class Climb:
     def restart(self, draft: Draft) -> None:
         """Goes on from another draft that holds on the samples."""
         self.settle()
-        self._trail = [(draft, draft.key)] * (draft is not self.best)
+        self._trail, self._seen = [(draft, draft.key)], set()
 
     @property
     def bound(self) -> float:

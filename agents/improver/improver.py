@@ -1,10 +1,11 @@
 """The agent of a run that starts from a lifted program."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...envs.lifting import Lifted, lift_task
+from ...envs.lifting import Lifted, lift_body, lift_task
 from ...envs.rivals import Habits
 from ...grammar import TABLE, Kind, Program, lower_body
 from ...grammar.mask import MAX_INPUTS
@@ -17,7 +18,7 @@ from .rewriter import Rewriter
 
 # Shares of the budget: windows come first, then the agent from scratch, and then windows again.
 _FIRST_WINDOWS, _FROM_SCRATCH = 0.3, 0.3
-_PATIENCE = 25  # windows for each line that give nothing, before the first stage ends
+_PATIENCE = 25  # windows for each line that give nothing, before a stage ends
 _ENUMERATIONS = 40  # between two fits
 _RARE = 0.02  # of the inputs, below which a warp mostly skips a branch
 
@@ -36,15 +37,12 @@ class Improver(Agent):
         self.scorer = search.scorer.with_rows(TABLE)
         self.climb, self._found = Climb(search, self.scorer), list[Draft]()
         self._starts = [(start, Author.USER)] if start else []
-        self._searches = True
+        self._searches, self._contracts = True, False
         if search.task.origin or search.settings.lift:
             self._lift()
         self._part = Part(search, search.scorer, self._accept)
-        self._agent = (
-            make_agent(self._part)
-            if self._searches and len(search.task.inputs) <= MAX_INPUTS >= len(search.task.outputs)
-            else None
-        )
+        fits = max(len(search.task.inputs), len(search.task.outputs)) <= MAX_INPUTS
+        self._agent = make_agent(self._part) if fits else None
         search.policy_hash = self._part.policy_hash
         self._rewriter: Rewriter | None = None
         if by_windows and self._starts:
@@ -53,10 +51,8 @@ class Improver(Agent):
     def _lift(self) -> None:
         search, lifted = self.search, lift_task(self.search.task)
         ruled_out = lifted.program and self._ruled_out(lifted.program)
-        if lifted.contracts and not search.task.is_tolerant and not search.scorer.device.is_gpu:
-            self._searches = False
-            search.obstacle = "its last bits depend on what ptxas fuses; give --rtol, or use a GPU"
-        elif lifted.program is None or ruled_out:
+        self._contracts = lifted.contracts
+        if lifted.program is None or ruled_out:
             search.obstacle = ruled_out or lifted.obstacle
         else:
             self._starts.insert(0, (lifted.program, Author.SOURCE))
@@ -122,7 +118,7 @@ class Improver(Agent):
     def _accept(self, program: Program, authors: Sequence[str]) -> bool:
         """A program from scratch. One that is no gain yet may become one."""
         climb, draft = self.climb, self._draft(program, Author.named(authors))
-        if not climb.samples.hold(draft):
+        if not climb.samples.hold(draft) or climb.dropped(draft):
             return False
         if climb.cycles(draft) < climb.bound and not climb.verify(draft).right:
             return False
@@ -141,35 +137,55 @@ class Improver(Agent):
         if best := self.search.best:
             self.climb.start(self._draft(best.program, Author.named(self.search.authors)))
 
+    def _lift_again(self) -> None:
+        """The lifted program is wrong. On a GPU that may be because ptxas fused less than it."""
+        search, origin = self.search, self.search.task.origin
+        search.obstacle = "in our language it does not give the same results"
+        if self._contracts and origin and not search.scorer.device.is_gpu:
+            search.obstacle = "its last bits depend on what ptxas fuses; give --rtol, or use a GPU"
+            self._searches = False
+        elif self._contracts and origin:
+            program = lift_body(search.task, origin.body, fuses=False).program
+            if program and self.take_up(program, ["source"] * len(program)):
+                search.obstacle, search.lifted = "", program
+
     def _begin(self) -> None:
         search = self.search
         for program, author in self._starts:
             right = self.take_up(program, [author.name] * len(program))
             if author == Author.SOURCE and not right:
-                search.obstacle = "in our language it does not give the same results"
+                self._lift_again()
             elif author == Author.USER and not right:
                 search.notes.append(
                     "the program from --start is not right; `ptxgym check` says why"
                 )
-            elif author == Author.USER and (cycles := search.judge.estimate(program)):
-                search.notes.append(f"the program from --start takes about {cycles:.3g} cycles")
+            elif author == Author.USER and (found := search.judge.estimate(program)):
+                search.notes.append(
+                    f"the program from --start takes about {found.cycles:.3g} cycles"
+                )
 
     def run(self) -> None:
         search, climb = self.search, self.climb
         self._begin()
-        self._improve(_FIRST_WINDOWS, patient=False)
-        if self._agent and search.goes_on():
+        self._improve(_FIRST_WINDOWS)
+        if self._agent and self._searches and search.goes_on():
             self._part.until = search.spent + _FROM_SCRATCH if self._rewriter else 1
             self._agent.run()
         for draft in self._found if self._by_windows and climb.best else ():
             self._rewriter = self._rewriter or self._new_rewriter(draft.program(self.scorer)[0])
             if climb.cycles(draft) < 1.5 * climb.bound:
                 climb.restart(draft)
-                self._improve((1 + search.spent) / 2, patient=False)
-        self._go_to_best()
-        self._improve(1, patient=True)
+                self._improve((1 + search.spent) / 2)
+        for turn in itertools.count():
+            self._go_to_best()
+            if not (self._rewriter and climb.best and search.goes_on()):
+                return
+            if turn % 2 and self._starts and not search.obstacle:  # Other choices may lead further.
+                program, author = self._starts[0]
+                climb.restart(self._draft(program, [author] * len(program)))
+            self._improve(1)
 
-    def _improve(self, until: float, patient: bool) -> None:
+    def _improve(self, until: float) -> None:
         search, climb, rewriter, idle = self.search, self.climb, self._rewriter, 0
         while rewriter and climb.best and search.goes_on() and search.spent < until:
             rewriter.simplify()
@@ -181,7 +197,7 @@ class Improver(Agent):
             if idle % _ENUMERATIONS == _ENUMERATIONS // 2:
                 climb.settle()
                 search.report(search.progress.best_closeness)
-            if not patient and idle > _PATIENCE * len(climb.draft.lines):
+            if idle > _PATIENCE * (1 + len(climb.draft.lines)):
                 break
         climb.settle()
 

@@ -15,7 +15,7 @@ from ..finisher import Finisher
 from ..finisher.pool import Pool
 from ..fitter import Fitter, suits
 from ..workbench import BRIEF, THOROUGH
-from . import shortcuts
+from . import shortcuts, tables
 from .climb import Climb
 from .graphs import cleaned, independent, is_test, nearby, opcode_of, with_line
 from .parts import Part
@@ -25,6 +25,7 @@ from .windows import Window, WindowScorer, constants_within, cuts, kinds_of, typ
 _FEW = 1024  # samples, where more would only take longer
 _GENERATIONS, _MORE_GENERATIONS = 20, 12  # of the fitter on a window, and after each gain
 _WORTH_FITTING = 2.5  # cycles that a window must cost the program
+_LARGE = 12  # lines. A window of more is no likelier to shrink to a few.
 _MOST_WINDOWS = 6  # of one root, that are weighed for fitting
 
 
@@ -40,7 +41,7 @@ class Rewriter:
         self._window_scorer = WindowScorer(enumerated)
         self._pool = Pool(Part(self.search, self._window_scorer, lambda *_: False))
         self._tries = collections.Counter[tuple[bytes, ...]]()
-        self._simplified = b""
+        self._simplified, self._necks = b"", (b"", list[Window]())
 
     def simplify(self) -> None:
         """Takes every shortcut that there is."""
@@ -73,6 +74,11 @@ class Rewriter:
                 ):
                     draft = shorter
                     break
+            else:  # An operand that does not matter would keep what made it alive.
+                for words in shortcuts.plainer(scorer, draft, row):
+                    if climb.samples.hold(plainer := with_line(draft, row, words)):
+                        draft = plainer
+                        break
         if draft is not start:
             climb.take(cleaned(scorer, draft))
 
@@ -92,6 +98,7 @@ class Rewriter:
                 scorer, values, row, values.samples_that_matter(row, rng)
             )
             drafts = [cleaned(scorer, with_line(draft, row, words)) for words in proposals]
+            drafts += tables.lookups(scorer, values, row)
             any(self.climb.step(x, x.key) for x in sorted(drafts, key=self.climb.cost)[:3])
 
     def _aimed(self, values: Values, window: Window, with_room: bool) -> Part | None:
@@ -127,24 +134,18 @@ class Rewriter:
 
     def enumerate_once(self) -> None:
         """Gives one window to the finisher, for longer each time that it comes up."""
-        climb, scorer, rng = self.climb, self.scorer, self.search.rng
-        draft = climb.draft
-        roots = [x for x in range(draft.inputs, draft.rows) if not is_test(scorer, draft, x)]
-        windows = list(cuts(scorer, draft, root := int(rng.choice(roots)), rng)) if roots else []
-        if not self.search.spend(1) or not windows:
-            return
-        window = (
-            windows[-1]
-            if rng.random() < 0.15
-            else windows[min(len(windows) - 1, rng.geometric(0.3) - 1)]
-        )
+        climb, rng, draft = self.climb, self.search.rng, self.climb.draft
         values = climb.samples.values(draft, 2 * _FEW)
-        extras = self._extras(draft, window)
+        neck = self._untried_neck(values) if rng.random() < 0.5 else None
+        window, by_chance = neck or self._any_window(draft), neck is None
+        if not self.search.spend(1) or window is None:
+            return
+        root, extras = window.root, self._extras(draft, window) if by_chance else []
         window = window._replace(leaves=(*window.leaves, *extras))
         key = (_mark(values, root), bytes(len(extras)), *(_mark(values, x) for x in window.rows))
         self._tries[key] += 1
         tries, size = self._tries[key], len(window.inside(draft))
-        effort = 0 if size < 3 or tries == 1 else THOROUGH if tries % 8 == 3 and size > 4 else BRIEF
+        effort = 0 if size < 3 or tries == 1 and by_chance else THOROUGH if tries % 8 == 3 and size > 4 else BRIEF
         if (size > 1 or extras) and (part := self._aimed(values, window, with_room=False)):
             self._pool.search, opening = part, Draft.empty(part.scorer)
             if tries > 3 and size > 3 and rng.random() < 0.5:
@@ -157,6 +158,29 @@ class Rewriter:
                 )
             Finisher(part, self._pool).finish(opening, 0, effort, climb.cost(draft) + 0.25)
         self.search.progress.episodes += 1
+
+    def _any_window(self, draft: Draft) -> Window | None:
+        rng, scorer = self.search.rng, self.scorer
+        roots = [x for x in range(draft.inputs, draft.rows) if not is_test(scorer, draft, x)]
+        windows = list(cuts(scorer, draft, int(rng.choice(roots)), rng)) if roots else []
+        size = len(windows) if rng.random() < 0.15 else int(rng.geometric(0.3))
+        return windows[:size][-1] if windows else None
+
+    def _untried_neck(self, values: Values) -> Window | None:
+        """Much work between few values is the likeliest to have a shorter form."""
+        draft, scorer = values.draft, self.scorer
+        if self._necks[0] != draft.key:
+            roots = (x for x in range(draft.inputs, draft.rows) if not is_test(scorer, draft, x))
+            windows = [x for root in roots for x in cuts(scorer, draft, root) if len(x.leaves) < 3]
+            worth = {x: min(len(x.inside(draft)), _LARGE) / len(x.leaves) ** 2 for x in windows[-400:]}
+            self._necks = draft.key, sorted((x for x in worth if worth[x] > 1), key=worth.__getitem__)
+        while self._necks[1]:
+            window = self._necks[1].pop()
+            key = (b"neck", *(_mark(values, x) for x in (window.root, *window.leaves)))
+            self._tries[key] += 1
+            if self._tries[key] == 1:
+                return window
+        return None
 
     def _extras(self, draft: Draft, window: Window) -> list[int]:
         """Values from beside the window, and its own constants, which a replacement may read too."""
@@ -186,14 +210,18 @@ class Rewriter:
                 for x in cuts(scorer, draft, root)
                 if any(kinds[y] in (kinds[root], Kind.WORD) for y in x.leaves)
             ]
-            for window in sorted(fitting[::-1], key=lambda x: len(x.leaves))[:_MOST_WINDOWS]:
+            for window in sorted(fitting, key=lambda x: (len(x.leaves), x.leaves))[:_MOST_WINDOWS]:
                 saving = climb.cost(draft) - climb.model.cycles(window.rest(scorer, draft))
                 key = (
                     b"fit",
                     bytes([len(window.inside(draft)) % 256]),
                     *(_mark(values, x) for x in window.leaves),
                 )
-                foreign = sum(kinds[x] != kinds[root] for x in window.leaves)
+                # A formula in halves is less exact, and for a single one no faster.
+                foreign = (
+                    sum(kinds[x] != kinds[root] for x in window.leaves)
+                    + (kinds[root] != Kind.F32) / 4
+                )
                 if saving > _WORTH_FITTING:
                     options[window, key] = (
                         saving / (len(window.leaves) + 2 * foreign + self._tries[key]) ** 2

@@ -13,7 +13,7 @@ from .graphs import is_test, nearby, opcode_of, spliced
 from .samples import Values
 
 _NEAR = 6
-_SIGN = 1 << 31
+_LOGIC = ("LOP.AND", "LOP.OR", "LOP.XOR")
 # The rows whose result is a dot product, with the type of the parts of each factor.
 _DOTS = {"IDP.4A.U8.U8": "u1", "IDP.4A.U8.S8": "u1", "IDP.4A.S8.S8": "i1"}
 _DOTS |= {"IDP.2A.U16.U8": "<u2", "IDP.2A.S16.S8": "<i2"}
@@ -28,6 +28,20 @@ def copies(scorer: Scorer, values: Values, row: int) -> Iterator[list[int]]:
     for source in (Constant(own[0]), *equal, *nearby(draft, row, _NEAR), *given[:2]):
         if isinstance(source, Constant) or not is_test(scorer, draft, source):
             yield line(scorer.opcode("MOV"), Author.SOLVER, source)
+
+
+def plainer(scorer: Scorer, draft: Draft, row: int) -> Iterator[list[int]]:
+    """The line with one operand fewer: as a plain logic instruction, or with zero in its place."""
+    opcode, author = opcode_of(draft, row), int(draft.lines[row - draft.inputs, AUTHOR])
+    operands, slots = draft.operands(row), scorer.rules.slots[opcode]
+    if opcode == scorer.opcode("LOP3.LUT"):
+        for name, pair in itertools.product(_LOGIC, itertools.combinations(operands[:3], 2)):
+            if scorer.opcode(name) >= 0:
+                yield line(scorer.opcode(name), author, *pair)
+    rows = [at for at, x in enumerate(operands) if not isinstance(x, Constant)]
+    for at in rows * (len(rows) > 1):
+        if slots[1 + at] != Kind.PREDICATE:
+            yield line(opcode, author, *operands[:at], Constant(0), *operands[at + 1 :])
 
 
 def rewirings(scorer: Scorer, draft: Draft, row: int) -> Iterator[list[int]]:

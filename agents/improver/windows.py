@@ -31,11 +31,10 @@ class Window(NamedTuple):
     leaves: tuple[int, ...]  # rows, or constants
 
     def inside(self, draft: Draft) -> list[int]:
-        found = [self.root]
+        found, known = [self.root], {self.root, *self.rows}
         for row in found:
-            found += [
-                x for x in dict.fromkeys(operands(draft, row)) if x not in (*found, *self.rows)
-            ]
+            found += (new := set(operands(draft, row)) - known)
+            known |= new
         return sorted(found)
 
     @property

@@ -37,7 +37,8 @@ class Conclusion:
         search = self._search
         if self._final or not self._origin:
             return self._final
-        found = search.best and self._rivals.estimated(search.judge.estimate(search.best.program))
+        ours = search.best and search.judge.estimate(search.best.program)
+        found = self._rivals.estimated(ours.cycles) if ours else None
         if search.obstacle and (not search.best or found and found.keep_yours):
             return Outcome.without_race(search.obstacle)
         return found if search.best else Outcome.without_race("nothing has been verified yet")

@@ -33,6 +33,11 @@ class Emitter:
     def used_bits(self, x: Word) -> int:
         return x.bits if isinstance(x, Immediate) else self._used[x]
 
+    def operands_of(self, x: Word, name: str) -> tuple[Word, ...]:
+        """None unless that instruction made it."""
+        step = list(self._steps)[x - self.inputs] if isinstance(x, int) and x >= self.inputs else None
+        return step.operands if step and step.instruction.name == name else ()
+
     def __call__(self, name: str, *operands: Word) -> Word:
         if name in ("IADD", "IMUL", "LOP.AND", "LOP.OR", "LOP.XOR"):
             operands = tuple(sorted(operands, key=lambda x: isinstance(x, Immediate)))

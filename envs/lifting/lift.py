@@ -29,8 +29,10 @@ def _inputs(task: Task) -> list[Value]:
     return inputs_within([type_.word_range for type_ in task.inputs])
 
 
-def _translated(task: Task, inputs: Sequence[Value], outputs: Sequence[Value]) -> Lifted:
-    translator = Translator(inputs, task.is_tolerant)
+def _translated(
+    task: Task, inputs: Sequence[Value], outputs: Sequence[Value], fuses: bool = True
+) -> Lifted:
+    translator = Translator(inputs, task.is_tolerant, fuses)
     widths = (x.bits * len(x.fields) if isinstance(x, FloatType) else 32 for x in task.outputs)
     try:
         results = translator.results(list(map(resized, outputs, widths)))
@@ -44,8 +46,11 @@ def _translated(task: Task, inputs: Sequence[Value], outputs: Sequence[Value]) -
     return Lifted(allocated(steps, len(inputs), numbers)[0], contracts=translator.contracts)
 
 
-def lift_body(task: Task, body: Body) -> Lifted:
-    """For inputs in the task's ranges. The program still has to be verified."""
+def lift_body(task: Task, body: Body, fuses: bool = True) -> Lifted:
+    """For inputs in the task's ranges. The program still has to be verified.
+
+    With `fuses`, a product and a sum that name no rounding become one multiply-add, as in ptxas.
+    """
     try:
         unrolled = unroll_body(body, inputs := _inputs(task))
     except Unsupported as error:
@@ -53,7 +58,7 @@ def lift_body(task: Task, body: Body) -> Lifted:
     if unrolled.unbounded:
         return Lifted(None, UNBOUNDED)
     lookups = [x for table, xs in unrolled.lookups.items() if table.space == "const" for x in xs]
-    return _translated(task, inputs, unrolled.outputs)._replace(
+    return _translated(task, inputs, unrolled.outputs, fuses)._replace(
         lookups=lookups, loops=unrolled.loops
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ...grammar import Immediate
 from ..symbolic import Unsupported, Value
-from ..symbolic.contraction import fused_product
+from ..symbolic.contraction import contracted
 from ..symbolic.values import binary, made, resized, walk
 from .calls import as_single, call
 from .conditions import Branch, Chooser, Condition, bit_set, floats_compared, integers_compared
@@ -28,7 +28,8 @@ def _is_undefined(value: Value) -> bool:
 class Translator:
     """With `nearly`, doubles become floats, and other roundings may stand in for missing ones."""
 
-    def __init__(self, inputs: Sequence[Value], nearly: bool) -> None:
+    def __init__(self, inputs: Sequence[Value], nearly: bool, fuses: bool) -> None:
+        self._fuses = fuses
         self.emit, self._nearly = Emitter([ALL & ~x.facts.zeros for x in inputs]), nearly
         self._choose = Chooser(self.emit)
         self._words: dict[Value, Words | Unsupported] = {x: [at] for at, x in enumerate(inputs)}
@@ -211,11 +212,11 @@ class Translator:
         return [self.emit("LOP.OR", *pair) for pair in zip(lower, moved, strict=False)]
 
     def _pair(self, low: Value, high: Value) -> Word:
-        if low.op == high.op == "call" and low.detail == high.detail:
-            if low.detail in ("cvt.rn.f16.f32", "cvt.rn.bf16.f32"):
-                sources = (self._bits(x.operands[0])[0] for x in (high, low))
-                return self.emit(f"F2FP.{low.detail.split('.')[2].upper()}", *sources)
         (a, first), (b, second) = map(self._half, (low, high))
+        for name in ("F2FP.F16", "F2FP.BF16") * (not first and not second):
+            x, y = (self.emit.operands_of(v, name) for v in (a, b))
+            if x and y:  # Each is the low half of a conversion that has room for both.
+                return self.emit(name, y[1], x[1])
         return self.emit("PRMT", a, word(0x5410 + 0x22 * first + 0x2200 * second), b)
 
     def _half(self, value: Value) -> tuple[Word, int]:
@@ -246,9 +247,10 @@ class Translator:
         if value.detail == "cvt.f32.f16":
             x, high = self._half(value.operands[0])
             return [self.emit("F2F.F32.F16" + ".HI" * high, x)]
-        if (fused := fused_product(value)) and value.bits < 64:
+        if self._fuses and (fused := contracted(value)):
             self.contracts = True
-            return self._of(_contracted(value, fused))
+            self._doubles.update([value] * (value.bits == 64))
+            return self._of(fused[0])
         mnemonic, words = self._demoted(value)
         if value.bits == 64:
             self._doubles.add(value)
@@ -263,28 +265,3 @@ def _narrowed(op: str, a: Value, b: Value) -> tuple[str, Value, Value]:
             if least <= min(ends) and max(ends) < least + (1 << bits):
                 return "eq" if op == "eq" else name, resized(a, bits), resized(b, bits)
     return op, a, b
-
-
-def _contracted(total: Value, fused: Value) -> Value:
-    """The sum as a multiply-add, as ptxas makes it."""
-    opcode, *modifiers = total.detail.split(".")
-
-    def negated(x: Value) -> Value:
-        return made("call", x.bits, [x], f"neg.{modifiers[-1]}")
-
-    terms = [
-        total.operands[0],
-        negated(total.operands[1]) if opcode == "sub" else total.operands[1],
-    ]
-    for term, other in (terms, terms[::-1]):
-        factor = fused.operands[0]
-        while term is not fused and term.op == "call" and term.detail.startswith("neg."):
-            term, factor = term.operands[0], negated(factor)
-        if term is fused:
-            return made(
-                "call",
-                total.bits,
-                [factor, fused.operands[1], other],
-                ".".join(["fma.rn", *modifiers]),
-            )
-    raise AssertionError

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ...grammar.ptx import syntax
 from ..symbolic import Value, unroll
-from ..symbolic.contraction import fused_product
+from ..symbolic.contraction import contracted
 from ..symbolic.elementwise import COUNT, INDEX, SPECIALS, inputs_within
 from ..symbolic.paths import Path
 from ..symbolic.values import walk
@@ -29,9 +29,15 @@ def _shift(apply: Callable[[Term, Term], Term]) -> Callable[[Term, Term], Term]:
 
 _OPERATIONS: dict[str, Callable[..., Term]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
-    "and": operator.and_, "or": operator.or_,
-    "udiv": z3.UDiv, "urem": z3.URem, "sdiv": operator.truediv, "srem": z3.SRem,
-    "shl": _shift(operator.lshift), "ushr": _shift(z3.LShR), "sshr": _shift(operator.rshift),
+    "and": operator.and_,
+    "or": operator.or_,
+    "udiv": z3.UDiv,
+    "urem": z3.URem,
+    "sdiv": operator.truediv,
+    "srem": z3.SRem,
+    "shl": _shift(operator.lshift),
+    "ushr": _shift(z3.LShR),
+    "sshr": _shift(operator.rshift),
     "umin": lambda a, b: z3.If(z3.ULT(a, b), a, b),
     "umax": lambda a, b: z3.If(z3.ULT(a, b), b, a),
     "smin": lambda a, b: z3.If(a < b, a, b),
@@ -68,8 +74,6 @@ def term_of(value: Value, operands: list[Term]) -> Term:
         return z3.BitVec(f"address {id(detail.region)} {detail.generic}", 64) + operands[0]
     if op == "table":
         return _looked_up(operands[0], detail, bits)
-    if fused_product(value):
-        raise Unprovable("ptxas may fuse a product into a sum, since neither names its rounding")
     opcode, *modifiers = detail.split(".")
     rule, known = RULES.get(opcode, (None, set()))
     if rule and known >= set(modifiers):
@@ -117,7 +121,10 @@ class Execution:
 
     def _term(self, root: Value) -> Term:
         for value in walk([root], self.terms):
-            self.terms[value] = term_of(value, [self.terms[x] for x in value.operands])
+            term = term_of(value, [self.terms[x] for x in value.operands])
+            for fused in contracted(value):  # It must be right whatever ptxas chooses.
+                term = z3.If(z3.FreshBool(), self._term(fused), term)
+            self.terms[value] = term
         return self.terms[root]
 
     def _can_hold(self, path: Path) -> bool:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from ...grammar.ptx import syntax
 from ..signatures import Slot
 from ..symbolic import Unsupported, Value
-from ..symbolic.contraction import fused_product
 from ..symbolic.execution import Execution
 from ..symbolic.memory import Byte, Region, written
 from ..symbolic.values import unknown, walk
@@ -62,9 +61,6 @@ def effects_of(
         f"{table.name} is taken to keep its initial values; if your program changes it, the result is wrong"
         for table in execution.memory.lookups
     ]
-    notes += ["ptxas may fuse one of its products into a sum, which the CPU device does not"] * any(
-        map(fused_product, walk(results))
-    )
     return Effects(effects, [x for x in regions if x in used], notes, execution.unbounded)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from .values import Value
+from .values import Value, made
 
 _LOOSE = re.compile(r"(add|sub|mul)(\.ftz|\.sat)*\.(b?f16(x2)?|f32|f64)")
 
@@ -12,11 +12,29 @@ def _loose(value: Value) -> str:
     return found[1] if found else ""
 
 
-def fused_product(value: Value) -> Value | None:
-    """The product that this sum may take in."""
-    for operand in value.operands if _loose(value) in ("add", "sub") else ():
-        while operand.op == "call" and operand.detail.startswith("neg."):
-            operand = operand.operands[0]
-        if _loose(operand) == "mul":
-            return operand
-    return None
+def contracted(total: Value) -> list[Value]:
+    """Each multiply-add that ptxas may make of a sum."""
+    if _loose(total) not in ("add", "sub"):
+        return []
+    opcode, *modifiers = total.detail.split(".")
+
+    def negated(x: Value) -> Value:
+        return made("call", x.bits, [x], f"neg.{modifiers[-1]}")
+
+    (a, b), forms = total.operands, []
+    b = negated(b) if opcode == "sub" else b
+    for term, other in ((a, b), (b, a)):
+        flips = False
+        while term.op == "call" and term.detail.startswith("neg."):
+            term, flips = term.operands[0], not flips
+        if _loose(term) == "mul":
+            x, y = term.operands
+            forms.append(
+                made(
+                    "call",
+                    a.bits,
+                    [negated(x) if flips else x, y, other],
+                    ".".join(["fma.rn", *modifiers]),
+                )
+            )
+    return forms

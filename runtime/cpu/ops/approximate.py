@@ -91,7 +91,13 @@ def function(op: Op) -> None:
         return flush(x, format_) if ftz else x
 
     def half(x: Value) -> Value:
-        return flushed(narrow(compute(widen(flushed(x), format_).resize(64)), format_))
+        """The GPU cuts a float32 short, and does not round it."""
+        wide = widen(flushed(x), format_).resize(64)
+        result = compute(wide)
+        if op.opcode == "tanh":
+            result = wide.ge(8.0).select(1.0, wide.le(-8.0).select(-1.0, result))
+        result = result.ge(2.0 ** (format_.bias + 1)).select(math.inf, result)
+        return flushed(narrow(result.resize(32), format_, "rz"))
 
     if type_ == "f32":
         # The GPU's sine and cosine always flush.
