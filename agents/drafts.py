@@ -87,7 +87,7 @@ class Draft(NamedTuple):
     def operands(self, row: int) -> list[int]:
         """All four of a row's line, as rows and constants. A negated selection has them swapped."""
         words = self.lines[row - self.inputs].tolist()
-        found = [
+        found: list[int] = [
             Constant(x) if words[FLAGS] >> at & 1 else x for at, x in enumerate(words[SOURCES:])
         ]
         return [found[1], found[0], *found[2:]] if words[FLAGS] & NEGATED else found

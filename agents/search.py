@@ -237,7 +237,7 @@ class Search:
         authors: Sequence[str],
         candidate: Candidate | None = None,
     ) -> None:
-        """Makes a program the best if it is right and faster. One of any length has no candidate."""
+        """Makes a program the best if it is right and faster. A lifted one has no candidate."""
         best, program = self.best, judgement.program
         if judgement.cost is None or judgement.verdict.evidence is None:
             return

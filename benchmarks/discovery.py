@@ -1,32 +1,21 @@
 """The gallery's programs, which were found on the CPU, checked on a GPU and raced against nvcc."""
 
 import statistics
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..agents import Report
 from ..envs import SUITES, Verifier
-from ..envs.baseline import checked, peer_bodies, timed
+from ..envs.baseline import checked, peer_bodies
 from ..envs.timing import Timer
-from ..grammar import Body, Language, lower_body
-from ..runtime import Device, DeviceError, open_device
-from ..runtime.device import usable_cores
-from ..runtime.isolated import Isolated
-from ..runtime.toolchain import ToolError, find_tool
+from ..grammar import Language, lower_body
+from ..runtime import Device
+from ..runtime.toolchain import ToolError
 from .experts import EXPERTS
 from .gallery import gallery
+from .racing_nvcc import Field, raced, racing_device
 from .suites import row
 
 TASKS = tuple(gallery())
-_AT_ONCE = 12  # tasks that are compiled and checked side by side, each with a worker on the GPU
-
-
-class _Field(NamedTuple):
-    """One task's contestants, by name: ours, nvcc's two, and the expert's if there is one."""
-
-    timer: Timer
-    bodies: dict[str, Body]
-    checks: dict[str, dict[str, Any]]
 
 
 def _rows(
@@ -58,7 +47,7 @@ def rows_of(report: Report) -> list[dict[str, Any]]:
     return _rows(report.task, ours, peers, program=report.sass, **found)
 
 
-def _prepare(task: str, device: Device) -> _Field:
+def _prepare(task: str, device: Device) -> Field:
     with Verifier(task, device) as verifier:
         shape, timer = (len(verifier.task.inputs), len(verifier.task.outputs)), Timer(verifier)
         texts = {"ours": gallery()[task]["sass"], "expert": EXPERTS.get(task)}
@@ -67,7 +56,7 @@ def _prepare(task: str, device: Device) -> _Field:
         checks = {name: checked(timer, verifier, body) for name, body in bodies.items()}
     if not checks["ours"]["right"]:
         raise ToolError(f"the gallery's program for {task} is wrong on {device.name}")
-    return _Field(timer, bodies, checks)
+    return Field(timer, bodies, checks)
 
 
 def geometric_mean(rows: list[dict[str, Any]], *suites: str) -> float:
@@ -76,20 +65,11 @@ def geometric_mean(rows: list[dict[str, Any]], *suites: str) -> float:
 
 
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
-    device = open_device("cuda" if device_name in (None, "auto") else device_name)
-    if not device.is_gpu:
-        raise DeviceError("the discovery suite races nvcc, and so needs a GPU")
-    if not find_tool("nvcc"):
-        raise ToolError("the discovery suite needs nvcc, which comes with the CUDA toolkit")
-    entries = gallery()
+    device, entries, rows = racing_device(device_name, "discovery"), gallery(), []
     tasks = [x for x in TASKS if Language().parse(entries[x]["sass"]).arch <= device.arch]
-    with ThreadPoolExecutor(min(_AT_ONCE, usable_cores())) as pool:
-        fields = list(pool.map(lambda task: _prepare(task, device), tasks))
-    rows, worker = [], Isolated(device.location)
-    for task, (timer, bodies, checks) in zip(tasks, fields, strict=True):
-        timer.worker = worker  # Nothing else runs on the card now.
-        results = {name: checks[name] | timed(timer, body) for name, body in bodies.items()}
+    for task, results in zip(
+        tasks, raced(lambda x: _prepare(x, device), tasks, device), strict=True
+    ):
         found = {"program": entries[task]["sass"], "evidence": entries[task]["evidence"]}
         rows += _rows(task, results.pop("ours"), results, **found)
-    worker.close()
     return device.name, rows

@@ -19,6 +19,8 @@ _EXTRAS = {  # columns that a suite may have
     "share_of_copy": ("Of a copy's bandwidth", ".0%"),
     "watts": ("Watts", ".0f"),
     "tile": ("Tile", ""),
+    "estimated_speedup": ("Estimated", ".2f"),
+    "outcome": ("Verdict", ""),
 }
 
 

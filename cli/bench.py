@@ -7,6 +7,7 @@ from .common import Result, add_device
 
 _SUITES = [
     "discovery",
+    "functions",
     "kernels",
     "mlp-train",
     "mlp-infer",

@@ -66,14 +66,13 @@ def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def task_and_device(arguments: argparse.Namespace) -> "tuple[Task | KernelTask, Device | str]":
     """The device is open only if the task needed it, so that a bad name is refused at once."""
-    from ..envs.sources.tasks import SOURCE
-    from ..envs.suites.functions import FUNCTIONS
     from ..envs.task_spec import TaskSpec
     from ..files import announced
     from ..runtime import open_device
 
     spec, device = TaskSpec(arguments.task, **task_options(arguments)), arguments.device
-    is_source = bool(SOURCE.fullmatch(spec.name)) or spec.name in FUNCTIONS
-    device = open_device(device) if is_source else device
-    with announced(f"compiling {spec.name}, and finding what it reads and writes", is_source, 5):
+    device = open_device(device) if spec.is_source else device
+    with announced(
+        f"compiling {spec.name}, and finding what it reads and writes", spec.is_source, 5
+    ):
         return spec.load(device), device

@@ -54,7 +54,7 @@ def mnemonics(module: syntax.Module) -> dict[str, int]:
 def banned_in_ptx(task: Task, rows: Sequence[Instruction], module: syntax.Module) -> str:
     """Names a banned instruction, if any. A banned opcode bans the PTX that only it uses."""
     banned, allowed = set[str](), set[str]()
-    for row in rows:
+    for row in (x for x in rows if x.from_scratch):
         (banned if is_banned(task, row) else allowed).update(row.mnemonics)
     only_banned = {x.split(".")[0] for x in banned} - {x.split(".")[0] for x in allowed}
     only_banned -= {"cvt", "ld", "st"}

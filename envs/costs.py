@@ -61,8 +61,7 @@ def load_of(row: Instruction) -> Load:
         if re.fullmatch(pattern, row.name):
             return load
     if row.cost >= 8:
-        around = 0 if row.name.startswith("MUFU") else row.cost - 8
-        return total([SPECIAL.times(row.cost / 8), CONTROL.times(around)])
+        return total([SPECIAL.times(row.cost // 8), CONTROL.times(row.cost % 8)])
     return FLOAT.times(row.cost) if row.cost <= 1 else INTEGER.times(row.cost / 2)
 
 

@@ -4,8 +4,9 @@ import keyword
 import re
 from collections.abc import Sequence
 
-from ..grammar import Program, lower_body
+from ..grammar import Body, Program, lower_body
 from .signatures import Parameter, from_word, includes_for, names, places, plain_signature, to_word
+from .sources.wrapping import cuda_body
 from .task import Task
 from .types import F32, S32, BF16x2, F16x2, FloatType
 
@@ -59,7 +60,8 @@ def _function(
         f"// {x}".rstrip("\\ ") + "\n" for line in notice for x in line.splitlines() or [""]
     )
     body = "".join(f"    {line}\n" for line in lines)
-    return f"{comment}#pragma once\n{includes_for(head)}\n__device__ __forceinline__ {head} {{\n{body}}}\n"
+    function = f"__device__ __forceinline__ {head} {{\n{body}}}\n"
+    return f"{comment}#pragma once\n{includes_for(head)}\n{function}"
 
 
 def cuda_header(task: Task, program: Program, evidence: str) -> str:
@@ -111,6 +113,15 @@ def keeping_header(task: Task, verdict: str) -> str:
         f"This calls {function}, so include it after that.",
     ]
     return _function(task, signature, notice, [f"return {function}({arguments});"])
+
+
+def header_body(task: Task, header: str, arch: int) -> Body:
+    """What nvcc makes of a call of `best.cuh`, after the user's function."""
+    origin = task.origin
+    assert origin
+    return cuda_body(
+        origin.unit + header, function_name(task), origin.signature, arch, origin.options
+    )
 
 
 def triton_snippet(task: Task, program: Program, evidence: str) -> str:

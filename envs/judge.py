@@ -90,6 +90,7 @@ class Judge:
         self.verifier.worker.load(
             apply_kernel(self.body(Program((), (Register(0),) * outputs))), "apply"
         )
+        self.verifier.prepare_proofs()
         if self.scorer.device.is_gpu:
             _ = self._timer
 

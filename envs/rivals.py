@@ -1,4 +1,4 @@
-"""Sets a program against the user's own code, by a clock or by an estimate, and says which to use."""
+"""Sets a program against the user's own code, timed or estimated, and says which to use."""
 
 from collections.abc import Sequence
 from functools import cached_property

@@ -14,7 +14,7 @@ from ..files import read_text
 from ..grammar import TABLE, Instruction, Kind, Language, Program, SassError
 from ..grammar.code import OPCODE, ROWS, WIDTH, decode, in_rows, prune
 from ..grammar.mask import MAX_INPUTS, MAX_LENGTH, rules_for
-from ..grammar.table import parse_arch
+from ..grammar.table import FROM_SCRATCH, parse_arch
 from ..grammar.vocabulary import REGISTERS, spelling, vocabulary
 from ..runtime import Device, open_device
 from .bans import is_banned, usable_instructions
@@ -56,7 +56,7 @@ class Scorer:
         instructions: Iterable[Instruction] = (),
         max_instructions: int = MAX_LENGTH,
         costs: Mapping[str, float] | None = None,
-        table: Sequence[Instruction] = TABLE,
+        table: Sequence[Instruction] = FROM_SCRATCH,
     ) -> None:
         self.task, self.device = find_task(task), open_device(device)
         self.grammar = None if grammar is None else read_text(Path(grammar))
@@ -73,7 +73,8 @@ class Scorer:
             if len(self.task.inputs) <= MAX_INPUTS
             else min(max_instructions, REGISTERS - len(self.task.inputs))
         )
-        self._use(usable_instructions(self.task, self.language.instructions, self.arch))
+        self._use(usable := usable_instructions(self.task, self.language.instructions, self.arch))
+        self.screen = Screen(self.device, self.language.instructions, usable)
         self.floating = np.array([type_.kind == Kind.F32 for type_ in self.task.outputs])
         self.seed(np.random.default_rng(0))
 
@@ -81,18 +82,18 @@ class Scorer:
         rows, kinds = self.language.instructions, [type_.kind for type_ in self.task.inputs]
         self.words = vocabulary(rows)
         self.rules = rules_for(self.language, kinds, usable, self._length)
-        self.screen = Screen(self.device, rows, usable)
         self.model = model = CostModel(rows, self._measured)
         self.costs, self.cycles = np.array(model.costs, float), model.cycles
         self._opcodes = {row.name: index for index, row in enumerate(rows) if row in usable}
         self._writable: dict[tuple[int, int], bool] = {}
 
     def with_rows(self, rows: Collection[Instruction]) -> "Scorer":
-        """A scorer of the same task with the whole table, which may use these rows, on any kinds."""
+        """A scorer of the same task with the whole table, which may use just these rows."""
         other = copy.copy(self)
         if self.language.instructions != TABLE or self.grammar:
             other.grammar, other.language = None, Language()
             vars(other).pop("derive", None)
+            other.screen = Screen(self.device, TABLE, [x for x in TABLE if x.arch <= self.arch])
         other._length = MAX_LENGTH
         other._use([x for x in rows if x.arch <= self.arch and not is_banned(self.task, x)])
         return other

@@ -12,9 +12,11 @@ from ..grammar.code import ROWS
 from ..grammar.lowering import SCRATCH, header
 from ..ptx_kernels import render
 from ..runtime import Device, DeviceArray, open_device
+from ..runtime.device import usable_cores
 from .probes import FLIP, LANES, Probes
 
 _WARPS = 4
+_THREADS = 2  # Its launches are short, and waking more would take longer than they do.
 _RUN = 256  # statements for a warp, so that starting it hardly counts
 
 
@@ -51,7 +53,8 @@ class Deriver:
     """
 
     def __init__(self, device: Device, rows: Sequence[Instruction]) -> None:
-        self._device = open_device("cpu") if device.is_gpu else device
+        threads = min(_THREADS, usable_cores())
+        self._device = open_device("cpu", threads=threads) if device.is_gpu else device
         usable = [row for row in rows if row.arch <= self._device.arch]
         ptx = render(
             Path(__file__).with_name("deriver.ptx.jinja"),

@@ -20,12 +20,12 @@ _HEADERS = {
     r"numeric_limits": "limits",
     r"std::(is_|enable_if|conditional|make_)": "type_traits",
 }
-# From the bytes at `room`, an argument of any type.
+# An argument of any type, from the bytes that hold its object.
 ARGUMENTS = """
-template <class T> struct ptxgym_argument { static __device__ T& at(char* p) { return *(T*)p; } };
-template <class T> struct ptxgym_argument<T&> : ptxgym_argument<T> {};
-template <class T> struct ptxgym_argument<T&&> { static __device__ T&& at(char* p) { return (T&&)*p; } };
-template <class T> struct ptxgym_argument<T*> { static __device__ T* at(char* p) { return (T*)p; } };
+template <class T> struct ptxgym_as { static __device__ T& at(char* p) { return *(T*)p; } };
+template <class T> struct ptxgym_as<T&> : ptxgym_as<T> {};
+template <class T> struct ptxgym_as<T&&> { static __device__ T&& at(char* p) { return (T&&)*p; } };
+template <class T> struct ptxgym_as<T*> { static __device__ T* at(char* p) { return (T*)p; } };
 """
 
 
@@ -46,7 +46,8 @@ class Slot(NamedTuple):
     def carrier(self) -> str:
         if self.size == 4:
             return "unsigned"
-        return f"{'' if isinstance(self.type, S32) else 'un'}signed {'char' if self.size == 1 else 'short'}"
+        sign = "signed" if isinstance(self.type, S32) else "unsigned"
+        return f"{sign} {'char' if self.size == 1 else 'short'}"
 
 
 class Parameter(NamedTuple):
@@ -67,8 +68,9 @@ def plain_signature(inputs: Sequence[WordType], outputs: Sequence[WordType]) -> 
 
     def parameter(type_: WordType, role: Literal["value", "result", "pointer"]) -> Parameter:
         size = type_.bits * len(type_.fields) // 8 if isinstance(type_, FloatType) else 4
-        slots = ((Slot(0, size, type_),), ())[:: 1 if role == "value" else -1]
-        return Parameter(type_.cuda + "*" * (role == "pointer"), role, *slots, size, size)
+        slots = (Slot(0, size, type_),)
+        reads, writes = (slots, ()) if role == "value" else ((), slots)
+        return Parameter(type_.cuda + "*" * (role == "pointer"), role, reads, writes, size, size)
 
     role = "pointer" if len(outputs) > 1 else "result"
     return [parameter(x, "value") for x in inputs] + [parameter(x, role) for x in outputs]
@@ -90,7 +92,8 @@ def places(signature: Sequence[Parameter], inputs: bool) -> list[tuple[int, Slot
 def to_word(word: str, bytes_: str, slot: Slot) -> str:
     if slot.size == 4:
         return f"memcpy(&{word}, {bytes_} + {slot.offset}, 4);"
-    return f"{{ {slot.carrier} part; memcpy(&part, {bytes_} + {slot.offset}, {slot.size}); {word} = part; }}"
+    copy = f"memcpy(&part, {bytes_} + {slot.offset}, {slot.size});"
+    return f"{{ {slot.carrier} part; {copy} {word} = part; }}"
 
 
 def from_word(word: str, bytes_: str, slot: Slot) -> str:
@@ -119,7 +122,7 @@ def narrowed(body: Body, signature: Sequence[Parameter]) -> Body:
 def call_text(function: str, signature: Sequence[Parameter], rooms: Sequence[str]) -> str:
     """A statement that calls it on the bytes in `rooms`. It needs `ARGUMENTS`."""
     pairs = list(zip(signature, rooms, strict=True))
-    arguments = (f"ptxgym_argument<{x.cuda}>::at({y})" for x, y in pairs if x.role != "result")
+    arguments = (f"ptxgym_as<{x.cuda}>::at({y})" for x, y in pairs if x.role != "result")
     call = f"{function}({', '.join(arguments)})"
     for room in (room for x, room in pairs if x.role == "result"):
         return f"auto ptxgym_result = {call}; memcpy({room}, &ptxgym_result, sizeof ptxgym_result);"

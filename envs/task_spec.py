@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from ..runtime import Device
 from .kernels import KernelTask, with_examples
 from .loading import find_any_task, find_task
+from .sources.tasks import SOURCE
+from .suites.functions import FUNCTIONS
 from .task import Task
 
 _FOR_ELEMENTWISE = ("ranges", "ban", "include", "define", "types")
@@ -29,6 +31,11 @@ class TaskSpec:
     """of a kernel task's dimensions, as in `2048` or `m=512,k=64`"""
     examples: str | None = None
     """the path of a kernel task's matrices"""
+
+    @property
+    def is_source(self) -> bool:
+        """Whether it names a function in CUDA or PTX, which needs a device to run on."""
+        return bool(SOURCE.fullmatch(self.name)) or self.name in FUNCTIONS
 
     def load(self, device: str | Device = "auto") -> Task | KernelTask:
         if isinstance(task := find_any_task(self.name), KernelTask):

@@ -53,7 +53,7 @@ def input_sets(inputs: int) -> int:
 
 
 def harness(body: Body, resident: int, evaluations: int = EVALUATIONS) -> str:
-    """With many inputs it asks for half the `resident` threads, or they would not fit in registers."""
+    """Many words would not fit in the registers of all `resident` threads, so they get fewer."""
     resident = min(resident, 1024) if body.inputs + body.outputs > _MANY_WORDS else resident
     shape = {"block": _BLOCK, "blocks": resident // _BLOCK, "sets": input_sets(body.inputs)}
     return render(

@@ -156,6 +156,17 @@ class Verifier:
         self.worker.load(apply_kernel(body), "apply")
         return self._call(words, 128, np.random.default_rng(0))[1]
 
+    @property
+    def _tries_proofs(self) -> bool:
+        types = (*self.task.inputs, *self.task.outputs)
+        floats = any(isinstance(type_, FloatType) for type_ in types)
+        return bool(self.proof_seconds and (self.task.origin or not floats))
+
+    def prepare_proofs(self) -> None:
+        """Imports z3 and traces the reference, which the first check would otherwise do."""
+        if self._tries_proofs and importlib.util.find_spec("z3"):
+            _ = self._prover.reference
+
     @cached_property
     def _prover(self) -> "Prover":
         from .proofs import Prover
@@ -166,9 +177,7 @@ class Verifier:
         self, module: syntax.Module, signature: Signature, rng: np.random.Generator
     ) -> str | None:
         """What stands in the way of a proof: "" if nothing does, and None if none is tried."""
-        types = (*self.task.inputs, *self.task.outputs)
-        floats = any(isinstance(type_, FloatType) for type_ in types)
-        if not self.proof_seconds or floats and not self.task.origin:
+        if not self._tries_proofs:
             return None
         if importlib.util.find_spec("z3") is None:
             return "z3-solver is not installed"

@@ -117,7 +117,7 @@ def _eight_bit_floats(name: str) -> list[Instruction]:
 
 _WIDE_PRODUCT = "cvt.u64.u32 %w, $c; mad.wide.u32 %w, $a, $b, %w"
 
-# What compiled CUDA needs beyond the rest. ptxas expands those that cost more than 8.
+# What compiled CUDA needs beyond the rest. ptxas makes several instructions of some.
 _FOR_LIFTING = (
     # The third source, plus the carry of the others' sum or less the borrow of their difference
     _row("IADD.X", _W, [_W, _W, _W], 3, "add.cc.u32 %t0, $a, $b; addc.u32 $d, $c, 0;"),
@@ -139,13 +139,13 @@ _FOR_LIFTING = (
     _row("IREM.U32", _W, [_W, _W], 25, "rem.u32"),
     _row("FSETP.NAN", _P, [_F, _F], 2, "setp.nan.f32"),
     *(_row(f"FFMA.{x.upper()}", _F, [_F] * 3, 1, f"fma.{x}.f32") for x in ("rz", "rm", "rp")),
-    # These round correctly, and the five after them are MUFU's with subnormal numbers kept.
-    _row("FDIV", _F, [_F, _F], 17, "div.rn.f32"),
-    _row("FRCP", _F, [_F], 12, "rcp.rn.f32"),
-    _row("FSQRT", _F, [_F], 12, "sqrt.rn.f32"),
+    # These round correctly, and the five after them keep subnormal numbers.
+    _row("FDIV", _F, [_F, _F], 15, "div.rn.f32"),
+    _row("MUFU.RCP.RN", _F, [_F], 12, "rcp.rn.f32"),
+    _row("MUFU.SQRT.RN", _F, [_F], 12, "sqrt.rn.f32"),
     _row("FDIV.APPROX", _F, [_F, _F], 9, "div.approx.f32"),
     *(
-        _row(f"F{name}.APPROX", _F, [_F], 9, f"{ptx}.approx.f32")
+        _row(f"MUFU.{name}.DENORM", _F, [_F], 9, f"{ptx}.approx.f32")
         for name, ptx in (("EX2", "ex2"), ("LG2", "lg2"), ("RSQ", "rsqrt"), ("SQRT", "sqrt"))
     ),
     _row("FRND.CEIL", _F, [_F], 8, "cvt.rpi.f32.f32"),

@@ -1,4 +1,4 @@
-"""NVIDIA's compilers, where they are installed. Only CUDA sources, estimates and tests need them."""
+"""NVIDIA's compilers, where they are installed. Only CUDA sources and estimates need them."""
 
 import os
 import shutil

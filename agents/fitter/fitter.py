@@ -29,7 +29,8 @@ _LENGTHS = (
     24,
     8,
 )  # the limit of each fresh start, since long formulas crowd out short ones
-_PATIENCE = 15  # generations without a gain, after which it starts afresh
+# Generations without a gain, after which it starts afresh. Most starts that succeed do so soon.
+_FIRST_PATIENCE, _PATIENCE = 5, 15
 _MARGIN = 0.9  # of the tolerance, which leaves room for other inputs and a GPU's approximations
 
 
@@ -95,7 +96,7 @@ class Fitter:
         self._refined: dict[tuple[int, ...], float] = {}
         self._grown: set[tuple[int, ...]] = set()
         self._noted: dict[float, float] = {}
-        self._level, self._idle = math.inf, 0
+        self._level, self._idle, self._patience = math.inf, 0, _FIRST_PATIENCE
         self._ancestor: Member | None = None  # the best right formula, or the user's
         self.bound, self._pruned = math.inf, False
         self._lengths = itertools.cycle(_LENGTHS)
@@ -207,7 +208,8 @@ class Fitter:
         level, self._idle = self._to_beat(math.inf), self._idle + 1
         if level < 0.8 * self._level:
             self._level, self._idle = level, 1
-        if self._idle > _PATIENCE:
+        if self._idle > self._patience:
+            self._patience = min(_PATIENCE, self._patience + _FIRST_PATIENCE)
             self._members, self._level, self._idle = {}, math.inf, 0
             self._longest, self._grown = next(self._lengths), set()
 

@@ -58,7 +58,7 @@ class Climb:
         return max(0, len(tests) - round(found.float_tests)) if found else 0
 
     def step(self, draft: Draft, mark: bytes = b"", sideways: bool = False) -> bool:
-        """Moves to a draft if it holds and is cheaper, or with `sideways` if it is new and no dearer."""
+        """Moves to a new draft if it holds and is cheaper, or with `sideways` no dearer."""
         now, key = self.draft, draft.key
         if key in self._seen or mark in self.banned or self.cost(draft) > _DETOUR * self.cost(now):
             return False

@@ -24,7 +24,7 @@ _RARE = 0.02  # of the inputs, below which a warp mostly skips a branch
 
 
 class Improver(Agent):
-    """The run's own agent searches from scratch in between, since a better program may be unlike this."""
+    """The run's own agent has a turn from scratch, since the best program may be unlike this."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Improver(Agent):
 
     def _lift(self) -> None:
         search, lifted = self.search, lift_task(self.search.task)
-        ruled_out = lifted.program and self._ruled_out(lifted.program)
+        ruled_out = self._ruled_out(lifted.program) if lifted.program else ""
         self._contracts = lifted.contracts
         if lifted.program is None or ruled_out:
             search.obstacle = ruled_out or lifted.obstacle
@@ -87,7 +87,7 @@ class Improver(Agent):
         return Habits(cycles / self.climb.cycles(draft), cycles * lifted.loops, lifted.lookups)
 
     def _new_rewriter(self, program: Program) -> Rewriter:
-        """Windows are searched with the quick instructions on the program's kinds, and conversions."""
+        """Windows are searched with conversions, and quick instructions on the program's kinds."""
         rows = [x.instruction for x in program.statements]
         kinds = {
             Kind.WORD,

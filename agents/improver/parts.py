@@ -46,8 +46,9 @@ class Part(Search):
 
     def consider(self, candidate: Candidate, authors: Sequence[str] = ()) -> None:
         program = self.scorer.program(candidate)
-        self.authors = tuple(authors) or (self.settings.agent,) * len(program)
-        if self._accept(program, self.authors):
+        authors = tuple(authors) or (self.settings.agent,) * len(program)
+        if self._accept(program, authors):
+            self.authors = authors
             self.best, self.closest = (
                 Judgement(program, Verdict("right"), self.cycles(candidate)),
                 candidate,

@@ -25,6 +25,7 @@ from .windows import Window, WindowScorer, constants_within, cuts, kinds_of, typ
 _FEW = 1024  # samples, where more would only take longer
 _GENERATIONS, _MORE_GENERATIONS = 20, 12  # of the fitter on a window, and after each gain
 _WORTH_FITTING = 2.5  # cycles that a window must cost the program
+_AT_ONCE = 4  # rows whose shortcuts are tried between two windows
 _LARGE = 12  # lines. A window of more is no likelier to shrink to a few.
 _MOST_WINDOWS = 6  # of one root, that are weighed for fitting
 
@@ -34,6 +35,13 @@ def _mark(values: Values, row: int) -> bytes:
     return hashlib.sha1(np.sort(values[row]).tobytes()).digest()
 
 
+def _worth(draft: Draft, window: Window) -> float:
+    size = len(window.inside(draft))
+    return (min(size, _LARGE) + size / 1000 + (window.root in draft.results)) / len(
+        window.leaves
+    ) ** 2
+
+
 class Rewriter:
     def __init__(self, climb: Climb, enumerated: Scorer) -> None:
         """`enumerated` has the instructions that windows are searched with."""
@@ -41,21 +49,24 @@ class Rewriter:
         self._window_scorer = WindowScorer(enumerated)
         self._pool = Pool(Part(self.search, self._window_scorer, lambda *_: False))
         self._tries = collections.Counter[tuple[bytes, ...]]()
+        self._rows_left = self._turn = 0
         self._simplified, self._necks = b"", (b"", list[Window]())
 
     def simplify(self) -> None:
-        """Takes every shortcut that there is."""
-        while self._simplified != self.climb.draft.key and self.search.goes_on():
-            self._simplified = self.climb.draft.key
+        """Drops the rows that are not needed, and tries the shortcuts of the next few."""
+        climb = self.climb
+        while self._simplified != climb.draft.key and self.search.goes_on():
+            self._simplified, self._rows_left = climb.draft.key, len(climb.draft.lines)
             self._skip_rows()
+        for _ in range(min(self._rows_left, _AT_ONCE)):
+            self._rows_left, self._turn = self._rows_left - 1, self._turn + 1
             for proposals in (self._rewired, self._multiplied):
-                row = self.climb.draft.rows
-                while (row := min(row, self.climb.draft.rows) - 1) >= self.climb.draft.inputs:
-                    if self.search.goes_on():
-                        proposals(row)
+                draft = climb.draft
+                if len(draft.lines) and self.search.goes_on():
+                    proposals(draft.rows - 1 - self._turn % len(draft.lines))
 
     def _skip_rows(self) -> None:
-        """Fewer instructions need no look at the machine code, so one pass drops all that it can."""
+        """Fewer instructions need no look at the machine code, so one pass drops them all."""
         climb, scorer = self.climb, self.scorer
         draft = start = climb.draft
         values = climb.samples.values(draft, _FEW)
@@ -110,7 +121,7 @@ class Rewriter:
             and few.bits_that_matter(window.root) < 1 << 16
         )
         types: list[WordType] = [
-            type_of(Kind.WORD, np.uint32([x]))
+            type_of(Kind.WORD, np.array([x], np.uint32))
             if isinstance(x, Constant)
             else type_of(kinds[x], values[x], is_single)
             for x in (*window.leaves, window.root)
@@ -145,7 +156,13 @@ class Rewriter:
         key = (_mark(values, root), bytes(len(extras)), *(_mark(values, x) for x in window.rows))
         self._tries[key] += 1
         tries, size = self._tries[key], len(window.inside(draft))
-        effort = 0 if size < 3 or tries == 1 and by_chance else THOROUGH if tries % 8 == 3 and size > 4 else BRIEF
+        effort = (
+            0
+            if size < 3 or tries == 1 and by_chance
+            else THOROUGH
+            if tries % 8 == 3 and size > 4
+            else BRIEF
+        )
         if (size > 1 or extras) and (part := self._aimed(values, window, with_room=False)):
             self._pool.search, opening = part, Draft.empty(part.scorer)
             if tries > 3 and size > 3 and rng.random() < 0.5:
@@ -172,8 +189,11 @@ class Rewriter:
         if self._necks[0] != draft.key:
             roots = (x for x in range(draft.inputs, draft.rows) if not is_test(scorer, draft, x))
             windows = [x for root in roots for x in cuts(scorer, draft, root) if len(x.leaves) < 3]
-            worth = {x: min(len(x.inside(draft)), _LARGE) / len(x.leaves) ** 2 for x in windows[-400:]}
-            self._necks = draft.key, sorted((x for x in worth if worth[x] > 1), key=worth.__getitem__)
+            worth = {x: _worth(draft, x) for x in windows[-400:]}
+            self._necks = (
+                draft.key,
+                sorted((x for x in worth if worth[x] > 1.5), key=worth.__getitem__),
+            )
         while self._necks[1]:
             window = self._necks[1].pop()
             key = (b"neck", *(_mark(values, x) for x in (window.root, *window.leaves)))
@@ -183,7 +203,7 @@ class Rewriter:
         return None
 
     def _extras(self, draft: Draft, window: Window) -> list[int]:
-        """Values from beside the window, and its own constants, which a replacement may read too."""
+        """Values from beside the window, and its own constants, which a replacement may read."""
         rng, inside = self.search.rng, {*window.inside(draft), *window.leaves}
         others = [x for x in independent(draft, window.root) if not is_test(self.scorer, draft, x)]
         beside = [x for x in others if x not in inside and inside.intersection(nearby(draft, x, 3))]

@@ -41,7 +41,7 @@ class Values:
         results = (
             file[:, list(self.draft.results)].swapaxes(0, 1).reshape(len(self.draft.results), -1)
         )
-        return within_windows(results, self.probes.windows).all(0)
+        return np.asarray(within_windows(results, self.probes.windows).all(0))
 
     def bits_that_matter(self, row: int) -> int:
         flipped = (self.passed(row, self[row] ^ np.uint32(1 << bit)) for bit in range(32))
@@ -53,7 +53,7 @@ class Values:
         return ~np.all([self.passed(row, x) for x in (noise, ~noise, ~self[row], self[row] ^ 1)], 0)
 
     def room(self, row: int, type_: FloatType) -> tuple[np.ndarray, np.ndarray]:
-        """The ranks of the least and the greatest float that could stand in a row, on each sample."""
+        """The ranks of the least and the greatest float that a row could hold, on each sample."""
         own, ends = type_.values(self[row]), []
         for sign in (-1, 1):
             reached = own.copy()

@@ -108,7 +108,7 @@ def _dots(x: np.ndarray, goal: np.ndarray) -> Iterator[tuple[str, int, int]]:
 
 
 def _high_products(x: np.ndarray, goal: np.ndarray) -> Iterator[tuple[str, int, int]]:
-    """The factor lies above each ratio, and the roundest one in the gap is the likeliest to hold."""
+    """The factor lies above each ratio, and the roundest in the gap is likeliest to hold."""
     sizes, results = x[x > 0].astype(float), goal[x > 0].astype(float)
     low, high = (
         (results * 2**32 / sizes).max(initial=0),

@@ -65,7 +65,7 @@ class Window(NamedTuple):
 def cuts(
     scorer: Scorer, draft: Draft, root: int, rng: np.random.Generator | None = None
 ) -> Iterator[Window]:
-    """Ever larger windows. Without `rng` the latest leaf is opened each time, which finds all necks."""
+    """Ever larger windows. Without `rng` it always opens the latest leaf, which finds necks."""
     leaves = {root}
     while inner := sorted(x for x in leaves if x >= draft.inputs):
         tests = [x for x in inner if is_test(scorer, draft, x)]
@@ -155,7 +155,7 @@ class WindowScorer(Scorer):
 
     def wanted(self, probes: Probes, output: int) -> np.ndarray:
         if self._has_room:
-            return sum(self._ends(probes)) / np.float64(2)
+            return np.mean(self._ends(probes), 0)
         return self.task.outputs[output].values(probes.targets[output])
 
     def allowance(self, probes: Probes, output: int) -> np.ndarray | None:
@@ -186,7 +186,7 @@ def _tightest(
     room: tuple[np.ndarray, np.ndarray],
     columns: np.ndarray,
 ) -> np.ndarray:
-    """Among samples with nearly the same leaf, the one on which the other inputs leave least room."""
+    """Among samples with nearly the same leaf, the one whose other inputs leave least room."""
     if root.shape or len(columns) < _NEIGHBOURS * _HELD_OUT // 4:
         return columns
     low, high = (root.decode(root.unrank(x[columns])) for x in room)

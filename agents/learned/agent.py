@@ -1,5 +1,6 @@
 """The policy writes openings, the finisher or the fitter ends them, and PPO learns which paid."""
 
+import copy
 import functools
 import itertools
 import math
@@ -61,7 +62,10 @@ class LearnedAgent(Agent):
         self._tried: dict[bytes, float] = {}
         self._deepened: set[bytes] = set()
         self._replay: list[tuple[float, np.ndarray]] = []
-        self._write(0, np.ones(1, int))  # Compiled now, so that it does not count as searching.
+        # Compiled and imported now, so that it does not count as searching.
+        *_, observation, tokens = self._write(0, np.ones(1, int))
+        if len(tokens):
+            Learner(copy.deepcopy(self.policy)).update(Rollout(observation, tokens, tokens * 0.0))
 
     def _matches_bits(self) -> bool:
         """Whether to enumerate, which is of little use where a fit to any near value will do."""

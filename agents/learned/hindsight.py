@@ -13,7 +13,6 @@ from ...envs.probes import LANES, Probes, make_probes, varied
 from ...envs.types import WordType
 from ...grammar import mask
 from ...grammar.code import BLANK, FLAGS, GUARD, NEGATED, RESULT, ROWS, SOURCES, in_rows, prune
-from ...grammar.table import FROM_SCRATCH
 from ...grammar.vocabulary import REGISTERS
 from ...runtime import Device
 from .episodes import HORIZON, Episodes, Observation, Tokens
@@ -45,9 +44,7 @@ class Hindsight:
         self, types: list[WordType], device: Device, grammar: str | os.PathLike[str] | None
     ) -> None:
         task = Task(lambda *x: x[0], types, types[:1])
-        self.scorer = Scorer(
-            task, device=device, grammar=grammar, max_instructions=HORIZON + 2, table=FROM_SCRATCH
-        )
+        self.scorer = Scorer(task, device=device, grammar=grammar, max_instructions=HORIZON + 2)
         self._inputs, self._tokens = len(types), Tokens(self.scorer)
         self._excluded = list(_built_in_probes(len(types)))
         self._seen: set[bytes] = set()

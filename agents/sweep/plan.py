@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ from ...envs.suites.functions import FUNCTIONS
 from ...envs.task_spec import TaskSpec
 from ...files import FileError
 from ...ptx_kernels.launching import shared_device
+from ...runtime.device import usable_cores
 from ..catalogue import takes
 from ..settings import PATHS, Settings
 from ..train.assembly import check_files
@@ -85,7 +87,10 @@ def plan(tasks: Names, agents: Names, seeds: int, out: Path, options: dict[str, 
     Settings(seed=first + seeds - 1)  # It checks the last seed.
     conditions = {agent: option_conditions(own) for agent, own in by_agent.items()}
     specs = [TaskSpec(name, **of_the_task) for name in names]
-    loaded = [spec.load("cpu") for spec in specs]
+    # nvcc takes seconds for each function, and a task's Python file must not run in a thread.
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        compiled = {x.name: pool.submit(x.load, "cpu") for x in specs if x.is_source}
+        loaded = [compiled[x.name].result() if x.is_source else x.load("cpu") for x in specs]
     _check_folders("tasks", (task.name for task in loaded))
     _check_folders("agents", by_agent)
     _check_fit(loaded, by_agent.values())

@@ -62,7 +62,9 @@ def _search(job: Job, device: Device, goes_on: bool) -> Result:
     fields = report.as_json()
     return Result(
         **{name: fields.get(name) for name in _COPIED},
-        seconds_to_solve=fields.get("seconds_to_solve", report.seconds) if report.solved else None,
+        seconds_to_solve=(fields.get("seconds_to_solve") or report.seconds)
+        if report.solved
+        else None,
         arch=fields.get("settings", {}).get("arch", device.arch),
         version=version("ptxgym"),
         host=platform.node(),

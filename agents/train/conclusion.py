@@ -7,10 +7,9 @@ import numpy as np
 
 from ...envs import Task
 from ...envs.baseline import race
-from ...envs.exports import cuda_header, function_name, keeping_header, triton_snippet
+from ...envs.exports import cuda_header, header_body, keeping_header, triton_snippet
 from ...envs.inputs import random_inputs
 from ...envs.rivals import Outcome, Rivals, measured
-from ...envs.sources.wrapping import cuda_body
 from ...envs.types import FloatType
 from ...files import write_text
 from ...grammar import Body, Program
@@ -67,8 +66,7 @@ class Conclusion:
         judge, origin, task = self._search.judge, self._origin, self._search.task
         if not (origin and origin.unit):
             return judge.as_called(program)
-        source, arch = origin.unit + cuda_header(task, program, ""), judge.scorer.device.arch
-        body = cuda_body(source, function_name(task), origin.signature, arch, origin.options)
+        body = header_body(task, cuda_header(task, program, ""), judge.scorer.device.arch)
         return body if judge.verifier.check(body, prove=False, enforce_bans=False).right else None
 
     def errors(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:

@@ -14,7 +14,7 @@ from ..search import Search
 
 
 def read_start(search: Search, name: str) -> tuple[Draft | None, Program | None]:
-    """An opening for a search from scratch, and a whole program to improve. Either may be missing."""
+    """An opening for a search from scratch, and a whole program to improve, or None for each."""
     task, scorer = search.task, search.scorer
     try:
         if SOURCE.fullmatch(name):

@@ -1,4 +1,4 @@
-"""The rows of the instruction table that stand for a float instruction, or any other that stays whole."""
+"""The rows of the table that stand for a `call`: a float instruction, or one on bits."""
 
 import re
 import struct
@@ -62,7 +62,7 @@ def _exactly(emit: Emitter, mnemonic: str, operands: Sequence[Word]) -> Word | N
         count = emit("IMIN.U32", count, word(32)) if mnemonic in _CLAMPED else count
         return emit((_COUNT_LAST | _CLAMPED)[mnemonic], a, count, b)
     if opcode == "cvt":
-        return _converted(emit, modifiers[:-2], *modifiers[-2:], operands[0])
+        return _converted(emit, modifiers[:-2], modifiers[-2], modifiers[-1], operands[0])
     if modifiers[-1] in ("f16", "bf16"):
         return _exactly(emit, mnemonic + "x2", operands)
     rule = _RULES.get(opcode) or _RULES.get(mnemonic)

@@ -35,7 +35,9 @@ class Emitter:
 
     def operands_of(self, x: Word, name: str) -> tuple[Word, ...]:
         """None unless that instruction made it."""
-        step = list(self._steps)[x - self.inputs] if isinstance(x, int) and x >= self.inputs else None
+        step = (
+            list(self._steps)[x - self.inputs] if isinstance(x, int) and x >= self.inputs else None
+        )
         return step.operands if step and step.instruction.name == name else ()
 
     def __call__(self, name: str, *operands: Word) -> Word:

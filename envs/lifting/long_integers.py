@@ -11,7 +11,7 @@ def summed(emit: Emitter, a: Words, b: Words, subtract: bool = False) -> Words:
     if len(a) == 2:  # In this order ptxas needs one instruction for each word.
         return [emit(plain, a[0], b[0]), emit(plain, emit(carrying, a[0], b[0], a[1]), b[1])]
     if subtract and a[1:]:
-        ones = [word(1), *[ZERO] * (len(a) - 1)]
+        ones: Words = [word(1), *[ZERO] * (len(a) - 1)]
         return summed(emit, summed(emit, a, [emit("LOP.NOT", x) for x in b]), ones)
     total, carry = [], ZERO
     for x, y in zip(a, b, strict=True):

@@ -1,4 +1,4 @@
-"""Computes each `Value` in 32-bit words. Above a value's own bits its last word may hold anything."""
+"""Computes each `Value` in 32-bit words. Above a value's own bits there may be anything."""
 
 from collections.abc import Callable, Sequence
 

@@ -4,6 +4,7 @@ z3 rarely shows at once that two long programs with products or floats agree. Bu
 from the other, most of their values are equal, and each small step between those is easy.
 """
 
+import itertools
 import time
 
 import numpy as np
@@ -23,7 +24,7 @@ def evaluated(terms: list[Term], inputs: list[Term], samples: np.ndarray) -> lis
             model.update_value(symbol, z3.BitVecVal(word, 32))
         digits = model.eval(whole, True).as_binary_string().zfill(sum(sizes))[::-1]
         ends = np.cumsum([0, *sizes]).tolist()
-        rows.append([int(digits[a:b][::-1], 2) for a, b in zip(ends, ends[1:], strict=False)])
+        rows.append([int(digits[a:b][::-1], 2) for a, b in itertools.pairwise(ends)])
     return rows
 
 

@@ -3,6 +3,7 @@
 An instruction without a rule is an unknown function of its operands, so it is equal only to itself.
 """
 
+import itertools
 import operator
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from ..symbolic.paths import Path
 from ..symbolic.values import walk
 from .floats import float_result
 from .rules import RULES, Op
-from .terms import Term, Unprovable, as_bit, joined, resized, z3
+from .terms import Term, Unprovable, as_bit, joined, pieces, resized, z3
 
 
 def _shift(apply: Callable[[Term, Term], Term]) -> Callable[[Term, Term], Term]:
@@ -27,8 +28,35 @@ def _shift(apply: Callable[[Term, Term], Term]) -> Callable[[Term, Term], Term]:
     return rule
 
 
+def _sum(a: Term, b: Term) -> Term:
+    """One of 64 bits is made of words and a carry, so that it is the same term as a program's."""
+    if a.size() != 64:
+        return a + b
+    (a0, a1), (b0, b1) = pieces(a, 32), pieces(b, 32)
+    carry = z3.Extract(32, 32, resized(a0, 33) + resized(b0, 33))
+    return joined([a0 + b0, a1 + b1 + resized(carry, 32)])
+
+
+def _product(a: Term, b: Term) -> Term:
+    """A wide one is likewise made of products of words."""
+    if a.size() not in (64, 128):
+        return a * b
+    xs, ys = pieces(a, 32), pieces(b, 32)
+
+    def wide(x: Term, y: Term) -> list[Term]:
+        return [x * y, pieces(resized(x, 64) * resized(y, 64), 32)[1]]
+
+    if a.size() == 64:
+        low, high = wide(xs[0], ys[0])
+        return joined([low, high + xs[0] * ys[1] + xs[1] * ys[0]])
+    pairs = itertools.product(enumerate(xs), enumerate(ys))
+    return sum(resized(joined(wide(x, y)), 128) << 32 * (i + j) for (i, x), (j, y) in pairs)
+
+
 _OPERATIONS: dict[str, Callable[..., Term]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
+    **{name: getattr(operator, name) for name in ("sub", "xor")},
+    "add": _sum,
+    "mul": _product,
     "and": operator.and_,
     "or": operator.or_,
     "udiv": z3.UDiv,

@@ -1,8 +1,9 @@
 """Asks z3 for an input in range on which a module and the task's reference differ."""
 
 import time
+from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,7 +61,7 @@ class Prover:
         edges = rng.permutation(edge_inputs(self._task, rng), axis=1)[:, :_CHECKS]
         return np.hstack([random_inputs(self._task, rng, _CHECKS), edges])
 
-    def _traced(self, function: object) -> list[Term]:
+    def _traced(self, function: Callable[..., Any]) -> list[Term]:
         types = [x.values(np.zeros(1, np.uint32)).dtype for x in self._task.inputs]
         return trace(function, self.inputs, types)
 

@@ -20,7 +20,7 @@ def _bytes(parameter: Parameter, side: str) -> set[int]:
 
 
 def _compiled(task: Task, source: Source, arch: int) -> Origin:
-    """It gets the reference's `-I` and `-D`. If it does not build alone, it follows the reference."""
+    """It gets the reference's `-I` and `-D`. If need be, it follows the reference's source."""
     include, define = task.origin.settings if task.origin else ((), ())
     try:
         return source.compiled(include, define, (), arch)
@@ -76,7 +76,8 @@ def _with_the_same_slots(own: Origin, reference: tuple[Parameter, ...], arch: in
             raise Mismatch(f"it leaves byte {min(more)} of {where} unwritten")
         if more := _bytes(ours, "inputs") - _bytes(theirs, "inputs"):
             raise Mismatch(
-                f"it can read or leave byte {min(more)} of {where}, which is no input of the reference"
+                f"the old value of byte {min(more)} of {where} matters to it, and not to the "
+                "reference"
             )
         signature.append(theirs._replace(cuda=ours.cuda, size=max(ours.size, theirs.size)))
     try:

@@ -48,7 +48,7 @@ def _extracted(
             return Unit(text, options, choice.name, describe(text, choice, arch, options))
         except ToolError as error:
             errors += map(extract.located, _errors(error))
-            lines = re.findall(r"(?m)^ptxgym-extract\((\d+)\): error", str(error))
+            lines = re.findall(r"ptxgym-extract\((\d+)\): error", str(error))
             if not extract.drop(list(map(int, lines))):
                 break
     return errors
@@ -92,7 +92,7 @@ def _unit(
     except ToolError:
         cause = errors[0].replace(MAIN, str(path))
     if "ptxgym_names" in cause or cause.startswith("ptxgym("):
-        cause = f"{wanted} names no one function; give template arguments and parameter types, as in f<4>(int)"
+        cause = f"{wanted} names no one function: give all that picks it, as in f<4>(int, float)"
     hint = f"; these headers were not found, and -I names their folder: {absent}" * bool(absent)
     raise TaskError(f"cannot compile {path}: {cause}{hint}")
 

@@ -1,4 +1,4 @@
-"""Which bytes a function reads and writes, from its PTX and for all inputs, and the words for them."""
+"""Which bytes a function reads and writes, from its PTX and for all inputs."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -58,8 +58,9 @@ def effects_of(
     if not used <= set(regions):
         raise Unsupported("its result depends on an address")
     notes = [
-        f"{table.name} is taken to keep its initial values; if your program changes it, the result is wrong"
+        f"the initial values of {table.name} are used; if your program changes it, keep your own"
         for table in execution.memory.lookups
+        if not table.name.startswith("__cudart")  # those of CUDA's own maths
     ]
     return Effects(effects, [x for x in regions if x in used], notes, execution.unbounded)
 

@@ -36,6 +36,7 @@ class Extract:
     def __init__(self, path: str, source: Preprocessed) -> None:
         self._path, self.source, self._declarations = path, source, parse_cuda(source.text)
         self._kept: list[Declaration] = []
+        self.not_found = ""  # why `choose` found nothing
         self._emptied: set[int] = set()  # the bodies that do not build, by where they start
         self._rows: list[tuple[Declaration, int] | None] = []  # for each line of the last text
 
@@ -76,7 +77,8 @@ class Extract:
         usable = [x for x in usable if x.is_template == has_arguments] or usable
         if usable[0].is_template and not has_arguments and given.parameters is None:
             raise TaskError(
-                f"{usable[0]} is a template: give its arguments, as in '{self._path}:{given.name}<4>'"
+                f"{usable[0]} is a template: give its arguments, as in "
+                f"'{self._path}:{given.name}<4>'"
             )
         # A template's specialisations are no overloads, and the compiler tells those from these.
         apart = given.parameters is not None or has_arguments
@@ -98,7 +100,8 @@ class Extract:
         self._kept = [x for x in self._declarations if x in kept]
 
     def text(self) -> str:
-        lines, self._rows = [*self.source.includes, '#line 1 "ptxgym-extract"'], [None]
+        lines = [*self.source.includes, '#line 1 "ptxgym-extract"']
+        self._rows = [None]
         for declaration in self._kept:
             node, code = declaration.node, bytearray(declaration.node.text or b"")
             for body in (x for x in declaration.bodies if x.start_byte in self._emptied):

@@ -179,6 +179,6 @@ def from_ptx(path: Path, text: str, name: str | None, types: Sequence[str]) -> O
         )
     name = name or function.name
     signature = _retyped(signature, types, name) if types else signature
-    counts = (len(places(signature, x)) for x in (True, False))
-    body = Body(_calling(function, signature), *counts, without_entries(text))
+    inputs, outputs = (len(places(signature, x)) for x in (True, False))
+    body = Body(_calling(function, signature), inputs, outputs, without_entries(text))
     return Origin(name, body, tuple(signature), notes=effects.notes, unbounded=effects.unbounded)

@@ -168,7 +168,7 @@ _RULES: dict[str, Callable[..., Facts]] = {
     "eq": _equal,
     "select": _either,
     "concat": _joined,
-    "sext": lambda n, a: Facts(n, *a.ends(signed=True), a.zeros, a.ones),
+    "sext": lambda n, a: Facts(n, *a.ends(signed=True))._replace(zeros=a.zeros, ones=a.ones),
 }
 for _letter, _signed in (("u", False), ("s", True)):
     _RULES |= {

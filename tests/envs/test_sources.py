@@ -115,7 +115,9 @@ def test_options_change_a_task(files):
         ("mine.cu:f(); evil", {}, "not the name"),
         ("mine.cu:wide", {"define": ["A\n#include <x>"]}, "-D takes"),
         ("mine.cu:wide", {"include": ["nowhere"]}, "not a folder"),
-        pytest.param("mine.cu:wide", {}, "offset.h", marks=needs_toolkit),
+        pytest.param(
+            "mine.cu:unpack", {"define": ["WORDS=2"]}, "OFFSET.*offset.h", marks=needs_toolkit
+        ),
         pytest.param(
             "mine.cu:wide",
             {"include": ["my headers"], "define": ["WORDS"]},

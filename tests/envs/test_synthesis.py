@@ -162,8 +162,10 @@ def test_scoring_every_episode_catches_what_the_screen_misses(make):
 
 def test_the_screen_computes_what_the_lowered_program_does(device):
     """Both forms of the screen, on every instruction; and dropping dead code changes nothing."""
-    scorer = Scorer(Task(lambda *x: x[0] * 77777 + 5, EVERY_KIND.inputs, [U32()]), device=device)
-    batch, rng = SynthesisBatch(scorer, 40), np.random.default_rng(0)
+    scorer = Scorer(
+        Task(lambda *x: x[0] * 77777 + 5, EVERY_KIND.inputs, [U32()]), device=device, table=TABLE
+    )
+    batch, rng = SynthesisBatch(scorer, 60), np.random.default_rng(0)
     while (masks := batch.action_masks())[:, 1:].any():
         batch.step(
             np.argmax(masks * (rng.random(masks.shape) + (np.arange(masks.shape[1]) > 0)), 1)
