@@ -18,7 +18,7 @@ from .preprocessing import MAIN, definitions, preprocess, search_path, whole_sou
 from .wrapping import cuda_body
 
 _FLAGS = ("--expt-relaxed-constexpr", "--extended-lambda", "-w")
-_REPAIRS = 6  # rounds of leaving out what does not build
+_REPAIRS = 12  # rounds of leaving out what does not build
 _SMALL = 16  # bytes. All of an argument this small is an input, whether it is used or not.
 
 
@@ -39,19 +39,21 @@ def _errors(error: ToolError) -> list[str]:
 
 def _extracted(
     extract: Extract, choice: Choice, head: str, arch: int, options: tuple[str, ...]
-) -> Unit | list[str]:
-    """The unit, or all the errors on the way."""
-    errors = []
+) -> Unit | str:
+    """The unit, or the error that stands in its way."""
+    errors, last = list[tuple[str, set[str]]](), []
     for _ in range(_REPAIRS):
         text = head + extract.text()
         try:
             return Unit(text, options, choice.name, describe(text, choice, arch, options))
         except ToolError as error:
-            errors += map(extract.located, _errors(error))
-            lines = re.findall(r"ptxgym-extract\((\d+)\): error", str(error))
-            if not extract.drop(list(map(int, lines))):
+            last = _errors(error)
+            errors += map(extract.located, last)
+            if not extract.drop(last):
                 break
-    return errors
+    # The last error names what was left out, and an earlier one says why it was.
+    missed = " ".join([choice.name, *last])
+    return next((x for x, names in errors if any(y in missed for y in names)), errors[-1][0])
 
 
 def _unit(
@@ -75,22 +77,22 @@ def _unit(
             f"cannot compile {path}: {_errors(error)[0].replace(MAIN, str(path))}"
         ) from None
     absent = ", ".join(source.missing[:6]) + ", ..." * (len(source.missing) > 6)
-    errors: list[str] = []
+    cause = ""
     for standard in ((), ("-std=c++20",)):
         extract = Extract(str(path), source)
         if (choice := extract.choose(wanted)) is None:
-            errors = [extract.not_found]
+            cause = extract.not_found
             break
         found = _extracted(extract, choice, definitions(macros), arch, (*options, *standard))
         if isinstance(found, Unit):
             note = f"these headers were not found, and it builds without them: {absent}"
             return found._replace(notes=(note,) * bool(absent))
-        errors = errors or found
+        cause = cause or found
     choice = choice or as_given(wanted or "")
     try:
         return Unit(whole, options, choice.name, describe(whole, choice, arch, options))
     except ToolError:
-        cause = errors[0].replace(MAIN, str(path))
+        cause = cause.replace(MAIN, str(path))
     if "ptxgym_names" in cause or cause.startswith("ptxgym("):
         cause = f"{wanted} names no one function: give all that picks it, as in f<4>(int, float)"
     hint = f"; these headers were not found, and -I names their folder: {absent}" * bool(absent)

@@ -10,6 +10,7 @@ from .declarations import Declaration, Function, parse_cuda
 from .preprocessing import MAIN, Preprocessed
 
 _LISTED = 12
+_PLACE = re.compile(r"ptxgym-extract\((\d+)\)")
 
 
 class Choice(NamedTuple):
@@ -117,23 +118,31 @@ class Extract:
             lines += own
         return "\n".join([*lines, '#line 1 "ptxgym"', ""])
 
-    def located(self, message: str) -> str:
-        """With the lines of the last text named as those of the user's files."""
+    def _at(self, error: str) -> tuple[Declaration, int] | None:
+        found = _PLACE.match(error)
+        return self._rows[int(found[1])] if found else None
 
-        def place(found: re.Match[str]) -> str:
-            _, row = self._rows[int(found[1])] or (None, 0)
-            return "{}({})".format(*self.source.places[row])
+    def located(self, error: str) -> tuple[str, set[str]]:
+        """An error in the last text, with its line in the user's file, and the names defined there."""
+        if not (place := self._at(error)):
+            return error, set()
+        where = "{}({})".format(*self.source.places[place[1]])
+        return _PLACE.sub(lambda _: where, error, 1), place[0].defines or set()
 
-        return re.sub(r"ptxgym-extract\((\d+)\)", place, message)
-
-    def drop(self, lines: Sequence[int]) -> bool:
-        """Leaves out what does not build at these lines, and says whether there was any.
+    def drop(self, errors: Sequence[str]) -> bool:
+        """Leaves out what these errors are in, and says whether there was any.
 
         A function whose body is at fault stays declared, so a call of it is an error, and cannot
         go to another overload.
         """
-        faulty, before = [x for x in map(self._rows.__getitem__, lines) if x], set(self._emptied)
+        faulty, before = list(filter(None, map(self._at, errors))), set(self._emptied)
+        causes: list[Declaration] = []
         for declaration, row in faulty:
+            if any(
+                x is not declaration and declaration.uses & (x.defines or set()) for x in causes
+            ):
+                continue  # Its error may only follow from an earlier one.
+            causes.append(declaration)
             bodies = [x for x in declaration.bodies if x.start_point.row <= row <= x.end_point.row]
             starts = {x.start_byte for x in bodies} - before
             self._emptied |= starts
