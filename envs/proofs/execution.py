@@ -1,4 +1,4 @@
-"""A module's `apply` as z3 terms, for any one thread whose element exists.
+"""A module's `apply` as z3 terms, for any one thread.
 
 An instruction without a rule is an unknown function of its operands, so it is equal only to itself.
 """
@@ -12,6 +12,7 @@ from ...grammar.ptx import syntax
 from ..symbolic import Value, unroll
 from ..symbolic.contraction import contracted
 from ..symbolic.elementwise import COUNT, INDEX, SPECIALS, inputs_within
+from ..symbolic.memory import StrayAccess
 from ..symbolic.paths import Path
 from ..symbolic.values import walk
 from .floats import float_result
@@ -127,7 +128,8 @@ class Execution:
         self.terms: dict[Value, Term] = dict(zip(self._inputs, inputs, strict=True))
         self._solver = z3.Solver()
         self._solver.set(ctrl_c=False)
-        self._solver.add(given, z3.ULT(self._term(INDEX), self._term(COUNT)))
+        self._solver.add(given, self._term(INDEX) >= 0)
+        self._idle = False
         for value in (*SPECIALS.values(), COUNT):
             self._solver.add(self._term(value) >= value.facts.low)
             self._solver.add(self._term(value) <= value.facts.high)
@@ -136,16 +138,25 @@ class Execution:
     def outputs(self) -> list[Term]:
         """Raises `Unprovable` unless every loop ends and every access is valid."""
         try:
-            unrolled = unroll(self._module, self._inputs, self._can_hold)
-            if unrolled.unbounded:
-                raise Unprovable("a loop has no bound, or runs too many times")
-            for condition, cause in unrolled.faults:
-                if self._can_hold((condition,)):
-                    self.suspect = self._example()
-                    raise Unprovable(cause)
-            return [self._term(x) for x in unrolled.outputs]
+            outputs = self._unrolled(idle=False)
+            self._unrolled(idle=True)
+            return [self._term(x) for x in outputs]
+        except StrayAccess as stray:
+            self.suspect = self._example() if self._can_hold(stray.path) else None
+            raise
         except (z3.Z3Exception, AttributeError, TypeError, ValueError):
             raise Unprovable("an instruction has operands that its rule does not know") from None
+
+    def _unrolled(self, idle: bool) -> list[Value]:
+        self._idle = idle
+        unrolled = unroll(self._module, self._inputs, self._can_hold, idle)
+        if unrolled.unbounded:
+            raise Unprovable("a loop has no bound, or runs too many times")
+        for condition, cause in unrolled.faults:
+            if self._can_hold((condition,)):
+                self.suspect = self._example()
+                raise Unprovable("in a thread past the last element, " * idle + cause)
+        return unrolled.outputs
 
     def _term(self, root: Value) -> Term:
         for value in walk([root], self.terms):
@@ -161,7 +172,8 @@ class Execution:
             raise TimeoutError
         # A branch that stays in doubt costs nothing, unless it is a loop's.
         self._solver.set(timeout=1 + int(250 * min(left, 1e3)))
-        self._answer = self._solver.check(*(self._term(x) == 1 for x in path))
+        idle = z3.UGE(self._term(INDEX), self._term(COUNT))
+        self._answer = self._solver.check(idle == self._idle, *(self._term(x) == 1 for x in path))
         return self._answer != z3.unsat
 
     def _example(self) -> tuple[int, ...] | None:

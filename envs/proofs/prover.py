@@ -54,6 +54,7 @@ class Prover:
         self._task, self._seconds = task, seconds
         self.inputs = [z3.BitVec(f"input{index}", 32) for index in range(len(task.inputs))]
         self._steps: list[Term] = []  # the reference's intermediate values
+        self._misfits: list[Term] = []  # whether a result is one that its type cannot hold
 
     @cached_property
     def _samples(self) -> np.ndarray:
@@ -98,7 +99,12 @@ class Prover:
             return f"the reference cannot be traced: {error}"
         except TimeoutError:
             return f"the reference's loops did not end within {self._seconds:g} s"
-        terms, expected = [resized(x, 32) for x in terms], task.expected(self._samples)
+        expected = task.expected(self._samples)
+        self._misfits = [
+            z3.simplify(x != resized(resized(x, 32), x.size(), y.dtype.kind == "i"))
+            for x, y in zip(terms, expected, strict=True)
+        ]
+        terms = [resized(x, 32) for x in terms]
         wanted = np.stack([x.astype(np.uint32) for x in expected], 1).tolist()
         if evaluated(terms, self.inputs, self._samples) != wanted:
             return "the reference behaves otherwise on symbols than on arrays"
@@ -115,7 +121,7 @@ class Prover:
             return Proof(False, str(error), execution.suspect)
         except TimeoutError:
             return Proof(False, late)
-        differ = z3.Or(list(map(_differ, self._task.outputs, results, self.reference)))
+        differ = z3.Or([*map(_differ, self._task.outputs, results, self.reference), *self._misfits])
         if self._task.is_tolerant:  # Any difference that z3 could find may be a small one.
             same = z3.is_false(z3.simplify(differ))
             return Proof(same, "" if same else "z3 cannot bound the error of floats")

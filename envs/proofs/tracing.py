@@ -1,12 +1,12 @@
 """Runs a NumPy reference on symbols, with NumPy's own rules for types.
 
-The first axis has one element, which stands for any input. Whatever needs a value, such as `if`
-or `np.asarray`, ends the trace.
+Each element of the first axis stands for any input. Whatever has no exact rule here ends the trace,
+as does whatever needs a value, such as `if` or `np.asarray`.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,9 +25,11 @@ from .terms import (
     shifted_right,
     z3,
 )
+from .watching import Watch, outdated
 
 _WIDE = 66  # holds every integer type, signed
-_MAX_ELEMENTS = 1 << 12
+_MAX_ELEMENTS = 1 << 13
+_COMBINES = "a result depends on other inputs than its own, or on their number"
 
 
 def _floor_quotient(a: Term, b: Term, signed: bool) -> Term:
@@ -81,7 +83,7 @@ def _bits(dtype: np.dtype) -> int:
 def _each(apply: Callable[..., Term], *arrays: np.ndarray) -> np.ndarray:
     together = np.broadcast(*arrays)
     if together.size > _MAX_ELEMENTS:
-        raise Unprovable(f"it makes more than {_MAX_ELEMENTS:,} values of each input")
+        raise Unprovable(f"it makes more than {_MAX_ELEMENTS // 2:,} values of each input")
     terms = np.empty(together.size, object)
     for index, operands in enumerate(together):
         terms[index] = apply(*operands)
@@ -131,156 +133,212 @@ def _select(conditions: Sequence[Any], choices: Sequence[Any], default: Any = 0)
 
 
 def _clip(value: Any, low: Any, high: Any) -> Any:
-    value = value if low is None else _where(value < low, low, value)
+    value = value.copy() if low is None else _where(value < low, low, value)
     return value if high is None else _where(value > high, high, value)
 
 
 def _filled(like: "Traced", value: Any, dtype: Any = None) -> "Traced":
-    return traced(np.full(like.shape, value, dtype or like.dtype))
+    return traced(np.full(like.shape, value, like.dtype if dtype is None else dtype))
 
 
 def _gathered(function: Callable[..., Any]) -> Callable[..., "Traced"]:
-    def gather(parts: Sequence[Any], *more: Any, **options: Any) -> "Traced":
-        dtype = _common_type(parts)
-        return Traced(function([traced(x, dtype).terms for x in parts], *more, **options), dtype)
+    def gather(parts: Sequence[Any], axis: int | None = 0) -> "Traced":
+        dtype = np.result_type(*map(_type_of, parts))
+        terms = [traced(x, dtype).terms for x in parts]
+        return Traced(function(terms) if axis == 0 else function(terms, axis), dtype)
 
     return gather
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "where": _where,
-    "select": _select,
-    "clip": _clip,
-    "full_like": _filled,
-    "zeros_like": lambda like, dtype=None: _filled(like, 0, dtype),
-    "ones_like": lambda like, dtype=None: _filled(like, 1, dtype),
-    **{x.__name__: _gathered(x) for x in (np.stack, np.concatenate, np.column_stack)},
+def _method(name: str) -> Callable[..., Any]:
+    return lambda array, *more, **options: getattr(array, name)(*more, **options)
+
+
+_MOVES = ("reshape", "ravel", "flatten", "copy", "transpose", "squeeze")
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.where: _where,
+    np.select: _select,
+    np.clip: _clip,
+    np.full_like: _filled,
+    np.zeros_like: lambda like, dtype=None: _filled(like, 0, dtype),
+    np.ones_like: lambda like, dtype=None: _filled(like, 1, dtype),
+    **{x: _gathered(x) for x in (np.stack, np.concatenate, np.column_stack)},
+    **{getattr(np, x): _method(x) for x in (*_MOVES, *_REDUCTIONS, "astype") if hasattr(np, x)},
 }
 
 
-class _Whole:
+class _Opaque(NDArrayOperatorsMixin):
+    """An array of which nothing may be asked. Its subclasses open what they model."""
+
+    _CAUSE = "it computes in float64"
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unprovable(self._CAUSE)
+
+    __bool__ = __array__ = __index__ = __int__ = __float__ = __complex__ = _refuse
+    __repr__ = __format__ = __reduce_ex__ = __contains__ = __setattr__ = _refuse
+    __array_ufunc__: Callable[..., Any] = _refuse
+    __array_function__: Callable[..., Any] = _refuse
+
+    @property
+    def __class__(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """So `isinstance` says what it would of the array."""
+        return np.ndarray
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unprovable(f"there is no rule for NumPy's {name}")
+
+
+class _Whole(_Opaque):
     """Integers that were converted to float64 without loss. Only their length can be asked for."""
 
     def __init__(self, of: "Traced") -> None:
-        self._of = of
+        vars(self)["_sizes"] = abs(of.astype(np.int64))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *_: Any) -> Any:
-        if (ufunc, method) != (np.frexp, "__call__"):
-            raise Unprovable("it computes in float64")
-        sizes = abs(self._of.astype(np.int64))
-        return None, Traced(_each(bit_length, sizes.terms), np.dtype(np.int32))
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *_: Any, **options: Any) -> Any:
+        if (ufunc, method, options) != (np.frexp, "__call__", {}):
+            self._refuse()
+        return _Opaque(), Traced(_each(bit_length, self._sizes.terms), np.dtype(np.int32))
 
 
-class Traced(NDArrayOperatorsMixin):
-    def __init__(self, terms: np.ndarray, dtype: np.dtype) -> None:
-        self.terms, self.dtype = terms, dtype
-        self.shape, self.ndim, self.size = terms.shape, terms.ndim, terms.size
+class Traced(_Opaque):
+    """A view shares its `terms`, and its `doubts` about what else the real memory belongs to."""
 
-    def _needs_a_value(self, *_: Any, **__: Any) -> NoReturn:
-        raise Unprovable("it looks at a value outside NumPy's elementwise functions")
+    _CAUSE = "it looks at a value outside NumPy's elementwise functions"
 
-    __bool__ = __array__ = __index__ = __int__ = __float__ = _needs_a_value
+    def __init__(self, terms: np.ndarray, dtype: np.dtype, doubts: list[str] | None = None) -> None:
+        if not isinstance(terms, np.ndarray):
+            self._refuse()
+        vars(self).update(terms=terms, dtype=dtype, doubts=[] if doubts is None else doubts)
+        vars(self).update(shape=terms.shape, ndim=terms.ndim, size=terms.size)
 
     def __len__(self) -> int:
         return len(self.terms)
 
+    def __iter__(self) -> Iterator["Traced"]:
+        return (self[at] for at in range(len(self)))
+
     def __getitem__(self, index: Any) -> "Traced":
-        if not isinstance(terms := self.terms[index], np.ndarray):
-            self._needs_a_value()
-        return Traced(terms, self.dtype)
+        return Traced(self.terms[index], self.dtype, self.doubts)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if isinstance(index, Traced) and index.dtype == bool and not np.ndim(value):
-            self.terms[...] = _where(index, traced(value, self.dtype), self).terms
-        else:
-            self.terms[index] = traced(value, self.dtype).terms
+        if self.doubts:
+            raise Unprovable(f"it writes to an array that may share memory after {self.doubts[0]}")
+        value = traced(value, self.dtype)
+        if isinstance(index, Traced) and (index.dtype, index.shape) == (bool, self.shape):
+            index, value = ..., self._refuse() if value.ndim else _where(index, value, self)
+        self.terms[index] = value.terms if value.ndim else value.terms[None]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("reshape", "ravel", "flatten", "copy", "transpose", "squeeze"):
-            return lambda *x, **y: Traced(getattr(self.terms, name)(*x, **y), self.dtype)
+        if name in _MOVES:
+            return functools.partial(self._moved, name)
         if name in _REDUCTIONS:
             return lambda axis=None, **x: self._reduced(_REDUCTIONS[name], axis, **x)
-        if name == "T":
-            return Traced(self.terms.T, self.dtype)
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise Unprovable(f"there is no rule for NumPy's {name}")
+        return self._moved("transpose") if name == "T" else super().__getattr__(name)
+
+    def __copy__(self, *_: Any) -> "Traced":
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
+    def _moved(self, name: str, *arguments: Any) -> "Traced":
+        if any(isinstance(x, str) for x in arguments):
+            raise Unprovable("there is no rule for an order in memory")
+        terms = getattr(self.terms, name)(*arguments)
+        if name in ("copy", "flatten"):
+            return Traced(terms, self.dtype)
+        # Whether these copy depends on the order in memory, which NumPy's functions choose.
+        self.doubts.extend([name] * (name in ("reshape", "ravel") and self.ndim > 1))
+        return Traced(terms, self.dtype, self.doubts)
 
     def clip(self, low: Any = None, high: Any = None) -> Any:
         return _clip(self, low, high)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         dtype, signed = np.dtype(dtype), self.dtype.kind == "i"
+        if dtype == self.dtype and not copy:
+            return self
         if dtype == np.float64 and self.dtype.itemsize <= 4:
             return _Whole(self)
         if dtype.kind == "b":
             return Traced(_each(lambda x: as_bit(x != 0), self.terms), dtype)
         return Traced(_each(lambda x: resized(x, _bits(dtype), signed), self.terms), dtype)
 
-    def view(self, dtype: Any) -> "Traced":
-        dtype, rows = np.dtype(dtype), self.terms.reshape(-1, self.shape[-1])
+    def view(self, dtype: Any = None) -> "Traced":
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        if _bits(dtype) == _bits(self.dtype):
+            return Traced(self.terms.view(), dtype, self.doubts)
         if "b" in (dtype.kind, self.dtype.kind) or not np.little_endian:
             raise Unprovable("there is no rule for this view")
-        terms = np.empty((len(rows), rows.shape[1] * self.dtype.itemsize // dtype.itemsize), object)
-        for row, out in zip(rows, terms, strict=True):
-            for at, piece in enumerate(pieces(joined(list(row)), _bits(dtype))):
-                out[at] = piece
-        return Traced(terms.reshape(*self.shape[:-1], -1), dtype)
+        rows = self.terms.reshape(-1, max(1, dtype.itemsize // self.dtype.itemsize))
+        parts = [piece for row in rows for piece in pieces(joined(list(row)), _bits(dtype))]
+        terms = _each(parts.__getitem__, np.arange(len(parts)))
+        self.doubts.append("a view of another width")
+        return Traced(terms.reshape(*self.shape[:-1], -1), dtype, self.doubts)
 
     def byteswap(self) -> "Traced":
         return Traced(_each(lambda x: joined(pieces(x, 8)[::-1]), self.terms), self.dtype)
 
     def _reduced(self, ufunc: np.ufunc, axis: Any = 0, dtype: Any = None) -> "Traced":
-        if not isinstance(axis, int) or self.shape[axis] == 1 or self.ndim == 1:
-            raise Unprovable("it combines different inputs")
+        if not isinstance(axis, int) or self.ndim == 1:
+            raise Unprovable(_COMBINES)
         dtype = ufunc.reduce(np.zeros((1, 1), self.dtype), dtype=dtype).dtype
         parts = [Traced(x, self.dtype).astype(dtype) for x in np.moveaxis(self.terms, axis, 0)]
         return functools.reduce(ufunc, parts)
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
-        name = function.__name__
-        if name in _FUNCTIONS:
-            return _FUNCTIONS[name](*arguments, **options)
-        return getattr(arguments[0] if arguments[0] is self else self._needs_a_value(), name)(
-            *arguments[1:], **options
-        )
+        if function not in _FUNCTIONS:
+            raise Unprovable(f"there is no rule for NumPy's {function.__name__}")
+        return _FUNCTIONS[function](*arguments, **options)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name, out = ufunc.__name__, options.pop("out", [None])[0]
-        if method == "reduce" and out is None:
+        known = name in _TESTS | _ARITHMETIC and ufunc is getattr(np, name)
+        if known and method == "reduce" and out is None:
             return self._reduced(ufunc, **options)
-        if method != "__call__" or options or name not in _TESTS | _ARITHMETIC:
+        if not known or method != "__call__" or options:
             raise Unprovable(f"there is no rule for this use of NumPy's {name}")
+        if set(np.geterr().values()) != {"ignore"}:
+            raise Unprovable("it asks NumPy to report errors in arithmetic")
         if name in _TESTS:
-            result = Traced(
-                _each(lambda *x: as_bit(_TESTS[name](*x)), *map(_wide, inputs)), np.dtype(bool)
-            )
+            terms = _each(lambda *x: as_bit(_TESTS[name](*x)), *map(_wide, inputs))
+            result = Traced(terms, np.dtype(bool))
         else:
             *types, dtype = ufunc.resolve_dtypes((*map(_type_of, inputs), None))
-            _bits(dtype)
             operands = [traced(x, type_).terms for x, type_ in zip(inputs, types, strict=True)]
-            rule, signed = _ARITHMETIC[name], types[0].kind == "i"
-            result = Traced(_each(lambda *x: rule(*x, signed), *operands), dtype)
-        if isinstance(out, Traced):
-            out.terms[...] = result.astype(out.dtype).terms
-            return out
-        # An array of numbers cannot take symbols, but `a += b` goes on with what this returns.
-        return result if out is None else result.astype(out.dtype)
+            rule, signed, bits = _ARITHMETIC[name], types[0].kind == "i", _bits(dtype)
+            result = Traced(_each(lambda *x: resized(rule(*x, signed), bits), *operands), dtype)
+        if out is None:
+            return result
+        if not isinstance(out, Traced):
+            outdated(out)
+            out = traced(out)
+        out[...] = result
+        return out
+
+
+def _results(function: Callable[..., Any], rows: Sequence[Sequence[Term]], dtypes: Any) -> Any:
+    """For each row of inputs, its results."""
+    columns = zip(zip(*rows, strict=True), dtypes, strict=True)
+    arrays = [Traced(_each(x.__getitem__, np.arange(len(x))), np.dtype(y)) for x, y in columns]
+
+    def run() -> np.ndarray:
+        returned = function(*arrays)
+        parts = returned if isinstance(returned, tuple | list) else [returned]
+        return np.vstack([_wide(part) for part in parts])
+
+    if (results := Watch().run(run)).shape[1:] != (len(rows),):
+        raise Unprovable(_COMBINES)
+    return results.T.tolist()
 
 
 def trace(
     function: Callable[..., Any], inputs: Sequence[Term], dtypes: Sequence[Any]
 ) -> list[Term]:
     """The function's results, wide enough for any integer type and signed."""
-    arrays = [
-        Traced(_each(lambda _, x=x: x, np.zeros(1)), np.dtype(y))
-        for x, y in zip(inputs, dtypes, strict=True)
-    ]
-    try:
-        returned = function(*arrays)
-        parts = returned if isinstance(returned, tuple | list) else [returned]
-        return [term for part in parts for term in _wide(part).ravel()]
-    except Unprovable:
-        raise
-    except Exception as error:
-        raise Unprovable(f"on symbols it raises {type(error).__name__}: {error}") from None
+    others = [z3.FreshConst(x.sort()) for x in inputs]
+    first, second = (_results(function, [row], dtypes)[0] for row in (others, inputs))
+    together = [term for row in _results(function, [others, inputs], dtypes) for term in row]
+    if [x.get_id() for x in together] != [x.get_id() for x in first + second]:
+        raise Unprovable(_COMBINES)
+    return second

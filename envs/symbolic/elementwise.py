@@ -1,4 +1,4 @@
-"""A module's `apply` as one expression for each output, for a thread whose element exists."""
+"""A module's `apply` as one expression for each output, for one thread."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -35,27 +35,33 @@ def inputs_within(ranges: Sequence[tuple[int, int]]) -> list[Value]:
 
 
 def unroll(
-    module: syntax.Module, inputs: Sequence[Value], can_hold: Callable[[Path], bool] | None = None
+    module: syntax.Module,
+    inputs: Sequence[Value],
+    can_hold: Callable[[Path], bool] | None = None,
+    idle: bool = False,
 ) -> Unrolled:
-    """With `can_hold` it is for any thread with `INDEX < COUNT`, and otherwise for the first."""
+    """With `can_hold` it is for any thread, and otherwise for the first.
+
+    An `idle` thread is past the last element, so no part of any array is its own.
+    """
     entry, index, count, specials = module.functions["apply"], INDEX, COUNT, SPECIALS
     if can_hold is None:
         index, count = constant(32, 0), constant(32, 1)
         specials = {"%ctaid.x": index, "%tid.x": index, "%ntid.x": count}
-    start = binary("mul", resized(index, 64), 4)
+    start, size = binary("mul", resized(index, 64), 4), 0 if idle else 4
 
     def array(at: int) -> Region:
         if at >= len(inputs):
-            return Region(f"output {at - len(inputs)}", "global", 4, 4, start=start)
+            return Region(f"output {at - len(inputs)}", "global", size, 4, start=start)
         return Region(
-            f"input {at}", "global", 4, 4, lambda x: extract(inputs[at], 8 * x, 8), False, start
+            f"input {at}", "global", size, 4, lambda x: extract(inputs[at], 8 * x, 8), False, start
         )
 
     arrays = [array(at) for at in range(len(entry.parameters) - 1)]
     execution = Execution(module, specials, can_hold or (lambda _: True))
     state, _ = execution.run(entry, [*(x.pointer() for x in arrays), count])
     memory = execution.memory
-    outputs = [memory.whole(state, x) for x in arrays[len(inputs) :]]
+    outputs = [memory.whole(state, x) for x in arrays[len(inputs) :] if not idle]
     return Unrolled(outputs, memory.faults, execution.unbounded, memory.lookups, execution.loops)
 
 

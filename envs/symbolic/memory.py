@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .paths import State
+from .paths import Path, State
 from .values import (
     FALSE,
     TRUE,
@@ -81,6 +81,14 @@ class Fault(NamedTuple):
     cause: str
 
 
+class StrayAccess(Unsupported):
+    """To an address that belongs to no region."""
+
+    def __init__(self, line: int, path: Path) -> None:
+        super().__init__(f"the access on line {line} goes to an address that is not known")
+        self.path = path
+
+
 @dataclass
 class Memory:
     faults: list[Fault] = field(default_factory=list)  # each must be shown never to happen
@@ -141,7 +149,7 @@ class Memory:
     ) -> tuple[Region, Value, range]:
         """The region, the offset, and the valid offsets that it can be."""
         if where.op != "address":
-            raise Unsupported(f"the access on line {line} goes to an address that is not known")
+            raise StrayAccess(line, state.path)
         (region, generic), (offset,) = where.detail, where.operands
         if space != region.space * (not generic) and (space, region.space) != ("global",) * 2:
             raise Unsupported(f"the access on line {line} names the wrong state space")

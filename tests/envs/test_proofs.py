@@ -106,6 +106,14 @@ def masked(x, *_):
     return x
 
 
+def summed(x, y, _):
+    total = np.zeros(len(x), np.uint32)
+    for part in (x, y, x):
+        total += part
+    total.view(np.int32)[...] >>= 1
+    return total
+
+
 REFERENCES = [
     lambda x, y, z: (x + y) * z - 1,
     lambda x, y, z: (x.astype(np.int64) - y) // 3 + x // y,
@@ -119,6 +127,8 @@ REFERENCES = [
     lambda x, y, z: np.stack([x, y], 1).astype(np.uint16).view(np.uint32)[:, 0],
     lambda x, y, z: [np.frexp(z.astype(np.float64))[1], np.where(z, x, np.zeros_like(x))],
     masked,
+    summed,
+    lambda x, y, z: x + isinstance(x, np.ndarray),
 ]
 
 
@@ -161,7 +171,7 @@ def test_a_proof_uses_the_range_and_the_precondition():
 
 def test_a_proof_says_what_stopped_it():
     plain = Task(lambda x: x, [U32()], [U32()])
-    two_faced = Task(lambda x: x + isinstance(x, np.ndarray), [U32()], [U32()])
+    two_faced = Task(lambda x: x + (len(x) > 5), [U32()], [U32()])
     hard = Task(lambda x, y: x // (y | 1) * (y | 1) + x % (y | 1), [U32()] * 2, [U32()])
     assert "did not show" in proof(plain, "MUFU.RCP R1, R0;").obstacle
     assert "behaves otherwise" in proof(two_faced, "MOV R1, R0;").obstacle
