@@ -123,7 +123,7 @@ class Extract:
         return self._rows[int(found[1])] if found else None
 
     def located(self, error: str) -> tuple[str, set[str]]:
-        """An error in the last text, with its line in the user's file, and the names defined there."""
+        """An error in the last text, with its line in the user's file, and the names there."""
         if not (place := self._at(error)):
             return error, set()
         where = "{}({})".format(*self.source.places[place[1]])

@@ -71,7 +71,7 @@ def test_a_loop_becomes_one_instruction_and_the_header_can_be_checked(device, tm
 @needs_toolkit
 def test_a_window_of_floats_spends_the_error_that_the_rest_leaves(tmp_path):
     task = find_task("mine.cu:gated", ranges=[(-8, 8), (-4, 4)], atol=5e-3, device="cpu")
-    report = trained(task, evaluations=700_000, proof_seconds=0)
+    report = trained(task, evaluations=2_000_000, proof_seconds=0)
     assert not report.keep_yours and "--use_fast_math" in report.verdict
     assert "FDIV" in report.lifted and "FDIV" not in report.sass and "fitter" in report.authors
     assert "error over the range" in (tmp_path / "run" / "report.html").read_text()
