@@ -21,8 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> Result:
     from ..agents import train
     from ..agents.train.folder import REPORT
+    from ..envs import KernelTask
 
     task, device = task_and_device(arguments)
+    if arguments.resume and arguments.sizes and isinstance(task, KernelTask):
+        from ..agents.kernels.run import check_same_sizes
+
+        check_same_sizes(task, arguments.out)
     options = {name: getattr(arguments, name) for name in ("agent", "out", "resume")}
     report = train(task, device=device, **options, **search_options(arguments))
     text = f"{report.ptx}\n{report}" if arguments.show_ptx and report.ptx else str(report)

@@ -15,6 +15,7 @@ from .verifier import Verifier, score
 
 gymnasium.register("Synthesis-v0", entry_point="ptxgym.envs:SynthesisEnv")
 gymnasium.register("Kernel-v0", entry_point="ptxgym.envs:KernelEnv")
+gymnasium.register("Kernel-v1", entry_point="ptxgym.envs:KernelEnv", kwargs={"version": 1})
 gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
 
 __all__ = [

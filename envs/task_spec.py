@@ -1,6 +1,7 @@
 """A task as plain data, which another process can load."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from .sources.tasks import SOURCE
 from .suites.functions import FUNCTIONS
 from .task import Task
 
-_FOR_ELEMENTWISE = ("ranges", "ban", "include", "define", "types")
+_FOR_ELEMENTWISE = ("ban", "include", "define", "types")
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ class TaskSpec:
         if self.sizes or self.examples:
             find_task(task, device="cpu")  # An unknown name is the better error.
             raise ValueError("--sizes and --examples go with a kernel task")
-        options = {name: getattr(self, name) for name in _FOR_ELEMENTWISE}
+        options = {name: getattr(self, name) for name in ("ranges", *_FOR_ELEMENTWISE)}
         return find_task(task, atol=self.atol, rtol=self.rtol, device=device, **options)
 
     def _changed(self, task: KernelTask) -> KernelTask:
         if any(getattr(self, name) for name in _FOR_ELEMENTWISE):
-            raise ValueError("--range, --ban, -I, -D and --types do not go with a kernel task")
+            raise ValueError("--ban, -I, -D and --types do not go with a kernel task")
+        if len(self.ranges) not in (0, 1, len(task.inputs)):
+            raise ValueError(f"give --range once, or once for each of {', '.join(task.inputs)}")
         if self.sizes and self.examples:
             raise ValueError("--examples sets the sizes, so give it or --sizes")
         sizes, free = dict(task.sizes), [name for name in task.sizes if name not in task.fixed]
@@ -60,5 +63,6 @@ class TaskSpec:
                 )
             sizes |= dict.fromkeys([found[1]] if found[1] else free, int(found[2]))
         limits = {x: getattr(self, x) for x in ("atol", "rtol") if getattr(self, x) is not None}
-        task = dataclasses.replace(task, sizes=sizes, **limits)
+        ranges = dict(zip(task.inputs, itertools.cycle(self.ranges))) or task.ranges
+        task = dataclasses.replace(task, sizes=sizes, ranges=ranges, **limits)
         return with_examples(task, self.examples) if self.examples else task

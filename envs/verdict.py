@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+PROVISIONAL = "; provisional until a GPU has checked its .approx instructions"
+
 
 @dataclass(frozen=True)
 class Outside:
@@ -41,7 +43,7 @@ class Evidence:
             text = f"proved: by z3 for all inputs in range; {self.inputs:,} run on {self.device}"
         text += f"; largest error {self.max_error:.2g}" * bool(self.max_error)
         text += f", at {', '.join(self.worst_input)}" * bool(self.worst_input)
-        text += "; provisional until a GPU has checked its .approx instructions" * self.provisional
+        text += PROVISIONAL * self.provisional
         text += f"; not proved, because {self.not_proved}" * bool(self.not_proved)
         beyond = ["outside the range, where nothing is promised:"] * bool(self.outside)
         return "\n".join([text, *beyond, *(f"  {case}" for case in self.outside)])

@@ -20,6 +20,9 @@ MAX_REGISTER = 254
 _DESCRIPTIONS = dict.fromkeys(FAMILIES.values(), "an opcode")
 _DESCRIPTIONS |= {"REGISTER": "a register", "ZERO": "RZ", "IMMEDIATE": "a number"}
 _DESCRIPTIONS |= {"PREDICATE": "a predicate", "TRUE": "PT", "$END": "the end"}
+_DESCRIPTIONS |= dict.fromkeys(("LOAD", "STORE", "BARRIER"), "an opcode")  # of whole kernels
+_DESCRIPTIONS |= {"FOR": "'FOR'", "INDEX": "an index such as I0", "WHOLE": "a whole number"}
+_DESCRIPTIONS |= {"NAME": "the name of an array or a dimension"}
 
 
 @cache
@@ -41,6 +44,14 @@ def parser_of(grammar: str, instructions: tuple[Instruction, ...], strict: bool)
         )
     except (LarkError, OSError, re.error) as error:
         raise SassError(f"the grammar is not usable: {' '.join(str(error).split())}") from None
+
+
+def syntax_error(parser: Lark, found: str, accepted: set[str], opcodes: Iterable[str]) -> str:
+    """In plain words. `found` is empty at the end of the text."""
+    names = {_DESCRIPTIONS.get(x) or repr(parser.get_terminal(x).pattern.value) for x in accepted}
+    message = f"expected {' or '.join(sorted(names))}, found {found and repr(found) or 'the end'}"
+    close = difflib.get_close_matches(found.upper(), opcodes, 1)
+    return message + (f" (did you mean {close[0]}?)" if close and "an opcode" in names else "")
 
 
 class Language:
@@ -82,17 +93,7 @@ class Language:
     def _unexpected(
         self, found: str, accepted: set[str], line: int | None, column: int | None
     ) -> SassError:
-        names = {
-            _DESCRIPTIONS.get(name) or repr(self.parser.get_terminal(name).pattern.value)
-            for name in accepted
-        }
-        message = (
-            f"expected {' or '.join(sorted(names))}, found {found and repr(found) or 'the end'}"
-        )
-        close = difflib.get_close_matches(found.upper(), self._rows, 1)
-        if close and "an opcode" in names:
-            message += f" (did you mean {close[0]}?)"
-        return SassError(message, line, column)
+        return SassError(syntax_error(self.parser, found, accepted, self._rows), line, column)
 
     def _program(self, tokens: Sequence[Token]) -> Program:
         """Reads the tokens and not the tree, so that a grammar may name its rules as it likes."""

@@ -1,6 +1,7 @@
 """Writes a kernel, tunes it on request, and keeps the run's files."""
 
 import dataclasses
+import functools
 import os
 import sys
 import time
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from ...envs.kernels import KernelTask, KernelVerifier, ScheduleEnv
-from ...envs.kernels.drafts import Rules
+from ...envs.kernels.drafts import NEWEST, Rules
+from ...envs.kernels.reach import obstacle
 from ...envs.kernels.scoring import Screen
 from ...envs.kernels.writing import MAX_INSTRUCTIONS
-from ...envs.verdict import Verdict
+from ...envs.verdict import PROVISIONAL, Verdict
 from ...files import FileError, Format, read_text, write_text
 from ...grammar.kernels import Kernel, lower_kernel, parse_kernel
 from ...ptx_kernels.launching import shared_device
@@ -50,26 +52,31 @@ class KernelReport:
     sass: str | None = None
     ptx: str | None = field(default=None, repr=False)
     tuning: dict[str, Any] | None = None
+    obstacle: str | None = None  # why the writer did not try
+    notes: list[str] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         return KERNEL_REPORT.stamp({name: x for name, x in vars(self).items() if name != "ptx"})
 
     def __str__(self) -> str:
         effort = f"{self.episodes:,} episodes and {self.seconds:.1f} s of {self.agent}"
+        ending = [*(f"note: {note}" for note in self.notes), f"saved in {self.folder}"]
         if not self.evidence_details:
-            return f"{self.task}: not solved in {effort}\nsaved in {self.folder}"
+            cause = f", since {self.obstacle}" if self.obstacle else f" in {effort}"
+            return "\n".join([f"{self.task}: not solved{cause}", *ending])
         lines = [f"{self.task}: solved after {effort}", "", str(self.sass)]
         count = self.evidence_details["inputs"]
-        lines.append(f"evidence: tested on {count:,} fresh results, on {self.device}")
+        caveat = PROVISIONAL * self.evidence_details["provisional"]
+        lines.append(f"evidence: tested on {count:,} fresh results, on {self.device}{caveat}")
         if found := self.tuning:
             remark = "" if found["on_gpu"] else ", which is not a GPU's time"
             steps, gain = ", ".join(found["rewrites"]), found["first_seconds"] / found["seconds"]
             lines += [
                 f"tuning: {steps or 'nothing helped'} ({found['kernels']} kernels timed)",
                 f"{found['seconds'] * 1e6:,.1f} µs, {gain:.2f} times as fast as before, "
-                f"on {self.device}{remark}",
+                f"on {found['device']}{remark}",
             ]
-        return "\n".join([*lines, f"saved in {self.folder}"])
+        return "\n".join([*lines, *ending])
 
 
 class _Run:
@@ -103,10 +110,21 @@ class _Run:
 
     def save(self) -> None:
         report, folder = self.report, Path(self.report.folder)
-        if report.sass and report.ptx:
-            write_text(folder / "best.sass", report.sass)
-            write_text(folder / "best.ptx", report.ptx)
+        for name, text in (("best.sass", report.sass), ("best.ptx", report.ptx)):
+            if text:
+                write_text(folder / name, text)
+            else:
+                (folder / name).unlink(missing_ok=True)
         KERNEL_REPORT.write_json(folder / "report.json", report.as_json())
+
+    def take_up(self, path: Path) -> None:
+        """The run's own best is checked again, since the reference or the device may be another."""
+        text, report = read_text(path), self.report
+        if not (verdict := self.offer(parse_kernel(text))).right:
+            write_text(path.with_name("refuted.sass"), text)
+            report.notes.append(f"the run's earlier best is now refuted.sass, as it is {verdict}")
+            report.episodes, report.seconds, report.tuning = 0, 0, None
+            self.save()
 
     def write(self, screen: Screen, seconds: float) -> None:
         report, start, tried, best = self.report, time.monotonic(), set(), 0.0
@@ -130,10 +148,13 @@ class _Run:
         env, start = ScheduleEnv(self.task, kernel, device=self.verifier.device), time.monotonic()
         found: dict[str, Any] = {"rewrites": [], "kernels": 1, "on_gpu": env.device.is_gpu}
         found |= {"first_seconds": env.first_seconds, "seconds": env.first_seconds}
-        self.report.tuning, fastest = found, None
+        found["device"], earlier, fastest = env.device.name, self.report.tuning or {}, None
+        if earlier.get("device") == env.device.name:  # This tuning goes on from that one.
+            found = dict(earlier)
+        self.report.tuning, timed = earlier or found, found["kernels"] - 1
         try:
             for schedule in TUNERS[self.report.agent](env, self.rng):
-                found["kernels"] = len(env.times)
+                found["kernels"] = timed + len(env.times)
                 if schedule.seconds * _NOTICEABLE < (
                     fastest.seconds if fastest else env.first_seconds
                 ):
@@ -150,7 +171,8 @@ class _Run:
                     break
         finally:
             if fastest and self.offer(fastest.kernel).right:
-                found |= {"rewrites": list(map(str, fastest.actions)), "seconds": fastest.seconds}
+                steps = [*earlier.get("rewrites", ()), *map(str, fastest.actions)]
+                self.report.tuning = found | {"rewrites": steps, "seconds": fastest.seconds}
 
 
 def check_kernel_options(options: dict[str, Any]) -> None:
@@ -158,6 +180,25 @@ def check_kernel_options(options: dict[str, Any]) -> None:
         raise ValueError(f"{name} is not a setting of kernel tasks")
     if (agent := options.get("agent", "ppo")) not in WRITERS:
         raise ValueError(f"kernels are written by {' or '.join(WRITERS)}, and not by {agent}")
+
+
+def _earlier_report(task: KernelTask, folder: Path) -> dict[str, Any]:
+    if KERNEL_RUN.read_json(folder / "run.json").get("task") != task.name:
+        raise FileError(f"{folder} holds a run of another task")
+    found = KERNEL_REPORT.read_json(path) if (path := folder / "report.json").exists() else {}
+    if not all(isinstance(found.get(x) or {}, dict) for x in ("sizes", "tuning")):
+        raise FileError(f"{path} is damaged")
+    return found
+
+
+def check_same_sizes(task: KernelTask, out: str | os.PathLike[str] | None) -> None:
+    """Refuses to resume a run at sizes other than its own."""
+    check_folder(folder := latest_folder(task) if out is None else Path(out), resume=True)
+    if (sizes := _earlier_report(task, folder).get("sizes", task.sizes)) != task.sizes:
+        raise FileError(
+            f"the run in {folder} has the sizes {sizes}: for others, begin a new run with "
+            f"--start {folder / 'best.sass'}"
+        )
 
 
 def train_kernel(
@@ -178,34 +219,50 @@ def train_kernel(
     """Writing ends at the first verified kernel, whatever `first` says, or after `seconds` (300).
 
     With `tune`, `seconds` (120) more go into making it faster. `start` is a right kernel's file,
-    and with `resume` the run's own best one stands for it.
+    and with `resume` the run's own best one stands for it, at the run's own sizes.
     """
     Settings(seconds=WRITING_SECONDS if seconds is None else seconds, seed=seed)  # It checks them.
     check_kernel_options({"agent": agent})
-    device, rules = shared_device(device), Rules(task, max_instructions)
-    screen = Screen(rules, shared_device("cpu"), np.random.default_rng([seed, 1]))
-    folder = Path(out) if out is not None else latest_folder(task) if resume else None
+    folder, earlier = Path(out) if out is not None else latest_folder(task) if resume else None, {}
     if folder is not None:
         check_folder(folder, resume)
-        if resume and KERNEL_RUN.read_json(folder / "run.json").get("task") != task.name:
-            raise FileError(f"{folder} holds a run of another task")
-        start = folder / "best.sass" if resume and (folder / "best.sass").exists() else start
-    given = None if start is None else parse_kernel(read_text(Path(start)))
+        earlier = _earlier_report(task, folder) if resume else {}
+        if task.examples and resume:
+            check_same_sizes(task, folder)
+    if set(earlier.get("sizes", ())) == set(task.sizes):
+        task = dataclasses.replace(task, sizes=earlier["sizes"])
+    own = folder / "best.sass" if folder and resume and (folder / "best.sass").exists() else None
+    given = None if start is None or own else parse_kernel(read_text(Path(start)))
+    lacking, device = obstacle(task), shared_device(device)
+
+    @functools.cache
+    def screen() -> Screen:
+        rules = Rules(task, max_instructions, NEWEST)
+        return Screen(rules, shared_device("cpu"), np.random.default_rng([seed, 1]))
+
+    if not (own or given or lacking):
+        screen()  # It refuses what the writer cannot take, before there is a folder.
     folder = folder or new_folder(task)
     report = KernelReport(task.name, dict(task.sizes), agent, seed, device.name, str(folder))
-    if resume and given and (folder / "report.json").exists():  # That is what it took to write.
-        earlier = KERNEL_REPORT.read_json(folder / "report.json")
-        report.episodes, report.seconds = earlier.get("episodes", 0), earlier.get("seconds", 0)
     with claimed(folder, resume), closing(KernelVerifier(task, device)) as verifier, one_thread():
         run = _Run(task, verifier, report, progress)
-        if given and not (verdict := run.offer(given)).right:
+        if own:  # That is what it took to write and to tune.
+            report.episodes, report.seconds = earlier.get("episodes", 0), earlier.get("seconds", 0)
+            tuning = earlier.get("tuning")
+            report.tuning = tuning and {"device": earlier.get("device")} | tuning
+            run.take_up(own)
+        elif given and not (verdict := run.offer(given)).right:
             raise ValueError(f"{start} is {verdict}")
         KERNEL_RUN.write_json(
             folder / "run.json", {"task": task.name, "agent": agent, "seed": seed}
         )
         try:
-            if not run.kernel:
-                run.write(screen, seconds or WRITING_SECONDS)
+            if not run.kernel and lacking:
+                report.obstacle = lacking
+                report.notes.append("--start takes a kernel that you wrote, with any instruction")
+            elif not run.kernel:
+                run.save()
+                run.write(screen(), seconds or WRITING_SECONDS)
             if run.kernel and tune:
                 run.tune(run.kernel, seconds or TUNING_SECONDS)
         except KeyboardInterrupt:

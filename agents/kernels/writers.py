@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ...envs.kernels.drafts import FEATURES, PRIOR, TOKENS, Draft
+from ...envs.kernels.drafts import Draft
 from ...envs.kernels.sampling import random_drafts
 from ...envs.kernels.scoring import Score, Screen
 from ..maskable import WholeBatch, ppo_around
@@ -23,16 +23,16 @@ def write_randomly(screen: Screen, rng: np.random.Generator) -> Iterator[list[Sc
 
 
 class _Episodes(WholeBatch):
-    """Episodes of Kernel-v0, scored together. Half start from part of one of the best so far."""
+    """Episodes of Kernel-v1, scored together. Half start from part of one of the best so far."""
 
     def __init__(self, screen: Screen, rng: np.random.Generator) -> None:
         self._screen, self._rng = screen, rng
         self.scores: list[Score] = []
         self.best: dict[float, list[int]] = {}  # the shortest tokens for each of the best rewards
         self._episodes = [self._new() for _ in range(_EPISODES)]
-        super().__init__(
-            _EPISODES, spaces.Box(0, 1, (FEATURES,), np.float32), spaces.Discrete(len(TOKENS))
-        )
+        self._tokens, features = screen.rules.vocabulary.tokens, screen.rules.vocabulary.features
+        observations = spaces.Box(0, 1, (features,), np.float32)
+        super().__init__(_EPISODES, observations, spaces.Discrete(len(self._tokens)))
 
     def _new(self) -> tuple[Draft, list[int]]:
         draft, tokens, rng = Draft(self._screen.rules), [], self._rng
@@ -67,7 +67,7 @@ class _Episodes(WholeBatch):
         return self.reset(), rewards, done, [{} for _ in done]
 
     def action_masks(self) -> np.ndarray:
-        masks = np.zeros((_EPISODES, len(TOKENS)), bool)
+        masks = np.zeros((_EPISODES, len(self._tokens)), bool)
         for row, (draft, _tokens) in enumerate(self._episodes):
             masks[row, draft.allowed] = True
         return masks
@@ -77,7 +77,7 @@ def write_with_ppo(screen: Screen, rng: np.random.Generator) -> Iterator[list[Sc
     while True:
         env = _Episodes(screen, rng)
         settings = {"learning_rate": 2e-3, "n_epochs": 2, "policy_kwargs": {"net_arch": [64]}}
-        model = ppo_around(PRIOR, env, _STEPS, rng, **settings)
+        model = ppo_around(screen.rules.vocabulary.prior, env, _STEPS, rng, **settings)
         level, idle = 0.0, 0
         while idle < _PATIENCE:
             model.learn(_EPISODES * _STEPS, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]

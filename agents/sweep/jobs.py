@@ -93,7 +93,7 @@ def task_conditions(task: Task | KernelTask) -> dict[str, Any]:
         "sizes": {name: int(size) for name, size in task.sizes.items()},
         "tolerance": [float(task.atol), float(task.rtol)],
         "answers": _digest(*answers, *(x.tobytes() for case in task.examples for x in case)),
-    }
+    } | {name: str(x) for name in ("ranges", "nan", "overflow") if (x := getattr(task, name))}
 
 
 def option_conditions(options: dict[str, Any]) -> Conditions:

@@ -16,6 +16,20 @@ REGISTERS, COORDINATES, MAX_SIZES = 16, 3, 8
 WRITTEN = ("MOV", "FADD", "FSUB", "FMUL", "FFMA", "FMAX", "FMIN", "FABS")
 CONSTANTS = (0.0, 1.0, -1.0, 0.5, 2.0)
 _OFFSETS, _MOST_ELEMENTS = 8, 256
+_ORIGINS = len(WRITTEN) + MAX_ARRAYS + 1  # of a register, and whether it has been read
+# How likely a token is before any learning, against the others that the mask allows.
+_WEIGHTS = {"LDG": 8, "FOR": 4, "}": 8, "FFMA": 3, "FADD": 2, "FMUL": 1.5, "FSUB": 0.4, "FMAX": 0.6}
+_WEIGHTS |= {"FMIN": 0.3, "FABS": 0.2, "0.0": 0.6}
+_WEIGHTS |= dict.fromkeys((*map(str, CONSTANTS[1:]), "-INF", "INF"), 0.1)
+
+
+class Vocabulary:
+    def __init__(self, *tokens: str) -> None:
+        self.tokens, self.numbers = tokens, {token: number for number, token in enumerate(tokens)}
+        self.prior = [float(_WEIGHTS.get(token, 1)) for token in tokens]
+        self.features = 4 * len(tokens) + REGISTERS * _ORIGINS + 2
+
+
 TOKENS = (
     *("FOR.GRID", "FOR", "}", "LDG", "STG", "+", ",", "]", *WRITTEN),
     *(f"R{n}" for n in range(REGISTERS)),
@@ -24,14 +38,11 @@ TOKENS = (
     *(f"array {n}" for n in range(MAX_ARRAYS)),
     *(f"size {n}" for n in range(MAX_SIZES)),
 )
-NUMBERS = {token: number for number, token in enumerate(TOKENS)}
-_ORIGINS = len(WRITTEN) + MAX_ARRAYS + 1  # of a register, and whether it has been read
-_COUNTS, _REGISTERS = 3 * len(TOKENS), 4 * len(TOKENS)
-FEATURES = _REGISTERS + REGISTERS * _ORIGINS + 2
-# How likely a token is before any learning, against the others that the mask allows.
-_WEIGHTS = {"LDG": 8, "FOR": 4, "}": 8, "FFMA": 3, "FADD": 2, "FMUL": 1.5, "FSUB": 0.4, "FMAX": 0.6}
-_WEIGHTS |= {"FMIN": 0.3, "FABS": 0.2, "0.0": 0.6} | dict.fromkeys(map(str, CONSTANTS[1:]), 0.1)
-PRIOR = [float(_WEIGHTS.get(token, 1)) for token in TOKENS]
+VOCABULARIES = (  # of Kernel-v0 and Kernel-v1
+    Vocabulary(*TOKENS),
+    Vocabulary(*TOKENS, "-INF", "INF", *(f"dimension {n}" for n in range(MAX_SIZES))),
+)
+NEWEST = len(VOCABULARIES) - 1
 
 T = TypeVar("T")
 Choosing = Generator[list[int], int, T]  # yields the tokens that are allowed, and gets one back
@@ -40,8 +51,12 @@ Choosing = Generator[list[int], int, T]  # yields the tokens that are allowed, a
 class Rules:
     """What a task's dimensions allow."""
 
-    def __init__(self, task: KernelTask, max_instructions: int) -> None:
+    def __init__(self, task: KernelTask, max_instructions: int, version: int = 0) -> None:
         self.task, self.max_instructions = task, max_instructions
+        self.vocabulary = VOCABULARIES[version]
+        self.starts = [*map(str, CONSTANTS), *("-INF", "INF") * bool(version)]
+        named = enumerate(list(task.sizes)[: MAX_SIZES * bool(version)])
+        self.dimensions = {f"dimension {n}": name for n, name in named}
         self.grid, *others = task.shapes.outputs.values()
         if any(axes != self.grid for axes in others) or len(self.grid) > COORDINATES:
             raise TaskError(f"the outputs must have the same axes, {COORDINATES} at most")
@@ -59,7 +74,8 @@ class Rules:
         """All that can be loaded outside a loop, or in one of this count and by its index."""
         extents, found = (*self.grid, loop) if loop else self.grid, []
         for number, (name, axes) in enumerate(self.task.shapes.inputs.items()):
-            choices = itertools.product(*(_subscripts(axis, extents).items() for axis in axes))
+            ways = (_subscripts(axis, extents, self.dimensions).items() for axis in axes)
+            choices = itertools.product(*ways)
             for chosen in itertools.islice(choices, _MOST_ELEMENTS):
                 place = Place(name, tuple(subscript for _, subscript in chosen))
                 words = [x for spelled, _ in chosen for x in (*spelled, ",")][:-1] + ["]"] * bool(
@@ -76,17 +92,27 @@ class _Element(NamedTuple):
     array: int
 
 
-def _subscripts(axis: Affine, extents: tuple[Affine, ...]) -> dict[tuple[str, ...], Affine]:
-    """Each sum of up to two indices and a number that stays within the axis at every size."""
-    found = {}
+def _subscripts(
+    axis: Affine, extents: tuple[Affine, ...], dimensions: Mapping[str, str]
+) -> dict[tuple[str, ...], Affine]:
+    """Each sum of up to two indices, dimensions and a number that fits the axis at every size."""
+    found, tokens = {}, {name: token for token, name in dimensions.items()}
     for count in range(3):
         for chosen in itertools.combinations(range(len(extents)), count):
             room = sum((extents[n] * -1 for n in chosen), axis + Affine((), count - 1))
-            for offset in range(0 if room.terms else min(room.constant, _OFFSETS) + 1):
-                words = [f"I{n}" for n in chosen] + [str(offset)] * (bool(offset) or not chosen)
-                found[tuple(" + ".join(words).split())] = Affine.of(
-                    [(f"I{n}", 1) for n in chosen], offset
+            if not all(chosen and name in tokens and factor > 0 for name, factor in room.terms):
+                continue
+            steps = (range(factor + 1) for _, factor in room.terms)
+            for offset, *times in itertools.product(
+                range(min(room.constant, _OFFSETS) + 1), *steps
+            ):
+                names = [f"I{n}" for n in chosen]
+                names += [x for (x, _), n in zip(room.terms, times, strict=True) for _ in range(n)]
+                words = [tokens.get(x, x) for x in names] + [str(offset)] * bool(
+                    offset or not names
                 )
+                spelled = tuple(x for word in words for x in ("+", word))[1:]
+                found[spelled] = Affine.of([(name, 1) for name in names], offset)
     return found
 
 
@@ -94,7 +120,8 @@ class Draft:
     """`allowed` is empty once the kernel is whole. An only choice writes itself."""
 
     def __init__(self, rules: Rules) -> None:
-        self.rules, self.features = rules, np.zeros(FEATURES, np.float32)
+        self.rules, self.features = rules, np.zeros(rules.vocabulary.features, np.float32)
+        self._size = len(rules.vocabulary.tokens)
         self.body: list[Loop | Statement] = []
         self.visible: list[str] = []  # the registers that hold a value here
         self._unread: list[str] = []
@@ -105,13 +132,13 @@ class Draft:
         self.allowed: list[int] = next(self._script, [])
 
     def add(self, token: int) -> None:
-        features, size = self.features, len(TOKENS)
+        features, size = self.features, self._size
         for age, old in enumerate(self._recent):
             features[age * size + old] = 0
         self._recent = [token, *self._recent[:2]]
         for age, new in enumerate(self._recent):
             features[age * size + new] = 1
-        features[_COUNTS + token] = min(features[_COUNTS + token] + 0.25, 1)
+        features[3 * size + token] = min(features[3 * size + token] + 0.25, 1)
         try:
             self.allowed = self._script.send(token)
         except StopIteration:
@@ -130,6 +157,9 @@ class Draft:
             body = (Loop(GRID, f"I{number}", axis, body),)
         return without_dead_code(Kernel(body))
 
+    def _features_of(self, register: str) -> int:
+        return 4 * self._size + int(register[1:]) * _ORIGINS
+
     def _say(self, words: str) -> None:
         self._prefix = self._prefix.after(words)
         self.text.append(words)
@@ -139,8 +169,9 @@ class Draft:
         words = (
             options if isinstance(options, Mapping) else dict(zip(options, options, strict=True))
         )
-        allowed = [NUMBERS[token] for token, x in words.items() if self._prefix.after(x)]
-        token = TOKENS[(yield allowed) if allowed[1:] else allowed[0]]
+        vocabulary = self.rules.vocabulary
+        allowed = [vocabulary.numbers[token] for token, x in words.items() if self._prefix.after(x)]
+        token = vocabulary.tokens[(yield allowed) if allowed[1:] else allowed[0]]
         self._say(words[token])
         return token
 
@@ -187,7 +218,7 @@ class Draft:
                 sources, origin = (yield from self._sources(opcode, result)), WRITTEN.index(opcode)
             self._say(";")
             body.append(Statement(opcode, (Place(result), *sources)))
-            start = _REGISTERS + int(result[1:]) * _ORIGINS
+            start = self._features_of(result)
             self.features[start + origin], self.features[start + _ORIGINS - 1] = 1, 0
             if result == fresh:
                 self.visible.append(fresh)
@@ -213,7 +244,7 @@ class Draft:
         for position in range(count):
             self._say(",")
             if opcode == "MOV":
-                options = constants
+                options = self.rules.starts
             elif result in self.visible and position == count - 1 and result not in chosen:
                 options = [
                     result
@@ -224,7 +255,7 @@ class Draft:
                 )
             chosen.append(token := (yield from self._choose(options)))
             if token[0] == "R":
-                self.features[_REGISTERS + int(token[1:]) * _ORIGINS + _ORIGINS - 1] = 1
+                self.features[self._features_of(token) + _ORIGINS - 1] = 1
                 self._unread = [x for x in self._unread if x != token]
         return [Place(token) if token[0] == "R" else float(token) for token in chosen]
 
@@ -237,7 +268,8 @@ class Draft:
         ):
             self._say("[" * (not place))
             place += 1
-            token = yield from self._choose([x.tokens[place] for x in elements])
+            tokens = (x.tokens[place] for x in elements)
+            token = yield from self._choose({x: self.rules.dimensions.get(x, x) for x in tokens})
         return elements[0]
 
 

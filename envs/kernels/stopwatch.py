@@ -20,25 +20,44 @@ _WORTH_REPEATING, _SPAN = 0.02, 1e-3  # seconds
 
 class Stopwatch:
     def __init__(self, task: KernelTask, device: Device) -> None:
-        self.device, inputs = device, task.draw(np.random.default_rng(), task.sizes)
-        self.expected = task.expected(inputs, task.sizes)
-        self._tolerances = [task.tolerance(x) for x in self.expected]
-        self._answers = [device.to_device(guarded(x)) for x in self.expected]
+        self.device, rng, sizes = device, np.random.default_rng(), task.sizes
+        inputs = task.draw(rng, sizes)
+        self._comparison = task.comparison(inputs, sizes, task.tolerance_at(sizes), rng)
+        self.expected, self._atol = self._comparison.expected, task.atol
+        with np.errstate(over="ignore"):
+            self._answers = [device.to_device(guarded(x)) for x in self.expected]
+        self._allowances = [device.zeros(x.size) for x in self._answers]
         self._outputs = [device.to_device(np.full(x.size, POISON)) for x in self._answers]
         self.inputs = [device.to_device(x) for x in inputs]
         self.outputs = [x[GUARD:-GUARD].view(np.float32) for x in self._outputs]
         self._compare = load_kernel(device, Path(__file__).with_name("compare.ptx.jinja"))
-        self._wrong = device.zeros(1, np.uint32)
+        self._doubts = device.zeros(1, np.uint32)
 
     def is_right(self) -> bool:
         """Whether the outputs are right and their guard zones whole. It poisons them again."""
-        self._wrong.write(0)
-        for found, answer, tolerance in zip(
-            self._outputs, self._answers, self._tolerances, strict=True
-        ):
-            arguments = found, answer, self._wrong, found.size, tolerance, int(POISON)
-            self._compare(*arguments, grid=ceil_div(found.size, 256), block=256)
-        return not self._wrong.numpy()[0]
+        right = True
+        for number in range(len(self._outputs)):
+            right = right and (not self._count_doubts(number, False) or self._look_closer(number))
+            self._count_doubts(number, True)
+        return right
+
+    def _count_doubts(self, number: int, then_poison: bool) -> int:
+        self._doubts.write(0)
+        found, arrays = self._outputs[number], (self._answers[number], self._allowances[number])
+        arguments = found, *arrays, self._doubts, found.size, int(POISON), int(then_poison)
+        self._compare(*arguments, grid=ceil_div(found.size, 256), block=256)
+        return int(self._doubts.numpy()[0])
+
+    def _look_closer(self, number: int) -> bool:
+        """On the host, which works out wider allowances where results have a right to them."""
+        words, comparison = self._outputs[number].numpy(), self._comparison
+        inside = words[GUARD:-GUARD]
+        if (inside == POISON).any() or (np.r_[words[:GUARD], words[-GUARD:]] != POISON).any():
+            return False
+        wrong = comparison.wrong(number, inside.view("f4").reshape(self.expected[number].shape))
+        allowances = np.minimum(comparison.allowances[number] + self._atol, 3e38)
+        self._allowances[number].write(np.pad(allowances.ravel(), GUARD).astype(np.float32))
+        return not wrong.any()
 
     def seconds(self, lowered: Lowered, entry: str = ENTRY) -> float | None:
         """None if the kernel is wrong. The time is a median, from the device's events."""

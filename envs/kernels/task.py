@@ -3,14 +3,16 @@
 import math
 import numbers
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ...grammar.kernels import Affine, Shapes
+from ...runtime.comparison import Comparison, Tolerance, count_terms
+from ...runtime.hard_data import ANY, Range, hard_cases, within
 from ..types import TaskError
 
 MAX_ARRAYS, MAX_RANK, MAX_ELEMENTS = 8, 4, 1 << 28
@@ -24,8 +26,9 @@ class KernelTask:
     """The reference takes the inputs in order, as float64, and returns the output or a tuple.
 
     An array's axes are separated by spaces. Each is a dimension, a number, or a sum such as `n+2`,
-    and "" is a scalar. The kernel works in float32, and may be off by `atol` plus `rtol` of the
-    output's largest magnitude. It must be right at other sizes too, but for the `fixed` dimensions.
+    and "" is a scalar. The kernel works in float32. A result may be off by `atol` plus `rtol` of
+    itself, or where its terms cancel, of those. It must be right at other sizes too, but for the
+    `fixed` dimensions.
     """
 
     reference: Callable[..., Any]
@@ -38,6 +41,9 @@ class KernelTask:
     name: str = "task"
     summary: str = ""
     examples: Sequence[Sequence[np.ndarray]] = ()  # of inputs at `sizes`, which checks use too
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # of the inputs that have one
+    nan: bool = False  # Inputs may be NaN or infinite.
+    overflow: bool = False  # Results count even where a step of the reference overflows float32.
 
     def __post_init__(self) -> None:
         if not all(isinstance(x, Mapping) for x in (self.inputs, self.outputs, self.sizes)):
@@ -68,10 +74,27 @@ class KernelTask:
             or self.rtol >= 0.5
         ):
             raise TaskError("atol must be 0 or more, and rtol from 0 to below 0.5")
+        self._check_ranges()
         if set(self.fixed) - set(self.sizes):
             raise TaskError(f"fixed must list dimensions, and not {self.fixed!r}")
         if sum(math.prod(self.shape(name, self.sizes)) for name in names) > MAX_ELEMENTS:
             raise TaskError(f"the arrays have more than the limit of {MAX_ELEMENTS:,} elements")
+
+    def _check_ranges(self) -> None:
+        if not isinstance(self.ranges, Mapping) or set(self.ranges) - set(self.inputs):
+            raise TaskError(f"ranges must name inputs, as in {{'x': (0, 1)}}, not {self.ranges!r}")
+        for name, ends in self.ranges.items():
+            try:
+                low, high = map(float, ends)
+            except (TypeError, ValueError):
+                low = high = math.nan
+            if not (low <= high and all(math.isinf(x) or abs(x) < 3.4e38 for x in (low, high))):
+                raise TaskError(f"the range of {name} must be two floats in order, not {ends!r}")
+
+    @property
+    def limits(self) -> list[Range]:
+        """Each input's range."""
+        return [(float(a), float(b)) for a, b in (self.ranges.get(x, ANY) for x in self.inputs)]
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -105,27 +128,44 @@ class KernelTask:
         return tuple(int(axis.given(sizes).constant) for axis in self.shapes.arrays[name])
 
     def draw(self, rng: np.random.Generator, sizes: Sizes, spread: float = 1) -> list[np.ndarray]:
-        shapes = (self.shape(name, sizes) for name in self.inputs)
-        return [np.asarray(rng.standard_normal(x, np.float32) * np.float32(spread)) for x in shapes]
+        """Normal numbers, folded into the ranges."""
+        return [
+            within(rng.standard_normal(self.shape(name, sizes), np.float32) * np.float32(spread), x)
+            for name, x in zip(self.inputs, self.limits, strict=True)
+        ]
+
+    def hard_cases(self, rng: np.random.Generator, sizes: Sizes) -> Iterator[list[np.ndarray]]:
+        shapes = [self.shape(name, sizes) for name in self.inputs]
+        return hard_cases(rng, shapes, self.limits, nan=self.nan, overflow=self.overflow)
 
     def expected(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+        return self.comparison(inputs, sizes, Tolerance(0), np.random.default_rng(0)).expected
+
+    def tolerance_at(self, sizes: Sizes) -> Tolerance:
+        terms = count_terms(self.reference, self.draw(np.random.default_rng(0), sizes))
+        return Tolerance(self.rtol, self.atol, terms, overflow=self.overflow)
+
+    def comparison(
+        self,
+        inputs: Sequence[np.ndarray],
+        sizes: Sizes,
+        tolerance: Tolerance,
+        rng: np.random.Generator,
+    ) -> Comparison:
         try:
-            with np.errstate(all="ignore"):
-                found = self.reference(*(x.astype(np.float64) for x in inputs))
-            results = [
-                np.asarray(x, np.float64) for x in (found if isinstance(found, tuple) else [found])
-            ]
+            found = Comparison(self.reference, inputs, tolerance, rng)
         except Exception as error:
             raise TaskError(f"the reference failed at {dict(sizes)}: {error!r}") from error
         wanted = [self.shape(name, sizes) for name in self.outputs]
-        if [x.shape for x in results] != wanted:
+        if (shapes := [x.shape for x in found.expected]) != wanted:
             raise TaskError(
-                f"at {dict(sizes)} the reference gives the shapes {[x.shape for x in results]}, "
+                f"at {dict(sizes)} the reference gives the shapes {shapes}, "
                 f"and the outputs have {wanted}; `fixed` lists dimensions that cannot change"
             )
-        return results
+        return found
 
     def tolerance(self, expected: np.ndarray) -> float:
+        """One figure for a whole output, which is enough to screen drafts."""
         return float(self.atol + self.rtol * np.abs(expected[np.isfinite(expected)]).max(initial=0))
 
     def other_sizes(self, *values: int) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The Gymnasium environment `Kernel-v0`."""
+"""The Gymnasium environments `Kernel-v0` and `Kernel-v1`."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ import numpy as np
 
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device
-from .drafts import FEATURES, TOKENS, Draft, Rules
+from .drafts import TOKENS, Draft, Rules
 from .scoring import Screen
 
 MAX_INSTRUCTIONS = 10
 
 
 def mask_of(draft: Draft) -> np.ndarray:
-    mask = np.zeros(len(TOKENS), bool)
+    mask = np.zeros(len(draft.rules.vocabulary.tokens), bool)
     mask[draft.allowed or 0] = True  # A mask must never be empty.
     return mask
 
@@ -28,6 +28,8 @@ class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
     and only subscripts that stay within their axis at every size. Loops are counted, one deep, and
     load only what depends on their index. An instruction's first source is the newest unread value.
     A token that is the only choice is written for the agent, as are the thread coordinates.
+    `Kernel-v1` adds `-INF` and `INF` for a `MOV`, and `dimension N`, the task's Nth dimension, for
+    a subscript such as `I1 + d`.
 
     ## Observations
     A vector: the last three tokens, how often each token was chosen, what wrote each register and
@@ -35,7 +37,8 @@ class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
 
     ## Rewards
     At the end, on 32 results at small sizes, for the register that comes closest: up to 8/9 by the
-    halvings of the squared error, or `2 + 8 / (8 + instructions)` if it is right.
+    halvings of the squared error, or `2 + 8 / (8 + instructions)` if it is right, on one-signed
+    data too.
 
     ## Episode end
     On `STG`, after `max_instructions`, or with a reward of 0 on a token that the mask forbids.
@@ -51,15 +54,17 @@ class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
         device: str | Device = "auto",
         max_instructions: int = MAX_INSTRUCTIONS,
         render_mode: str | None = "ansi",
+        version: int = 0,
     ) -> None:
         from ..loading import find_kernel_task  # It imports this package.
 
         self.task, self.render_mode = find_kernel_task(task), render_mode
-        self._rules = Rules(self.task, max_instructions)
+        self._rules = Rules(self.task, max_instructions, version)
+        self.tokens, features = self._rules.vocabulary.tokens, self._rules.vocabulary.features
         self._screen = Screen(self._rules, shared_device(device), np.random.default_rng(0))
         self._draft = Draft(self._rules)
-        self.action_space = gymnasium.spaces.Discrete(len(TOKENS))
-        self.observation_space = gymnasium.spaces.Box(0, 1, (FEATURES,), np.float32)
+        self.action_space = gymnasium.spaces.Discrete(len(self.tokens))
+        self.observation_space = gymnasium.spaces.Box(0, 1, (features,), np.float32)
 
     def action_masks(self) -> np.ndarray:
         return mask_of(self._draft)

@@ -132,14 +132,15 @@ def _check_indices(
     sizes: Counts,
 ) -> None:
     counts, element = {loop.index: loop.count(sizes) for loop in around}, statement.element
-    guards = [Guard(value, limit.given(sizes)) for value, limit in statement.guards]
-    values = [*(guard.value for guard in guards), *(element.subscripts if element else ())]
+    guards = [Guard(value.given(sizes), limit.given(sizes)) for value, limit in statement.guards]
+    subscripts = [x.given(sizes) for x in element.subscripts] if element else []
+    values = [*(guard.value for guard in guards), *subscripts]
     if len(guards) > _MAX_GUARDS or any(guard.limit.terms for guard in guards):
         raise SassError(
             f"may have {_MAX_GUARDS} guards, with dimensions and numbers as their limits"
         )
     if any(value.given(counts).terms for value in values):
-        raise SassError("uses an index that no loop around it has")
+        raise SassError("uses an index that no loop around it has, or an unknown dimension")
     if any(largest(x, counts) >= _MAX_INDEX for x in (*values, *(x.limit for x in guards))):
         raise SassError("has an index of 2^31 or more")
     if element is None:
@@ -148,14 +149,11 @@ def _check_indices(
         known = ", ".join(f"{name}[{', '.join(map(str, axes))}]" for name, axes in arrays.items())
         raise SassError(f"must name one of: {known or 'no array'}")
     for subscript, axis in zip(element.subscripts, arrays[element.name], strict=True):
-        if largest(subscript, counts, guards) >= axis.given(sizes).constant:
+        if largest(subscript.given(sizes), counts, guards) >= axis.given(sizes).constant:
             raise SassError(f"can be out of bounds: {subscript} may reach {axis}")
     if statement.opcode == "STG":
         distinct = {
-            name
-            for x in element.subscripts
-            if _is_one_to_one(x, counts, guards)
-            for name, _ in x.terms
+            name for x in subscripts if _is_one_to_one(x, counts, guards) for name, _ in x.terms
         }
         if repeated := [
             name for name, count in counts.items() if count > 1 and name not in distinct

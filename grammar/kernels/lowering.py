@@ -129,7 +129,7 @@ class _Writer:
 
     def open_guards(self, statement: Statement, scope: _Scope) -> list[tuple[Affine, int]]:
         guards = (
-            (x.given(scope.fixed), limit.given(self.sizes).constant)
+            (x.given(scope.fixed).given(self.sizes), limit.given(self.sizes).constant)
             for x, limit in statement.guards
         )
         return [(value, limit) for value, limit in guards if largest(value, scope.counts) >= limit]
@@ -150,7 +150,7 @@ class _Writer:
         assert element
         axes = self.arrays[statement.opcode[2] == "S"][element.name]
         for subscript, axis in zip(element.subscripts, axes, strict=True):
-            total = total * axis.given(self.sizes).constant + subscript
+            total = total * axis.given(self.sizes).constant + subscript.given(self.sizes)
         return total
 
     def vector_width(self, loop: Loop, scope: _Scope) -> int:

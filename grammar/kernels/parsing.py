@@ -8,10 +8,10 @@ from typing import Any
 from lark import Lark, Token, Transformer, v_args
 from lark.exceptions import UnexpectedInput
 
-from ..language import MAX_PROGRAM_CHARACTERS, parser_of
+from ..language import MAX_PROGRAM_CHARACTERS, parser_of, syntax_error
 from ..program import SassError
 from ..table import TABLE, Kind
-from .program import Affine, Guard, Kernel, Loop, Place, Statement
+from .program import BARRIER, LOADS, STORES, Affine, Guard, Kernel, Loop, Place, Statement
 
 GRAMMAR = Path(__file__).with_name("kernel.lark")
 MAX_DEPTH = 32
@@ -87,10 +87,10 @@ def parse_kernel(text: str) -> Kernel:
         tree = reader.feed_eof()
     except UnexpectedInput as error:
         ended = getattr(error, "token", None) == ""
-        found = "the end" if ended else repr(text[error.pos_in_stream or 0 :].split()[0][:40])
-        expected = " or ".join(sorted(name.lower() for name in reader.accepts()))
+        found = "" if ended else text[error.pos_in_stream or 0 :].split()[0][:40]
+        opcodes = (*OPCODES, *LOADS, *STORES, BARRIER)
         line = text.count("\n") + 1 if ended else error.line
-        raise SassError(f"expected {expected}, found {found}", line) from None
+        raise SassError(syntax_error(_parser(), found, reader.accepts(), opcodes), line) from None
     return _Builder().transform(tree)
 
 

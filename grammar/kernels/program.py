@@ -66,7 +66,7 @@ class Place(NamedTuple):
 
 
 class Guard(NamedTuple):
-    value: Affine  # of indices
+    value: Affine  # of indices and dimensions
     limit: Affine  # of dimensions, which the value must be below
 
 

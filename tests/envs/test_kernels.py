@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import check_env
 from ptxgym.cli import main
 from ptxgym.envs import KERNELS, KernelTask, KernelVerifier, TaskError
 from ptxgym.envs.kernels import with_examples
-from ptxgym.envs.kernels.drafts import Rules
+from ptxgym.envs.kernels.drafts import NEWEST, Rules
 from ptxgym.envs.kernels.sampling import random_drafts
 from ptxgym.envs.kernels.schedule import ACTIONS, Action, apply
 from ptxgym.envs.kernels.stopwatch import Stopwatch
@@ -96,7 +96,7 @@ def test_the_usual_schedule_uses_vectors_and_shared_memory(device):
 @pytest.mark.parametrize("name", KERNELS)
 def test_whatever_the_mask_allows_parses_and_is_in_bounds_at_any_size(name):
     task = KERNELS[name]
-    for draft in random_drafts(Rules(task, 10), np.random.default_rng(0), 40):
+    for draft in random_drafts(Rules(task, 10, NEWEST), np.random.default_rng(0), 40):
         kernel = draft.kernel(draft.visible[-1:])
         assert parse_kernel(str(kernel)) == kernel
         for sizes in (task.sizes, task.other_sizes(1, 9, 2), task.other_sizes(9, 2, 1)):
@@ -143,6 +143,7 @@ def test_the_verifier_catches_cheats(device):
             assert cause in verifier.check(text).reason
 
 
+@pytest.mark.filterwarnings("ignore:.*Kernel-v0 is out of date")
 @pytest.mark.filterwarnings("error")
 def test_both_environments_pass_gymnasiums_checks(device):
     task = KernelTask(lambda a, x: a @ x, {"A": "m k", "x": "k"}, {"y": "m"}, {"m": 64, "k": 48})
