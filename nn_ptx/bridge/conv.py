@@ -17,17 +17,20 @@ from ...ptx_kernels.conv.algorithms import (
     known_name,
     why_not,
 )
-from ..tensors import Call
 from .calls import (
     NATIVE,
+    Call,
     as_maps,
+    autocast,
+    cast,
     check_same_type,
     empty_maps,
-    has_channels_last,
     inference_only,
     make_ending,
+    marked,
+    suggests_channels_last,
 )
-from .operations import elementwise
+from .operations import PLAIN, Addition, elementwise, fits
 
 Selector = str | Sequence[str] | Callable[..., str] | None
 _SETTINGS = "in_channels out_channels kernel_size stride padding dilation groups".split()
@@ -78,26 +81,32 @@ def _convolve(
     residual: torch.Tensor | None,
     relu: bool,
     layer: "Conv2d",
+    channels_last: bool,
+    any_layout: bool,
 ) -> torch.Tensor:
     call = Call(x)
     check_same_type(x, weight)
     geometry, precision = geometry_of(layer, x.shape), layer.precision or NATIVE[x.dtype]
     algorithm = layer.algorithm_for(x.shape)
-    last = has_channels_last(x) or layer.prefers_channels_last and precision not in ORDINARY
+    if x.dtype == torch.bfloat16 and x.is_cuda and algorithm == GUESS and not layer.precision:
+        precision = "tf32"  # It holds every bfloat16.
+    elif why_not(FAST_PATH if algorithm == GUESS else algorithm, geometry, precision):
+        precision = layer.precision or NATIVE[layer.weight.dtype]  # Autocast chose the type.
+    last = channels_last or any_layout and precision not in ORDINARY
     out = empty_maps(x, geometry.result_shape, last)
     given, weights, result = (as_maps(call, tensor) for tensor in (x, weight, out))
     ending = make_ending(call, result, bias, norm, residual, relu)
     conv = Convolution(geometry, given, weights, result, precision, ending)
-    add_convolution(call.launches, conv, algorithm)
-    call.run()
-    return out
+    if out.numel():
+        add_convolution(call.launches, conv, algorithm)
+        call.run()
+    return marked(cast(out, x.dtype), not channels_last)
 
 
 class Conv2d(nn.Module):
     """Has the parameters and the settings of the `nn.Conv2d` that it was made from."""
 
     padding_mode = "zeros"
-    prefers_channels_last = False
 
     def __init__(
         self, layer: Any, algorithm: str | Callable[..., str], precision: str | None
@@ -120,13 +129,29 @@ class Conv2d(nn.Module):
         norm: tuple[Any, ...] | None = None,
         residual: torch.Tensor | None = None,
         relu: bool = False,
+        *,
+        addition: Addition = PLAIN,
+        parameters: tuple[Any, Any] | None = None,
+        any_layout: bool = False,
     ) -> torch.Tensor:
-        """`norm` is a batch norm's mean, variance, weight, bias and eps."""
+        """`norm` is a batch norm's mean, variance, weight, bias and eps.
+
+        `parameters` stand for the weight and the bias. With `any_layout`, only PTX layers may
+        read the result, until it has passed through `as_in_pytorch`.
+        """
         if input.ndim == 3:
-            return elementwise(self.forward(input[None])[0], norm, residual, relu)
-        if residual is not None and residual.shape != geometry_of(self, input.shape).result_shape:
-            return elementwise(self.forward(input, norm), None, residual, relu)  # It broadcasts.
-        return _convolve(input, self.weight, self.bias, norm, residual, relu, self)
+            out = self.forward(input[None], parameters=parameters)[0]
+            fused = norm or residual is not None or relu
+            return elementwise(out, norm, residual, relu, addition) if fused else out
+        given = input, *(parameters or (self.weight, self.bias))
+        last = suggests_channels_last(input) or suggests_channels_last(given[1])
+        x, weight, bias = autocast(*given)
+        shape = geometry_of(self, x.shape).result_shape
+        last &= 1 not in (shape[1], shape[2] * shape[3])  # Then the two layouts are one.
+        if residual is None or fits(residual, shape, x.dtype, last):
+            return _convolve(x, weight, bias, norm, residual, relu, self, last, any_layout)
+        out = _convolve(x, weight, bias, norm, None, False, self, last, any_layout)
+        return elementwise(out, None, residual, relu, addition)
 
     def extra_repr(self) -> str:
         settings = (f"{name}={getattr(self, name)!r}" for name in _SETTINGS)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from . import operations
 from .conv import Conv2d, has_hooks, unless_supported
+from .tracing import IN_PLACE
 
 
 class UnsupportedError(Exception):
@@ -34,9 +35,13 @@ _SIZES = {"size", "dim", "numel"}
 _TRAINING = "it is in training mode, so call model.eval() first"
 
 
+def functional_conv2d(layer: Conv2d, **arguments: Any) -> torch.Tensor:
+    return layer(**arguments)
+
+
 class Rewriter:
-    def __init__(self, traced: fx.GraphModule, precision: str | None) -> None:
-        self.root, self.graph, self.precision = traced, traced.graph, precision
+    def __init__(self, root: nn.Module, graph: fx.Graph, precision: str | None) -> None:
+        self.root, self.graph, self.precision = root, graph, precision
         self._sizes: set[fx.Node] = set()  # nodes that hold shapes and numbers, and no tensors
 
     def replacement(self, node: fx.Node) -> fx.Node:
@@ -55,8 +60,9 @@ class Rewriter:
         ):
             self._sizes.add(node)
             return node
-        if name in _VIEWS and isinstance(first := next(iter(node.args), None), fx.Node):
-            node.update_arg(0, self._call(operations.planar, input=first))
+        if name == "view" and node.op == "call_method":
+            return self.graph.call_function(operations.view, node.args, node.kwargs)
+        if name in _VIEWS or isinstance(node.target, type):
             return node
         if node.target is operator.getitem and self._sizes.issuperset(inputs[1:]):
             return node
@@ -113,8 +119,7 @@ class Rewriter:
             nn.Softmax: lambda: self._softmax_call(x, layer.dim),
             nn.Identity: lambda: self._dropout_call(x, training=False),
             nn.Flatten: lambda: self.graph.call_function(
-                torch.flatten,
-                (self._call(operations.planar, input=x), layer.start_dim, layer.end_dim),
+                torch.flatten, (x, layer.start_dim, layer.end_dim)
             ),
         }
         rules |= dict.fromkeys(_DROPOUTS, lambda: self._dropout_call(x, layer.p, layer.training))
@@ -203,19 +208,20 @@ class Rewriter:
         filters, channels, *taps = tensors[0].shape
         layer = nn.Conv2d(channels * groups, filters, (taps[0], taps[1]), *settings, device="meta")
         for name, x in zip(("weight", "bias"), tensors, strict=True):
-            setattr(
-                layer,
-                name,
-                x if x is None or isinstance(x, nn.Parameter) else nn.Parameter(x, False),
-            )
-        name = f"conv2d_of_{weight.name}_{len(self.graph.nodes)}"
-        self.root.add_submodule(name, layer)
-        return self.graph.call_module(name, kwargs={"input": input})
+            setattr(layer, name, None if x is None else nn.Parameter(x, False))
+        return self._call(functional_conv2d, layer=layer, input=input, parameters=(weight, bias))
 
 
-def changes_its_input(root: fx.GraphModule, node: fx.Node) -> bool:
+def changed_in_place(root: nn.Module, node: fx.Node) -> list[fx.Node]:
+    """The arguments that a call writes to."""
+    found: list[fx.Node] = []
+    fx.map_arg(node.kwargs.get("out"), found.append)
     if node.op == "call_module":
-        return getattr(root.get_submodule(str(node.target)), "inplace", False)
-    name = node.target if isinstance(node.target, str) else node.target.__name__
-    positional = node.target is functional.relu and node.args[1:] == (True,)
-    return name.endswith("_") or name == "iadd" or positional or bool(node.kwargs.get("inplace"))
+        changes = getattr(root.get_submodule(str(node.target)), "inplace", False)
+    else:
+        name = node.target if isinstance(node.target, str) else node.target.__name__
+        changes = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+        changes |= name.strip("_") in IN_PLACE or bool(node.kwargs.get("inplace"))
+        changes |= node.target is functional.relu and node.args[1:] == (True,)
+    first = next(iter((*node.args, *node.kwargs.values())), None)
+    return found + [first] if changes and isinstance(first, fx.Node) else found

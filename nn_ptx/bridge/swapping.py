@@ -1,6 +1,7 @@
 """Replaces a model's convolutions in place."""
 
 import warnings
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -12,10 +13,13 @@ def check_operation(operation: object) -> None:
         raise ValueError(f"unknown operation {operation!r}: only conv2d has a choice of algorithm")
 
 
-def unsupported(what: str, reason: str, fallback: bool) -> None:
-    if not fallback:
-        raise ValueError(f"{what} cannot run in PTX: {reason}. fallback=True leaves it to PyTorch")
-    warnings.warn(f"{what} is left to PyTorch: {reason}", stacklevel=4)
+def unsupported(reasons: Mapping[str, str], fallback: bool) -> None:
+    """Names every part of a model that cannot run in PTX, with its reason."""
+    if reasons and not fallback:
+        listed = "; ".join(f"{what} cannot run in PTX: {why}" for what, why in reasons.items())
+        raise ValueError(f"{listed}. fallback=True leaves that to PyTorch")
+    for what, why in reasons.items():
+        warnings.warn(f"{what} is left to PyTorch: {why}", stacklevel=3)
 
 
 def swap_operation(
@@ -35,10 +39,9 @@ def swap_operation(
     if isinstance(model, nn.Conv2d | Conv2d):
         raise ValueError("a lone layer cannot be replaced in place: use convert, or nn.Sequential")
     layers = {name: x for name, x in model.named_modules() if isinstance(x, nn.Conv2d | Conv2d)}
-    for name, layer in list(layers.items()):
-        if reason := unless_supported(layer):
-            unsupported(f"the layer {name} ({type(layer).__name__})", reason, fallback)
-            del layers[name]
+    refused = {name: why for name, x in layers.items() if (why := unless_supported(x))}
+    named = {f"the layer {x} ({type(layers.pop(x)).__name__})": why for x, why in refused.items()}
+    unsupported(named, fallback)
     made: dict[nn.Module, Conv2d] = {
         layers[name]: x for name, x in replacements(layers, algorithm, precision).items()
     }
