@@ -23,11 +23,14 @@ lint: .venv/installed-for-tests
 # They hang on pytest's workers, so this is one process. The test for leaks passes under them only
 # without the host's backtraces, and without those racecheck may die instead of reporting a race.
 HEAVY := 2_to_the_31 or 65536 or other_tiles or whole_networks or test_resnet or 100_steps or learns
+TOOLS ?= memcheck racecheck
+PARTS ?= tests/ptx_kernels tests/nn_ptx tests/attention_sim
+SANITIZER := compute-sanitizer --target-processes application-only --report-api-errors no
 sanitize: .venv/installed-for-tests
-	for tool in memcheck racecheck; do \
-	    compute-sanitizer --tool $$tool --target-processes application-only \
-	        --report-api-errors no --error-exitcode 1 \
-	        $(BIN)/python -m pytest tests/ptx_kernels tests/nn_ptx tests/attention_sim \
+	$(SANITIZER) --tool racecheck --error-exitcode 99 $(BIN)/python tests/support/planted_race.py \
+	    > /dev/null; test $$? = 99 || { echo "racecheck missed a planted race"; exit 1; }
+	for tool in $(TOOLS); do \
+	    $(SANITIZER) --tool $$tool --error-exitcode 1 $(BIN)/python -m pytest $(PARTS) \
 	        -k '(cuda or gpu) and not ($(HEAVY) or leak_nothing)' || exit; \
 	done
 

@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from . import (
@@ -77,6 +79,17 @@ def _is_bad_input(error: Exception) -> bool:
     )
 
 
+@contextlib.contextmanager
+def _terminated_as_by_ctrl_c() -> Iterator[None]:
+    """Schedulers and `docker stop` send SIGTERM, and a command should then save what it has."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
+
+
+@_terminated_as_by_ctrl_c()
 def main(argv: Sequence[str] | None = None) -> int:
     argv, out = sys.argv[1:] if argv is None else argv, sys.stdout
     try:

@@ -32,12 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Result:
     from ..benchmarks import RESULTS, run_suite, table
-    from ..files import check_figure_path
+    from ..files import check_figure_path, check_writable
 
     for option, suite in (("tiles", "gemm"), ("plot", "mlp-infer")):
         if getattr(arguments, option) and arguments.suite != suite:
             raise ValueError(f"--{option} is for the suite {suite}")
-    check_figure_path(picture := arguments.plot or Path("mlp-infer.png"))
+    picture = arguments.plot or Path("mlp-infer.png")
+    if arguments.suite == "mlp-infer":
+        check_figure_path(picture)
+    if arguments.out:
+        check_writable(arguments.out)
     results = run_suite(arguments.suite + "-tiles" * arguments.tiles, arguments.device)
     if arguments.out:
         RESULTS.write_json(arguments.out, results)

@@ -15,8 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Result:
     from ..envs.calibration import COSTS, calibrate
+    from ..files import check_writable
     from ..grammar import TABLE
 
+    check_writable(arguments.out)
     found = calibrate(arguments.device)
     COSTS.write_json(arguments.out, found)
     lines = [f"{found['device']}, in cycles a warp", f"{'opcode':16} measured  table"]

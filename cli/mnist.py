@@ -61,6 +61,7 @@ def _show(side: str, point: Any) -> None:
 def run(arguments: argparse.Namespace) -> Result:
     from ..files import check_figure_path
     from ..nn_ptx import mnist
+    from ..nn_ptx.weights import check_weights_path
 
     if arguments.action == "infer":
         return mnist_infer.run(arguments)
@@ -70,6 +71,8 @@ def run(arguments: argparse.Namespace) -> Result:
     recipe = mnist.Recipe(**{name: value for name, value in given.items() if value is not None})
     if arguments.action == "compare":
         check_figure_path(arguments.out)
+    elif arguments.out:
+        check_weights_path(arguments.out)
     data = mnist.load(arguments.data)
     if arguments.action == "compare":
         from ..benchmarks.mnist_race import race

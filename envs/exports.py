@@ -1,10 +1,16 @@
 """A program in the forms that go back into a user's code: CUDA C++ and Triton."""
 
+import functools
 import keyword
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..grammar import Body, Program, lower_body
+from ..grammar.program import Immediate, Statement
+from ..grammar.table import Kind
+from .inputs import edge_inputs, random_inputs
 from .signatures import Parameter, from_word, includes_for, names, places, plain_signature, to_word
 from .sources.wrapping import cuda_body
 from .task import Task
@@ -124,9 +130,34 @@ def header_body(task: Task, header: str, arch: int) -> Body:
     )
 
 
+def _works_on_each_half(statement: Statement) -> bool:
+    row, numbers = statement.instruction, (x for x in statement.sources if isinstance(x, Immediate))
+    is_packed = {row.result, *row.sources} <= {Kind.F16X2, Kind.BF16X2} or row.name == "MOV"
+    return (
+        is_packed and not statement.guard and all(x.bits >> 16 == x.bits & 0xFFFF for x in numbers)
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _treats_halves_alike(task: Task) -> bool:
+    """Whether the reference's result for a half depends on neither its place nor its mate."""
+    rng, every = np.random.default_rng(0), np.arange(1 << 16, dtype=np.uint32)
+    drawn = random_inputs(task, rng, every.size)
+    swept = drawn & 0xFFFF | every << 16
+    words = np.hstack([drawn, edge_inputs(task, rng), swept[:, task.admits(swept)]])
+    order = rng.permutation(words.shape[1])
+    repaired = words >> 16 | words[:, order] << 16  # Each half changes its place and its mate.
+    return bool(task.admits(repaired).all()) and all(
+        np.array_equal(new, np.c_[old[:, 1], old[order, 0]], equal_nan=True)
+        for old, new in zip(task.expected(words), task.expected(repaired), strict=True)
+    )
+
+
 def triton_snippet(task: Task, program: Program, evidence: str) -> str:
-    """A `triton.jit` function. A pair is two elements if all types are pairs, or else one word."""
-    pairs = all(isinstance(x, FloatType) and x.shape for x in (*task.inputs, *task.outputs))
+    """A `triton.jit` function. A pair is two elements only where it is no matter which two."""
+    pairs = all(isinstance(x, FloatType) and x.shape for x in (*task.inputs, *task.outputs)) and (
+        all(map(_works_on_each_half, program.statements)) or _treats_halves_alike(task)
+    )
     types = [(_TRITON_PAIRS if pairs else _TRITON).get(type(x), "tl.uint32") for x in task.outputs]
     arguments = ", ".join(f"x{index}" for index in range(len(task.inputs)))
     constraints = ",".join(["=r"] * len(task.outputs) + ["r"] * len(task.inputs))

@@ -2,19 +2,30 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from .reading import FileError
 
 
-def check_writable(path: Path, suffixes: Sequence[str]) -> None:
-    """Refuses a bad name before the work that would end in it."""
-    if path.suffix not in suffixes:
+def check_writable(path: Path, suffixes: Sequence[str] = ()) -> None:
+    """Refuses a bad name or place before the work that would end in it."""
+    if suffixes and path.suffix not in suffixes:
         listed = " or ".join(filter(None, [", ".join(suffixes[:-1]), suffixes[-1]]))
         raise FileError(f"{path} must end in {listed}")
-    if path.is_dir() or not next(x for x in path.absolute().parents if x.exists()).is_dir():
-        raise FileError(f"{path} cannot be written as a file")
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        nearest = next(x for x in path.absolute().parents if os.path.lexists(x))
+        # Only a write tells: permissions say nothing of a full disk or of /proc.
+        with tempfile.NamedTemporaryFile(
+            dir=nearest, prefix=f".{path.name}.", suffix=".partial"
+        ) as file:
+            file.write(b"\0")
+            file.flush()
+    except OSError as error:
+        raise FileError(f"{path} cannot be written as a file: {error.strerror}") from None
 
 
 def write_bytes(path: Path, data: bytes) -> None:

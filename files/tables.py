@@ -3,6 +3,7 @@
 import csv
 import re
 import statistics
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from .reading import FileError, decode_text
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.ASCII | re.I)
 _ASIDE = re.compile(r"\s*(#+(\s|$)|```)")  # a comment or a fence, but not a spreadsheet's #DIV/0!
-_NOTE = re.compile(r"(?!(n/?a|null|none)$)[^\W\d]\D*$", re.I)  # words, but not a missing number
+_MISSING = re.compile(r"<?n/?a>?|null|none|missing|[-?.]*|#[a-z/0]+[!?]?", re.I)
+_NOTE = re.compile(rf"(?!({_MISSING.pattern})$)[^\W\d]\D*$", re.I)  # words
 _ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
 MAX_LINES, MAX_LINE_CHARACTERS = 1 << 23, 1 << 20
 _PREAMBLE = 50  # lines before the first row of numbers
@@ -52,11 +54,14 @@ def read_table(
     widest = max((line for _, line in lines[:_PREAMBLE]), key=len)
     marks = [mark for mark in "\t;|," if mark in widest.strip()] or [" "]
     delimiter = next((mark for mark in marks if mark in lines[:_PREAMBLE][-1][1]), marks[0])
+    as_saved = dict(lines[:_PREAMBLE])
     try:
         if labelled:
             lines = _without_labels(lines, delimiter)
         lines = _without_notes(lines, delimiter)
-        first, names = _find_start(path, [_cells(line, delimiter) for _, line in lines[:_PREAMBLE]])
+        first, names = _find_start(path, [line for _, line in lines[:_PREAMBLE]], delimiter)
+        top = lines[first - bool(names)][0]
+        _tell_if_ambiguous(path, top, _cells(as_saved[top], delimiter), bool(names))
     except csv.Error as error:
         raise FileError(f"{path} is not a table: {error}") from None
     rows = [
@@ -104,7 +109,7 @@ def _without_notes(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[i
 def _without_labels(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[int, str]]:
     top = _top_rows(lines, delimiter)
     width, firsts = len(top[0]), [cells[0] for cells in top if cells] or [""]
-    words = sum(not _NUMBER.fullmatch(cell) for cell in firsts[1:])
+    words = sum(not _is_value(cell) for cell in firsts[1:])
     numbered = firsts[0].lower() in _ROW_NUMBERS and all(cell.isdigit() for cell in firsts[1:])
     if width < 2 or not (numbered or 2 * words > len(firsts) - 1):
         return lines
@@ -113,33 +118,57 @@ def _without_labels(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[
     return [(n, line[found.end() :] if (found := label.match(line)) else line) for n, line in lines]
 
 
-def _find_start(path: Path, lines: list[list[str]]) -> tuple[int, list[str]]:
-    for cells in lines:
-        while cells and not cells[-1]:
-            cells.pop()
-    width = max(map(len, lines))
+def _is_value(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell) or _MISSING.fullmatch(cell))
+
+
+def _find_start(path: Path, texts: list[str], delimiter: str) -> tuple[int, list[str]]:
+    """The first row, which may have a fault, and the header above it."""
+    whole = [_cells(text, delimiter) for text in texts]
+    lines = [x[: max((n for n, cell in enumerate(x, 1) if cell), default=0)] for x in whole]
+    width, has_header = max(map(len, lines)), False
     for index, cells in enumerate(lines):
-        numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
-        # pandas numbers the columns that have no name.
-        counts = any(
-            cells[k:] == list(map(str, range(j, j + len(cells) - k)))
-            for k in (0, 1, 2)
-            for j in (0, 1)
-        )
-        below = lines[index + 1 : index + 2]
-        fractions = any(all(re.search("[.,]", cell) for cell in row) for row in below)
-        if 2 * numbers > width and not (counts and (width > 8 or fractions and _counts(cells))):
+        numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+        is_full, is_fraction = len(whole[index]) >= width, any(map(_is_fraction, numbers))
+        is_row = 2 * len(numbers) > width or has_header and bool(numbers)
+        is_row |= all(map(_is_value, cells)) and (is_full or is_fraction or has_header)
+        is_row |= is_full and is_fraction and (delimiter != " " or cells[0] in numbers)
+        if is_row and (
+            has_header or not _numbers_columns(cells, lines[index + 1 : index + 2], width)
+        ):
             above = lines[index - 1] if index else []
             return index, above if 2 * len(above) > width else []
+        has_header = len(cells) == width and (is_row or not numbers)
     raise FileError(f"{path} has no row of numbers in its first {_PREAMBLE} lines")
 
 
-def _counts(cells: list[str]) -> bool:
-    return cells == list(map(str, range(len(cells))))
+def _is_fraction(cell: str) -> bool:
+    return bool(re.search("[.,]", cell))
+
+
+def _numbers_columns(cells: list[str], below: list[list[str]], width: int) -> bool:
+    """As pandas does with columns that have no name."""
+    if width > 8:
+        return any(_counts(cells[skipped:], first) for skipped in (0, 1, 2) for first in (0, 1))
+    return _counts(cells) and any(all(map(_is_fraction, row)) for row in below)
+
+
+def _counts(cells: list[str], first: int = 0) -> bool:
+    return cells == list(map(str, range(first, first + len(cells))))
+
+
+def _tell_if_ambiguous(path: Path, number: int, cells: list[str], is_header: bool) -> None:
+    if all(map(_NUMBER.fullmatch, cells)) and (is_header or len(cells) > 1 and _counts(cells)):
+        warnings.warn(
+            f"{path}, line {number} is ambiguous: it may be a row, or a header that numbers the "
+            f"columns, as pandas writes. It is taken for a {'header' if is_header else 'row'}; "
+            "a header of names settles it",
+            stacklevel=3,
+        )
 
 
 def _fault(lines: list[tuple[int, str]], rows: list[str], separator: str | None) -> str:
-    width = len(rows[0].split(separator))
+    width = max(statistics.multimode(len(row.split(separator)) for row in rows[:_PREAMBLE]))
     for (number, _), row in zip(lines, rows, strict=True):
         cells = row.split(separator)
         if len(cells) != width:

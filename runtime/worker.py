@@ -29,7 +29,8 @@ def _launch(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    for number in (signal.SIGINT, signal.SIGTERM):  # They are the parent's to handle.
+        signal.signal(number, signal.SIG_IGN)
     requests: queue.Queue[Message] = queue.Queue()
     replies = listen_to_parent(requests.put)
     device, module = open_device(sys.argv[1]), None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...files import FileError
+from ...files import FileError, check_writable
 from ...runtime import open_device
 from ..torch_tools import one_thread
 from .episodes import Observation
@@ -60,6 +60,7 @@ def pretrain(
         raise ValueError(f"seed must be a whole number from 0 to 2^32 - 1, not {seed!r}")
     if Path(out).exists():
         raise FileError(f"{out} exists already: remove it, or choose another --out")
+    check_writable(Path(out))
     device, rng, start = open_device("cpu"), np.random.default_rng(seed), time.monotonic()
     made = {x: Hindsight(list(x), device, grammar) for x in dict.fromkeys(map(tuple, SIGNATURES))}
     sources = [made[tuple(types)] for types in SIGNATURES]

@@ -102,7 +102,8 @@ def run_job(job: Job, location: str) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     jobs: queue.Queue[dict[str, Any]] = queue.Queue()
 
     def on_message(message: Message) -> None:

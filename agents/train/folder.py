@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 
 from ...envs import KernelTask, Task
-from ...files import FileError, Format
+from ...files import FileError, Format, check_writable
 
 RUN = Format("ptxgym-run", 1)
 CHECKPOINT = Format("ptxgym-checkpoint", 1)
@@ -87,6 +87,7 @@ def check_folder(folder: Path, resume: bool) -> None:
         raise FileError(f"{folder} is a file, not a folder")
     if resume and not (folder / "run.json").exists():
         raise FileError(f"{folder} holds no run to resume")
+    check_writable(folder / "run.json")
     held = [name for name in _OUTPUTS if (folder / name).exists()]
     if held and not resume:
         raise FileError(f"{folder} already holds a run ({held[0]}): use --resume, or another --out")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from ...files import check_writable
 from ...ptx_kernels.launching import shared_device
 from ..tensors import reachable_by_torch
 from ..trainer import DivergedError
@@ -97,6 +98,7 @@ def train(
     It writes last.npz after each epoch and on Ctrl-C, and best.npz after the best epoch so far.
     `on_step` gets the steps done, their total and the loss.
     """
+    check_writable(Path(config.out) / LAST)
     place, (data, held_out) = _torch_device(config.device), _split(config)
     state, folder = _start(config, (data, held_out), resume), Path(config.out)
     folder.mkdir(parents=True, exist_ok=True)

@@ -160,6 +160,19 @@ def test_a_run_saved_in_version_1_goes_on(saved_run):
     assert report.episodes > json.loads((SAVED_RUN / "report.json").read_text())["episodes"]
 
 
+def test_a_best_program_outlives_the_checkpoint_but_not_an_edit_that_refutes_it(tmp_path):
+    def run(reference, **options):
+        task = Task(reference, [U32()], [U32()])
+        return agents.train(task, out=tmp_path, device="cpu", progress=False, **options)
+
+    assert run(lambda x: x, agent="enumerate", first=True).solved
+    (tmp_path / "checkpoint.npz").unlink()
+    assert run(lambda x: x, resume=True, evaluations=1).evidence == PROVED
+    report = run(lambda x: np.where(x == 123456789, 0, x), resume=True, evaluations=1)
+    assert not report.solved and not list(tmp_path.glob("best*"))
+    assert (tmp_path / "refuted.sass").exists()
+
+
 def test_another_run_is_never_overwritten(saved_run):
     before = {path: path.read_bytes() for path in saved_run.iterdir()}
     changed = Task(lambda x: x, [U32()], [U32()], name="isolate-lowest-one")

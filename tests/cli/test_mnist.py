@@ -1,9 +1,11 @@
 import json
+import signal
 
 import pytest
 
 from ptxgym.benchmarks import mlp_train, run_suite
 from ptxgym.cli import main
+from ptxgym.cli import mnist as command
 from ptxgym.nn_ptx import MLP
 from support.digits import made_up, write_idx
 
@@ -29,6 +31,41 @@ def test_train_reports_its_accuracy_and_saves(mnist):
     ).mean()
     assert (status, json.loads(out)["test_accuracy"]) == (0, accuracy)
     assert accuracy > 0.9
+
+
+def test_sigterm_saves_as_ctrl_c_does(mnist, monkeypatch):
+    before = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr(command, "_show", lambda *_: signal.raise_signal(signal.SIGTERM))
+    status, _, errors = mnist("train --out w.npz")
+    assert status == 130 and "w.npz" in errors and MLP.load("w.npz", "cpu")
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mnist train --data missing --out {}/w.npz",
+        "mnist compare --data missing --out {}/race.png",
+        "train abs --out {}/run",
+        "train matmul --out {}/run",
+        "sweep --tasks abs --out {}/sweep",
+        "pretrain --out {}/policy.npz",
+        "calibrate --out {}/costs.json",
+        "bench gemm --out {}/gemm.json",
+        "simulate --out {}/run.npz",
+    ],
+)
+@pytest.mark.parametrize("place", ["/proc", "file", "link"])
+def test_an_output_that_cannot_be_written_is_refused_first(
+    tmp_path, monkeypatch, capsys, line, place
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to("nowhere")
+    if place == "/proc" and not (tmp_path / place).is_dir():
+        pytest.skip("needs a folder that not even root can write to")
+    assert main(line.format(place).split()) == 2
+    assert "cannot be written" in capsys.readouterr().err
 
 
 def test_equal_settings_give_equal_batch_counts_and_the_default_loss_is_slower(mnist, tmp_path):

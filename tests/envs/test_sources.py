@@ -204,6 +204,21 @@ def test_a_tasks_name_cannot_break_out_of_an_export(name):
     assert name not in cuda_header(task, program, "tested")
 
 
+@pytest.mark.parametrize(
+    ("reference", "text", "pack"),
+    [
+        (lambda x: x + x, "HADD2 R1, R0, R0;", 2),
+        (np.abs, "LOP.AND R1, R0, 0x7fff7fff;", 2),
+        (lambda x: x[:, ::-1], "PRMT R1, R0, R0, 0x1032;", 1),
+        (lambda x: x * [1, 2], "HMUL2 R1, R0, 0x40003c00;", 1),
+        (lambda x: np.where(x[:, 1:] == 3.140625, 0, x), "LOP.AND R1, R0, R0;", 1),
+    ],
+)
+def test_triton_packs_two_elements_only_where_it_is_no_matter_which(reference, text, pack):
+    snippet = triton_snippet(Task(reference, [F16x2()], [F16x2()]), Language().parse(text), "")
+    assert f"pack={pack}" in snippet and ("tl.uint32" in snippet) == (pack == 1)
+
+
 TRITON_KERNEL = """
 @triton.jit
 def kernel(x, y, z, N: tl.constexpr):

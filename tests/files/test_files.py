@@ -85,3 +85,37 @@ def test_a_missing_number_is_not_taken_for_a_note(tmp_path, text):
     (tmp_path / "table").write_text(text)
     with pytest.raises(FileError, match="line 2"):
         read_table(tmp_path / "table", labelled=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("x,y\n0.3,NA\n0.6,0.8\n", 2),
+        ("x,y\n3,oops\n6,8\n", 2),
+        ("x,y\nNA,NA\n0.6,0.8\n", 2),
+        ("x,y\nNA,0.3\nNA,0.4\n0.6,0.8\n", 2),
+        ("x,y,z\n3\n6,8,1\n", 2),
+        ("x;y\n#DIV/0!;0,3\n0,6;0,8\n0,8;0,6\n", 2),
+        ("0.3,\n0.6,0.8\n", 1),
+        ("0.3 ?\n0.6 0.8\n", 1),
+        ("0.3,O.4\n0.6,0.8\n", 1),
+    ],
+)
+def test_a_first_row_with_a_fault_is_not_taken_for_a_header(tmp_path, text, line):
+    (tmp_path / "table").write_text(text)
+    with pytest.raises(FileError, match=f"line {line}"):
+        read_table(tmp_path / "table", labelled=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_line_that_may_be_a_header_or_a_row_is_named(tmp_path):
+    def rows(text):
+        (tmp_path / "table").write_text(text)
+        return len(read_table(tmp_path / "table", labelled=True)[1])
+
+    with pytest.warns(UserWarning, match="line 1 is ambiguous.*for a header"):
+        assert rows("0,1\n0.6,0.8\n") == 1
+    with pytest.warns(UserWarning, match="line 2 is ambiguous.*for a row"):
+        assert rows("# points\n0,1\n1,0\n") == 2
+    assert rows("x,y\n0,1\n0.6,0.8\n") == 2 and rows(",0,1\n0,0.6,0.8\n1,0.8,0.6\n") == 2
+    assert rows("Run 3\nx y z\nm m m\n1 2 3\n4 5 6\n") == 2

@@ -6,9 +6,11 @@ import threading
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from ptxgym.files import FileError, read_table, read_unpacked
 from ptxgym.nn_ptx import mnist
+from ptxgym.nn_ptx.images import open_image
 from ptxgym.nn_ptx.mnist import download
 from support.digits import idx_bytes, made_up, write_idx
 
@@ -162,3 +164,17 @@ def test_offline_it_says_how_to_supply_the_files(mirror):
     mirror[1].server_close()
     with pytest.raises(FileError, match=f"cannot download.*--data DIR.*{IMAGES}"):
         mnist.load()
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("f4", 255), ("u2", 65535), ("i4", 255)])
+def test_a_tiff_is_scaled_to_its_white(tmp_path, dtype, white):
+    grey = np.array([[0, 0.2, 0.6, 1]])
+    Image.fromarray((grey * white).astype(dtype)).save(path := tmp_path / "a.tiff")
+    np.testing.assert_allclose(open_image(path).convert("L"), grey * 255, atol=1)
+
+
+@pytest.mark.parametrize("values", [[-0.4, 2.8], [0, 3], [0, np.nan], [0, 1e5]])
+def test_a_tiff_with_no_clear_white_is_refused(tmp_path, values):
+    Image.fromarray(np.float32([values])).save(path := tmp_path / "a.tiff")
+    with pytest.raises(FileError, match="which is white is unclear"):
+        open_image(path)
