@@ -22,7 +22,7 @@ _SMALLEST, _INVERTIBLE = (
 )  # the float32s that are normal, as are their reciprocals
 _FLUSHED = 2.0**-100  # what a denormal that was flushed to zero may have grown to
 _RUNS = 16
-# A kernel gets these exactly if float32 holds the result. It approximates all others, even division.
+# A kernel gets these exactly if float32 holds the result. It approximates the rest, even a / b.
 _EXACT = "add subtract multiply matmul square negative positive absolute fabs sign copysign clip"
 _EXACT += " maximum minimum fmax fmin floor ceil rint trunc remainder fmod floor_divide"
 _ROUNDING, _FAINT = 2e-5, 2.0**-45

@@ -60,7 +60,7 @@ def _error_plot(x: np.ndarray, errors: np.ndarray, allowed: np.ndarray) -> Figur
 def _speeds(report: Report) -> list[dict[str, Any]]:
     """A row for our program and for each peer."""
     timing = report.timing or {}
-    timings = {"ours": timing, **timing.get("peers", {})}
+    timings = {"ours": timing, **timing["peers"]} if timing.get("peers") else {}
     return [
         {"name": name, "cycles": x, "ratio": x / report.cycles["ours"], "timing": timings.get(name)}
         for name, x in report.cycles.items()

@@ -117,7 +117,7 @@ def _can_replay(inputs: Tensors) -> bool:
 def _are_new(result: Any, older: Tensors) -> bool:
     """Whether all results are tensors that share no memory, so that copies can stand for them."""
     leaves = pytree.tree_leaves(result)
-    if not all(isinstance(x, torch.Tensor) for x in leaves):
+    if not all(isinstance(x, torch.Tensor) and x.numel() for x in leaves):
         return False
     places = {x.untyped_storage().data_ptr() for x in leaves}
     return len(places - {x.untyped_storage().data_ptr() for x in older}) == len(leaves)

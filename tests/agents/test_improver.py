@@ -10,6 +10,7 @@ from ptxgym import agents
 from ptxgym.agents.drafts import draft_of
 from ptxgym.agents.improver.climb import Climb
 from ptxgym.agents.search import Progress, Search
+from ptxgym.agents.train.page import write_page
 from ptxgym.benchmarks.gallery import gallery
 from ptxgym.cli import main
 from ptxgym.envs import F32, U32, Scorer, Task, Verifier, find_task
@@ -63,6 +64,9 @@ def test_a_loop_becomes_one_instruction_and_the_header_can_be_checked(device, tm
         < page.index("SHR.U32")
         < page.index("POPC")
     )
+    report.timing = {"note": "not timed: the card was busy"}
+    write_page(tmp_path / "busy.html", report, Progress(), find_task("popcount"))
+    assert "the card was busy" in (tmp_path / "busy.html").read_text()
     arguments = ["check", "mine.cu:count", "run/best.cuh", "--device", device.location, "--json"]
     assert main(arguments) == 0
     assert json.loads(capsys.readouterr().out)["evidence"] in ("proved", "exhaustive")
