@@ -6,13 +6,16 @@ HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(n
 # Without bytecode, each of the many processes that the tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs sanitize
+.PHONY: demo test test-long lint docs sanitize
 
 demo: .venv/installed
 	$(BIN)/ptxgym train isolate-lowest-one --seconds 20 --show-ptx
 
 test: .venv/installed-for-tests lint
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m 'not long'
+
+test-long: .venv/installed-for-tests
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m long
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -23,6 +26,7 @@ lint: .venv/installed-for-tests
 # They hang on pytest's workers, so this is one process. The test for leaks passes under them only
 # without the host's backtraces, and without those racecheck may die instead of reporting a race.
 HEAVY := 2_to_the_31 or 65536 or other_tiles or whole_networks or test_resnet or 100_steps or learns
+HEAVY += or a_million or phase_boundary
 TOOLS ?= memcheck racecheck
 PARTS ?= tests/ptx_kernels tests/nn_ptx tests/attention_sim
 SANITIZER := compute-sanitizer --target-processes application-only --report-api-errors no

@@ -1,7 +1,9 @@
 """Records a plan's launches once for each shape, as a CUDA graph, and replays them."""
 
+import gc
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +76,7 @@ class Replays:
         # Autocast's cached copies of weights would be gone by the time of a replay.
         casting = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         with (
+            _without_collection(),
             torch.no_grad(),
             torch.autocast("cuda", casting[1], casting[0], cache_enabled=False),
             torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"),
@@ -100,6 +103,18 @@ class Replays:
         return pytree.tree_unflatten(NoGradient.apply(compute, anchor, *inputs), structure)
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing device memory or an old graph would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _modes() -> Hashable:
     casting = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     return casting, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -109,6 +124,7 @@ def _can_replay(inputs: Tensors) -> bool:
     return (
         bool(inputs)
         and all(x.is_cuda and x.numel() and 0 not in x.stride() for x in inputs)
+        and not any(x.data_ptr() % 16 for x in inputs)  # Other kernels would serve a copy.
         and not torch.cuda.is_current_stream_capturing()
         and not is_in_torch_dispatch_mode()
     )

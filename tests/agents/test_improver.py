@@ -1,5 +1,6 @@
 """A run that starts from the user's function, and what it hands back."""
 
+import dataclasses
 import json
 import shutil
 
@@ -64,8 +65,8 @@ def test_a_loop_becomes_one_instruction_and_the_header_can_be_checked(device, tm
         < page.index("SHR.U32")
         < page.index("POPC")
     )
-    report.timing = {"note": "not timed: the card was busy"}
-    write_page(tmp_path / "busy.html", report, Progress(), find_task("popcount"))
+    busy = dataclasses.replace(report, timing={"note": "not timed: the card was busy"})
+    write_page(tmp_path / "busy.html", busy, Progress(), find_task("popcount"))
     assert "the card was busy" in (tmp_path / "busy.html").read_text()
     arguments = ["check", "mine.cu:count", "run/best.cuh", "--device", device.location, "--json"]
     assert main(arguments) == 0
@@ -73,6 +74,7 @@ def test_a_loop_becomes_one_instruction_and_the_header_can_be_checked(device, tm
 
 
 @needs_toolkit
+@pytest.mark.long
 def test_a_window_of_floats_spends_the_error_that_the_rest_leaves(tmp_path):
     task = find_task("mine.cu:gated", ranges=[(-8, 8), (-4, 4)], atol=5e-3, device="cpu")
     report = trained(task, evaluations=2_000_000, proof_seconds=0)
@@ -95,6 +97,7 @@ def test_where_nothing_is_gained_the_header_calls_the_original(tmp_path, name, r
 
 
 @needs_toolkit
+@pytest.mark.long
 def test_a_run_starts_from_the_users_fast_version_and_goes_on_from_its_best(tmp_path):
     options = {"agent": "random", "evaluations": 10, "proof_seconds": 0}
     report = trained("popcount", start="mine.cu:count_by_hand", **options)

@@ -60,6 +60,7 @@ def test_a_killed_worker_and_a_killed_sweep_lose_nothing_and_repeat_nothing(tmp_
 
 
 @needs_ray
+@pytest.mark.long
 def test_the_same_on_two_nodes_of_ray(tmp_path):
     with two_nodes(tmp_path / "home") as (address, environment):
         sweep = HeldSweep(tmp_path, f"--ray={address}", environment=environment)
@@ -68,6 +69,7 @@ def test_the_same_on_two_nodes_of_ray(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["--resume", pytest.param("--ray=local", marks=needs_ray)])
+@pytest.mark.long
 def test_ctrl_c_saves_the_running_search_and_reports_the_finished_ones(tmp_path, where):
     sweep = HeldSweep(tmp_path, "--workers=1", where)
     sweep.hold(2)

@@ -126,6 +126,7 @@ def exported_and_checked(task, device):
         return check_function(verifier, "best.cuh")[0]
 
 
+@pytest.mark.long
 def test_wide_integers_structures_and_tables(device):
     task = find_task("typed.h:next", ranges=[(0, 2**64 - 1), (0, 1), (-(2**40), 5)], device=device)
     assert task.inputs == [U32(), U32(), U32(0, 1), U32(), S32(-256, 0)]
@@ -137,6 +138,7 @@ def test_wide_integers_structures_and_tables(device):
     assert exported_and_checked(task, device).right
 
 
+@pytest.mark.long
 def test_single_halves_arrays_and_eight_bit_floats(device):
     task = find_task("typed.h:halves", device=device)
     assert task.inputs == [F16(), BF16(), F16x2(), U32(0, 255)]

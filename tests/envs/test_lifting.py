@@ -60,6 +60,7 @@ def cases(form):
     return as_words(operands), as_words(RECORDED[form][1])
 
 
+@pytest.mark.long
 def test_lifted_instructions_give_the_recorded_answers(cpu):
     """All programs run in one kernel, each on its own words."""
     lines, inputs, wanted, lifted = [], [], [], []

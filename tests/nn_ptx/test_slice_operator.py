@@ -67,6 +67,7 @@ def test_any_shape_matches_plain_pytorch(device, shape, dtype):
     compare(*inputs(device, shape, dtype), 0.3)
 
 
+@pytest.mark.long
 def test_a_large_input_matches_plain_pytorch(device):
     compare(*inputs(device, (8, 16, 20, 256, 64), torch.float32), 0.125, 10)
 

@@ -25,6 +25,7 @@ def command(capsys, line, status=0):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_it_learns_classes_and_boxes_and_draws_them(device, capsys):
     Path("c.yaml").write_text("lr: 1e-2\nepochs: 1\n")
     assert command(capsys, f"train c.yaml --device {device.location}")["synthetic"]

@@ -72,6 +72,7 @@ def sampler():
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.long
 def test_code_for_other_hosts_needs_only_what_we_supply(sampler, name):
     support = support_library()
     supplied = {*jit.C_FUNCTIONS, *support.functions, *[jit.STACK_PROBE] * ("windows" in name)}
