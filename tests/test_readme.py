@@ -27,6 +27,7 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my_task.py").write_text(re.findall(r"(?s)```python\n(# my_task.*?)```", README)[0])
     Path("my.cu").write_text("__device__ float f(float x) { return x * x / 2 + x; }")
+    Path("fast.cu").write_text("__device__ float g(float x) { return x + x * x / 2; }")
     Image.effect_noise((64, 48), 50).save("photo.jpg")
     write_idx(Path("digits"), made_up())
     torch.save(resnet18().state_dict(), "resnet.pth")
