@@ -259,7 +259,7 @@ class Search:
 
     def note(
         self,
-        program: Program,
+        candidate: Candidate | Program,
         error: float,
         right: bool = False,
         measured: float | None = None,
@@ -267,6 +267,7 @@ class Search:
     ) -> None:
         """Keeps a program for the report. A wrong one must be cheaper or more exact than all."""
         found, rows = self.progress.found, self.scorer.language.instructions
+        program = candidate if isinstance(candidate, Program) else self.scorer.program(candidate)
         if estimate is None:
             estimate = self.scorer.cycles(rows.index(x.instruction) for x in program.statements)
         entry = {"sass": str(program), "right": right, "error": error}

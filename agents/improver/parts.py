@@ -1,6 +1,7 @@
 """A search within a search: it shares the budget, and hands what it finds to the improver."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ...envs.judge import Judgement
 from ...envs.scorer import Candidate, Scorer
@@ -33,16 +34,9 @@ class Part(Search):
     def report(self, mean_return: float, **scalars: float) -> None:
         self._whole.report(mean_return, **scalars)
 
-    def note(
-        self,
-        program: Program,
-        error: float,
-        right: bool = False,
-        measured: float | None = None,
-        estimate: float | None = None,
-    ) -> None:
+    def note(self, *found: Any, **more: Any) -> None:
         if self.task is self._whole.task:
-            self._whole.note(program, error, right, measured, estimate)
+            self._whole.note(*found, **more)
 
     def consider(self, candidate: Candidate, authors: Sequence[str] = ()) -> None:
         program = self.scorer.program(candidate)

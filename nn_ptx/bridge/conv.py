@@ -107,6 +107,7 @@ class Conv2d(nn.Module):
     """Has the parameters and the settings of the `nn.Conv2d` that it was made from."""
 
     padding_mode = "zeros"
+    prefers_channels_last = False  # If set, a result from the tensor cores has that layout.
 
     def __init__(
         self, layer: Any, algorithm: str | Callable[..., str], precision: str | None
@@ -146,6 +147,7 @@ class Conv2d(nn.Module):
         given = input, *(parameters or (self.weight, self.bias))
         last = suggests_channels_last(input) or suggests_channels_last(given[1])
         x, weight, bias = autocast(*given)
+        last |= self.prefers_channels_last and (self.precision or NATIVE[x.dtype]) not in ORDINARY
         shape = geometry_of(self, x.shape).result_shape
         last &= 1 not in (shape[1], shape[2] * shape[3])  # Then the two layouts are one.
         if residual is None or fits(residual, shape, x.dtype, last):

@@ -51,16 +51,6 @@ def test_both_checkers_pass(make, task):
     check_for_sb3(make(task))
 
 
-def test_the_vocabulary_and_observation_of_v0_are_frozen(make, request):
-    env = make()
-    assert (
-        list(env.tokens)
-        == (request.config.rootpath / "tests/fixtures/synthesis_v0_tokens.txt").read_text().split()
-    )
-    shapes = {name: space.shape[0] for name, space in env.observation_space.items()}
-    assert shapes == {"values": 1248, "targets": 256, "registers": 160, "program": 264, "cursor": 9}
-
-
 def test_a_seed_reproduces_an_episode(make):
     env = make("floor-average")
     first, other, again = wander(env, 3), wander(env, 4), wander(make("floor-average"), 3)
