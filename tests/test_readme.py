@@ -1,7 +1,8 @@
-"""The README's commands, as they stand there, with options added that make them small."""
+"""The commands of the README and the tutorial, with options added that make them small."""
 
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import torch
@@ -12,7 +13,8 @@ from ptxgym.cli import main
 from ptxgym.runtime.toolchain import find_tool
 from support.digits import made_up, write_idx
 
-README = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
+ROOT = Path(__file__).parents[1]
+README, TUTORIAL = ((ROOT / x).read_text("utf-8") for x in ("README.md", "docs/tutorial.md"))
 SMALL = {
     "train matmul": "--sizes 16 --seconds 4 --agent random",
     "train": "--first",
@@ -23,19 +25,44 @@ SMALL = {
 }
 
 
+def save_files(page):
+    """Writes each code block that opens with a comment naming its file."""
+    for text, name in re.findall(r"(?s)```(?:python|cuda)\n((?:#|//) (\w+\.\w+)\n.*?)```", page):
+        Path(name).write_text(text)
+
+
+def commands_of(page, program):
+    shell = "".join(re.findall(r"(?s)```sh(.*?)```", page))
+    return re.findall(rf"(?m)^{program} ([^#\n]*)", shell)
+
+
+def run_commands(commands, small):
+    for command in commands:
+        options = next((y for x, y in small.items() if command.startswith(x)), "")
+        if ".cu" not in command or find_tool("nvcc"):
+            assert main(shlex.split(f"{command} {options}".replace("bits", "abs"))) == 0, command
+
+
 def test_the_readmes_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("my_task.py").write_text(re.findall(r"(?s)```python\n(# my_task.*?)```", README)[0])
+    save_files(README)
     Path("my.cu").write_text("__device__ float f(float x) { return x * x / 2 + x; }")
     Path("fast.cu").write_text("__device__ float g(float x) { return x + x * x / 2; }")
     Image.effect_noise((64, 48), 50).save("photo.jpg")
     write_idx(Path("digits"), made_up())
     torch.save(resnet18().state_dict(), "resnet.pth")
-    commands = re.findall(
-        r"(?m)^ptxgym ([^#\n]*)", "".join(re.findall(r"(?s)```sh(.*?)```", README))
-    )
+    commands = commands_of(README, "ptxgym")
     assert len(commands) >= 10
-    for command in commands:
-        small = next((y for x, y in SMALL.items() if command.startswith(x)), "")
-        if ".cu" not in command or find_tool("nvcc"):
-            assert main(shlex.split(f"{command} {small}".replace("bits", "abs"))) == 0, command
+    run_commands(commands, SMALL)
+
+
+def test_the_tutorials_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_files(TUTORIAL)
+    commands, (build,) = commands_of(TUTORIAL, "ptxgym"), commands_of(TUTORIAL, "nvcc")
+    assert len(commands) >= 7
+    # A run ends at its first program, so the longer budget only allows for a busy machine.
+    run_commands(commands, {"train": "--first --seconds 120", "check": "--proof-seconds 1"})
+    assert {"best.ptx", "best.cuh", "report.html"} <= {x.name for x in Path().glob("runs/sign-1/*")}
+    if nvcc := find_tool("nvcc"):
+        subprocess.run([nvcc, *shlex.split(build)], check=True)
