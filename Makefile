@@ -21,6 +21,7 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+	$(BIN)/lint-imports --no-cache
 
 # Needs a GPU. The tests that it leaves out are too slow under these tools, and add no kernel.
 # They hang on pytest's workers, so this is one process. The test for leaks passes under them only

@@ -5,8 +5,8 @@ from typing import Any
 
 from ..agents import Report
 from ..envs import SUITES, Verifier
-from ..envs.baseline import checked, peer_bodies
-from ..envs.timing import Timer
+from ..envs.speed.race import checked, peer_bodies
+from ..envs.speed.timing import Timer
 from ..grammar import Language, lower_body
 from ..runtime import Device
 from ..runtime.toolchain import ToolError

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..agents import sweep
-from ..agents.train.folder import REPORT
+from ..agents.common.folder import REPORT
 from ..envs import Verifier, find_task
-from ..envs.baseline import checked, peer_bodies
 from ..envs.exports import header_body
-from ..envs.suites.functions import FUNCTIONS
-from ..envs.timing import Timer
+from ..envs.speed.race import checked, peer_bodies
+from ..envs.speed.timing import Timer
+from ..envs.tasks.suites.functions import FUNCTIONS
 from ..files import read_text
 from ..runtime import Device
 from ..runtime.toolchain import ToolError

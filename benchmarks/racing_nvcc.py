@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from ..envs.baseline import timed
-from ..envs.timing import Timer
+from ..envs.speed.race import timed
+from ..envs.speed.timing import Timer
 from ..grammar import Body
 from ..runtime import Device, DeviceError, open_device
 from ..runtime.device import usable_cores

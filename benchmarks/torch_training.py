@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..agents.torch_tools import one_thread
+from ..agents.common.torch_tools import one_thread
 from ..nn_ptx import MLP, DivergedError
 from ..nn_ptx.mnist import DataSet, Point, Recipe, Training, follow_and_save
 from ..nn_ptx.trainer import check_examples

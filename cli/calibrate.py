@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    from ..envs.calibration import COSTS, calibrate
+    from ..envs.speed.calibration import COSTS, calibrate
     from ..files import check_writable
     from ..grammar import TABLE
 

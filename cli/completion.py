@@ -35,19 +35,19 @@ def _describe(parser: argparse.ArgumentParser, words: dict[str, list[str]]) -> N
 def run(arguments: argparse.Namespace) -> Result:
     import shtab
 
-    from ..agents.catalogue import AGENTS
-    from ..agents.settings import PARTS
+    from ..agents.common.catalogue import AGENTS, KERNEL_AGENTS
+    from ..agents.common.settings import PARTS
     from ..envs import KERNELS, SUITES
-    from . import _parser
 
     shell = arguments.shell or Path(os.environ.get("SHELL", "")).name
     if shell not in _SHELLS:
         raise ValueError(f"name your shell: {', '.join(_SHELLS)}")
     tasks = [task.name for suite in SUITES.values() for task in suite] + list(KERNELS)
     words = {"task": tasks, "tasks": [*SUITES, "kernels", *tasks], "without": list(PARTS)}
-    words |= {"agent": list(AGENTS), "agents": list(AGENTS), "device": ["auto", "cpu", "cuda"]}
-    _describe(parser := _parser(), words)
-    script = shtab.complete(parser, shell)
+    agents = list(AGENTS | KERNEL_AGENTS)
+    words |= {"agent": agents, "agents": agents, "device": ["auto", "cpu", "cuda"]}
+    _describe(arguments.whole_parser, words)
+    script = shtab.complete(arguments.whole_parser, shell)
     if shell == "bash":  # A task may also be a file.
         script += "\ncompopt -o default ptxgym\n"
     return Result(script, {"shell": shell, "script": script})

@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..envs import KernelTask, Task
+    from ..envs.tasks.base import BaseTask
     from ..runtime import Device
 
 
@@ -64,9 +64,9 @@ def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return options | {"ranges": _ranges([x for words in arguments.range for x in words])}
 
 
-def task_and_device(arguments: argparse.Namespace) -> "tuple[Task | KernelTask, Device | str]":
+def task_and_device(arguments: argparse.Namespace) -> "tuple[BaseTask, Device | str]":
     """The device is open only if the task needed it, so that a bad name is refused at once."""
-    from ..envs.task_spec import TaskSpec
+    from ..envs.tasks.spec import TaskSpec
     from ..files import announced
     from ..runtime import open_device
 

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Result:
     from ..envs import KERNELS, SUITES
-    from ..envs.suites.functions import FUNCTIONS
+    from ..envs.tasks.suites.functions import FUNCTIONS
 
     lines, rows = [], []
     for suite in (name for name in SUITES if arguments.suite in (None, name)):

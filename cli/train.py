@@ -20,16 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Result:
     from ..agents import train
-    from ..agents.train.folder import REPORT
-    from ..envs import KernelTask
+    from ..agents.kernels.run import check_same_sizes
 
     task, device = task_and_device(arguments)
-    if arguments.resume and arguments.sizes and isinstance(task, KernelTask):
-        from ..agents.kernels.run import check_same_sizes
-
+    if arguments.resume and arguments.sizes:
         check_same_sizes(task, arguments.out)
     options = {name: getattr(arguments, name) for name in ("agent", "out", "resume")}
     report = train(task, device=device, **options, **search_options(arguments))
     text = f"{report.ptx}\n{report}" if arguments.show_ptx and report.ptx else str(report)
-    fields = REPORT.stamp({}) | report.as_json()  # A kernel's report names its own format.
+    fields = report.FORMAT.stamp(report.as_json())
     return Result(text, fields, INTERRUPTED if report.interrupted else int(not report.solved))

@@ -2,21 +2,24 @@
 
 import gymnasium
 
-from .batch import Outcome, SynthesisBatch
+from ..files import serve_as_attributes
+from .checking.verdict import Evidence, Verdict
+from .checking.verifier import Verifier, score
+from .elementwise.batch import Outcome, SynthesisBatch
+from .elementwise.observations import observe
+from .elementwise.scorer import Scorer
+from .elementwise.synthesis import SynthesisEnv
 from .kernels import KERNELS, KernelEnv, KernelTask, KernelVerifier, ScheduleEnv
-from .loading import SUITES, find_task
-from .observations import observe
-from .scorer import Scorer
-from .synthesis import SynthesisEnv
-from .task import Task
-from .types import BF16, F16, F32, S32, U32, BF16x2, F16x2, TaskError
-from .verdict import Evidence, Verdict
-from .verifier import Verifier, score
+from .tasks.loading import SUITES, find_task
+from .tasks.task import Task
+from .tasks.types import BF16, F16, F32, S32, U32, BF16x2, F16x2, TaskError
 
 gymnasium.register("Synthesis-v0", entry_point="ptxgym.envs:SynthesisEnv")
 gymnasium.register("Kernel-v0", entry_point="ptxgym.envs:KernelEnv")
 gymnasium.register("Kernel-v1", entry_point="ptxgym.envs:KernelEnv", kwargs={"version": 1})
 gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
+serve_as_attributes(__name__)
+serve_as_attributes(f"{__name__}.kernels")
 
 __all__ = [
     "BF16",

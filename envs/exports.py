@@ -10,11 +10,19 @@ import numpy as np
 from ..grammar import Body, Program, lower_body
 from ..grammar.program import Immediate, Statement
 from ..grammar.table import Kind
-from .inputs import edge_inputs, random_inputs
-from .signatures import Parameter, from_word, includes_for, names, places, plain_signature, to_word
-from .sources.wrapping import cuda_body
-from .task import Task
-from .types import F32, S32, BF16x2, F16x2, FloatType
+from .tasks.inputs import edge_inputs, random_inputs
+from .tasks.signatures import (
+    Parameter,
+    from_word,
+    includes_for,
+    names,
+    places,
+    plain_signature,
+    to_word,
+)
+from .tasks.sources.wrapping import cuda_body
+from .tasks.task import Task
+from .tasks.types import F32, S32, BF16x2, F16x2, FloatType
 
 _TRITON = {S32: "tl.int32", F32: "tl.float32"}
 _TRITON_PAIRS = {F16x2: "tl.float16", BF16x2: "tl.bfloat16"}

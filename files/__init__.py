@@ -7,10 +7,11 @@ from .csv_writing import write_csv
 from .downloads import download
 from .figures import check_figure_path, write_figure
 from .markdown import markdown_table
+from .old_paths import serve_as_attributes
 from .phases import announced
 from .reading import FileError, read_text
 from .settings import read_settings
-from .tables import read_table
+from .tables import read_matrices, read_table
 from .versioned import Format
 
 __all__ = [
@@ -23,12 +24,14 @@ __all__ = [
     "check_writable",
     "download",
     "markdown_table",
+    "read_matrices",
     "read_npy",
     "read_npz",
     "read_settings",
     "read_table",
     "read_text",
     "read_unpacked",
+    "serve_as_attributes",
     "write_bytes",
     "write_csv",
     "write_figure",

@@ -1,9 +1,13 @@
 """Reads text as editors and shells really save it."""
 
-import codecs
 from pathlib import Path
 
+import charset_normalizer
+
 MAX_TEXT_BYTES = 16 << 20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+# On so small a sample the first encoding that fits is taken. By its looks, valid UTF-8 may not be.
+_FIRST_FIT = {"steps": 1, "chunk_size": 1, "threshold": 100, "preemptive_behaviour": False}
 
 
 class FileError(ValueError):
@@ -23,17 +27,8 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def decode_text(path: Path, data: bytes) -> str:
-    text = _decode(data)
+    text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, **_FIRST_FIT).best())
     if "\0" in text:
         raise FileError(f"{path} is a binary file, not text")
     # Text pasted from a web page has no-break spaces, and DOS tools end a file with Ctrl-Z.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

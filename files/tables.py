@@ -10,15 +10,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .archives import read_unpacked
-from .reading import FileError, decode_text
+from .reading import FileError, decode_text, read_text
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.ASCII | re.I)
 _ASIDE = re.compile(r"\s*(#+(\s|$)|```)")  # a comment or a fence, but not a spreadsheet's #DIV/0!
 _MISSING = re.compile(r"<?n/?a>?|null|none|missing|[-?.]*|#[a-z/0]+[!?]?", re.I)
 _NOTE = re.compile(rf"(?!({_MISSING.pattern})$)[^\W\d]\D*$", re.I)  # words
+_REMARK = re.compile(r"#(?![A-Z/0]+[!?]|N/A)|^\s*```|^sep=")  # also after a row, and Excel's hint
+_MINUS = "\N{MINUS SIGN}"
 _ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
 MAX_LINES, MAX_LINE_CHARACTERS = 1 << 23, 1 << 20
 _PREAMBLE = 50  # lines before the first row of numbers
+
+Lines = list[tuple[int, str]]  # each with its number
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -36,7 +40,7 @@ def read_table(
     last column of words. If `labelled`, a first column of words, or of row numbers under a blank or
     `id`, is left out too.
     """
-    text = decode_text(path, read_unpacked(path)).replace("\N{MINUS SIGN}", "-")
+    text = decode_text(path, read_unpacked(path)).replace(_MINUS, "-")
     if text.count("\n") > MAX_LINES:
         raise FileError(f"{path} has more than the limit of {MAX_LINES:,} lines: save it as .npy")
     if text.lstrip()[:1] == "<":
@@ -64,21 +68,7 @@ def read_table(
         _tell_if_ambiguous(path, top, _cells(as_saved[top], delimiter), bool(names))
     except csv.Error as error:
         raise FileError(f"{path} is not a table: {error}") from None
-    rows = [
-        line.strip(" " + delimiter) if line[:1] == " " else line.rstrip(" " + delimiter)
-        for _, line in lines[first:]
-    ]
-    rows = [
-        row.replace('"', "") if delimiter == "," else row.replace('"', "").replace(",", ".")
-        for row in rows
-    ]
-    separator = None if delimiter == " " else delimiter
-    try:
-        if not all(rows):  # NumPy would pass over it.
-            raise ValueError("a row has a label and no values")
-        values = np.loadtxt(rows, dtype, delimiter=separator, comments=None, ndmin=2)
-    except ValueError as error:
-        raise FileError(f"{path}{_fault(lines[first:], rows, separator) or f': {error}'}") from None
+    values = _numbers(path, lines[first:], delimiter, dtype)
     if names and len(names) != values.shape[1]:
         raise FileError(
             f"{path} has {len(names)} names in its header and {values.shape[1]} columns"
@@ -86,14 +76,39 @@ def read_table(
     return names, values
 
 
-def _top_rows(lines: list[tuple[int, str]], delimiter: str) -> list[list[str]]:
+def read_matrices(path: Path) -> list[tuple[str, np.ndarray]]:
+    """Tables without headers, with blank lines between them. Each comes with its first line."""
+    blocks: list[Lines] = [[]]
+    for number, line in enumerate(read_text(path).replace(_MINUS, "-").split("\n"), 1):
+        if row := _REMARK.split(line)[0].replace('"', "").rstrip(" \t,;").strip():
+            blocks[-1].append((number, row if ";" in row else re.sub(r"\s*,\s*|\s+", ";", row)))
+        elif not _REMARK.search(line):
+            blocks.append([])
+    return [(f"line {x[0][0]}", _numbers(path, x, ";", np.float64)) for x in blocks if x]
+
+
+def _numbers(path: Path, lines: Lines, delimiter: str, dtype: DTypeLike) -> np.ndarray:
+    """Where commas do not separate the cells, they are decimal commas."""
+    ends, point = " " + delimiter, "," if delimiter == "," else "."
+    rows = [line.strip(ends) if line[:1] == " " else line.rstrip(ends) for _, line in lines]
+    rows = [row.replace('"', "").replace(",", point) for row in rows]
+    separator = None if delimiter == " " else delimiter
+    try:
+        if not all(rows):  # NumPy would pass over it.
+            raise ValueError("a row has a label and no values")
+        return np.loadtxt(rows, dtype, delimiter=separator, comments=None, ndmin=2)
+    except ValueError as error:
+        raise FileError(f"{path}{_fault(lines, rows, separator) or f': {error}'}") from None
+
+
+def _top_rows(lines: Lines, delimiter: str) -> list[list[str]]:
     """Those of the commonest width, which leaves titles out."""
     top = [_cells(line, delimiter) for _, line in lines[:_PREAMBLE]]
     width = statistics.mode(len(cells) for cells in reversed(top))
     return [cells for cells in top if len(cells) == width]
 
 
-def _without_notes(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[int, str]]:
+def _without_notes(lines: Lines, delimiter: str) -> Lines:
     lasts = [cells[-1] for cells in _top_rows(lines, delimiter) if len(cells) > 1]
     if not any(map(_NOTE.match, lasts[1:])) or any(map(_NUMBER.fullmatch, lasts)):
         return lines
@@ -106,7 +121,7 @@ def _without_notes(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[i
     return [(n, shortened(line)) for n, line in lines]
 
 
-def _without_labels(lines: list[tuple[int, str]], delimiter: str) -> list[tuple[int, str]]:
+def _without_labels(lines: Lines, delimiter: str) -> Lines:
     top = _top_rows(lines, delimiter)
     width, firsts = len(top[0]), [cells[0] for cells in top if cells] or [""]
     words = sum(not _is_value(cell) for cell in firsts[1:])
@@ -167,13 +182,14 @@ def _tell_if_ambiguous(path: Path, number: int, cells: list[str], is_header: boo
         )
 
 
-def _fault(lines: list[tuple[int, str]], rows: list[str], separator: str | None) -> str:
+def _fault(lines: Lines, rows: list[str], separator: str | None) -> str:
     width = max(statistics.multimode(len(row.split(separator)) for row in rows[:_PREAMBLE]))
     for (number, _), row in zip(lines, rows, strict=True):
         cells = row.split(separator)
         if len(cells) != width:
             short = ": the file may be truncated" * (number == lines[-1][0])
-            return f", line {number}: {len(cells)} values, where other rows have {width}{short}"
+            others = f"the rows {'below' if number == lines[0][0] else 'above'} have {width}"
+            return f", line {number}: {len(cells)} values, where {others}{short}"
         if not (row.isascii() and row.replace(separator or " ", "").isdigit()) or "" in cells:
             for cell in cells:
                 if not _NUMBER.fullmatch(cell.strip()):

@@ -13,6 +13,7 @@ from lark.exceptions import LarkError, UnexpectedInput
 from .immediates import immediate_bits
 from .program import Immediate, Predicate, Program, Register, SassError, Source, Statement
 from .table import FAMILIES, TABLE, Instruction, Kind
+from .text import without_mark
 
 GRAMMAR = Path(__file__).with_name("sass.lark")
 MAX_PROGRAM_CHARACTERS = 1 << 18
@@ -54,6 +55,12 @@ def syntax_error(parser: Lark, found: str, accepted: set[str], opcodes: Iterable
     return message + (f" (did you mean {close[0]}?)" if close and "an opcode" in names else "")
 
 
+def checked_text(text: str) -> str:
+    if len(text) > MAX_PROGRAM_CHARACTERS:
+        raise SassError(f"the program is longer than {MAX_PROGRAM_CHARACTERS:,} characters")
+    return without_mark(text)
+
+
 class Language:
     """`grammar` is the text of a `.lark` file, and `instructions` are more rows for the table."""
 
@@ -73,9 +80,7 @@ class Language:
         self.parser = parser_of(text, self.instructions, strict=grammar is not None)
 
     def parse(self, text: str) -> Program:
-        if len(text) > MAX_PROGRAM_CHARACTERS:
-            raise SassError(f"the program is longer than {MAX_PROGRAM_CHARACTERS:,} characters")
-        text = text.removeprefix("\ufeff")
+        text = checked_text(text)
         reader, tokens = self.parser.parse_interactive(text), []
         try:
             for token in reader.lexer_thread.lex(reader.parser_state):

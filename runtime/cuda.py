@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..grammar.ptx import PtxError, parse_ptx
+from ..grammar.text import without_mark
 from .arrays import DeviceArray
 from .device import Device, Event
 from .errors import DeviceError, LaunchError, TimeLimitError, Triple
@@ -198,7 +199,7 @@ class CudaDevice(Device):
         start = 0x160 if self.arch < 90 else 0x210 if self.arch < 100 else 0
         signatures = [Signature.of(entry, start) for entry in parse_ptx(ptx, bodies=False).entries]
         # The driver takes ASCII only, even in comments.
-        text = ptx.removeprefix("\ufeff").encode("ascii", errors="replace") + b"\0"
+        text = without_mark(ptx).encode("ascii", errors="replace") + b"\0"
         self.synchronize()  # So that an earlier launch's failure is not blamed on this text.
         with self.current() as driver:
             try:

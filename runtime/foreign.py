@@ -1,12 +1,16 @@
 """Finds the memory behind other libraries' arrays, without importing those libraries."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .arrays import DLPACK_CPU, DeviceArray
+
+# Devices need this module, so `opening.py` hands over the function that opens them.
+open_device: Callable[[str], Any]
 
 
 @dataclass
@@ -91,9 +95,7 @@ def write_back(memory: Strided, values: np.ndarray) -> None:
 
 def _span_on_host(memory: Strided) -> tuple[np.ndarray, np.ndarray, Any]:
     """Copies all that a GPU array's strides reach. Returns it, the view, and the way back."""
-    from .opening import open_device
-
-    device = open_device(memory.location)
+    device = open_device(memory.location)  # noqa: F821
     device.synchronize()
     strides = memory.owner.__cuda_array_interface__.get("strides")
     strides = strides or np.empty(memory.shape, memory.dtype).strides

@@ -3,6 +3,7 @@
 import re
 import sys
 
+from . import foreign
 from .device import Device
 from .errors import DeviceError
 
@@ -44,3 +45,6 @@ def open_device(
     from .cpu import CpuDevice
 
     return CpuDevice(threads, check, time_limit)
+
+
+foreign.open_device = open_device

@@ -14,7 +14,7 @@ from ptxgym.agents.sweep.summary import SUMMARY
 from ptxgym.benchmarks import RESULTS, table
 from ptxgym.benchmarks.gallery import gallery
 from ptxgym.envs import Scorer
-from ptxgym.envs.calibration import read_costs
+from ptxgym.envs.speed.calibration import read_costs
 from ptxgym.nn_ptx.slices.predictions import PREDICTIONS
 
 ROOT = Path(__file__).parents[1]

@@ -1,61 +1,48 @@
-"""The shape of the project: its floors, its packages and its docs."""
+"""The shape of the project: its imports, its packages and its docs."""
 
-import ast
-import importlib.util
+import graphlib
 import re
 import tomllib
 from pathlib import Path
 
+import grimp
 import pytest
 
 from ptxgym.benchmarks.tables import refreshed
 
 ROOT = Path(__file__).parents[1]
-FLOORS = {"files": 0, "grammar": 0, "runtime": 1, "ptx_kernels": 2, "envs": 3, "nn_ptx": 3}
-FLOORS |= {"attention_sim": 3, "agents": 4, "benchmarks": 5, "cli": 6}
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
+FOLDERS = {path.parent.name for path in ROOT.glob("*/__init__.py")}
+PACKAGES = [x.parent.relative_to(ROOT) for y in FOLDERS for x in (ROOT / y).rglob("__init__.py")]
+MOST_ENTRIES = 16
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def imported_folders(path, source):
-    package = ".".join(["ptxgym", *path.parent.parts])
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom):
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{base}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("ptxgym."))
-
-
-def against_the_order(path, source):
-    own = path.parts[0]
-    return [x for x in imported_folders(path, source) if x != own and FLOORS[x] >= FLOORS[own]]
-
-
-def test_imports_go_downward_only():
-    sources = [path for folder in FLOORS for path in (ROOT / folder).rglob("*.py")]
-    found = {path: against_the_order(path.relative_to(ROOT), path.read_text()) for path in sources}
-    assert {path: folders for path, folders in found.items() if folders} == {}
+def test_no_modules_import_in_a_circle():
+    """`make lint` checks the order of folders, but not a module that imports its own package."""
+    tops = [f"ptxgym.{x}" for x in FOLDERS]
+    graph = grimp.build_graph(*tops, exclude_type_checking_imports=True, cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert "ptxgym.envs.lifting.traces" in imports["ptxgym.envs.lifting.lift"]  # in a function
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 @pytest.mark.parametrize(
-    "line", ["from ..files import x", "from .. import envs", "import ptxgym.cli"]
+    "package", sorted(x for x in PACKAGES if x.parts[0] in ("envs", "agents", "compiler")), ids=str
 )
-def test_the_order_check_can_fail(line):
-    assert against_the_order(Path("grammar/x.py"), line)
+def test_a_folder_is_small(package):
+    entries = [*(ROOT / package).glob("*.py"), *(ROOT / package).glob("*/__init__.py")]
+    assert len(entries) <= MOST_ENTRIES
 
 
-def test_the_package_list_matches_the_tree():
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
-    folders = {path.parent.name for path in ROOT.glob("*/__init__.py")}
-    packages = [
-        path.parent.relative_to(ROOT) for x in folders for path in (ROOT / x).rglob("__init__.py")
-    ]
-    assert folders == set(FLOORS) == set(settings["pyright"]["include"])
-    assert settings["setuptools"]["package-dir"] == {f"ptxgym.{x}": x for x in folders}
-    assert set(settings["setuptools"]["packages"]) == {
-        ".".join(["ptxgym", *x.parts]) for x in packages
-    }
+def test_the_settings_match_the_tree():
+    tops, linter = {f"ptxgym.{x}": x for x in FOLDERS}, SETTINGS["importlinter"]
+    assert set(SETTINGS["pyright"]["include"]) == FOLDERS
+    assert SETTINGS["setuptools"]["package-dir"] == tops
+    assert set(linter["root_packages"]) == set(linter["contracts"][-1]["ancestors"]) == set(tops)
+    assert set(" | ".join(linter["contracts"][0]["layers"]).split(" | ")) == set(tops)
+    listed = set(SETTINGS["setuptools"]["packages"])
+    assert listed == {".".join(["ptxgym", *x.parts]) for x in PACKAGES}
 
 
 @pytest.mark.parametrize(

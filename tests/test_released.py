@@ -2,10 +2,14 @@
 
 import importlib
 import json
+import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from ptxgym.files.old_paths import MOVED
 from support import interface
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface_0.1.0.json").read_text())
@@ -70,3 +74,23 @@ def test_every_flag_takes_what_it_took():
 @pytest.mark.parametrize("name", RELEASED["environments"])
 def test_an_environment_keeps_its_spaces_and_tokens(name):
     assert interface.environment(name) == RELEASED["environments"][name]
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_an_old_path_gives_the_very_thing_that_replaced_it(old):
+    assert f"ptxgym.{old.partition(':')[0]}" in RELEASED["modules"]
+    assert pkgutil.resolve_name(f"ptxgym.{old}") is pkgutil.resolve_name(f"ptxgym.{MOVED[old]}")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "from ptxgym.envs.sources.tasks import SOURCE; from ptxgym.envs import baseline",
+        "import ptxgym.envs as e; e.verifier.Verifier, e.kernels.task.KernelTask, e.suites.bits",
+        "import ptxgym.runtime.cpu.compiler.kernel as k; k.emit_kernel",
+        "from ptxgym import agents; import ptxgym.agents.train.folder; agents.search.Agent;"
+        "assert callable(agents.train) and not hasattr(agents, 'nothing')",
+    ],
+)
+def test_an_old_path_may_be_a_programs_first_import(program):
+    subprocess.run([sys.executable, "-c", program], check=True)

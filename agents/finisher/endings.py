@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from ...envs.probes import LANES
+from ...envs.elementwise.probes import LANES
 from ...grammar.code import FLAGS, OPCODE, SOURCES
-from ..drafts import AUTHOR, Author
+from ..common.drafts import AUTHOR, Author
 from .pool import Rows, mixed, slot_of
 
 NAMES = ("IADD", "ISUB", "IMUL", "IMAD", "IADD3", "LOP.XOR", "LOP3.LUT", "PRMT", "SEL", "SHL")

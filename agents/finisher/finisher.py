@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...envs.closeness import NEAR_MISS, relate
-from ...envs.types import FloatType
+from ...envs.elementwise.closeness import NEAR_MISS, relate
+from ...envs.tasks.types import FloatType
 from ...grammar.code import WIDTH
-from ..drafts import Constant, Draft
-from ..search import Search
+from ..common.drafts import Constant, Draft
+from ..common.search import Search
 from .endings import ALL, CONSTANT, NAMES, Quest, compare, propose_endings
 from .goals import Goal, float_goals, halves, word_goals
 from .pool import Pool

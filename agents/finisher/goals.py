@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...envs.types import F32, FloatType, WordType
+from ...envs.tasks.types import F32, FloatType, WordType
 from ...grammar import Kind
-from ..drafts import Constant
+from ..common.drafts import Constant
 
 _ARITHMETIC = {
     Kind.F32: ("FADD", "FFMA", 23),

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from ...envs.probes import LANES
+from ...envs.elementwise.probes import LANES
 from ...grammar import Kind
 from ...grammar.code import FLAGS, OPCODE, RESULT, SOURCES, WIDTH
-from ..drafts import Author, Draft, line
-from ..search import Search
+from ..common.drafts import Author, Draft, line
+from ..common.search import Search
 from .recipes import filled, recipes_for
 
 _NEAR, _FAR, _SPARE = 1 << 16, 1 << 14, 1 << 13  # rows at one instruction, at two, and for endings
@@ -99,7 +99,7 @@ class Pool:
         """Evaluates as many independent lines as the budget allows, and returns where they end."""
         last = first + self.search.spend(count)
         lines = self.rows.lines[first:last]
-        self.scorer.derive(lines, self.rows.values)
+        self.scorer.interpret(lines, self.rows.values)
         costs = self.scorer.costs[self.rows.lines[first : first + count, OPCODE]] + beyond
         self.rows.costs[first : first + count] = costs
         self.rows.truths[first:last] = self._tests[lines[:, OPCODE]]
@@ -111,7 +111,7 @@ class Pool:
         self.opening = opening
         rows.values[:inputs], rows.lines[inputs:height] = self.scorer.probes.inputs, opening.lines
         rows.costs[:height], rows.truths[inputs:height] = 0, self._tests[opening.lines[:, OPCODE]]
-        self.scorer.derive(opening.lines, rows.values, np.array([0, len(opening.lines)]))
+        self.scorer.interpret(opening.lines, rows.values, np.array([0, len(opening.lines)]))
         usable = ~rows.truths[:height]
         if all(type_.kind == Kind.WORD for type_ in self.scorer.task.inputs):
             # A finished float says nothing about the inputs that a word does not say better.

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...envs.probes import LANES
-from ...envs.scorer import Scorer
-from ...envs.types import U32
+from ...envs.elementwise.probes import LANES
+from ...envs.elementwise.scorer import Scorer
+from ...envs.tasks.types import U32
 from ...grammar import Instruction, Kind
 from ...grammar.code import FLAGS, OPCODE, RESULT, SOURCES, WIDTH
 from ...grammar.immediates import immediate_bits
-from ..drafts import Author, Constant, line
+from ..common.drafts import Author, Constant, line
 
 _COMMON = (0, 1, -1)
 _RARE = (2, 3, 4, 8, 16, 32, 0xFF, 0xFFFF, 0x80000000, 0x7FFFFFFF)
@@ -100,7 +100,7 @@ def _distinct(scorer: Scorer, lines: list[list[int]]) -> list[np.ndarray]:
             file[0] = rng.choice(immediates[(immediates < 33) | (immediates > 0x3333)], LANES)
         if trial == 2:
             file[:3] = rng.normal(size=(3, LANES)).astype(np.float32).view(np.uint32)
-        scorer.derive(recipes, file)
+        scorer.interpret(recipes, file)
     behaviours = files.transpose(1, 0, 2).reshape(files.shape[1], -1)
     seen, kept = {(False, x.tobytes()) for x in behaviours[:3]}, [[], [], []]
     for words, values in zip(recipes.tolist(), behaviours[3:], strict=True):

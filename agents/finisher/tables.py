@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from ...envs.scorer import Scorer
-from ..drafts import Author, Constant, Draft, line
+from ...envs.elementwise.scorer import Scorer
+from ..common.drafts import Author, Constant, Draft, line
 
 _ENTRIES = 8  # bytes that PRMT chooses among
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...envs.closeness import NEAR_MISS
-from ...envs.probes import Probes
-from ...envs.scorer import Scorer
-from ...envs.types import FloatType
+from ...envs.elementwise.closeness import NEAR_MISS
+from ...envs.elementwise.probes import Probes
+from ...envs.elementwise.scorer import Scorer
+from ...envs.tasks.types import FloatType
 from ...grammar import Kind
 from ...grammar.code import OPCODE
-from ..drafts import Constant, Draft
-from ..search import Search
+from ..common.drafts import Constant, Draft
+from ..common.search import Search
 from .formulas import Formula, Node, Operand, as_draft, flatten, graph
 from .least_squares import LeastSquares
 from .moves import Moves, multiply_add

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...envs.costs import CostModel
-from ...envs.scorer import Scorer
-from ...envs.types import FloatType
+from ...envs.elementwise.scorer import Scorer
+from ...envs.speed.costs import CostModel
+from ...envs.tasks.types import FloatType
 from ...grammar.code import FLAGS, NEGATED, OPCODE, SOURCES
-from ..drafts import AUTHOR, Author, Constant, Draft
+from ..common.drafts import AUTHOR, Author, Constant, Draft
 
 
 class Node:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from ...envs.probes import LANES, Probes
-from ...envs.types import FloatType
+from ...envs.elementwise.probes import LANES, Probes
+from ...envs.tasks.types import FloatType
 from ...grammar.code import FLAGS, RESULT, SOURCES, WIDTH
-from ..search import Search
+from ..common.search import Search
 from .formulas import Formula, bits_of
 
 _WORST = 1e12  # the residual of a result that is not finite
@@ -171,7 +171,7 @@ class LeastSquares:
     def _residuals(self, layout: Layout, constants: np.ndarray, power: int) -> np.ndarray:
         bits = bits_of(self._type, constants)
         layout.statements.reshape(-1)[layout.patches[:, 0]] = bits[layout.patches[:, 1]]
-        self._search.scorer.derive(layout.statements, self._file, layout.bounds)
+        self._search.scorer.interpret(layout.statements, self._file, layout.bounds)
         words = self._file[layout.results].reshape(len(layout.results), -1)
         values = self._type.values(words) if self._type.bits == 16 else words.view(np.float32)
         residuals = self._warped(values.reshape(len(words), -1)) - self._target

@@ -3,9 +3,9 @@
 import random
 from collections.abc import Callable
 
-from ...envs.scorer import Scorer
+from ...envs.elementwise.scorer import Scorer
 from ...grammar import Kind
-from ..drafts import Constant
+from ..common.drafts import Constant
 from .formulas import Node, Operand, replaced, walk
 
 _NAMES = {

@@ -2,12 +2,12 @@
 
 import math
 
-from ...envs.costs import INTEGER
-from ...envs.scorer import Scorer
-from ...envs.verdict import Verdict
+from ...envs.checking.verdict import Verdict
+from ...envs.elementwise.scorer import Scorer
+from ...envs.speed.costs import INTEGER
 from ...grammar.code import OPCODE
-from ..drafts import Draft
-from ..search import Search
+from ..common.drafts import Draft
+from ..common.search import Search
 from .samples import Samples
 
 _BATCH = 6  # changes that are verified together
@@ -39,7 +39,7 @@ class Climb:
 
     def cycles(self, draft: Draft) -> float:
         """From its machine code, where ptxas is installed."""
-        found = self.search.judge.estimate(draft.program(self.scorer)[0])
+        found = self.search.checker.estimate(draft.program(self.scorer)[0])
         return found.cycles if found else self.cost(draft)
 
     def dropped(self, draft: Draft) -> int:
@@ -54,7 +54,7 @@ class Climb:
             for x in program.statements
             if x.instruction.name.startswith(("FSETP", "FMIN", "FMAX"))
         }
-        found = self.search.judge.estimate(program)
+        found = self.search.checker.estimate(program)
         return max(0, len(tests) - round(found.float_tests)) if found else 0
 
     def step(self, draft: Draft, mark: bytes = b"", sideways: bool = False) -> bool:
@@ -99,15 +99,15 @@ class Climb:
     def verify(self, draft: Draft) -> Verdict:
         """Goes on from a draft if it is right, with evidence no weaker than the best has."""
         search, (program, authors) = self.search, draft.program(self.scorer)
-        judgement = search.judge.of_program(program, self.cycles(draft))
-        verdict, before = judgement.verdict, search.best and search.best.verdict.evidence
+        checked = search.checker.of_program(program, self.cycles(draft))
+        verdict, before = checked.verdict, search.best and search.best.verdict.evidence
         needs_proof = before.level != "tested" if before else bool(search.obstacle)
         if verdict.counterexample:
             self.samples.add(verdict.counterexample.words)
         if verdict.evidence:
             if verdict.evidence.level != "tested" or search.task.is_tolerant or not needs_proof:
                 self.start(draft)
-                search.keep(judgement, self.cycles(draft), authors)
+                search.keep(checked, self.cycles(draft), authors)
         return verdict
 
     def start(self, draft: Draft) -> None:

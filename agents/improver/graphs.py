@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ...envs.scorer import Scorer
+from ...envs.elementwise.scorer import Scorer
 from ...grammar import Kind
 from ...grammar.code import FLAGS, OPCODE, SOURCES
-from ..drafts import Constant, Draft, line, reads
+from ..common.drafts import Constant, Draft, line, reads
 
 
 def operands(draft: Draft, row: int) -> list[int]:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...envs.lifting import Lifted, lift_body, lift_task
-from ...envs.rivals import Habits
+from ...envs.speed.rivals import Habits
 from ...grammar import TABLE, Kind, Program, lower_body
 from ...grammar.mask import MAX_INPUTS
-from ..drafts import Author, Draft, draft_of, line
-from ..search import Agent, Search
+from ..common.drafts import Author, Draft, draft_of, line
+from ..common.search import Agent, Search
 from .climb import Climb
 from .graphs import cleaned, opcode_of, operands, with_line
 from .parts import Part
@@ -159,7 +159,7 @@ class Improver(Agent):
                 search.notes.append(
                     "the program from --start is not right; `ptxgym check` says why"
                 )
-            elif author == Author.USER and (found := search.judge.estimate(program)):
+            elif author == Author.USER and (found := search.checker.estimate(program)):
                 search.notes.append(
                     f"the program from --start takes about {found.cycles:.3g} cycles"
                 )

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...envs.judge import Judgement
-from ...envs.scorer import Candidate, Scorer
-from ...envs.verdict import Verdict
+from ...envs.checking.verdict import Verdict
+from ...envs.elementwise.checker import CheckedProgram
+from ...envs.elementwise.scorer import Candidate, Scorer
 from ...grammar import Program
-from ..search import Search
+from ..common.search import Search
 
 
 class Part(Search):
@@ -44,7 +44,7 @@ class Part(Search):
         if self._accept(program, authors):
             self.authors = authors
             self.best, self.closest = (
-                Judgement(program, Verdict("right"), self.cycles(candidate)),
+                CheckedProgram(program, Verdict("right"), self.cycles(candidate)),
                 candidate,
             )
         else:

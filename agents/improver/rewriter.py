@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...envs.scorer import Scorer
-from ...envs.types import FloatType, WordType
+from ...envs.elementwise.scorer import Scorer
+from ...envs.tasks.types import FloatType, WordType
 from ...grammar import Kind, Program
-from ..drafts import Author, Constant, Draft, draft_of
+from ..common.drafts import Author, Constant, Draft, draft_of
 from ..finisher import Finisher
+from ..finisher.outputs import BRIEF, THOROUGH
 from ..finisher.pool import Pool
 from ..fitter import Fitter, suits
-from ..workbench import BRIEF, THOROUGH
 from . import shortcuts, tables
 from .climb import Climb
 from .graphs import cleaned, independent, is_test, nearby, opcode_of, with_line

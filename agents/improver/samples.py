@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ...envs.inputs import edge_inputs, random_inputs
-from ...envs.probes import LANES, Probes, make_probes, within_windows
-from ...envs.scorer import Scorer
-from ...envs.types import FloatType
+from ...envs.elementwise.probes import LANES, Probes, make_probes, within_windows
+from ...envs.elementwise.scorer import Scorer
+from ...envs.tasks.inputs import edge_inputs, random_inputs
+from ...envs.tasks.types import FloatType
 from ...grammar.code import WIDTH, in_rows
-from ..drafts import Draft
+from ..common.drafts import Draft
 
 _COUNT, _QUICK = 8192, 256
 _HALVINGS, _EXPONENTS = 12, (-60.0, 30.0)  # of the search for the largest change to a float
@@ -26,7 +26,7 @@ class Values:
 
     def _run(self, file: np.ndarray, first: int) -> None:
         statements = self._statements[:, first:].reshape(-1, WIDTH)
-        self._scorer.derive(statements, file, np.array([0, len(statements)]))
+        self._scorer.interpret(statements, file, np.array([0, len(statements)]))
 
     def __getitem__(self, row: int) -> np.ndarray:
         return self._file[:, row].ravel()

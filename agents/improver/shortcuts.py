@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...envs.scorer import Scorer
+from ...envs.elementwise.scorer import Scorer
 from ...grammar import Kind
 from ...grammar.code import FLAGS, OPCODE, SOURCES
-from ..drafts import AUTHOR, Author, Constant, Draft, line
+from ..common.drafts import AUTHOR, Author, Constant, Draft, line
 from .graphs import is_test, nearby, opcode_of, spliced
 from .samples import Values
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...envs.scorer import Scorer
-from ..drafts import Author, Constant, Draft, line
+from ...envs.elementwise.scorer import Scorer
+from ..common.drafts import Author, Constant, Draft, line
 from .graphs import spliced
 from .samples import Values
 

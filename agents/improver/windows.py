@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...envs.costs import CostModel
-from ...envs.probes import LANES, Probes, exact_windows, windows_between
-from ...envs.scorer import Candidate, Scorer
-from ...envs.task import Task
-from ...envs.types import BF16, F16, F32, S32, U32, BF16x2, F16x2, FloatType, WordType
+from ...envs.elementwise.probes import LANES, Probes, exact_windows, windows_between
+from ...envs.elementwise.scorer import Candidate, Scorer
+from ...envs.speed.costs import CostModel
+from ...envs.tasks.task import Task
+from ...envs.tasks.types import BF16, F16, F32, S32, U32, BF16x2, F16x2, FloatType, WordType
 from ...grammar import Kind
 from ...grammar.code import FLAGS, OPCODE, SOURCES
-from ..drafts import Constant, Draft, line, reads
+from ..common.drafts import Constant, Draft, line, reads
 from .graphs import is_test, operands, spliced, with_line
 from .samples import Values
 
@@ -114,10 +114,10 @@ def type_of(kind: int, words: np.ndarray, is_single: bool = False) -> WordType:
 
 
 class WindowScorer(Scorer):
-    """Judges drafts of one window at a time, by their cost within the whole program."""
+    """Scores drafts of one window at a time, by their cost within the whole program."""
 
     def __init__(self, whole: Scorer) -> None:
-        vars(self).update(vars(whole), derive=whole.derive)
+        vars(self).update(vars(whole), interpret=whole.interpret)
         self._has_room = False
 
     def aim(

@@ -6,77 +6,33 @@ import os
 import sys
 import time
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...envs.checking.verdict import Verdict
 from ...envs.kernels import KernelTask, KernelVerifier, ScheduleEnv
 from ...envs.kernels.drafts import NEWEST, Rules
 from ...envs.kernels.reach import obstacle
 from ...envs.kernels.scoring import Screen
 from ...envs.kernels.writing import MAX_INSTRUCTIONS
-from ...envs.verdict import PROVISIONAL, Verdict
+from ...envs.tasks.base import BaseTask
+from ...envs.tasks.loading import find_kernel_task
 from ...files import FileError, Format, read_text, write_text
 from ...grammar.kernels import Kernel, lower_kernel, parse_kernel
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device
-from ..settings import Settings
-from ..torch_tools import one_thread
-from ..train.folder import check_folder, claimed, latest_folder, new_folder
+from ..common.catalogue import KERNEL_AGENTS
+from ..common.folder import RunFolder, check_folder, latest_folder
+from ..common.settings import Settings
+from .report import KERNEL_REPORT, KernelReport
 from .tuners import TUNERS
-from .writers import WRITERS
 
-KERNEL_RUN, KERNEL_REPORT = Format("ptxgym-kernel-run", 1), Format("ptxgym-kernel-report", 1)
+KERNEL_RUN = Format("ptxgym-kernel-run", 1)
 WRITING_SECONDS, TUNING_SECONDS = 300, 120
 _OPTIONS = ("seconds", "agent", "seed", "max_instructions", "start", "tune", "first")
 _NOTICEABLE = 1.01
-
-
-@dataclass
-class KernelReport:
-    task: str
-    sizes: dict[str, int]
-    agent: str
-    seed: int
-    device: str
-    folder: str
-    solved: bool = False
-    interrupted: bool = False
-    instructions: int | None = None
-    evidence: str | None = None
-    evidence_details: dict[str, Any] | None = None
-    episodes: int = 0
-    seconds: float = 0  # of writing
-    sass: str | None = None
-    ptx: str | None = field(default=None, repr=False)
-    tuning: dict[str, Any] | None = None
-    obstacle: str | None = None  # why the writer did not try
-    notes: list[str] = field(default_factory=list)
-
-    def as_json(self) -> dict[str, Any]:
-        return KERNEL_REPORT.stamp({name: x for name, x in vars(self).items() if name != "ptx"})
-
-    def __str__(self) -> str:
-        effort = f"{self.episodes:,} episodes and {self.seconds:.1f} s of {self.agent}"
-        ending = [*(f"note: {note}" for note in self.notes), f"saved in {self.folder}"]
-        if not self.evidence_details:
-            cause = f", since {self.obstacle}" if self.obstacle else f" in {effort}"
-            return "\n".join([f"{self.task}: not solved{cause}", *ending])
-        lines = [f"{self.task}: solved after {effort}", "", str(self.sass)]
-        count = self.evidence_details["inputs"]
-        caveat = PROVISIONAL * self.evidence_details["provisional"]
-        lines.append(f"evidence: tested on {count:,} fresh results, on {self.device}{caveat}")
-        if found := self.tuning:
-            remark = "" if found["on_gpu"] else ", which is not a GPU's time"
-            steps, gain = ", ".join(found["rewrites"]), found["first_seconds"] / found["seconds"]
-            lines += [
-                f"tuning: {steps or 'nothing helped'} ({found['kernels']} kernels timed)",
-                f"{found['seconds'] * 1e6:,.1f} µs, {gain:.2f} times as fast as before, "
-                f"on {found['device']}{remark}",
-            ]
-        return "\n".join([*lines, *ending])
 
 
 class _Run:
@@ -85,6 +41,7 @@ class _Run:
     ) -> None:
         self.task, self.verifier, self.report, self._show = task, verifier, report, show
         self.rng, self._shown = np.random.default_rng(report.seed), time.monotonic()
+        self.writer, self.tuner = KERNEL_AGENTS[report.agent]
         self.kernel: Kernel | None = None
 
     def tell(self, text: str) -> None:
@@ -97,25 +54,11 @@ class _Run:
         verdict, report = self.verifier.check(kernel), self.report
         if verdict.evidence:
             self.kernel, report.solved, report.instructions = kernel, True, len(kernel.statements)
-            report.evidence, report.evidence_details = (
-                "tested",
-                dataclasses.asdict(verdict.evidence),
-            )
-            report.sass, report.ptx = (
-                str(kernel),
-                lower_kernel(kernel, self.task.shapes, self.task.sizes).ptx,
-            )
-            self.save()
+            report.evidence, report.sass = "tested", str(kernel)
+            report.evidence_details = dataclasses.asdict(verdict.evidence)
+            report.ptx = lower_kernel(kernel, self.task.shapes, self.task.sizes).ptx
+            report.save()
         return verdict
-
-    def save(self) -> None:
-        report, folder = self.report, Path(self.report.folder)
-        for name, text in (("best.sass", report.sass), ("best.ptx", report.ptx)):
-            if text:
-                write_text(folder / name, text)
-            else:
-                (folder / name).unlink(missing_ok=True)
-        KERNEL_REPORT.write_json(folder / "report.json", report.as_json())
 
     def take_up(self, path: Path) -> None:
         """The run's own best is checked again, since the reference or the device may be another."""
@@ -124,15 +67,15 @@ class _Run:
             write_text(path.with_name("refuted.sass"), text)
             report.notes.append(f"the run's earlier best is now refuted.sass, as it is {verdict}")
             report.episodes, report.seconds, report.tuning = 0, 0, None
-            self.save()
+            report.save()
 
     def write(self, screen: Screen, seconds: float) -> None:
+        from .writers import WRITERS  # PyTorch takes seconds to import.
+
         report, start, tried, best = self.report, time.monotonic(), set(), 0.0
-        for scores in WRITERS[report.agent](screen, self.rng):
-            report.episodes, report.seconds = (
-                report.episodes + len(scores),
-                time.monotonic() - start,
-            )
+        for scores in WRITERS[self.writer](screen, self.rng):
+            report.episodes += len(scores)
+            report.seconds = time.monotonic() - start
             for _, kernel in sorted(scores, key=lambda score: -score.reward):
                 if kernel and kernel not in tried and self.offer(kernel).right:
                     return
@@ -151,22 +94,14 @@ class _Run:
         found["device"], earlier, fastest = env.device.name, self.report.tuning or {}, None
         if earlier.get("device") == env.device.name:  # This tuning goes on from that one.
             found = dict(earlier)
-        self.report.tuning, timed = earlier or found, found["kernels"] - 1
+        self.report.tuning, timed, best = earlier or found, found["kernels"] - 1, env.first_seconds
         try:
-            for schedule in TUNERS[self.report.agent](env, self.rng):
-                found["kernels"] = timed + len(env.times)
-                if schedule.seconds * _NOTICEABLE < (
-                    fastest.seconds if fastest else env.first_seconds
-                ):
-                    fastest = schedule
-                spent, best = (
-                    time.monotonic() - start,
-                    fastest.seconds if fastest else env.first_seconds,
-                )
-                self.tell(
-                    f"{spent:.0f} s | {len(env.times)} kernels | "
-                    f"{best * 1e6:,.1f} µs on {env.device.name}"
-                )
+            for schedule in TUNERS[self.tuner](env, self.rng):
+                found["kernels"], spent = timed + len(env.times), time.monotonic() - start
+                if schedule.seconds * _NOTICEABLE < best:
+                    fastest, best = schedule, schedule.seconds
+                speed = f"{best * 1e6:,.1f} µs on {env.device.name}"
+                self.tell(f"{spent:.0f} s | {len(env.times)} kernels | {speed}")
                 if spent > seconds:
                     break
         finally:
@@ -178,8 +113,8 @@ class _Run:
 def check_kernel_options(options: dict[str, Any]) -> None:
     for name in set(options) - set(_OPTIONS):
         raise ValueError(f"{name} is not a setting of kernel tasks")
-    if (agent := options.get("agent", "ppo")) not in WRITERS:
-        raise ValueError(f"kernels are written by {' or '.join(WRITERS)}, and not by {agent}")
+    if (agent := options.get("agent", "ppo")) not in KERNEL_AGENTS:
+        raise ValueError(f"kernels are written by ppo or random, and not by {agent}")
 
 
 def _earlier_report(task: KernelTask, folder: Path) -> dict[str, Any]:
@@ -191,8 +126,9 @@ def _earlier_report(task: KernelTask, folder: Path) -> dict[str, Any]:
     return found
 
 
-def check_same_sizes(task: KernelTask, out: str | os.PathLike[str] | None) -> None:
+def check_same_sizes(task: BaseTask, out: str | os.PathLike[str] | None) -> None:
     """Refuses to resume a run at sizes other than its own."""
+    task = find_kernel_task(task)
     check_folder(folder := latest_folder(task) if out is None else Path(out), resume=True)
     if (sizes := _earlier_report(task, folder).get("sizes", task.sizes)) != task.sizes:
         raise FileError(
@@ -218,55 +154,52 @@ def train_kernel(
 ) -> KernelReport:
     """Writing ends at the first verified kernel, whatever `first` says, or after `seconds` (300).
 
-    With `tune`, `seconds` (120) more go into making it faster. `start` is a right kernel's file,
-    and with `resume` the run's own best one stands for it, at the run's own sizes.
+    With `tune`, `seconds` (120) more go into making it faster. The agent `evolve`, or `ppo`, writes
+    with PPO and tunes by evolution. `start` is a right kernel's file, and with `resume` the run's
+    own best one stands for it, at the run's own sizes.
     """
     Settings(seconds=WRITING_SECONDS if seconds is None else seconds, seed=seed)  # It checks them.
     check_kernel_options({"agent": agent})
-    folder, earlier = Path(out) if out is not None else latest_folder(task) if resume else None, {}
-    if folder is not None:
-        check_folder(folder, resume)
-        earlier = _earlier_report(task, folder) if resume else {}
+    with RunFolder(task, out, resume) as folder:
+        earlier = _earlier_report(task, folder.path) if resume else {}
         if task.examples and resume:
-            check_same_sizes(task, folder)
-    if set(earlier.get("sizes", ())) == set(task.sizes):
-        task = dataclasses.replace(task, sizes=earlier["sizes"])
-    own = folder / "best.sass" if folder and resume and (folder / "best.sass").exists() else None
-    given = None if start is None or own else parse_kernel(read_text(Path(start)))
-    lacking, device = obstacle(task), shared_device(device)
+            check_same_sizes(task, folder.path)
+        if set(earlier.get("sizes", ())) == set(task.sizes):
+            task = dataclasses.replace(task, sizes=earlier["sizes"])
+        has_own = resume and (folder.path / "best.sass").exists()
+        given = None if start is None or has_own else parse_kernel(read_text(Path(start)))
+        lacking, device = obstacle(task), shared_device(device)
 
-    @functools.cache
-    def screen() -> Screen:
-        rules = Rules(task, max_instructions, NEWEST)
-        return Screen(rules, shared_device("cpu"), np.random.default_rng([seed, 1]))
+        @functools.cache
+        def screen() -> Screen:
+            rules = Rules(task, max_instructions, NEWEST)
+            return Screen(rules, shared_device("cpu"), np.random.default_rng([seed, 1]))
 
-    if not (own or given or lacking):
-        screen()  # It refuses what the writer cannot take, before there is a folder.
-    folder = folder or new_folder(task)
-    report = KernelReport(task.name, dict(task.sizes), agent, seed, device.name, str(folder))
-    with claimed(folder, resume), closing(KernelVerifier(task, device)) as verifier, one_thread():
+        if not (has_own or given or lacking):
+            screen()  # It refuses what the writer cannot take, before there is a folder.
+        path = folder.path
+        report = KernelReport(task.name, dict(task.sizes), agent, seed, device.name, str(path))
+        verifier = folder.enter_context(closing(KernelVerifier(task, device)))
         run = _Run(task, verifier, report, progress)
-        if own:  # That is what it took to write and to tune.
+        if has_own:  # That is what it took to write and to tune.
             report.episodes, report.seconds = earlier.get("episodes", 0), earlier.get("seconds", 0)
             tuning = earlier.get("tuning")
             report.tuning = tuning and {"device": earlier.get("device")} | tuning
-            run.take_up(own)
+            run.take_up(path / "best.sass")
         elif given and not (verdict := run.offer(given)).right:
             raise ValueError(f"{start} is {verdict}")
-        KERNEL_RUN.write_json(
-            folder / "run.json", {"task": task.name, "agent": agent, "seed": seed}
-        )
+        KERNEL_RUN.write_json(path / "run.json", {"task": task.name, "agent": agent, "seed": seed})
         try:
             if not run.kernel and lacking:
                 report.obstacle = lacking
                 report.notes.append("--start takes a kernel that you wrote, with any instruction")
             elif not run.kernel:
-                run.save()
+                report.save()
                 run.write(screen(), seconds or WRITING_SECONDS)
             if run.kernel and tune:
                 run.tune(run.kernel, seconds or TUNING_SECONDS)
         except KeyboardInterrupt:
             report.interrupted = True
         finally:
-            run.save()
+            report.save()
     return report

@@ -111,4 +111,5 @@ def tune_by_evolution(env: ScheduleEnv, rng: np.random.Generator) -> Iterator[Sc
         yield found
 
 
-TUNERS = {"ppo": tune_by_evolution, "random": tune_randomly}
+TUNERS = {"evolve": tune_by_evolution, "random": tune_randomly}
+TUNERS["ppo"] = TUNERS["evolve"]  # its name in 0.1.0

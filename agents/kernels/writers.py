@@ -9,7 +9,8 @@ from gymnasium import spaces
 from ...envs.kernels.drafts import Draft
 from ...envs.kernels.sampling import random_drafts
 from ...envs.kernels.scoring import Score, Screen
-from ..maskable import WholeBatch, ppo_around
+from ..common.maskable import WholeBatch, ppo_around
+from ..common.torch_tools import one_thread
 
 Writer = Callable[[Screen, np.random.Generator], Iterator[list[Score]]]
 _EPISODES, _STEPS = 256, 24
@@ -77,10 +78,12 @@ def write_with_ppo(screen: Screen, rng: np.random.Generator) -> Iterator[list[Sc
     while True:
         env = _Episodes(screen, rng)
         settings = {"learning_rate": 2e-3, "n_epochs": 2, "policy_kwargs": {"net_arch": [64]}}
-        model = ppo_around(screen.rules.vocabulary.prior, env, _STEPS, rng, **settings)
+        with one_thread():
+            model = ppo_around(screen.rules.vocabulary.prior, env, _STEPS, rng, **settings)
         level, idle = 0.0, 0
         while idle < _PATIENCE:
-            model.learn(_EPISODES * _STEPS, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]
+            with one_thread():
+                model.learn(_EPISODES * _STEPS, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]
             scores, env.scores = env.scores, []
             yield scores
             reached = max(env.best, default=0)

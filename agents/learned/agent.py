@@ -11,16 +11,16 @@ import numpy as np
 import torch
 
 from ...envs import Outcome
-from ...envs.batch import default_reward
-from ...envs.closeness import NEAR_MISS, relate
+from ...envs.elementwise.batch import default_reward
+from ...envs.elementwise.closeness import NEAR_MISS, relate
 from ...grammar import Kind
 from ...grammar.code import OPCODE
 from ...grammar.mask import LENGTH
-from ..drafts import UNSOLVED, Draft
+from ..common.drafts import UNSOLVED, Draft
+from ..common.search import Agent, Search
+from ..common.torch_tools import one_thread
+from ..finisher.outputs import BRIEF, OutputSolver
 from ..fitter import Fitter, suits
-from ..search import Agent, Search
-from ..torch_tools import one_thread
-from ..workbench import BRIEF, Workbench
 from .episodes import HORIZON, Episodes, Observation
 from .network import SHIPPED, load_policy
 from .pretraining import new_policy
@@ -53,9 +53,9 @@ class LearnedAgent(Agent):
                     "mask keeps it within this one, and `ptxgym pretrain` makes one that fits"
                 )
         self._learner, self._finishes = Learner(self.policy), "finisher" not in settings.without
-        self._bench = Workbench(search)
+        self._solver = OutputSolver(search)
         self._fitters = {
-            output: Fitter(search, output, functools.partial(self._bench.adopt, output))
+            output: Fitter(search, output, functools.partial(self._solver.adopt, output))
             for output in range(len(search.task.outputs))
             if self._finishes and suits(self.scorer, output)
         }
@@ -75,25 +75,25 @@ class LearnedAgent(Agent):
         return not fitted or unbounded or all(type_.kind == Kind.WORD for type_ in task.inputs)
 
     def run(self) -> None:
-        search, bench = self.search, self._bench
+        search, solver = self.search, self._solver
         exact = self._matches_bits()
         with one_thread():
             if self._finishes and exact:
-                bench.begin()
+                solver.begin()
             for output, fitter in self._fitters.items():
-                for draft in filter(None, [search.opening, bench.best]):
+                for draft in filter(None, [search.opening, solver.best]):
                     fitter.start_from(draft, draft.results[output], draft is not search.opening)
             for turn in itertools.count(1):
                 if self._finishes:
-                    bench.polish()
+                    solver.polish()
                 if not search.goes_on():
                     return
-                bench.refresh()
-                base, output = bench.next_job()
+                solver.refresh()
+                base, output = solver.next_job()
                 fits = output in self._fitters and (not exact or turn % 2 == 1)
                 self._round(base, output, fits)
                 if self._finishes and exact and turn % 16 == 0 and search.goes_on():
-                    bench.finish(base, output, 16 * BRIEF)
+                    solver.finish(base, output, 16 * BRIEF)
 
     def _round(self, base: Draft, output: int, fits: bool) -> None:
         search, longest = self.search, min(HORIZON, self.scorer.rules.max_length)
@@ -159,10 +159,10 @@ class LearnedAgent(Agent):
 
     def _endings(self, drafts: list[Draft], base: Draft, output: int, fits: bool) -> list[Ending]:
         """What becomes of each opening, for as many as the budget allows."""
-        search, bench, endings = self.search, self._bench, []
+        search, solver, endings = self.search, self._solver, []
         if fits:
             fitter = self._fitters[output]
-            fitter.bound = min(fitter.bound, bench.bound)
+            fitter.bound = min(fitter.bound, solver.bound)
             endings = [Ending(*x) for x in fitter.fit(drafts[: search.spend(len(drafts))])]
             for _ in range(_BROODS):
                 if search.goes_on():
@@ -171,13 +171,13 @@ class LearnedAgent(Agent):
         for draft in drafts:
             if not (search.goes_on() and search.spend(1)):
                 break
-            opening = bench.extended(base, draft)
+            opening = solver.extended(base, draft)
             if not self._finishes:
                 endings.append(self._as_it_stands(opening, output))
-            elif finished := bench.finish(opening, output, 0):
+            elif finished := solver.finish(opening, output, 0):
                 endings.append(Ending(finished, 1, True))
             else:
-                endings.append(Ending(*bench.finisher.nearest(output), False))
+                endings.append(Ending(*solver.finisher.nearest(output), False))
         return endings
 
     def _as_it_stands(self, draft: Draft, output: int) -> Ending:
@@ -190,7 +190,7 @@ class LearnedAgent(Agent):
         }
         row = max(scores, key=scores.__getitem__, default=UNSOLVED)
         draft = draft.giving(output, row).trimmed()
-        right = scores.get(row) == 1 and self._bench.adopt(output, draft)
+        right = scores.get(row) == 1 and self._solver.adopt(output, draft)
         return Ending(draft, 1 if right else min(scores.get(row, 0), NEAR_MISS), right)
 
     def _deepen(
@@ -201,8 +201,8 @@ class LearnedAgent(Agent):
         short = [at for at in waiting if len(drafts[at].lines) <= 1 + len(self._deepened) // 2 % 2]
         for at in {*short[:1], *sorted(waiting, key=lambda at: -returns[at])[:1]}:
             self._deepened.add(keys[at])
-            opening = self._bench.extended(base, drafts[at])
-            if self.search.goes_on() and (finished := self._bench.finish(opening, output, BRIEF)):
+            opening = self._solver.extended(base, drafts[at])
+            if self.search.goes_on() and (finished := self._solver.finish(opening, output, BRIEF)):
                 returns[at] = self._reward(Ending(finished, 1, True))
 
     def _reward(self, ending: Ending) -> float:

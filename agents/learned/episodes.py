@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...envs.probes import LANES
-from ...envs.scorer import Scorer
+from ...envs.elementwise.probes import LANES
+from ...envs.elementwise.scorer import Scorer
 from ...grammar import Kind, mask
 from ...grammar.code import FLAGS, OPCODE, RESULT, ROWS, SOURCES, in_rows
 from ...grammar.mask import DIGITS, LENGTH, SLOT
 from ...grammar.vocabulary import REGISTERS, Role
-from ..drafts import AUTHOR, UNSOLVED, Author, Draft
+from ..common.drafts import AUTHOR, UNSOLVED, Author, Draft
 from .features import FEATURES, describe
 
 HORIZON = 6  # the most instructions that the policy writes
@@ -90,7 +90,7 @@ class Episodes:
     def _execute(self, owners: np.ndarray) -> None:
         lengths = self.cursors[owners, LENGTH]
         statements, places = self.codes[owners, lengths - 1], self._first + lengths - 1
-        self._scorer.derive(in_rows(statements, owners * ROWS), self.values)
+        self._scorer.interpret(in_rows(statements, owners * ROWS), self.values)
         rows = statements[:, RESULT]
         values = (
             self.values[owners, rows] * np.where(rows < REGISTERS, 1, -1).astype(np.uint32)[:, None]

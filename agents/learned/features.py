@@ -3,8 +3,8 @@
 import numba
 import numpy as np
 
-from ...envs.closeness import float_agreement, ones
-from ...envs.probes import LANES
+from ...envs.elementwise.closeness import float_agreement, ones
+from ...envs.elementwise.probes import LANES
 
 FEATURES = 56
 _ALL = 0xFFFFFFFF

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...envs import F32, SUITES, U32, F16x2, Scorer, Task
-from ...envs.inputs import random_inputs
-from ...envs.probes import LANES, Probes, make_probes, varied
-from ...envs.types import WordType
+from ...envs.elementwise.probes import LANES, Probes, make_probes, varied
+from ...envs.tasks.inputs import random_inputs
+from ...envs.tasks.types import WordType
 from ...grammar import mask
 from ...grammar.code import BLANK, FLAGS, GUARD, NEGATED, RESULT, ROWS, SOURCES, in_rows, prune
 from ...grammar.vocabulary import REGISTERS
@@ -77,7 +77,7 @@ class Hindsight:
         file, index = np.zeros((len(codes), ROWS, LANES), np.uint32), np.arange(len(codes))
         file[:, : self._inputs] = inputs
         statements = in_rows(codes, ROWS * index[:, None])[np.arange(HORIZON) < lengths[:, None]]
-        self.scorer.derive(statements, file, np.append(0, lengths.cumsum()))
+        self.scorer.interpret(statements, file, np.append(0, lengths.cumsum()))
         return file[index[:, None], codes[..., RESULT]]
 
     def programs(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...envs.scorer import Scorer
+from ...envs.elementwise.scorer import Scorer
 from ...files import FileError, Format
 from ...grammar.vocabulary import Word, prior
 from .episodes import HORIZON, Observation

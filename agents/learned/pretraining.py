@@ -12,7 +12,7 @@ import torch
 
 from ...files import FileError, check_writable
 from ...runtime import open_device
-from ..torch_tools import one_thread
+from ..common.torch_tools import one_thread
 from .episodes import Observation
 from .hindsight import SIGNATURES, Hindsight
 from .network import Policy, save_policy

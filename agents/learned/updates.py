@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..torch_tools import training_arrays, training_state
+from ..common.torch_tools import training_arrays, training_state
 from .episodes import Observation
 from .network import Policy
 

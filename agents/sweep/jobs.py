@@ -7,17 +7,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ...envs import KernelTask, Task
-from ...envs.sources.tasks import SOURCE, file_of
-from ...envs.task_spec import TaskSpec
+from ...envs.tasks.base import BaseTask
+from ...envs.tasks.sources.importing import SOURCE, file_of
+from ...envs.tasks.spec import TaskSpec
 from ...files import read_unpacked
 from ...grammar.table import parse_arch
-from .. import plug_ins
-from ..catalogue import OPTIONAL
-from ..settings import PATHS, Settings, is_plug_in
-from ..train.folder import identity
+from ..common import plug_ins
+from ..common.catalogue import OPTIONAL
+from ..common.settings import PATHS, Settings, is_plug_in
 
 Conditions = dict[str, dict[str, Any]]  # of the sweep, the task and the agent
 
@@ -79,21 +76,8 @@ def _source(plug_in: str) -> str:
     return f"{plug_in.rpartition(':')[2]} {path and _digest(read_unpacked(Path(path)))}"
 
 
-def task_conditions(task: Task | KernelTask) -> dict[str, Any]:
-    if isinstance(task, Task):
-        return identity(task)
-    sizes = task.other_sizes(3, 4, 5)
-    inputs = [
-        np.sin(np.arange(np.prod(shape, dtype=int)) + index).reshape(shape)
-        for index, shape in enumerate(task.shape(name, sizes) for name in task.inputs)
-    ]
-    answers = (x.astype(np.float32).tobytes() for x in task.expected(inputs, sizes))
-    return {
-        "name": task.name,
-        "sizes": {name: int(size) for name, size in task.sizes.items()},
-        "tolerance": [float(task.atol), float(task.rtol)],
-        "answers": _digest(*answers, *(x.tobytes() for case in task.examples for x in case)),
-    } | {name: str(x) for name in ("ranges", "nan", "overflow") if (x := getattr(task, name))}
+def task_conditions(task: BaseTask) -> dict[str, Any]:
+    return task.identity()
 
 
 def option_conditions(options: dict[str, Any]) -> Conditions:

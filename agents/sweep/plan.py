@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
-from ...envs import KERNELS, SUITES, KernelTask, Task
-from ...envs.suites.functions import FUNCTIONS
-from ...envs.task_spec import TaskSpec
+from ...envs import KERNELS, SUITES
+from ...envs.tasks.base import BaseTask
+from ...envs.tasks.spec import TaskSpec
+from ...envs.tasks.suites.functions import FUNCTIONS
 from ...files import FileError
 from ...ptx_kernels.launching import shared_device
 from ...runtime.device import usable_cores
-from ..catalogue import takes
-from ..settings import PATHS, Settings
-from ..train.assembly import check_files
-from ..train.folder import stem
-from ..train.run import check_options
+from ..common.catalogue import takes
+from ..common.folder import stem
+from ..common.settings import PATHS, Settings
+from ..train.run import check_options, kind_of
 from .jobs import Job, difference, option_conditions, task_conditions
 from .records import Record
 
@@ -110,14 +110,14 @@ def plan(tasks: Names, agents: Names, seeds: int, out: Path, options: dict[str, 
     ]
 
 
-def _check_fit(tasks: list[Task | KernelTask], by_agent: Iterable[dict[str, Any]]) -> None:
-    scalar = [task for task in tasks if isinstance(task, Task)]
+def _check_fit(tasks: list[BaseTask], by_agent: Iterable[dict[str, Any]]) -> None:
+    one_of_each_kind = {type(task): task for task in reversed(tasks)}.values()
     for options in by_agent:
         for task in tasks:
             check_options(task, {name: x for name, x in options.items() if x is not None})
         settings = Settings(**{name: x for name, x in options.items() if name != "tune"})
-        for task in scalar if settings.start else scalar[:1]:  # A start may suit only some.
-            check_files(task, settings, shared_device("cpu"))
+        for task in tasks if settings.start else one_of_each_kind:  # A start may suit only some.
+            kind_of(task).check_files(task, settings, shared_device("cpu"))
 
 
 def refuse_unlike(jobs: list[Job], records: Mapping[Path, Record]) -> None:

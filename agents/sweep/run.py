@@ -9,7 +9,7 @@ from typing import Any
 
 from ...files import FileError
 from ...runtime.opening import parse_device
-from ..train.folder import check_folder, claimed
+from ..common.folder import check_folder, claimed
 from .cluster import ray_workers
 from .jobs import Job
 from .plan import Names, plan, refuse_unlike

@@ -17,11 +17,11 @@ from typing import Any
 
 import filelock
 
-from ...envs import KernelTask, Task
+from ...envs.tasks.base import BaseTask
 from ...runtime import Device, open_device
 from ...runtime.children import listen_to_parent
 from ...runtime.messages import Message, send
-from ..train import train
+from ..train.run import kind_of, train
 from .jobs import Job, difference, option_conditions, task_conditions
 from .records import FILE, LOCK, Record, Result
 
@@ -38,7 +38,7 @@ def _clear(folder: Path) -> None:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _checked_task(job: Job, device: Device) -> Task | KernelTask:
+def _checked_task(job: Job, device: Device) -> BaseTask:
     task = job.task.load(device)
     for part, now in (option_conditions(job.options) | {"task": task_conditions(task)}).items():
         if changed := difference(job.conditions[part], now):
@@ -48,10 +48,9 @@ def _checked_task(job: Job, device: Device) -> Task | KernelTask:
 
 def _search(job: Job, device: Device, goes_on: bool) -> Result:
     folder, task, options = Path(job.folder), _checked_task(job, device), dict(job.options)
-    # Until a kernel is written, its run keeps nothing to go on from.
-    kept = "best.sass" if isinstance(task, KernelTask) else "checkpoint.npz"
-    resume = goes_on and (folder / kept).exists() and (folder / "run.json").exists()
-    if resume and isinstance(task, Task):
+    kind = kind_of(task)
+    resume = goes_on and (folder / kind.kept).exists() and (folder / "run.json").exists()
+    if resume and kind.budget_is_kept:
         options |= {"seconds": None, "evaluations": None, "renew": False}
     elif not resume:
         _clear(folder)

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ...envs import Scorer, Task
-from ...envs.calibration import read_costs
+from ...envs.speed.calibration import read_costs
 from ...grammar import Instruction
 from ...grammar.mask import MAX_LENGTH
 from ...grammar.table import FROM_SCRATCH
 from ...runtime import Device
-from .. import plug_ins
-from ..catalogue import AGENTS
+from ..common import plug_ins
+from ..common.catalogue import AGENTS
+from ..common.search import Agent, Progress, Search
+from ..common.settings import Settings
 from ..improver import Improver
-from ..search import Agent, Progress, Search
-from ..settings import Settings
 from .starts import read_start
 
 
@@ -64,7 +64,7 @@ def make_search(
         reward = given.get("reward") or plug_ins.load(settings.reward)
         search.reward = plug_ins.checked_reward(settings.reward, reward)
     search.opening, start = read_start(search, settings.start) if settings.start else (None, None)
-    search.judge.verifier.worker.start()
+    search.checker.verifier.worker.start()
 
     def make_agent(search: Search) -> Agent:
         if settings.agent in AGENTS:
@@ -80,8 +80,8 @@ def make_search(
             agent = Improver(search, make_agent, by_windows and not settings.grammar, start)
         else:
             agent = make_agent(search)
-        search.judge.warm_up()
+        search.checker.warm_up()
         return search, agent
     except BaseException:
-        search.judge.close()
+        search.checker.close()
         raise

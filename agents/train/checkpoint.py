@@ -10,9 +10,9 @@ import numpy as np
 from ...files import FileError, read_text, write_text
 from ...grammar import TABLE, Instruction, Language, SassError
 from ...grammar.code import encode
+from ..common.folder import CHECKPOINT
+from ..common.search import Agent, Progress, Search
 from ..improver import Improver
-from ..search import Agent, Progress, Search
-from .folder import CHECKPOINT
 
 Checkpoint = tuple[dict[str, Any], dict[str, np.ndarray]]
 
@@ -87,7 +87,7 @@ def restore(folder: Path, checkpoint: Checkpoint | None, search: Search, agent: 
                 right = agent.take_up(program, authors)
             elif candidate := search.read(program).trimmed().candidate(search.scorer):
                 search.consider(candidate, authors)
-                right = search.judge(candidate).verdict.right
+                right = search.checker(candidate).verdict.right
             else:
                 raise SassError("it is too long")
         except (SassError, ValueError):

@@ -12,7 +12,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from ...files import write_figure
-from ..search import Progress, Search
+from ..common.search import Progress, Search
 
 # Protobuf makes these classes as it is imported, where a type checker cannot see them.
 Event: Any = vars(event_pb2)["Event"]

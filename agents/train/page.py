@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 
 from ...envs import Task
 from ...files import write_text
-from ..search import Progress
+from ..common.search import Progress
 from .monitor import curve
 from .report import Report
 

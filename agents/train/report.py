@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from ...envs import Evidence, Task
-from ...envs.rivals import Outcome
+from ...envs.speed.rivals import Outcome
 from ...grammar.lowering import apply_kernel
 from ...runtime import Device
-from ..search import Search
-from ..settings import Settings
-from .folder import task_hash
+from ..common.folder import REPORT, task_hash
+from ..common.report import BaseReport
+from ..common.search import Search
+from ..common.settings import Settings
 
 
 @dataclass(frozen=True)
-class Report:
-    """The fields of `report.json`, which can also be read as `report["solved"]`."""
+class Report(BaseReport):
+    """What a search found: the fields of `report.json`, also readable as `report["solved"]`."""
+
+    FORMAT = REPORT
 
     task: str
     solved: bool
@@ -49,9 +52,7 @@ class Report:
     notes: Sequence[str] = ()
     verdict: str | None = None  # "take ours: ..." or "keep yours: ...", if there is code to beat
     keep_yours: bool = False  # If so, `best.cuh` calls the user's function.
-    cycles: dict[str, float] = field(
-        default_factory=dict
-    )  # ours and each peer's, as in the verdict
+    cycles: dict[str, float] = field(default_factory=dict)  # of ours and of each peer
     lifted: str | None = None  # the user's function in our language
 
     @classmethod
@@ -95,7 +96,7 @@ class Report:
             evidence=evidence.level if evidence else None,
             evidence_details=evidence,
             sass=str(best.program) if best else None,
-            ptx=apply_kernel(search.judge.body(best.program)) if best else None,
+            ptx=apply_kernel(search.checker.body(best.program)) if best else None,
             closeness=progress.best_closeness,
             closest=str(scorer.program(search.closest))
             if search.closest and not (best or outcome)
@@ -125,9 +126,6 @@ class Report:
             lifted=str(search.lifted) if search.lifted else None,
             **(outcome._asdict() if outcome else {}),
         )
-
-    def __getitem__(self, name: str) -> Any:
-        return self.as_json()[name]
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"folder": str(self.folder)}
@@ -175,10 +173,7 @@ class Report:
                     f"the nearest miss, which is wrong, has closeness {self.closeness:.3f}:"
                 )
                 lines.append(f"\n{self.closest}")
-        lines += [f"note: {x}" for x in self.notes] + [f"verdict: {self.verdict}"] * bool(
-            self.verdict
-        )
-        return "\n".join([*lines, f"saved in {self.folder}"])
+        return self._text(lines, self.verdict)
 
 
 def credited(sass: str, authors: Sequence[str]) -> str:

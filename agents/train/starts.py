@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...envs import Task, TaskError
+from ...envs.checking.candidates import Mismatch, candidate_body
 from ...envs.lifting import MAX_LIFTED, lift_body
-from ...envs.sources.candidates import Mismatch, candidate_body
-from ...envs.sources.tasks import SOURCE
+from ...envs.tasks.sources.importing import SOURCE
 from ...files import FileError, read_text
 from ...grammar import Language, Program, SassError, lower_body
-from ..drafts import UNSOLVED, Draft
-from ..search import Search
+from ..common.drafts import UNSOLVED, Draft
+from ..common.search import Search
 
 
 def read_start(search: Search, name: str) -> tuple[Draft | None, Program | None]:

@@ -9,8 +9,8 @@ import numpy as np
 from ...grammar.kernels import Affine, Kernel, Loop, Place, Statement
 from ...grammar.kernels.parsing import OPCODES, empty_prefix
 from ...grammar.kernels.program import GRID, without_dead_code
-from ..types import TaskError
-from .task import MAX_ARRAYS, KernelTask
+from ..tasks.kernel_task import MAX_ARRAYS, KernelTask
+from ..tasks.types import TaskError
 
 REGISTERS, COORDINATES, MAX_SIZES = 16, 3, 8
 WRITTEN = ("MOV", "FADD", "FSUB", "FMUL", "FFMA", "FMAX", "FMIN", "FABS")
@@ -43,6 +43,7 @@ VOCABULARIES = (  # of Kernel-v0 and Kernel-v1
     Vocabulary(*TOKENS, "-INF", "INF", *(f"dimension {n}" for n in range(MAX_SIZES))),
 )
 NEWEST = len(VOCABULARIES) - 1
+NUMBERS, PRIOR, FEATURES = (getattr(VOCABULARIES[0], x) for x in ("numbers", "prior", "features"))
 
 T = TypeVar("T")
 Choosing = Generator[list[int], int, T]  # yields the tokens that are allowed, and gets one back

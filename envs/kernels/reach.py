@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..types import TaskError
-from .task import KernelTask
+from ..tasks.kernel_task import KernelTask
+from ..tasks.types import TaskError
 
 _LOOSE = 1e-3  # With more than this to spend, a polynomial may pass for another function.
 _CASES, _NUDGE = 8, 2.0**-30

@@ -6,10 +6,10 @@ import numpy as np
 
 from ...grammar.kernels import Kernel
 from ...runtime import Device
+from ..tasks.kernel_task import KernelTask
 from .drafts import NEWEST, Draft, Rules
 from .reach import obstacle
 from .scoring import Screen
-from .task import KernelTask
 from .writing import MAX_INSTRUCTIONS
 
 _BATCH, _MOST_BATCHES = 512, 2000

@@ -13,6 +13,8 @@ from ...grammar.kernels.program import GRID, UNROLLED, statements
 from ...grammar.program import SassError
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device, LaunchError, PtxError
+from ..tasks.loading import find_kernel_task
+from .sampling import first_right_kernel
 from .stopwatch import Stopwatch
 
 _INDICES, _LOADS, _FACTORS, _PADDINGS = 8, 4, (2, 4, 8, 16, 32), (0, 1, 4)
@@ -120,8 +122,6 @@ class ScheduleEnv(gymnasium.Env[np.ndarray, np.int64]):
         max_rewrites: int = 12,
         render_mode: str | None = "ansi",
     ) -> None:
-        from ..loading import find_kernel_task  # It imports this package.
-        from .sampling import first_right_kernel
 
         self.task, self.device = find_kernel_task(task), shared_device(device)
         program = first_right_kernel(self.task, self.device) if program is None else program

@@ -13,9 +13,9 @@ from ...ptx_kernels.launching import load_kernel
 from ...runtime import Device
 from ...runtime.comparison import errors
 from ...runtime.hard_data import within
-from ..types import TaskError
+from ..tasks.kernel_task import KernelTask, Sizes
+from ..tasks.types import TaskError
 from .drafts import CONSTANTS, COORDINATES, REGISTERS, WRITTEN, Draft, Rules
-from .task import KernelTask, Sizes
 
 _PROBES, _COPIES = 32, 16
 _CONSTANTS = (*CONSTANTS, -np.inf, np.inf)

@@ -12,8 +12,8 @@ from ...grammar.kernels import Lowered
 from ...grammar.kernels.lowering import ENTRY
 from ...ptx_kernels.launching import ceil_div, load_kernel
 from ...runtime import Device
-from .task import KernelTask
-from .verifier import GUARD, POISON, guarded
+from ..checking.kernel_verifier import GUARD, POISON, guarded
+from ..tasks.kernel_task import KernelTask
 
 _WORTH_REPEATING, _SPAN = 0.02, 1e-3  # seconds
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device
+from ..tasks.loading import find_kernel_task
 from .drafts import TOKENS, Draft, Rules
 from .scoring import Screen
 
@@ -56,7 +57,6 @@ class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
         render_mode: str | None = "ansi",
         version: int = 0,
     ) -> None:
-        from ..loading import find_kernel_task  # It imports this package.
 
         self.task, self.render_mode = find_kernel_task(task), render_mode
         self._rules = Rules(self.task, max_instructions, version)

@@ -9,8 +9,8 @@ from ..symbolic import Unsupported, Value, unroll_body
 from ..symbolic.elementwise import inputs_within
 from ..symbolic.execution import MOST_ROUNDS
 from ..symbolic.values import resized
-from ..task import Task
-from ..types import FloatType
+from ..tasks.task import Task
+from ..tasks.types import FloatType
 from .emitter import MAX_LIFTED, TooLong
 from .words import Translator
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...grammar.lowering import apply_kernel
 from ...grammar.ptx import parse_ptx, syntax
-from ..inputs import edge_inputs, random_inputs
-from ..task import Task
-from ..types import FloatType, WordType
+from ..tasks.inputs import edge_inputs, random_inputs
+from ..tasks.task import Task
+from ..tasks.types import FloatType, WordType
 from .equivalence import Question, evaluated
 from .execution import Execution
 from .terms import Term, Unprovable, pieces, resized, z3

@@ -8,7 +8,7 @@ from typing import Any
 from lark import Lark, Token, Transformer, v_args
 from lark.exceptions import UnexpectedInput
 
-from ..language import MAX_PROGRAM_CHARACTERS, parser_of, syntax_error
+from ..language import checked_text, parser_of, syntax_error
 from ..program import SassError
 from ..table import TABLE, Kind
 from .program import BARRIER, LOADS, STORES, Affine, Guard, Kernel, Loop, Place, Statement
@@ -75,9 +75,7 @@ class _Builder(Transformer):
 
 
 def parse_kernel(text: str) -> Kernel:
-    if len(text) > MAX_PROGRAM_CHARACTERS:
-        raise SassError(f"the program is longer than {MAX_PROGRAM_CHARACTERS:,} characters")
-    text, depth = text.removeprefix("\ufeff"), 0
+    text, depth = checked_text(text), 0
     reader = _parser().parse_interactive(text)
     try:
         for token in reader.iter_parse():

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from ..text import without_mark
 from .operands import parse_operand, parse_size, whole_number
 from .syntax import (
     TYPE_BITS,
@@ -26,7 +27,7 @@ _OPAQUE_TYPES = {"texref", "samplerref", "surfref"}
 
 def parse_ptx(text: str, bodies: bool = True) -> Module:
     """Without `bodies`, functions get empty ones: enough to learn the kernels' parameters."""
-    text = text.removeprefix("\ufeff").rstrip("\0").replace("\r\n", "\n").replace("\r", "\n")
+    text = without_mark(text).rstrip("\0").replace("\r\n", "\n").replace("\r", "\n")
     tokens, module = Tokens(text), Module()
     if not tokens.accept(".version"):
         raise tokens.unexpected("'.version', with which PTX begins")

@@ -1,4 +1,4 @@
-"""Launches the kernels that work along an array's last axis."""
+"""The kernels that work along an array's last axis. An `add_` function only queues its launch."""
 
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def softmax(x: Any, device: str | Device | None = None, *, out: DeviceArray | No
     return arguments.result(out)
 
 
-def add_bias(
+def plus_bias(
     x: Any,
     bias: Any,
     device: str | Device | None = None,
@@ -74,4 +74,7 @@ def add_bias(
 
 def relu(x: Any, device: str | Device | None = None, *, out: DeviceArray | None = None) -> Any:
     """max(x, 0). A NaN stays one."""
-    return add_bias(x, None, device, relu=True, out=out)
+    return plus_bias(x, None, device, relu=True, out=out)
+
+
+add_bias = plus_bias  # its name in 0.1.0

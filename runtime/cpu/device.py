@@ -17,7 +17,7 @@ from ..errors import DeviceError, Triple
 from ..foreign import Strided
 from ..modules import Kernel, Module
 from ..parameters import Signature
-from .compiler.kernel import KERNEL_SYMBOL
+from .codegen import KERNEL_SYMBOL
 from .image import Image, build_image
 from .jit import link
 from .launcher import Launcher, Program

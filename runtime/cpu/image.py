@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 from ...files import cached_bytes
 from ...grammar.ptx import PtxError, parse_ptx
 from ..parameters import Parameter, Signature
+from .codegen import CompiledKernel, emit_kernel
 from .compiler.flatten import Flattener
-from .compiler.kernel import CompiledKernel, emit_kernel
 from .compiler.variables import ModuleData, lay_out
 from .ir import Unit
 from .jit import fingerprint, host, machine_code

@@ -18,7 +18,7 @@ import numpy as np
 from ..arrays import DeviceArray
 from ..errors import TimeLimitError, Triple
 from ..parameters import MAX_PARAMETER_BYTES
-from .compiler.kernel import CompiledKernel
+from .codegen import CompiledKernel
 from .faults import explain
 from .jit import support
 from .native.context import PREFIX

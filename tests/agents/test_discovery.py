@@ -10,19 +10,20 @@ import numpy as np
 import pytest
 
 from ptxgym import agents
-from ptxgym.agents.drafts import Author, Draft, draft_of
+from ptxgym.agents.common.drafts import Author, Draft, draft_of
+from ptxgym.agents.common.search import Progress, Search
+from ptxgym.agents.finisher.outputs import OutputSolver
 from ptxgym.agents.fitter import Fitter
 from ptxgym.agents.learned.episodes import Observation
 from ptxgym.agents.learned.hindsight import Hindsight
 from ptxgym.agents.learned.network import POLICY, SHIPPED, load_policy
 from ptxgym.agents.learned.pretraining import new_policy
 from ptxgym.agents.learned.updates import Learner, Rollout
-from ptxgym.agents.search import Progress, Search
 from ptxgym.agents.train import checkpoint
-from ptxgym.agents.workbench import Workbench
 from ptxgym.cli import main
-from ptxgym.envs import F32, S32, U32, BF16x2, F16x2, Scorer, Task, verifier
-from ptxgym.envs.calibration import COSTS
+from ptxgym.envs import F32, S32, U32, BF16x2, F16x2, Scorer, Task
+from ptxgym.envs.checking import verifier
+from ptxgym.envs.speed.calibration import COSTS
 from ptxgym.files import FileError
 from ptxgym.grammar import mask
 from ptxgym.grammar.code import RESULT, decode, encode
@@ -85,7 +86,7 @@ def fields(x, *shifts, bits):
 )
 def test_the_finisher_solves_for_constants(fast, task, length):
     search, offered = unverified(task, fast, 400_000)
-    Workbench(search).begin()
+    OutputSolver(search).begin()
     assert 0 < len(offered[0].code) <= length
 
 
@@ -180,7 +181,7 @@ def test_pretraining_writes_a_policy_that_a_seed_repeats(tmp_path, monkeypatch, 
 def test_a_seed_and_a_budget_of_evaluations_repeat_a_run(
     train, monkeypatch, task, agent, evaluations
 ):
-    monkeypatch.setattr("ptxgym.agents.workbench.THOROUGH", 1000)
+    monkeypatch.setattr("ptxgym.agents.finisher.outputs.THOROUGH", 1000)
 
     def record(seed):
         report = train(task, agent=agent, evaluations=evaluations, seed=seed)

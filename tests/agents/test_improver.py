@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 from ptxgym import agents
-from ptxgym.agents.drafts import draft_of
+from ptxgym.agents.common.drafts import draft_of
+from ptxgym.agents.common.search import Progress, Search
 from ptxgym.agents.improver.climb import Climb
-from ptxgym.agents.search import Progress, Search
 from ptxgym.agents.train.page import write_page
 from ptxgym.benchmarks.gallery import gallery
 from ptxgym.cli import main
 from ptxgym.envs import F32, U32, Scorer, Task, Verifier, find_task
-from ptxgym.envs.rivals import Habits, Rivals
-from ptxgym.envs.suites.functions import FUNCTIONS
+from ptxgym.envs.speed.rivals import Habits, Rivals
+from ptxgym.envs.tasks.suites.functions import FUNCTIONS
 from ptxgym.grammar import TABLE, Language, lower_body
 from support.kernels import needs_toolkit
 

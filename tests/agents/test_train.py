@@ -12,12 +12,12 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ptxgym import agents, envs
-from ptxgym.agents.policy import AroundPrior
-from ptxgym.agents.ppo import PpoAgent
-from ptxgym.agents.search import Progress, Search
-from ptxgym.agents.train.folder import CHECKPOINT, claimed
+from ptxgym.agents.baselines.plain_ppo import PlainPpoAgent
+from ptxgym.agents.baselines.policy import AroundPrior
+from ptxgym.agents.common.folder import CHECKPOINT, claimed
+from ptxgym.agents.common.search import Progress, Search
 from ptxgym.envs import F32, U32, Task, TaskError
-from ptxgym.envs.scorer import Scorer
+from ptxgym.envs.elementwise.scorer import Scorer
 from ptxgym.files import FileError
 from ptxgym.grammar.code import encode
 from ptxgym.runtime import open_device
@@ -34,7 +34,7 @@ def search_for(task, **settings):
 
 def run_for_updates(count, **settings):
     search = search_for("clz-less", **settings)
-    agent = PpoAgent(search)
+    agent = PlainPpoAgent(search)
     search.on_report = lambda _: setattr(search, "stopped", len(search.progress.curve) >= count)
     search.start(600)
     agent.run()
@@ -65,7 +65,7 @@ def test_the_policy_learns_and_a_seed_repeats_it():
 
 def test_an_agent_comes_back_whole():
     trained, _ = run_for_updates(3)
-    fresh = PpoAgent(search_for("clz-less"))
+    fresh = PlainPpoAgent(search_for("clz-less"))
     fresh.restore(trained.state())
     assert any(key.startswith("optimizer/") for key in trained.state())
     assert fresh.env.openings.closeness == trained.env.openings.closeness > 0
@@ -112,7 +112,7 @@ def test_only_a_verified_and_faster_program_becomes_the_best():
         2,
     ]
     assert 54321 in search.scorer.probes.inputs
-    search.judge.close()
+    search.checker.close()
 
 
 @pytest.mark.parametrize("agent", ["ppo", "plain-ppo", "random"])

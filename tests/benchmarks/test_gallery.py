@@ -4,7 +4,8 @@ import pytest
 
 from ptxgym.benchmarks.experts import EXPERTS
 from ptxgym.benchmarks.gallery import gallery
-from ptxgym.envs import Verifier, verifier
+from ptxgym.envs import Verifier
+from ptxgym.envs.checking import verifier
 from ptxgym.runtime.isolated import Isolated
 
 

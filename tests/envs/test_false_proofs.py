@@ -20,7 +20,7 @@ from ptxgym.envs.proofs import Prover  # noqa: E402
 from ptxgym.envs.proofs.equivalence import evaluated  # noqa: E402
 from ptxgym.envs.proofs.terms import Unprovable, resized  # noqa: E402
 from ptxgym.envs.proofs.tracing import trace  # noqa: E402
-from ptxgym.envs.task import Origin  # noqa: E402
+from ptxgym.envs.tasks.task import Origin  # noqa: E402
 
 K = 123456789
 EFFORT = int(os.environ.get("PTXGYM_FUZZ", "1"))

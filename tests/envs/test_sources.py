@@ -7,13 +7,13 @@ import pytest
 
 from ptxgym import envs
 from ptxgym.envs import F32, S32, U32, BF16x2, F16x2, Task, TaskError, Verifier, find_task
-from ptxgym.envs.baseline import advice, cuda_body
-from ptxgym.envs.calibration import COSTS, calibrate, read_costs, repeating
 from ptxgym.envs.exports import cuda_header, function_name, triton_snippet
-from ptxgym.envs.inputs import random_inputs
-from ptxgym.envs.loading import run_file
-from ptxgym.envs.sources.running import Runner
-from ptxgym.envs.timing import Timer
+from ptxgym.envs.speed.calibration import COSTS, calibrate, read_costs, repeating
+from ptxgym.envs.speed.race import advice, cuda_body
+from ptxgym.envs.speed.timing import Timer
+from ptxgym.envs.tasks.inputs import random_inputs
+from ptxgym.envs.tasks.loading import run_file
+from ptxgym.envs.tasks.sources.running import Runner
 from ptxgym.files import FileError
 from ptxgym.grammar import TABLE, Language, lower_body
 from support.kernels import needs_toolkit

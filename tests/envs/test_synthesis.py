@@ -5,8 +5,8 @@ from gymnasium.utils.env_checker import check_env
 from stable_baselines3.common.env_checker import check_env as check_for_sb3
 
 from ptxgym.envs import F32, U32, BF16x2, F16x2, SynthesisBatch, Task
-from ptxgym.envs.probes import make_probes
-from ptxgym.envs.scorer import Scorer
+from ptxgym.envs.elementwise.probes import make_probes
+from ptxgym.envs.elementwise.scorer import Scorer
 from ptxgym.grammar import TABLE, Instruction, Kind, lower
 from ptxgym.grammar.language import GRAMMAR
 from ptxgym.grammar.mask import LENGTH, REGISTERS_SET

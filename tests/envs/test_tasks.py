@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from ptxgym.envs import F32, S32, SUITES, U32, F16x2, Task, TaskError, find_task
-from ptxgym.envs.comparison import acceptable
-from ptxgym.envs.inputs import all_inputs, edge_inputs, random_inputs
-from ptxgym.envs.probes import FLIP, make_probes
+from ptxgym.envs.checking.comparison import acceptable
+from ptxgym.envs.elementwise.probes import FLIP, make_probes
+from ptxgym.envs.tasks.inputs import all_inputs, edge_inputs, random_inputs
 
 
 def signed(x, bits=32):

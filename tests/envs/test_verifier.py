@@ -5,10 +5,10 @@ import pytest
 
 from ptxgym import envs
 from ptxgym.envs import F32, U32, Task, Verifier
-from ptxgym.envs.baseline import PEERS, baseline_body, race
-from ptxgym.envs.inputs import edge_inputs
-from ptxgym.envs.scorer import Scorer
-from ptxgym.envs.timing import Timer, TimingError
+from ptxgym.envs.elementwise.scorer import Scorer
+from ptxgym.envs.speed.race import PEERS, baseline_body, race
+from ptxgym.envs.speed.timing import Timer, TimingError
+from ptxgym.envs.tasks.inputs import edge_inputs
 from ptxgym.grammar import Language, lower, lower_body
 from ptxgym.grammar.lowering import apply_kernel
 from support.kernels import PROVED, needs_toolkit

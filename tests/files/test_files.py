@@ -1,9 +1,21 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from ptxgym.files import FileError, Format, cached_bytes, read_table, read_text, write_text
+from ptxgym.files import (
+    FileError,
+    Format,
+    cached_bytes,
+    read_matrices,
+    read_table,
+    read_text,
+    write_text,
+)
+from ptxgym.files.reading import decode_text
 
 THING = Format("thing", 2)
 
@@ -119,3 +131,22 @@ def test_a_line_that_may_be_a_header_or_a_row_is_named(tmp_path):
         assert rows("# points\n0,1\n1,0\n") == 2
     assert rows("x,y\n0,1\n0.6,0.8\n") == 2 and rows(",0,1\n0,0.6,0.8\n1,0.8,0.6\n") == 2
     assert rows("Run 3\nx y z\nm m m\n1 2 3\n4 5 6\n") == 2
+
+
+@given(st.text("ab 01,\n#\xe9\xb5\u2013\u20ac\u2212\u4e2d", max_size=30))
+def test_valid_text_is_never_taken_for_another_encoding(text):
+    for data in (text.encode(), text.encode("utf-16"), ("\ufeff" + text).encode("utf-16-be")):
+        assert decode_text(Path("x"), data) == text
+    narrow = text.encode("cp1252", "ignore") + b"\xe9 "
+    assert decode_text(Path("x"), narrow) == narrow.decode("cp1252")
+
+
+def test_a_comment_in_an_unknown_code_page_does_not_spoil_the_code(tmp_path):
+    (tmp_path / "f.cu").write_bytes("// \u95a2\u6570\u3002\nint x;".encode("shift_jis"))
+    assert read_text(tmp_path / "f.cu").split("\n")[1] == "int x;"
+
+
+def test_matrices_are_read_with_their_lines(tmp_path):
+    (tmp_path / "m").write_text('# A\n1, 2  # first\n3\t"4";\n\n\n0,5; \u22121\n', "utf-8")
+    found = [(where, x.tolist()) for where, x in read_matrices(tmp_path / "m")]
+    assert found == [("line 2", [[1, 2], [3, 4]]), ("line 6", [[0.5, -1]])]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ptxgym.ptx_kernels import add_bias, relu, softmax
+from ptxgym.ptx_kernels import plus_bias, relu, softmax
 from support.kernels import poisoned
 
 
@@ -29,9 +29,9 @@ def test_bias_and_relu(device, dtype):
     rng = np.random.default_rng(0)
     x, bias = rng.standard_normal((3, 901, 7)).astype(dtype), rng.standard_normal(7).astype(dtype)
     x[0, 0, 0] = np.nan
-    found = add_bias(x, bias, out=poisoned(device, x.shape, dtype)).numpy()
+    found = plus_bias(x, bias, out=poisoned(device, x.shape, dtype)).numpy()
     np.testing.assert_array_equal(found, x + bias, strict=True)
     np.testing.assert_array_equal(relu(x, device), np.maximum(x, 0), strict=True)
-    np.testing.assert_array_equal(add_bias(x, bias, device, relu=True), np.maximum(x + bias, 0))
+    np.testing.assert_array_equal(plus_bias(x, bias, device, relu=True), np.maximum(x + bias, 0))
     with pytest.raises(ValueError, match="bias has shape"):
-        add_bias(x, bias[:3], device)
+        plus_bias(x, bias[:3], device)

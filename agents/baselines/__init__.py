@@ -1,0 +1,1 @@
+"""The searches that the default agent is compared with."""

@@ -1,0 +1,57 @@
+"""Checks a file that a user hands in as the answer to a task, of any kind."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+from ...files import announced
+from ...runtime import Device
+from ..tasks.kernel_task import KernelTask
+from ..tasks.sources.importing import SOURCE, file_of
+from .candidates import check_function
+from .kernel_verifier import KernelVerifier
+from .verdict import Verdict
+from .verifier import Verifier
+
+
+class Submission(NamedTuple):
+    name: str  # a path, or file.cu:function
+    text: str
+    device: str | Device
+    time_limit: float
+    proof_seconds: float
+    exhaustive: bool
+
+    @property
+    def language(self) -> str | None:
+        return {".ptx": "ptx", ".sass": "sass"}.get(file_of(self.name).suffix.lower())
+
+    @property
+    def is_function(self) -> bool:
+        source = SOURCE.fullmatch(self.name)
+        return bool(source and (source[3] or self.language != "ptx"))
+
+
+@functools.singledispatch
+def check_submission(task: Any, given: Submission) -> tuple[Verdict, list[str]]:
+    """The verdict, and notes for the user. Each kind but the elementwise one registers its own."""
+    notes: list[str] = list(task.origin.notes if task.origin else ())
+    with (
+        Verifier(task, given.device, None, given.time_limit, given.proof_seconds) as verifier,
+        announced("checking, which may take twice --proof-seconds", after=8),
+    ):
+        if given.is_function:
+            verdict, more = check_function(verifier, given.name, given.exhaustive)
+            return verdict, list(dict.fromkeys([*notes, *more]))
+        options: dict[str, Any] = {"written_in": given.language, "exhaustive": given.exhaustive}
+        return verifier.check(given.text, **options), notes
+
+
+@check_submission.register
+def _check_kernel(task: KernelTask, given: Submission) -> tuple[Verdict, list[str]]:
+    if given.is_function:
+        raise ValueError("a whole kernel is checked from a .sass file, or from PTX with an entry")
+    if given.exhaustive:
+        raise ValueError("a kernel's inputs are too many for --exhaustive")
+    with contextlib.closing(KernelVerifier(task, given.device, given.time_limit)) as verifier:
+        return verifier.check(given.text), []

@@ -1,0 +1,191 @@
+"""A function of arrays with named dimensions."""
+
+import hashlib
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...grammar.kernels import Affine, Shapes
+from ...runtime.comparison import Comparison, Tolerance, count_terms
+from ...runtime.hard_data import ANY, Range, hard_cases, within
+from .base import BaseTask
+from .types import TaskError
+
+MAX_ARRAYS, MAX_RANK, MAX_ELEMENTS = 8, 4, 1 << 28
+_NAME = re.compile(r"(?![RI]\d+$)[A-Za-z][A-Za-z0-9_]{0,39}")
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelTask(BaseTask):
+    """The reference takes the inputs in order, as float64, and returns the output or a tuple.
+
+    An array's axes are separated by spaces. Each is a dimension, a number, or a sum such as `n+2`,
+    and "" is a scalar. The kernel works in float32. A result may be off by `atol` plus `rtol` of
+    itself, or where its terms cancel, of those. It must be right at other sizes too, but for the
+    `fixed` dimensions.
+    """
+
+    KIND = "a whole kernel"
+
+    reference: Callable[..., Any]
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+    sizes: Sizes
+    fixed: Sequence[str] = ()
+    rtol: float = 2e-5
+    atol: float = 0.0
+    name: str = "task"
+    summary: str = ""
+    examples: Sequence[Sequence[np.ndarray]] = ()  # of inputs at `sizes`, which checks use too
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # of the inputs that have one
+    nan: bool = False  # Inputs may be NaN or infinite.
+    overflow: bool = False  # Results count even where a step of the reference overflows float32.
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(x, Mapping) for x in (self.inputs, self.outputs, self.sizes)):
+            raise TaskError("inputs, outputs and sizes are dictionaries, as in {'A': 'm k'}")
+        names = [*self.inputs, *self.outputs]
+        if (
+            not self.inputs
+            or not self.outputs
+            or len(names) > MAX_ARRAYS
+            or len(set(names)) < len(names)
+        ):
+            raise TaskError(
+                f"a task has inputs and outputs of different names, {MAX_ARRAYS} at most"
+            )
+        for name in (*names, *self.sizes):
+            if not (isinstance(name, str) and _NAME.fullmatch(name)):
+                raise TaskError(
+                    f"{name!r} is not a name of letters and digits, other than R0 or I0"
+                )
+        for name, size in self.sizes.items():
+            if not (isinstance(size, numbers.Integral) and size > 0):
+                raise TaskError(f"the size of {name} must be a positive whole number, not {size!r}")
+        if (
+            not all(
+                isinstance(x, numbers.Real) and 0 <= float(x) < math.inf
+                for x in (self.atol, self.rtol)
+            )
+            or self.rtol >= 0.5
+        ):
+            raise TaskError("atol must be 0 or more, and rtol from 0 to below 0.5")
+        self._check_ranges()
+        if set(self.fixed) - set(self.sizes):
+            raise TaskError(f"fixed must list dimensions, and not {self.fixed!r}")
+        if sum(math.prod(self.shape(name, self.sizes)) for name in names) > MAX_ELEMENTS:
+            raise TaskError(f"the arrays have more than the limit of {MAX_ELEMENTS:,} elements")
+
+    def _check_ranges(self) -> None:
+        if not isinstance(self.ranges, Mapping) or set(self.ranges) - set(self.inputs):
+            raise TaskError(f"ranges must name inputs, as in {{'x': (0, 1)}}, not {self.ranges!r}")
+        for name, ends in self.ranges.items():
+            try:
+                low, high = map(float, ends)
+            except (TypeError, ValueError):
+                low = high = math.nan
+            if not (low <= high and all(math.isinf(x) or abs(x) < 3.4e38 for x in (low, high))):
+                raise TaskError(f"the range of {name} must be two floats in order, not {ends!r}")
+
+    @property
+    def limits(self) -> list[Range]:
+        """Each input's range."""
+        return [(float(a), float(b)) for a, b in (self.ranges.get(x, ANY) for x in self.inputs)]
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return Shapes(
+            *(
+                {name: self._axes(name, x) for name, x in part.items()}
+                for part in (self.inputs, self.outputs)
+            )
+        )
+
+    def _axes(self, name: str, text: Any) -> tuple[Affine, ...]:
+        words = (
+            re.sub(r"\s*\+\s*", "+", text).replace(",", " ").split()
+            if isinstance(text, str)
+            else None
+        )
+        if words is None or len(words) > MAX_RANK:
+            raise TaskError(f"{name} must have up to {MAX_RANK} axes, as in 'm k', not {text!r}")
+        axes = []
+        for word in words:
+            parts = word.split("+")
+            if unknown := [
+                x for x in parts if x not in self.sizes and not re.fullmatch(r"[1-9]\d{0,8}", x)
+            ]:
+                raise TaskError(f"{name} has the dimension {unknown[0]!r}, which sizes lacks")
+            terms = [(x, 1) for x in parts if x in self.sizes]
+            axes.append(Affine.of(terms, sum(int(x) for x in parts if x not in self.sizes)))
+        return tuple(axes)
+
+    def shape(self, name: str, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(int(axis.given(sizes).constant) for axis in self.shapes.arrays[name])
+
+    def identity(self) -> dict[str, Any]:
+        sizes = self.other_sizes(3, 4, 5)
+        shapes = enumerate(self.shape(name, sizes) for name in self.inputs)
+        inputs = [np.sin(np.arange(math.prod(x)) + index).reshape(x) for index, x in shapes]
+        arrays = [x.astype(np.float32) for x in self.expected(inputs, sizes)]
+        answers = b"".join(x.tobytes() for case in (arrays, *self.examples) for x in case)
+        return {
+            "name": self.name,
+            "sizes": {name: int(size) for name, size in self.sizes.items()},
+            "tolerance": [float(self.atol), float(self.rtol)],
+            "answers": hashlib.sha256(answers).hexdigest()[:16],
+        } | {name: str(x) for name in ("ranges", "nan", "overflow") if (x := getattr(self, name))}
+
+    def draw(self, rng: np.random.Generator, sizes: Sizes, spread: float = 1) -> list[np.ndarray]:
+        """Normal numbers, folded into the ranges."""
+        return [
+            within(rng.standard_normal(self.shape(name, sizes), np.float32) * np.float32(spread), x)
+            for name, x in zip(self.inputs, self.limits, strict=True)
+        ]
+
+    def hard_cases(self, rng: np.random.Generator, sizes: Sizes) -> Iterator[list[np.ndarray]]:
+        shapes = [self.shape(name, sizes) for name in self.inputs]
+        return hard_cases(rng, shapes, self.limits, nan=self.nan, overflow=self.overflow)
+
+    def expected(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+        return self.comparison(inputs, sizes, Tolerance(0), np.random.default_rng(0)).expected
+
+    def tolerance_at(self, sizes: Sizes) -> Tolerance:
+        terms = count_terms(self.reference, self.draw(np.random.default_rng(0), sizes))
+        return Tolerance(self.rtol, self.atol, terms, overflow=self.overflow)
+
+    def comparison(
+        self,
+        inputs: Sequence[np.ndarray],
+        sizes: Sizes,
+        tolerance: Tolerance,
+        rng: np.random.Generator,
+    ) -> Comparison:
+        try:
+            found = Comparison(self.reference, inputs, tolerance, rng)
+        except Exception as error:
+            raise TaskError(f"the reference failed at {dict(sizes)}: {error!r}") from error
+        wanted = [self.shape(name, sizes) for name in self.outputs]
+        if (shapes := [x.shape for x in found.expected]) != wanted:
+            raise TaskError(
+                f"at {dict(sizes)} the reference gives the shapes {shapes}, "
+                f"and the outputs have {wanted}; `fixed` lists dimensions that cannot change"
+            )
+        return found
+
+    def tolerance(self, expected: np.ndarray) -> float:
+        """One figure for a whole output, which is enough to screen drafts."""
+        return float(self.atol + self.rtol * np.abs(expected[np.isfinite(expected)]).max(initial=0))
+
+    def other_sizes(self, *values: int) -> dict[str, int]:
+        """These values in turn, for the dimensions that are free."""
+        free = [name for name in self.sizes if name not in self.fixed]
+        return {**self.sizes, **{name: values[n % len(values)] for n, name in enumerate(free)}}
