@@ -41,6 +41,7 @@ sanitize: .venv/installed-for-tests
 
 docs: .venv/installed
 	$(BIN)/python -m ptxgym.benchmarks.tables docs/*.md
+	cd tests && ../$(BIN)/python -m support.api
 
 # PyCUDA builds from source. If that fails, everything still runs on the CPU device.
 define install

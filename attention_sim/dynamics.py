@@ -15,6 +15,8 @@ MAX_HEADS = 128
 
 @dataclass(frozen=True, eq=False)
 class Dynamics:
+    """A particle model with its parameters."""
+
     model: str = "sa"
     beta: Any = 1.0
     """the inverse temperature: one number, or one for each system"""

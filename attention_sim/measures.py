@@ -17,7 +17,7 @@ _FOLLOWED = 16  # particles whose pairs are kept one by one
 
 
 class Measures(NamedTuple):
-    """Each is [frames] or [frames, systems]. Flat space has squared distances, not products."""
+    """A run's measures, each [frames] or [frames, systems]. Flat space uses squared distances."""
 
     energy: np.ndarray
     """Σ exp(β<x, y>) / (2βn²); Σ <x, y> / (2n²) at β = 0; in flat space Σ weights / (2n²)"""
@@ -63,7 +63,7 @@ def measure(
     *,
     sample: int | None = None,
 ) -> Measures:
-    """A pair is near above an inner product of `threshold`, or in flat space within that distance.
+    """Measures a run. `threshold` is a near pair's least inner product, or flat distance.
 
     The work grows with n², so `sample` looks at no more than that many evenly spaced particles.
     """

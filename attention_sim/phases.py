@@ -25,6 +25,8 @@ _BETAS, _MOST_FRAMES, _COORDINATES_AT_ONCE = (0.1, 9), 150, 1 << 26
 
 @dataclass(frozen=True, eq=False)
 class PhaseDiagram:
+    """How far particles have clustered, by beta and by time."""
+
     shares: np.ndarray
     """[dimensions, betas, times]: the share of pairs with an inner product above the threshold"""
     dimensions: np.ndarray
@@ -86,7 +88,7 @@ def phase_diagram(
     on_step: Callable[[int, int], None] = lambda *_: None,
     on_panel: Callable[[PhaseDiagram], None] = lambda _: None,
 ) -> PhaseDiagram:
-    """2,048 starts for each of 90 values of β on a GPU, and 4 for each of 18 on the CPU.
+    """A phase diagram, from 2,048 starts at 90 values of β on a GPU, or 4 at 18 on the CPU.
 
     `on_panel` gets the diagram so far after each dimension.
     """
@@ -96,10 +98,8 @@ def phase_diagram(
     values = np.linspace(
         *_BETAS, check_count("betas", usual_betas if betas is None else betas, 2, 10_000)
     )
-    n, dimensions = (
-        check_count("n", n, 2, MAX_D),
-        [check_count("d", d, 2, 1 << 30) for d in dimensions],
-    )
+    n = check_count("n", n, 2, MAX_D)
+    dimensions = [check_count("d", d, 2, 1 << 30) for d in dimensions]
     check_count("the number of dimensions", len(dimensions), 1, 12)
     steps = count_steps(check_number("t_end", t_end), check_number("dt", dt))
     kept = np.rint(np.linspace(0, steps, min(steps, _MOST_FRAMES) + 1)).astype(int)

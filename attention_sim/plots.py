@@ -71,7 +71,7 @@ def _draw_paths(axes: Any, run: Run) -> Callable[[int], None]:
 
 
 def plot(run: Run, measures: Measures, path: str | os.PathLike[str]) -> None:
-    """The paths, the energy, the number of clusters and the pairs' inner products."""
+    """Plots the paths, the energy, the number of clusters and the pairs' inner products."""
     figure = Figure(figsize=(10, 8), layout="constrained")
     paths, energy, clusters, pairs = figure.subplots(2, 2).flat
     _draw_paths(paths, run)(len(run.times) - 1)
@@ -107,6 +107,7 @@ def animate(run: Run, path: str | os.PathLike[str]) -> None:
 
 
 def plot_phases(diagram: PhaseDiagram, path: str | os.PathLike[str]) -> None:
+    """Draws a phase diagram."""
     across = min(len(diagram.dimensions), 3)
     down = -(-len(diagram.dimensions) // across)
     figure = Figure(figsize=(max(3.4 * across + 1, 7), 3 * down + 0.6), layout="constrained")

@@ -25,6 +25,8 @@ _SLOW_STEP = 1 << 28  # multiply-adds; a GPU must not be many such steps behind 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """A simulation's frames and measures."""
+
     times: np.ndarray
     trajectory: np.ndarray
     """[frames, n, d] or [frames, systems, n, d]"""
@@ -53,7 +55,7 @@ class Run:
 
 
 class StoppedError(ValueError):
-    """The particles left the numbers. `run` has the frames before that."""
+    """A particle became infinite or NaN. `run` has the frames before that."""
 
     run: Run
 

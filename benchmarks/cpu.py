@@ -84,14 +84,8 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
     error, c[:] = _error(c, expected), np.nan
     numba_peers.matmul(a, b, c)
     _error(c, expected)
-    rows.append(
-        race(
-            "matmul",
-            partial(kernels.matmul, *matrices),
-            partial(numba_peers.matmul, a, b, c),
-            error,
-        )
-    )
+    sides = partial(kernels.matmul, *matrices), partial(numba_peers.matmul, a, b, c)
+    rows.append(race("matmul", *sides, error))
 
     rows.append(saxpy("saxpy-one-element-a-thread", ELEMENTS, each=1))
     rows += [saxpy("launch", 32, repeats=301), saxpy(f"saxpy-{SIMULATED}/simulator", SIMULATED)]

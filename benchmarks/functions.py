@@ -35,10 +35,8 @@ def searched() -> dict[str, Path]:
 def _prepare(name: str, folder: Path, device: Device) -> Field:
     task = find_task(name, device=device)
     with Verifier(task, device) as verifier:
-        ours, timer = (
-            header_body(task, read_text(folder / "best.cuh"), device.arch),
-            Timer(verifier),
-        )
+        ours = header_body(task, read_text(folder / "best.cuh"), device.arch)
+        timer = Timer(verifier)
         verdict = verifier.check(ours)
         if not verdict.evidence:
             raise ToolError(f"the best.cuh of {name} is wrong on {device.name}: {verdict}")

@@ -78,14 +78,8 @@ def _case(device: Device, name: str) -> list[dict[str, Any]]:
         launches.add(kernel, *inputs, out, grid=lowered.grid, block=lowered.block)
         return launches
 
-    sides = {
-        label: launcher(lower_kernel(kernel, task.shapes, task.sizes))
-        for label, kernel in (
-            ("ours", ours.kernel),
-            ("random search", chance.kernel),
-            ("untuned", env.start),
-        )
-    }
+    kernels = {"ours": ours.kernel, "random search": chance.kernel, "untuned": env.start}
+    sides = {x: launcher(lower_kernel(y, task.shapes, task.sizes)) for x, y in kernels.items()}
     for label, width in (("nvcc -O3", 32), ("nvcc, 16 x 16 threads", 16)) * device.is_gpu:
         source = _PLAIN.format(
             second="const float* __restrict__ b," * len(inputs[1:]),
@@ -111,15 +105,6 @@ def _case(device: Device, name: str) -> list[dict[str, Any]]:
         errors[label] = checked_error(f"{case}, {label},", result, exact, task.rtol)
     times = race(device, sides, peers)
     more = {"rewrites": list(map(str, ours.actions)), "kernels": count, "tuning_seconds": seconds}
-    return [
-        row(
-            case if peer == "nvcc -O3" else f"{case}/{peer}",
-            times["ours"],
-            peer,
-            times[peer],
-            errors["ours"],
-            **more,
-        )
-        for peer in sorted(times, key=lambda label: "nvcc" not in label)
-        if peer != "ours"
-    ]
+    others = sorted((x for x in times if x != "ours"), key=lambda x: "nvcc" not in x)
+    cases = {peer: case if peer == "nvcc -O3" else f"{case}/{peer}" for peer in others}
+    return [row(cases[x], times["ours"], x, times[x], errors["ours"], **more) for x in others]

@@ -77,7 +77,7 @@ def _batch(model: MLP, batch: int) -> list[dict[str, Any]]:
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    """Images a second against the size of the batch."""
+    """Plots images a second against the size of the batch."""
     from matplotlib.figure import Figure
 
     ours = {"": "PTX", "eager": "PTX, launched from Python", "copies": "PTX, with copies"}

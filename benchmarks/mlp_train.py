@@ -25,10 +25,8 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
         rng.integers(256, size=(EXAMPLES, 784), dtype=np.uint8), rng.integers(10, size=EXAMPLES)
     )
     order = rng.permutation(EXAMPLES)[: STEPS * recipe.batch_size]
-    first, start = (
-        order[: CHECKED_STEPS * recipe.batch_size],
-        MLP.random(recipe.layers, 0, device).state_dict(),
-    )
+    first = order[: CHECKED_STEPS * recipe.batch_size]
+    start = MLP.random(recipe.layers, 0, device).state_dict()
     exact = TorchTrainer(
         start, examples, learning_rate=0.02, device=device.location, dtype=torch.float64
     )

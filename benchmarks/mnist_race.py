@@ -76,7 +76,7 @@ def race(
     default_mse: bool = False,
     on_point: Callable[[str, Point], None] = lambda *_: None,
 ) -> Race:
-    """PyTorch runs eagerly. With `default_mse` it runs once more, with `MSELoss()` as it comes."""
+    """Trains beside eager PyTorch. `default_mse` adds a run with PyTorch's own `MSELoss()`."""
     device, examples, histories = open_beside_torch(device), len(data.train.labels), {}
     if default_mse and recipe.loss != "mse":
         raise ValueError("PyTorch's default MSELoss can only be set beside the mse loss")

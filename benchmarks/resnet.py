@@ -29,10 +29,8 @@ def in_float64(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
 def in_both_layouts(model: nn.Module, x: torch.Tensor) -> dict[str, Work]:
     def work(layout: Any) -> Work:
         moved: Any = folded(model)
-        moved, given = (
-            moved.to(dtype=x.dtype, memory_format=layout),
-            x.contiguous(memory_format=layout),
-        )
+        moved = moved.to(dtype=x.dtype, memory_format=layout)
+        given = x.contiguous(memory_format=layout)
         return lambda: moved(given)
 
     return {"NCHW": work(torch.contiguous_format), "NHWC": work(torch.channels_last)}

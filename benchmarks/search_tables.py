@@ -74,21 +74,13 @@ def _race() -> str:
         ours, peer = row["details"]["ours"], row["details"]["peer"]
         expert = cases[f"{task}/expert"] if task in EXPERTS else None
         gains = [peer[x]["seconds"] / ours[x]["seconds"] for x in ("latency", "memory_bound")]
-        rows.append(
-            [
-                task,
-                f"{1e12 * row['seconds']:.3f}",
-                f"**{row['speedup']:.2f}**" + " f" * ("fast" in row["peer"]),
-                *(f"{gain:.2f}" for gain in gains),
-                f"{1e12 * ours['memory_bound']['seconds']:.1f}",
-                *(
-                    "wrong" if x["max_error"] is None else f"{x['max_error']:.1g}"
-                    for x in (ours, peer)
-                ),
-                f"{row['peer_seconds'] / expert['peer_seconds']:.2f}" if expert else "",
-                f"{expert['details']['peer']['max_error']:.1g}" if expert else "",
-            ]
-        )
+        speedup = f"**{row['speedup']:.2f}**" + " f" * ("fast" in row["peer"])
+        cells = [task, f"{1e12 * row['seconds']:.3f}", speedup, *(f"{x:.2f}" for x in gains)]
+        cells.append(f"{1e12 * ours['memory_bound']['seconds']:.1f}")
+        errors = (x["max_error"] for x in (ours, peer))
+        cells += ["wrong" if error is None else f"{error:.1g}" for error in errors]
+        cells.append(f"{row['peer_seconds'] / expert['peer_seconds']:.2f}" if expert else "")
+        rows.append([*cells, f"{expert['details']['peer']['max_error']:.1g}" if expert else ""])
     head = ["Task", "Ours, ps", "Speed-up", "In latency", "Bound by memory", "Ours there, ps"]
     head += ["Our error", "nvcc's", "Expert's speed-up", "Expert's error"]
     groups = (("activations", "quant"), *((suite,) for suite in SUITES))

@@ -39,6 +39,7 @@ def commit() -> str | None:
 
 
 def run_suite(name: str, device: str | None = None) -> dict[str, Any]:
+    """Runs a suite, and returns its device, commit and rows."""
     device_name, rows = importlib.import_module(f"{__package__}.{name.replace('-', '_')}").run(
         device
     )
@@ -53,6 +54,7 @@ def row(
 
 
 def recorded(name: str) -> dict[str, Any]:
+    """A suite's recorded results, which come with the package."""
     return RESULTS.read_json(Path(__file__).parent / "results" / f"{name}.json")
 
 
@@ -69,19 +71,9 @@ def table(results: dict[str, Any]) -> str:
     rows = []
     for x in results["rows"]:
         speedup = f"{x['speedup']:,.{2 if x['speedup'] < 100 else 0}f}"
-        cells = [
-            x["case"],
-            duration(x["seconds"]),
-            x["peer"],
-            duration(x["peer_seconds"]),
-            speedup,
-            f"{x['error']:.1g}",
-            *(
-                "" if x[key] is None else format(x[key], style)
-                for key, (_, style) in extras.items()
-            ),
-        ]
-        rows.append(cells)
+        times = duration(x["seconds"]), x["peer"], duration(x["peer_seconds"])
+        more = ("" if x[key] is None else format(x[key], way) for key, (_, way) in extras.items())
+        rows.append([x["case"], *times, speedup, f"{x['error']:.1g}", *more])
     return markdown_table(titles, rows)
 
 

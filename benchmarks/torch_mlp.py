@@ -35,10 +35,8 @@ class TorchTrainer:
             name: torch.tensor(x, dtype=dtype, device=device, requires_grad=True)
             for name, x in state.items()
         }
-        self.images, self.labels = (
-            self.pixels(examples.images),
-            torch.tensor(examples.labels, device=device).long(),
-        )
+        self.images = self.pixels(examples.images)
+        self.labels = torch.tensor(examples.labels, device=device).long()
         classes = len(list(state.values())[-1])
         self.targets = functional.one_hot(self.labels, classes).to(dtype)
         self.optimizer = torch.optim.SGD(

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import os
 import signal
@@ -10,38 +11,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from . import (
-    bench,
-    calibrate,
-    check,
-    completion,
-    doctor,
-    mnist,
-    pretrain,
-    resnet,
-    simulate,
-    slices,
-    sweep,
-    tasks,
-    train,
-)
 from .common import BAD_INPUT, INTERRUPTED, add_json
 
-_COMMANDS = (
-    train,
-    check,
-    sweep,
-    tasks,
-    pretrain,
-    calibrate,
-    mnist,
-    resnet,
-    slices,
-    simulate,
-    bench,
-    doctor,
-    completion,
-)
+_COMMANDS = ("train", "check", "sweep", "tasks", "pretrain", "calibrate", "mnist", "resnet")
+_COMMANDS += ("slices", "simulate", "bench", "doctor", "completion")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,9 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="ptxgym", description="An agent writes PTX, which is verified and timed.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        name, summary = module.__name__.rpartition(".")[2], module.__doc__
-        command = commands.add_parser(name, help=summary, description=summary)
+    for name in _COMMANDS:
+        module = importlib.import_module(f".{name}", __name__)
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         add_json(command)
         command.set_defaults(run=module.run, whole_parser=parser)

@@ -37,14 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="FILE", help="save the weights: .npz, .safetensors or .pth"
     )
     train.add_argument("--backend", choices=["ptx", "torch"], default="ptx", help="default ptx")
-    compare.add_argument(
-        "--out",
-        "--plot",
-        type=Path,
-        default="mnist-race.png",
-        metavar="FILE",
-        help="the plot (default %(default)s)",
-    )
+    plot: dict[str, Any] = {"type": Path, "default": "mnist-race.png", "metavar": "FILE"}
+    compare.add_argument("--out", "--plot", help="the plot (default %(default)s)", **plot)
     compare.add_argument(
         "--default-mse", action="store_true", help="also run PyTorch with MSELoss() as it comes"
     )

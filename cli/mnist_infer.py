@@ -27,13 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: if an image's edge is light",
     )
     add("--show", type=int, metavar="N", help=f"list this many of a test set (default {_SHOWN})")
-    add(
-        "--out",
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help="the confusion matrix (default confusion.png)",
-    )
+    about_plot = "the confusion matrix (default confusion.png)"
+    add("--out", "--plot", type=Path, metavar="FILE", help=about_plot)
     add_device(parser)
     add_json(parser, default=argparse.SUPPRESS)
 

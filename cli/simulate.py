@@ -16,13 +16,8 @@ _ONLY_DIAGRAM = "starts betas"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "start",
-        nargs="?",
-        type=Path,
-        metavar="FILE",
-        help="points: .npy, .npz or CSV (default: random)",
-    )
+    about_start = "points: .npy, .npz or CSV (default: random)"
+    add("start", nargs="?", type=Path, metavar="FILE", help=about_start)
     add("--model", choices=["sa", "usa", "causal", "gaussian"], help="default sa")
     add("--beta", type=float, help="the inverse temperature (default 1)")
     add("--t-end", type=float, metavar="T", help="default 10")

@@ -122,10 +122,7 @@ def keeping_header(task: Task, verdict: str) -> str:
         for name, x in zip(names(signature), signature, strict=True)
         if x.role != "result"
     )
-    notice = [
-        f"ptxgym's verdict: {verdict}.",
-        f"This calls {function}, so include it after that.",
-    ]
+    notice = [f"ptxgym's verdict: {verdict}.", f"This calls {function}, so include it after that."]
     return _function(task, signature, notice, [f"return {function}({arguments});"])
 
 

@@ -62,7 +62,7 @@ def checked_text(text: str) -> str:
 
 
 class Language:
-    """`grammar` is the text of a `.lark` file, and `instructions` are more rows for the table."""
+    """Parses programs. `grammar` is a `.lark` file's text; `instructions` extend the table."""
 
     def __init__(
         self,

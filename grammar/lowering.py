@@ -28,6 +28,7 @@ def header(arch: int) -> str:
 
 
 def lower_body(program: Program, inputs: int, outputs: int) -> Body:
+    """A program as PTX statements, to be placed inside a kernel."""
     results = program.outputs(outputs)
     written: set[Source] = {Register(index) for index in range(inputs)}
     lines = [f"mov.b32 %R{index}, %in{index};" for index in range(inputs)]
@@ -121,4 +122,5 @@ def apply_kernel(body: Body) -> str:
 
 
 def lower(program: Program, inputs: int, outputs: int) -> str:
+    """A program as a PTX module, whose kernel `apply` runs it on each element."""
     return apply_kernel(lower_body(program, inputs, outputs))

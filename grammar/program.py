@@ -17,6 +17,8 @@ class SassError(ValueError):
 
 @dataclass(frozen=True)
 class Register:
+    """A 32-bit register."""
+
     index: int
 
     def __str__(self) -> str:
@@ -25,6 +27,8 @@ class Register:
 
 @dataclass(frozen=True)
 class Predicate:
+    """A predicate register, or its negation."""
+
     index: int | None  # None for PT, which is always true
     negated: bool = False
 
@@ -34,6 +38,8 @@ class Predicate:
 
 @dataclass(frozen=True)
 class Immediate:
+    """A constant operand."""
+
     bits: int  # RZ is the immediate 0
 
 
@@ -42,6 +48,8 @@ Source = Register | Predicate | Immediate
 
 @dataclass(frozen=True)
 class Statement:
+    """One instruction with its operands, and perhaps a guard."""
+
     instruction: Instruction
     result: Register | Predicate
     sources: tuple[Source, ...]
@@ -59,6 +67,8 @@ class Statement:
 
 @dataclass(frozen=True)
 class Program:
+    """Statements, and the registers that hold the results."""
+
     statements: tuple[Statement, ...]
     results: tuple[Register, ...] = ()  # empty when the program has no RET
 

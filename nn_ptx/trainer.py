@@ -29,7 +29,7 @@ def check_examples(images: np.ndarray, labels: np.ndarray, widths: tuple[int, ..
 
 
 class Trainer:
-    """Keeps the examples on the model's device. Pixels are divided by 255.
+    """Trains an `MLP` on examples that stay on its device. Pixels are divided by 255.
 
     `loss` is "cross-entropy" (a softmax output) or "mse" (a linear output, and half the squared
     distance to the one-hot target), averaged over the batch. `form` "auto" takes the fused kernel

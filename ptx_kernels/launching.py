@@ -22,6 +22,7 @@ _open_once = functools.cache(open_device)
 
 
 def ceil_div(size: int, step: int) -> int:
+    """The quotient, rounded up."""
     return -(-size // step)
 
 
@@ -45,7 +46,7 @@ def is_hopper(device: Device) -> bool:
 
 @functools.lru_cache(maxsize=512)
 def load_kernel(device: Device, template: Path, **values: Any) -> Kernel:
-    """The one kernel in a template."""
+    """Renders a template, and loads its one kernel."""
     module = device.load(render(template, **values))
     (name,) = module.signatures
     return module.kernel(name)

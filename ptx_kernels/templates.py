@@ -58,6 +58,6 @@ def _environment(folder: Path) -> jinja2.Environment:
 
 
 def render(template: Path, **values: Any) -> str:
-    """A template can import macros from the files beside it, and from `macros.ptx.jinja`."""
+    """Fills in a PTX template, which can import `macros.ptx.jinja` and the files beside it."""
     text = _environment(template.parent).get_template(template.name).render(values)
     return text.translate(_ASCII)

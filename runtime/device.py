@@ -32,6 +32,8 @@ class Event(ABC):
 
 
 class Device(ABC):
+    """A GPU or the CPU device: it holds arrays, loads PTX and times work."""
+
     name: str  # of the card or processor
     location: str  # "cpu" or "cuda:N"; devices with one location share their arrays
     arch: int  # 90 for sm_90

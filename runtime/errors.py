@@ -22,5 +22,7 @@ class LaunchError(RuntimeError):
 
 
 class TimeLimitError(LaunchError):
+    """A launch ran past the device's time limit."""
+
     def __init__(self, kernel: str, seconds: float) -> None:
         super().__init__(f"{kernel} did not finish within the time limit of {seconds:g} s")

@@ -33,7 +33,7 @@ class Result(NamedTuple):
 
 
 class Isolated:
-    """One kernel at a time, on the device at `location`. `time_limit` is for each launch."""
+    """Runs one kernel at a time in a worker process. `time_limit` is for each launch."""
 
     def __init__(self, location: str, time_limit: float = 10) -> None:
         self.location, self.time_limit = location, time_limit

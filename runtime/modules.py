@@ -23,6 +23,8 @@ _SCALARS = (np.generic, int, float, bytes)
 
 
 class Module(ABC):
+    """Loaded PTX, with its kernels and variables."""
+
     def __init__(self, device: Device, signatures: Sequence[Signature]) -> None:
         self.device = device
         self.signatures = {signature.name: signature for signature in signatures}
@@ -42,6 +44,8 @@ class Module(ABC):
 
 
 class Kernel(ABC):
+    """An entry of a module. Calling it launches it."""
+
     max_dynamic_shared: int
 
     def __init__(self, module: Module, signature: Signature) -> None:

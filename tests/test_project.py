@@ -9,6 +9,7 @@ import grimp
 import pytest
 
 from ptxgym.benchmarks.tables import refreshed
+from support import api
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
@@ -66,3 +67,17 @@ def test_a_page_has_fresh_tables_and_live_links(page):
             r"(?m)^#+ (.*)", (page.parent / name if name else page).read_text("utf-8")
         )
         assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+def test_the_interface_page_follows_the_docstrings():
+    assert api.refreshed() == api.PAGE.read_text("utf-8"), "run `make docs`"
+
+
+def test_the_manual_imports_only_what_is_public():
+    listed = api.PAGE.read_text("utf-8")
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    imports = re.findall(r"from ptxgym\.([\w.]+) import ([\w, ]+)", text)
+    assert imports
+    for module, name in ((x, name) for x, names in imports for name in names.split(", ")):
+        public = f"{module}.{name}" in api.PACKAGES or f"`{module}.{name}" in listed
+        assert public or module in api.PACKAGES and f"| `{name}" in listed, (module, name)

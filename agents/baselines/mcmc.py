@@ -142,11 +142,9 @@ class McmcAgent(Agent):
 
     def _step(self, programs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         scorer, task, count = self.scorer, self.scorer.task, len(programs)
-        slots, probes, seed = (
-            scorer.rules.slots,
-            scorer.probes,
-            int(self.search.rng.integers(2**31)),
-        )
+        slots = scorer.rules.slots
+        probes = scorer.probes
+        seed = int(self.search.rng.integers(2**31))
         proposals, statements = _propose(programs, slots, self._opcodes, self._constants, seed)
         self._values[:, : len(task.inputs)] = probes.inputs
         bounds = np.append(np.arange(0, count, 32), count) * programs.shape[1]

@@ -42,16 +42,9 @@ class PlainPpoAgent(Agent):
         opcodes = len(scorer.language.instructions)
         shape = {"length": env.length, "registers": env.registers, "opcodes": opcodes}
         network = {"features_extractor_class": ProgramFeatures, "features_extractor_kwargs": shape}
-        self.model = ppo_around(
-            prior(scorer.words),
-            env,
-            _STEPS,
-            search.rng,
-            learning_rate=3e-3,
-            n_epochs=1,
-            gae_lambda=0.9,
-            policy_kwargs=network | {"net_arch": {"pi": [WIDTH], "vf": []}},
-        )
+        network |= {"net_arch": {"pi": [WIDTH], "vf": []}}
+        rates = {"learning_rate": 3e-3, "n_epochs": 1, "gae_lambda": 0.9, "policy_kwargs": network}
+        self.model = ppo_around(prior(scorer.words), env, _STEPS, search.rng, **rates)
         self.policy = self.model.policy
         self._untrained = copy.deepcopy(self.policy.state_dict())
         self._level, self._idle = 0.0, 0

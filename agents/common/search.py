@@ -58,7 +58,7 @@ class Agent(ABC):
 
 
 class Search:
-    """An agent of your own needs only `task`, `rng`, `goes_on()` and `score()`."""
+    """A running search. Your own agent needs only `task`, `rng`, `goes_on()` and `score()`."""
 
     def __init__(self, scorer: Scorer, settings: Settings, progress: Progress) -> None:
         self.scorer, self.settings, self.progress = scorer, settings, progress

@@ -17,6 +17,8 @@ def is_plug_in(name: object) -> bool:
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of a search. The source describes each field."""
+
     agent: str = "ppo"
     """ppo, a baseline, or module:name for your own search"""
     seconds: float | None = 60

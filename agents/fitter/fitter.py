@@ -256,14 +256,9 @@ class Fitter:
 
     def _roundings(self, fine: LeastSquares, formula: Formula, error: float) -> list[Formula]:
         """Round constants come first if they do as well: an exact task may need them."""
-        forms = [
-            formula._replace(
-                constants=[
-                    float(f"{round(x, digits + 2):.{digits}g}") + 0.0 for x in formula.constants
-                ]
-            )
-            for digits in (1, 2, 3, 4, 5)
-        ]
+        given = formula.constants
+        rounded = ([float(f"{round(x, n + 2):.{n}g}") + 0.0 for x in given] for n in range(1, 6))
+        forms = [formula._replace(constants=constants) for constants in rounded]
         worst = fine.fit(forms, 1)[2]
         good = [
             x for x, y in zip(forms, worst, strict=True) if y <= min(_MARGIN, 1.1 * error + 0.01)

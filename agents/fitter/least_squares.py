@@ -33,10 +33,8 @@ def _lay_out(
     inputs, warps, total = shape[0], shape[1], counts.sum()
     size = ((starts[1:] - starts[:-1]) * (counts + 1)).sum() * warps
     statements, patches = np.empty((size, WIDTH), np.uint32), np.empty((3 * size, 2), np.int64)
-    bounds, results = (
-        np.zeros(len(counts) + 1, np.int64),
-        np.empty((total + len(counts), warps), np.int64),
-    )
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    results = np.empty((total + len(counts), warps), np.int64)
     rows = np.empty((2, inputs + (starts[1:] - starts[:-1]).max()), np.int64)
     written = patched = first = 0
     for formula in range(len(counts)):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...envs.lifting import Lifted, lift_body, lift_task
 from ...envs.speed.rivals import Habits
-from ...grammar import TABLE, Kind, Program, lower_body
+from ...grammar import TABLE, Instruction, Kind, Program, lower_body
 from ...grammar.mask import MAX_INPUTS
 from ..common.drafts import Author, Draft, draft_of, line
 from ..common.search import Agent, Search
@@ -89,31 +89,18 @@ class Improver(Agent):
     def _new_rewriter(self, program: Program) -> Rewriter:
         """Windows are searched with conversions, and quick instructions on the program's kinds."""
         rows = [x.instruction for x in program.statements]
-        kinds = {
-            Kind.WORD,
-            Kind.ANY,
-            Kind.TABLE,
-            Kind.PREDICATE,
-            *(x.kind for x in self.search.task.outputs),
-        }
+        kinds = {Kind.WORD, Kind.ANY, Kind.TABLE, Kind.PREDICATE}
+        kinds |= {x.kind for x in self.search.task.outputs}
         kinds |= {kind for row in rows for kind in (row.result, *row.sources)}
         kinds |= {Kind.F32} if kinds & {Kind.F16X2, Kind.BF16X2} else set()
-        usable = [
-            row
-            for row in TABLE
-            if (
-                kinds >= {row.result, *row.sources}
-                or Kind.F32 in kinds
-                and row.name.startswith("F2F")
-            )
-            and (
-                row.from_scratch
-                or row in rows
-                and row.cost <= 8
-                or row.name.startswith(("F2F", "H", "MUFU"))
-            )
-        ]
-        return Rewriter(self.climb, self.scorer.with_rows(usable))
+
+        def is_usable(row: Instruction) -> bool:
+            converts = row.name.startswith("F2F")
+            fits = kinds >= {row.result, *row.sources} or Kind.F32 in kinds and converts
+            is_cheap = row.from_scratch or row in rows and row.cost <= 8
+            return fits and (is_cheap or converts or row.name.startswith(("H", "MUFU")))
+
+        return Rewriter(self.climb, self.scorer.with_rows(list(filter(is_usable, TABLE))))
 
     def _accept(self, program: Program, authors: Sequence[str]) -> bool:
         """A program from scratch. One that is no gain yet may become one."""

@@ -43,9 +43,7 @@ class Part(Search):
         authors = tuple(authors) or (self.settings.agent,) * len(program)
         if self._accept(program, authors):
             self.authors = authors
-            self.best, self.closest = (
-                CheckedProgram(program, Verdict("right"), self.cycles(candidate)),
-                candidate,
-            )
+            self.best = CheckedProgram(program, Verdict("right"), self.cycles(candidate))
+            self.closest = candidate
         else:
             self.scorer.reject(candidate, None)

@@ -156,13 +156,9 @@ class Rewriter:
         key = (_mark(values, root), bytes(len(extras)), *(_mark(values, x) for x in window.rows))
         self._tries[key] += 1
         tries, size = self._tries[key], len(window.inside(draft))
-        effort = (
-            0
-            if size < 3 or tries == 1 and by_chance
-            else THOROUGH
-            if tries % 8 == 3 and size > 4
-            else BRIEF
-        )
+        effort = THOROUGH if tries % 8 == 3 and size > 4 else BRIEF
+        if size < 3 or tries == 1 and by_chance:
+            effort = 0
         if (size > 1 or extras) and (part := self._aimed(values, window, with_room=False)):
             self._pool.search, opening = part, Draft.empty(part.scorer)
             if tries > 3 and size > 3 and rng.random() < 0.5:

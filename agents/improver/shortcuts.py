@@ -110,10 +110,8 @@ def _dots(x: np.ndarray, goal: np.ndarray) -> Iterator[tuple[str, int, int]]:
 def _high_products(x: np.ndarray, goal: np.ndarray) -> Iterator[tuple[str, int, int]]:
     """The factor lies above each ratio, and the roundest in the gap is likeliest to hold."""
     sizes, results = x[x > 0].astype(float), goal[x > 0].astype(float)
-    low, high = (
-        (results * 2**32 / sizes).max(initial=0),
-        ((results + 1) * 2**32 / sizes).min(initial=2**32),
-    )
+    low = (results * 2**32 / sizes).max(initial=0)
+    high = ((results + 1) * 2**32 / sizes).min(initial=2**32)
     if 0 < low < high:
         steps = (1 << bits for bits in range(31, -1, -1))
         factor = next(

@@ -30,13 +30,8 @@ def _lookup(scorer: Scorer, table: list[int], first: int, step: int) -> Draft:
 
     nibbles = add("SHR.U32", 0, Constant(4 * first)) if first else 0
     if step == 2:
-        pairs = add(
-            "LOP3.LUT",
-            nibbles,
-            add("SHR.U32", nibbles, Constant(4)),
-            Constant(0x0F0F0F0F),
-            Constant(0xE4),
-        )
+        shifted = add("SHR.U32", nibbles, Constant(4))
+        pairs = add("LOP3.LUT", nibbles, shifted, Constant(0x0F0F0F0F), Constant(0xE4))
         nibbles = add("PRMT", pairs, Constant(0x20), Constant(0))
     low_bits = add("LOP.AND", nibbles, Constant(0x7777))
     low, high = (

@@ -69,13 +69,10 @@ def cuts(
     leaves = {root}
     while inner := sorted(x for x in leaves if x >= draft.inputs):
         tests = [x for x in inner if is_test(scorer, draft, x)]
-        opened = (
-            tests[0]
-            if tests
-            else inner[-1]
-            if rng is None or rng.random() < 0.5
-            else int(rng.choice(inner))
-        )
+        if tests:
+            opened = tests[0]
+        else:
+            opened = inner[-1] if rng is None or rng.random() < 0.5 else int(rng.choice(inner))
         leaves = leaves - {opened} | set(operands(draft, opened))
         if 0 < len(leaves) <= MOST_LEAVES and not any(is_test(scorer, draft, x) for x in leaves):
             yield Window(root, tuple(sorted(leaves)))

@@ -48,12 +48,10 @@ class _Episodes(WholeBatch):
     def reset(self) -> np.ndarray:
         return np.stack([draft.features for draft, _ in self._episodes])
 
-    def step_async(self, actions: np.ndarray) -> None:
-        for (draft, tokens), token in zip(self._episodes, actions.tolist(), strict=True):
+    def step_wait(self) -> Any:
+        for (draft, tokens), token in zip(self._episodes, self.actions.tolist(), strict=True):
             draft.add(token)
             tokens.append(token)
-
-    def step_wait(self) -> Any:
         done = np.array([not draft.allowed for draft, _ in self._episodes])
         rows, rewards = np.flatnonzero(done), np.zeros(_EPISODES, np.float32)
         scores = self._screen([self._episodes[row][0] for row in rows])

@@ -134,10 +134,8 @@ class LearnedAgent(Agent):
     ) -> tuple[Episodes, np.ndarray, Observation, np.ndarray]:
         """Samples programs. Also gives each token's episode, what the policy saw, and the token."""
         rng, probes, count = self.search.rng, self.scorer.probes, len(lengths)
-        inputs, targets = (
-            np.tile(probes.inputs, (count, 1, 1)),
-            np.tile(probes.targets[output], (count, 1)),
-        )
+        inputs = np.tile(probes.inputs, (count, 1, 1))
+        targets = np.tile(probes.targets[output], (count, 1))
         episodes = Episodes(self.scorer, inputs, targets, lengths)
         given, prefixes = episodes.codes.copy(), np.zeros(count, int)
         for index in np.flatnonzero(rng.random(count) < _FROM_REPLAY * bool(self._replay)):

@@ -75,11 +75,9 @@ class Episodes:
         return active, Observation(*(part[active] for part in parts))
 
     def step(self, active: np.ndarray, tokens: np.ndarray) -> None:
-        cursors, codes, wrote = (
-            self.cursors[active],
-            self.codes[active],
-            np.empty(len(active), bool),
-        )
+        cursors = self.cursors[active]
+        codes = self.codes[active]
+        wrote = np.empty(len(active), bool)
         mask.advance_all(self._scorer.rules, cursors, codes, tokens.astype(np.int64), wrote)
         self.cursors[active], self.codes[active] = cursors, codes
         self._written[active, self._done[active]] = tokens

@@ -52,10 +52,8 @@ class Hindsight:
     def _draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         drawn, lengths = mask.sample(self.scorer.rules, _DRAWN, rng)
         ends = np.minimum(lengths, rng.integers(3, HORIZON + 3, _DRAWN))
-        codes, kept = (
-            np.full((_DRAWN, HORIZON, len(BLANK)), BLANK, np.uint32),
-            np.zeros(_DRAWN, int),
-        )
+        codes = np.full((_DRAWN, HORIZON, len(BLANK)), BLANK, np.uint32)
+        kept = np.zeros(_DRAWN, int)
         for index in np.flatnonzero(ends).tolist():
             code = drawn[index, : ends[index]]
             if code[-1, RESULT] < REGISTERS:

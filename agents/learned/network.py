@@ -29,16 +29,12 @@ class Policy(nn.Module):
     def __init__(self, words: Sequence[Word]) -> None:
         super().__init__()
         self._prior = torch.tensor(prior(words), dtype=torch.float32).log()
-        self.features, self.makers = (
-            nn.Linear(FEATURES + 2, _VALUE),
-            nn.Embedding(len(words), _VALUE),
-        )
+        self.features = nn.Linear(FEATURES + 2, _VALUE)
+        self.makers = nn.Embedding(len(words), _VALUE)
         self.value_layer = nn.Linear(_VALUE, _VALUE)
         self.symbols = nn.EmbeddingBag(5 * len(words) + 6 * HORIZON, _CONTEXT, mode="sum")
-        self.pooled, self.context_layer = (
-            nn.Linear(4 * _VALUE, _CONTEXT),
-            nn.Linear(_CONTEXT, _CONTEXT),
-        )
+        self.pooled = nn.Linear(4 * _VALUE, _CONTEXT)
+        self.context_layer = nn.Linear(_CONTEXT, _CONTEXT)
         self.logits, self.pointer = nn.Linear(_CONTEXT, len(words)), nn.Linear(_CONTEXT, _VALUE)
         self.critic = nn.Linear(_CONTEXT, 1)
         for table in (self.makers, self.symbols):

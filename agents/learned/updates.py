@@ -31,10 +31,8 @@ class Learner:
         self.optimizer = torch.optim.Adam(groups, _RATE, fused=True)
 
     def update(self, rollout: Rollout) -> dict[str, float]:
-        tokens, returns = (
-            torch.tensor(rollout.tokens)[:, None],
-            torch.tensor(rollout.returns).float(),
-        )
+        tokens = torch.tensor(rollout.tokens)[:, None]
+        returns = torch.tensor(rollout.returns).float()
         with torch.no_grad():
             anchor = self._anchor(rollout.observation)[0]
         before = advantages = None

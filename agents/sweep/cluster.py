@@ -1,6 +1,7 @@
 """Workers on a Ray cluster."""
 
 import contextlib
+import functools
 import importlib
 import logging
 import os
@@ -168,12 +169,7 @@ def ray_workers(
         actors = ray.remote(max_concurrency=2, scheduling_strategy="SPREAD", **needs)(Node)
         write_text(mark := out / ".mark", secrets.token_hex(16))
         try:
-            yield (
-                kind,
-                [
-                    _Remote(ray, lambda: actors.remote(kind, environment), mark)
-                    for _ in range(most or room)
-                ],
-            )
+            start = functools.partial(actors.remote, kind, environment)
+            yield kind, [_Remote(ray, start, mark) for _ in range(most or room)]
         finally:
             mark.unlink(missing_ok=True)

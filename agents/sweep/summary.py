@@ -30,7 +30,7 @@ def rows_of(records: Iterable[tuple[Path, Record]]) -> list[Row]:
 
 @dataclass
 class Summary:
-    """Of all finished runs in the folder, whichever call made them."""
+    """A sweep's results: all finished runs in its folder, whichever call made them."""
 
     out: Path
     settings: dict[str, Any]
@@ -114,15 +114,12 @@ class Summary:
 
     def _table(self) -> str:
         head = ["Agent", "Tasks", "Seeds", "Runs", "Solved", f"{CONFIDENCE:.0%} interval"]
-        rows = [
-            [
-                *(x[name] for name in ("agent", "tasks", "seeds", "runs")),
-                f"{x['solved']:.1f}",
-                "one seed" if x["low"] is None else f"{x['low']:.1f} to {x['high']:.1f}",
-                "" if x["median_seconds"] is None else f"{x['median_seconds']:.1f} s",
-            ]
-            for x in self.agents
-        ]
+        rows = []
+        for x in self.agents:
+            interval = "one seed" if x["low"] is None else f"{x['low']:.1f} to {x['high']:.1f}"
+            median = "" if x["median_seconds"] is None else f"{x['median_seconds']:.1f} s"
+            counts = (x[name] for name in ("agent", "tasks", "seeds", "runs"))
+            rows.append([*counts, f"{x['solved']:.1f}", interval, median])
         return markdown_table([*head, "Median time to solve"], rows, aligned=True)
 
     def __str__(self) -> str:

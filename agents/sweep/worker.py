@@ -59,11 +59,10 @@ def _search(job: Job, device: Device, goes_on: bool) -> Result:
     if report.interrupted:
         raise KeyboardInterrupt
     fields = report.as_json()
+    to_solve = fields.get("seconds_to_solve") or report.seconds
     return Result(
         **{name: fields.get(name) for name in _COPIED},
-        seconds_to_solve=(fields.get("seconds_to_solve") or report.seconds)
-        if report.solved
-        else None,
+        seconds_to_solve=to_solve if report.solved else None,
         arch=fields.get("settings", {}).get("arch", device.arch),
         version=version("ptxgym"),
         host=platform.node(),

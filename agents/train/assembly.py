@@ -31,15 +31,8 @@ def make_scorer(
     if settings.costs:
         costs, measured_on = read_costs(Path(settings.costs))
         arch = arch or min(measured_on, device.arch)
-    scorer = Scorer(
-        task,
-        device=device,
-        arch=arch,
-        max_instructions=length,
-        grammar=settings.grammar,
-        costs=costs,
-        table=table,
-    )
+    language: dict[str, Any] = {"grammar": settings.grammar, "costs": costs, "table": table}
+    scorer = Scorer(task, device=device, arch=arch, max_instructions=length, **language)
     return scorer, replace(settings, arch=scorer.arch, max_instructions=length)
 
 

@@ -114,23 +114,17 @@ def _stopping_on_signals(search: Search) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _hints(search: Search) -> list[str]:
-    task = search.task
+def _hints(search: Search) -> Iterator[str]:
+    if not (origin := (task := search.task).origin):
+        return
+    yield from origin.notes
     floats = [x for x in task.inputs if isinstance(x, FloatType)]
-    hints = {
-        "results must match to the last bit; --atol or --rtol allows faster programs": bool(floats)
-        and not task.is_tolerant
-        and any(isinstance(x, FloatType) for x in task.outputs),
-        "the program must be right for every float; --range narrows that": any(
-            math.isinf(x.high - x.low) for x in floats
-        ),
-        "to time it against your code, run again on a GPU with --resume": (
-            not search.scorer.device.is_gpu
-        ),
-    }
-    return (
-        [*task.origin.notes, *(x for x, applies in hints.items() if applies)] if task.origin else []
-    )
+    if floats and not task.is_tolerant and any(isinstance(x, FloatType) for x in task.outputs):
+        yield "results must match to the last bit; --atol or --rtol allows faster programs"
+    if any(math.isinf(x.high - x.low) for x in floats):
+        yield "the program must be right for every float; --range narrows that"
+    if not search.scorer.device.is_gpu:
+        yield "to time it against your code, run again on a GPU with --resume"
 
 
 def _keep_yours(task: Task, report: Report) -> Report:

@@ -16,6 +16,8 @@ from ..common.report import BaseReport
 from ..common.search import Search
 from ..common.settings import Settings
 
+_OF_PROGRESS = ("episodes", "steps", "seconds", "seconds_to_solve", "evaluations")
+
 
 @dataclass(frozen=True)
 class Report(BaseReport):
@@ -62,22 +64,10 @@ class Report(BaseReport):
         nothing: dict[str, Any] = dict.fromkeys(
             x.name for x in fields(cls) if x.default_factory is MISSING and "None" in str(x.type)
         )
-        return cls(
-            **nothing | Outcome.without_race(reason)._asdict(),
-            task=task.name,
-            solved=True,
-            closeness=1,
-            episodes=0,
-            steps=0,
-            seconds=0,
-            interrupted=False,
-            device=device.name,
-            settings=settings,
-            folder=folder,
-            version=version("ptxgym"),
-            hardware=_hardware(device),
-            notes=list(task.origin.notes if task.origin else ()),
-        )
+        nothing |= Outcome.without_race(reason)._asdict() | _circumstances(settings, device, folder)
+        nothing |= {"episodes": 0, "steps": 0, "seconds": 0, "interrupted": False}
+        notes = list(task.origin.notes if task.origin else ())
+        return cls(task=task.name, solved=True, closeness=1, notes=notes, **nothing)
 
     @classmethod
     def of(
@@ -89,6 +79,7 @@ class Report(BaseReport):
     ) -> "Report":
         best, progress, scorer = search.best, search.progress, search.scorer
         evidence = best.verdict.evidence if best else None
+        miss = None if best or outcome else search.closest
         return cls(
             task=scorer.task.name,
             solved=best is not None or scorer.task.origin is not None,
@@ -98,25 +89,13 @@ class Report(BaseReport):
             sass=str(best.program) if best else None,
             ptx=apply_kernel(search.checker.body(best.program)) if best else None,
             closeness=progress.best_closeness,
-            closest=str(scorer.program(search.closest))
-            if search.closest and not (best or outcome)
-            else None,
+            closest=str(scorer.program(miss)) if miss else None,
             estimated_cost=best.program.cost if best else None,
             timing=timing,
-            episodes=progress.episodes,
-            steps=progress.steps,
-            seconds=progress.seconds,
-            seconds_to_solve=progress.seconds_to_solve,
             interrupted=search.stopped,
-            device=scorer.device.name,
-            settings=search.settings,
-            folder=folder,
-            version=version("ptxgym"),
-            evaluations=progress.evaluations,
             authors=list(search.authors),
             estimated_cycles=search.estimate,
             found=list(progress.found),
-            hardware=_hardware(scorer.device),
             hashes={
                 "grammar": scorer.language.digest,
                 "task": task_hash(scorer.task),
@@ -124,6 +103,8 @@ class Report(BaseReport):
             },
             notes=list(search.notes),
             lifted=str(search.lifted) if search.lifted else None,
+            **{name: getattr(progress, name) for name in _OF_PROGRESS},
+            **_circumstances(search.settings, scorer.device, folder),
             **(outcome._asdict() if outcome else {}),
         )
 
@@ -193,7 +174,9 @@ def _times(timing: dict[str, Any]) -> str:
     )
 
 
-def _hardware(device: Device) -> dict[str, Any]:
+def _circumstances(settings: Settings, device: Device, folder: Path) -> dict[str, Any]:
     cores = "multiprocessors" if device.is_gpu else "threads"
     host = {"host": platform.platform(), "python": platform.python_version()}
-    return {"device": device.name, "arch": device.arch, cores: device.multiprocessors, **host}
+    hardware = {"device": device.name, "arch": device.arch, cores: device.multiprocessors, **host}
+    where = {"device": device.name, "hardware": hardware, "folder": folder}
+    return where | {"settings": settings, "version": version("ptxgym")}

@@ -31,16 +31,14 @@ def guarded(values: np.ndarray) -> np.ndarray:
 
 
 class KernelVerifier:
-    """Kernels run in a worker process, with `time_limit` seconds for each launch."""
+    """Checks kernels for one task, in a worker process, with `time_limit` seconds a launch."""
 
     def __init__(
         self, task: KernelTask, device: str | Device = "auto", time_limit: float = 60
     ) -> None:
         self.task, self.device = task, open_device(device)
-        self._worker, self._rng = (
-            Isolated(self.device.location, time_limit),
-            np.random.default_rng(),
-        )
+        self._worker = Isolated(self.device.location, time_limit)
+        self._rng = np.random.default_rng()
 
     def close(self) -> None:
         self._worker.close()

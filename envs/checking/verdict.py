@@ -26,6 +26,8 @@ class Outside:
 
 @dataclass(frozen=True)
 class Evidence:
+    """How a right program was checked, and the largest error that was seen."""
+
     level: Literal["tested", "exhaustive", "proved"]
     inputs: int
     device: str
@@ -64,6 +66,8 @@ class Counterexample:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Right with evidence, wrong with a reason, or unusable."""
+
     status: Literal["right", "wrong", "unusable"]
     reason: str = ""
     evidence: Evidence | None = None

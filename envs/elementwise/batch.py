@@ -64,23 +64,10 @@ class SynthesisBatch:
         self.results = np.zeros((count, outputs), np.int64)  # of the closest program so far
         self._lengths = np.zeros(count, np.int64)  # of that program
         self._over = np.zeros(count, bool)
-        self._scores = (
-            self.relations,
-            self.used,
-            self.closeness,
-            self._paid,
-            self.results,
-            self._lengths,
-            self._over,
-        )
-        self._state = (
-            self.cursors,
-            self.codes,
-            self.values,
-            self.targets,
-            self._windows,
-            *self._scores,
-        )
+        progress = self.closeness, self._paid, self.results, self._lengths, self._over
+        self._scores = self.relations, self.used, *progress
+        episodes = self.cursors, self.codes, self.values, self.targets, self._windows
+        self._state = *episodes, *self._scores
         device = scorer.device
         self._files = (
             device.empty(self.values.shape, np.uint32)

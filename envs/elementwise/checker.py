@@ -28,10 +28,7 @@ class CandidateChecker:
     """With `rng`, the inputs of its checks come from that, so that a seed repeats a search."""
 
     def __init__(
-        self,
-        scorer: Scorer,
-        proof_seconds: float = 5,
-        rng: np.random.Generator | None = None,
+        self, scorer: Scorer, proof_seconds: float = 5, rng: np.random.Generator | None = None
     ) -> None:
         self.scorer, self._rng = scorer, rng
         self.verifier = Verifier(

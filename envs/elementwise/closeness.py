@@ -38,11 +38,9 @@ def _bit_agreement(values: np.ndarray, targets: np.ndarray) -> float:
     mine = theirs = both = 0
     for lane in range(LANES):
         value, target = np.int64(values[lane]), np.int64(targets[lane])
-        mine, theirs, both = (
-            mine + ones(value),
-            theirs + ones(target),
-            both + ones(value & target),
-        )
+        mine = mine + ones(value)
+        theirs = theirs + ones(target)
+        both = both + ones(value & target)
     total = 32 * LANES
     spread = mine * (total - mine) * theirs * (total - theirs)
     return max(0.0, (total * both - mine * theirs) / math.sqrt(spread)) if spread else 0.0

@@ -83,5 +83,5 @@ _PARTS |= {"program": _program, "cursor": _cursor}
 
 
 def observe(batch: SynthesisBatch, parts: Iterable[str] = _PARTS) -> dict[str, np.ndarray]:
-    """The parts asked for, each with a row for every episode."""
+    """A batch's observations: the parts asked for, each with a row for every episode."""
     return {name: _PARTS[name](batch).reshape(batch.count, -1) for name in parts}

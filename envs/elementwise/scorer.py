@@ -41,7 +41,7 @@ class Candidate(NamedTuple):
 
 
 class Scorer:
-    """Candidates meet a warp of probes first, and those that pass meet held-out inputs.
+    """Scores candidate programs on 32 test inputs, the probes, and then on held-out inputs.
 
     An input on which a candidate fails later takes the place of a probe.
     """

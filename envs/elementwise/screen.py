@@ -107,13 +107,8 @@ class Screen:
         Returns the best register and a mask of the probes that it passes, each of shape
         [program, output, warp of probes].
         """
-        arrays = (
-            codes,
-            lengths.astype(np.uint32),
-            choices.astype(np.uint32),
-            probes.inputs,
-            probes.windows,
-        )
+        lengths, choices = lengths.astype(np.uint32), choices.astype(np.uint32)
+        arrays = codes, lengths, choices, probes.inputs, probes.windows
         verdicts = np.asarray(self.launch(*map(self._here, arrays)))
         return verdicts[..., 0], verdicts[..., 1]
 
@@ -128,20 +123,7 @@ class Screen:
         """As `run`, for data that is on the device and stays there."""
         (count, longest, _), outputs, groups = codes.shape, len(windows), inputs.shape[1] // LANES
         verdicts = self.device.empty((count, outputs, groups, 2), np.uint32)
-        self._screen(
-            *(
-                codes,
-                lengths,
-                choices,
-                inputs,
-                windows,
-                verdicts,
-                count,
-                longest,
-                len(inputs),
-                outputs,
-            ),
-            grid=(-(-count // _WARPS), groups),
-            block=(LANES, _WARPS),
-        )
+        arrays = codes, lengths, choices, inputs, windows, verdicts
+        sizes, grid = (count, longest, len(inputs), outputs), (-(-count // _WARPS), groups)
+        self._screen(*arrays, *sizes, grid=grid, block=(LANES, _WARPS))
         return verdicts

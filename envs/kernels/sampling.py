@@ -17,10 +17,8 @@ _BATCH, _MOST_BATCHES = 512, 2000
 
 def random_drafts(rules: Rules, rng: np.random.Generator, count: int = _BATCH) -> list[Draft]:
     """The tokens that the mask allows are drawn by the fixed prior."""
-    drafts, draw = (
-        [Draft(rules) for _ in range(count)],
-        random.Random(int(rng.integers(2**62))).choices,
-    )
+    drafts = [Draft(rules) for _ in range(count)]
+    draw = random.Random(int(rng.integers(2**62))).choices
     prior = rules.vocabulary.prior
     for draft in drafts:
         while draft.allowed:

@@ -24,6 +24,8 @@ _MOST_REGISTERS, _MOST_INSTRUCTIONS = 192, 3000
 
 
 class Action(NamedTuple):
+    """A rewrite, the loop or load that it applies to, and its factor."""
+
     rewrite: str
     subject: int = 0  # the number of an index, or for `stage` of an LDG
     amount: int = 0  # a factor, or for `stage` the padding

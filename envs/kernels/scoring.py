@@ -113,14 +113,8 @@ class Screen:
         words = []
         for item in body:
             if isinstance(item, Loop):
-                words += [
-                    _ENTER,
-                    item.count(self._sizes),
-                    *[0] * 6,
-                    *self._encode(item.body),
-                    _REPEAT,
-                    *[0] * 7,
-                ]
+                words += [_ENTER, item.count(self._sizes), *[0] * 6]
+                words += [*self._encode(item.body), _REPEAT, *[0] * 7]
             elif item.opcode == "LDG":
                 words += [_LOAD, int(item.places[0].name[1:]), *self._load(item)]
             else:
@@ -140,10 +134,8 @@ class Screen:
     def __call__(self, drafts: Sequence[Draft]) -> list[Score]:
         """Every register counts as a possible output, and not only the last."""
         length = 2 * self.rules.max_instructions + 4
-        codes, hidden = (
-            np.full((len(drafts), 8 * length), _FINISH, np.int32),
-            np.ones((len(drafts), REGISTERS), bool),
-        )
+        codes = np.full((len(drafts), 8 * length), _FINISH, np.int32)
+        hidden = np.ones((len(drafts), REGISTERS), bool)
         for row, draft in enumerate(drafts):
             words = self._encode(draft.body)
             codes[row, : len(words)], hidden[row, [int(x[1:]) for x in draft.visible]] = (

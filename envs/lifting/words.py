@@ -76,13 +76,8 @@ class Translator:
             return [self._choose(self._condition(value), word(1), ZERO)]
         rule: Callable[[Value], Words] | None = getattr(self, f"_{value.op}", None)
         if value.op in _LOGIC | _SINGLE or value.op in ("shl", "ushr", "sshr"):
-            rule = (
-                self._logic
-                if value.op in _LOGIC
-                else self._single
-                if value.op in _SINGLE
-                else self._shift
-            )
+            other = self._single if value.op in _SINGLE else self._shift
+            rule = self._logic if value.op in _LOGIC else other
         if rule is None:
             raise Unsupported(
                 f"its result depends on {'an address' if value.op == 'address' else value.detail}"

@@ -71,10 +71,8 @@ def _to_integer(number: Term, mode: Term, target: str) -> Term:
     low, high = -(1 << bits - 1) * signed, 1 << bits - signed
     whole = z3.fpRoundToIntegral(mode, z3.fpToFP(mode, number, z3.Float32()))
     inside = (z3.fpToSBV if signed else z3.fpToUBV)(mode, whole, z3.BitVecSort(bits))
-    below, above = (
-        z3.fpLEQ(whole, z3.FPVal(low, whole.sort())),
-        z3.fpGEQ(whole, z3.FPVal(high, whole.sort())),
-    )
+    below = z3.fpLEQ(whole, z3.FPVal(low, whole.sort()))
+    above = z3.fpGEQ(whole, z3.FPVal(high, whole.sort()))
     clamped = z3.If(
         below, z3.BitVecVal(low, bits), z3.If(above, z3.BitVecVal(high - 1, bits), inside)
     )

@@ -99,13 +99,9 @@ def traced(value: Any, dtype: Any = None) -> "Traced":
 
 
 def _type_of(value: Any) -> Any:
-    return (
-        value.dtype
-        if isinstance(value, Traced)
-        else int
-        if type(value) is int
-        else np.asarray(value).dtype
-    )
+    if isinstance(value, Traced):
+        return value.dtype
+    return int if type(value) is int else np.asarray(value).dtype
 
 
 def _common_type(values: Sequence[Any]) -> np.dtype:

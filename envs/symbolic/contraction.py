@@ -29,12 +29,6 @@ def contracted(total: Value) -> list[Value]:
             term, flips = term.operands[0], not flips
         if _loose(term) == "mul":
             x, y = term.operands
-            forms.append(
-                made(
-                    "call",
-                    a.bits,
-                    [negated(x) if flips else x, y, other],
-                    ".".join(["fma.rn", *modifiers]),
-                )
-            )
+            operands = [negated(x) if flips else x, y, other]
+            forms.append(made("call", a.bits, operands, ".".join(["fma.rn", *modifiers])))
     return forms

@@ -161,11 +161,9 @@ class Execution:
 
     def _execute(self, instruction: Instruction, names: Names, state: State) -> State | None:
         """None if the thread goes no further."""
-        opcode, modifiers, operands = (
-            instruction.opcode,
-            instruction.modifiers,
-            instruction.operands,
-        )
+        opcode = instruction.opcode
+        modifiers = instruction.modifiers
+        operands = instruction.operands
         _refuse_by_name(".".join((opcode, *modifiers, "")))
         if opcode == "call":
             return self._call_from(instruction, names, state)

@@ -41,13 +41,8 @@ def usable_instructions(task: Task, rows: Sequence[Instruction], arch: int) -> l
             raise TaskError(f"the banned opcode {name} does not exist (did you mean {close[0]}?)")
     kinds = {type_.kind for type_ in (*task.inputs, *task.outputs)} & _FLOAT_KINDS
     absent = _FLOAT_KINDS - kinds - ({Kind.F32} if kinds else set())
-    return [
-        row
-        for row in rows
-        if row.arch <= arch
-        and absent.isdisjoint((row.result, *row.sources))
-        and not is_banned(task, row)
-    ]
+    allowed = (row for row in rows if row.arch <= arch and not is_banned(task, row))
+    return [row for row in allowed if absent.isdisjoint((row.result, *row.sources))]
 
 
 def mnemonics(module: syntax.Module) -> dict[str, int]:

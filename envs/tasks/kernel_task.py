@@ -25,8 +25,9 @@ Sizes = Mapping[str, int]
 
 @dataclass(frozen=True, eq=False)
 class KernelTask(BaseTask):
-    """The reference takes the inputs in order, as float64, and returns the output or a tuple.
+    """A function of whole arrays, for which a kernel is to be written.
 
+    The reference takes the inputs in order, as float64, and returns the output or a tuple.
     An array's axes are separated by spaces. Each is a dimension, a number, or a sum such as `n+2`,
     and "" is a scalar. The kernel works in float32. A result may be off by `atol` plus `rtol` of
     itself, or where its terms cancel, of those. It must be right at other sizes too, but for the

@@ -42,7 +42,7 @@ def find_task(
     types: Sequence[str] = (),
     device: str | Device = "auto",
 ) -> Task:
-    """Takes a name, a path or a Task. Raises `TaskError` with the cause if it cannot be used.
+    """Loads an elementwise task from a name, a path or a Task, or raises `TaskError`.
 
     A path is a Python file, `file.cu:function` (with `include` and `define` for nvcc) or
     `file.ptx:function` (with `types`), and such a function runs on `device`. `ranges` has one range

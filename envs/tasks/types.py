@@ -136,6 +136,8 @@ class _Integer(WordType):
 
 @dataclass(frozen=True)
 class U32(_Integer):
+    """An unsigned 32-bit integer, optionally within a range."""
+
     low: int = 0
     high: int = 2**32 - 1
     dtype, cuda = np.uint32, "unsigned"
@@ -143,6 +145,8 @@ class U32(_Integer):
 
 @dataclass(frozen=True)
 class S32(_Integer):
+    """A signed 32-bit integer, optionally within a range."""
+
     low: int = -(2**31)
     high: int = 2**31 - 1
     dtype, cuda = np.int32, "int"
@@ -271,6 +275,8 @@ class FloatType(WordType):
 
 @dataclass(frozen=True)
 class F32(FloatType):
+    """A float32, optionally within a range."""
+
     kind, cuda, bits, infinity = Kind.F32, "float", 32, 0x7F800000
 
     def decode(self, elements: np.ndarray) -> np.ndarray:

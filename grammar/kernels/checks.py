@@ -56,7 +56,7 @@ def unrolled_size(kernel: Kernel, sizes: Counts) -> int:
 
 
 def check(kernel: Kernel, shapes: Shapes, sizes: Counts) -> None:
-    """Raises `SassError` with the cause."""
+    """Checks a kernel against its arrays and sizes. Raises `SassError` with the cause."""
     shared = {array.name: array.subscripts for array in kernel.shared}
     if len(shared) < len(kernel.shared) or any(x.terms for axes in shared.values() for x in axes):
         raise SassError("shared arrays need different names, and sizes that are numbers")

@@ -32,7 +32,7 @@ ENTRY, _PLAIN_BLOCK = "kernel", 256
 
 
 class Lowered(NamedTuple):
-    """The entry `kernel` takes a pointer to each input and then each output, 16-byte aligned."""
+    """PTX whose entry `kernel` takes each input's and then each output's 16-byte aligned pointer."""
 
     ptx: str
     grid: int
@@ -217,7 +217,7 @@ class _Writer:
 
 
 def lower_kernel(kernel: Kernel, shapes: Shapes, sizes: Mapping[str, int]) -> Lowered:
-    """Checks the kernel first."""
+    """Checks a kernel, and lowers it to PTX for these sizes."""
     check(kernel, shapes, sizes)
     writer, bound = _Writer(kernel, shapes, sizes), kernel.bound
     across, within = ([loop for loop in bound if loop.kind == kind] for kind in (GRID, THREAD))

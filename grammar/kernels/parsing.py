@@ -75,6 +75,7 @@ class _Builder(Transformer):
 
 
 def parse_kernel(text: str) -> Kernel:
+    """Reads a kernel from its text. Raises `SassError` with the line if it cannot."""
     text, depth = checked_text(text), 0
     reader = _parser().parse_interactive(text)
     try:

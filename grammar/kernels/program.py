@@ -72,6 +72,8 @@ class Guard(NamedTuple):
 
 @dataclass(frozen=True)
 class Statement:
+    """One instruction with its operands and guards."""
+
     opcode: str
     operands: tuple[Place | float, ...] = ()  # the result first
     guards: tuple[Guard, ...] = ()
@@ -105,6 +107,8 @@ class Statement:
 
 @dataclass(frozen=True)
 class Loop:
+    """A counted loop, or a coordinate of the grid or the block."""
+
     kind: str  # "" for a plain loop
     index: str
     extent: Affine
@@ -131,6 +135,8 @@ class Shapes(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
+    """A whole kernel. `str` gives its text."""
+
     body: Body
     shared: tuple[Place, ...] = ()  # with their sizes as subscripts
 

@@ -17,17 +17,21 @@ _LABEL_NAMES = {"label", "labels", "class", "target", "digit", "y"}
 
 
 class Examples(NamedTuple):
+    """Images with their labels."""
+
     images: np.ndarray  # [n, pixels] of uint8
     labels: np.ndarray
 
 
 class DataSet(NamedTuple):
+    """The examples for training and for testing."""
+
     train: Examples
     test: Examples
 
 
 def load(path: str | os.PathLike[str] | None = None) -> DataSet:
-    """Takes a folder, an `.npz`, or one file of a set. Without a path, MNIST is downloaded."""
+    """Reads a data set from a folder, an `.npz` or one of its files, or else downloads MNIST."""
     return DataSet(*_load(path, DataSet._fields))
 
 

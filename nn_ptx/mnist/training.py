@@ -20,6 +20,8 @@ EVALUATE_EVERY = 100  # batches
 
 @dataclass(frozen=True)
 class Recipe:
+    """The network and the settings of a training."""
+
     layers: tuple[int, ...] = (784, 128, 10)
     loss: str = "cross-entropy"
     """or mse"""
@@ -57,6 +59,8 @@ class Recipe:
 
 
 class Point(NamedTuple):
+    """A training's loss and accuracy at one moment."""
+
     batches: int
     epochs: float
     seconds: float  # of training, without the evaluations
@@ -106,6 +110,8 @@ def accuracy_of(model: MLP, data: DataSet) -> Callable[[], float]:
 
 
 class Training(NamedTuple):
+    """A trained model with its history."""
+
     model: MLP
     form: str
     history: list[Point]
@@ -146,6 +152,7 @@ def follow_and_save(
     out: str | os.PathLike[str] | None,
     on_point: Callable[[Point], None],
 ) -> list[Point]:
+    """Trains as `follow` does, and saves the weights in `out`."""
     path, history = None if out is None else Path(out), []
     if path:
         check_weights_path(path)

@@ -40,6 +40,8 @@ class _Layer(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One layer of the network, with its launches."""
+
     name: str
     algorithm: str
     launches: Launches
@@ -47,7 +49,7 @@ class Step(NamedTuple):
 
 
 class ResNet18:
-    """`state` has timm's or torchvision's names. Batch norm is fused into the convolutions.
+    """ResNet-18 with batch norm fused in. `state` has timm's or torchvision's names.
 
     By default the precision is `split` on a GPU with tensor cores, and `fp32` elsewhere. `int8`
     keeps the weights as bytes with a scale for each filter, and computes in that default. Layers
@@ -159,6 +161,7 @@ class ResNet18:
 
 
 def read_weights(path: str | os.PathLike[str] | None) -> dict[str, np.ndarray]:
+    """A ResNet's weights from a file."""
     path = pretrained_path() if path is None else Path(path).expanduser()
     state = load_weights(path)
     try:
@@ -168,7 +171,7 @@ def read_weights(path: str | os.PathLike[str] | None) -> dict[str, np.ndarray]:
 
 
 class Pass:
-    """Fills `logits` from `x`. On a GPU, `replay` is one CUDA graph."""
+    """A prepared forward pass from `x` to `logits`. On a GPU, `replay` is one CUDA graph."""
 
     def __init__(self, network: ResNet18, shape: tuple[int, ...]) -> None:
         self._network, self.launches, self.steps = network, Launches(), []

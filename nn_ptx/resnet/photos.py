@@ -23,6 +23,6 @@ def read_photo(path: str | os.PathLike[str]) -> np.ndarray:
 
 
 def class_names(count: int) -> list[str]:
-    """ImageNet's, each the first word of its WordNet synset, if there are a thousand classes."""
+    """The classes' names. For a thousand, each is the first word of ImageNet's WordNet synset."""
     names = Path(__file__).with_name("classes.txt").read_text(encoding="utf-8").splitlines()
     return names if count == len(names) else [f"class {index}" for index in range(count)]

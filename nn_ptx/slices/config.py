@@ -16,6 +16,8 @@ _MOST_GENERATED = 500_000  # slices
 
 @dataclass(frozen=True)
 class Config:
+    """The detector's settings, as its YAML file has them."""
+
     data: str | None = None
     """an .npz of volumes, labels and boxes; without it, volumes are generated"""
     out: str = "runs/slices"

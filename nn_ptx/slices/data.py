@@ -12,6 +12,8 @@ SIDE, MAX_CLASSES = 32, 100_000
 
 
 class Volumes(NamedTuple):
+    """Volumes with their targets."""
+
     volumes: np.ndarray  # [n, slices, height, width]
     positions: np.ndarray  # [n, slices]
     labels: Any = None  # [n, slices]
@@ -22,7 +24,7 @@ class Volumes(NamedTuple):
 
 
 def generate(count: int, slices: int = 8, seed: Any = 0) -> Volumes:
-    """Synthetic: each slice is noise with one textured rectangle, of 6 to 20 pixels a side."""
+    """Makes volumes whose slices are noise with one textured rectangle, 6 to 20 pixels a side."""
     rng, shape = np.random.default_rng(seed), (count, slices)
     sizes = rng.integers(6, 21, (*shape, 2))
     corners = rng.integers(0, SIDE - sizes + 1)
@@ -43,7 +45,7 @@ def _counted(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def read_volumes(path: Path, labelled: bool = False) -> Volumes:
-    """An `.npz` with the fields of `Volumes`, or an `.npy`. One volume needs no first axis."""
+    """Reads an `.npz` with the fields of `Volumes`, or an `.npy`. One needs no first axis."""
     arrays = {"volumes": read_npy(path)} if path.suffix.lower() == ".npy" else read_npz(path)[0]
     for name in ("volumes", "labels", "boxes")[: 3 if labelled else 1]:
         if name not in arrays:

@@ -22,6 +22,7 @@ class Predictions(NamedTuple):
 
 
 def predict(model: SliceDetector, data: Volumes) -> Predictions:
+    """The detector's predictions for a set of volumes."""
     step, parts = max(1, _PIXELS_AT_ONCE // data.volumes[0].size), []
     with torch.no_grad():
         for start in range(0, len(data.volumes), step):
@@ -52,7 +53,7 @@ def score(found: Predictions, data: Volumes) -> dict[str, float]:
 
 
 def draw(found: Predictions, data: Volumes, path: str | os.PathLike[str], title: str = "") -> None:
-    """The first slices of the first volumes, with the true boxes dashed."""
+    """Draws the first slices of the first volumes, with the true boxes dashed."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
 

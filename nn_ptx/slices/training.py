@@ -32,7 +32,7 @@ def _torch_device(name: str) -> str:
 
 
 def load_detector(path: str | os.PathLike[str], device: str = "auto") -> SliceDetector:
-    """From a checkpoint, or from the best one in a run's folder."""
+    """Loads a detector from a checkpoint, or from the best one in a run's folder."""
     path = Path(path, BEST) if Path(path).is_dir() else Path(path)
     return Checkpoint.load(path).detector(pool_slices).to(_torch_device(device)).eval()
 
@@ -93,7 +93,7 @@ def train(
     on_step: Callable[[int, int, float], None] = lambda *_: None,
     on_epoch: Callable[[dict[str, float]], None] = lambda _: None,
 ) -> list[dict[str, float]]:
-    """Returns each epoch's mean loss, and its accuracy and mean IoU on the held-out volumes.
+    """Trains a detector. Returns each epoch's mean loss, and held-out accuracy and mean IoU.
 
     It writes last.npz after each epoch and on Ctrl-C, and best.npz after the best epoch so far.
     `on_step` gets the steps done, their total and the loss.

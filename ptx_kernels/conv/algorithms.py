@@ -71,7 +71,7 @@ def register_algorithm(
     unless: Callable[[Geometry], str] = lambda _: "",
     guessed: bool = False,
 ) -> None:
-    """`run(x, weight, out, geometry)` fills `out`, without the bias, by launching kernels.
+    """Adds a convolution algorithm: `run(x, weight, out, geometry)` fills `out`, less the bias.
 
     Its arrays are planar, in float32 or float64. `unless` names what it cannot take of a geometry,
     or returns nothing. If `guessed`, `guess` times it with the others.

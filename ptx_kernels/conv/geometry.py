@@ -121,10 +121,8 @@ class Convolution:
         **values: Any,
     ) -> None:
         """Adds a kernel whose own arguments are followed by the geometry and the ending."""
-        path, type_ = (
-            Path(__file__).with_name(f"{template}.ptx.jinja"),
-            PTX_TYPES[self.x.array.dtype],
-        )
+        path = Path(__file__).with_name(f"{template}.ptx.jinja")
+        type_ = PTX_TYPES[self.x.array.dtype]
         kernel = load_kernel(self.device, path, type=type_, **values)
         rest = *self.geometry.arguments, *self.ending.arguments(self.out)
         launches.add(kernel, *arguments, *rest, grid=grid, block=block, shared=shared)

@@ -51,10 +51,8 @@ def conv2d(
     """
     arguments, launches = Arguments(device, x, weight, bias, residual, out), Launches()
     x, weight = arguments.floats("x", x), arguments.floats("the weight", weight)
-    bias, residual = (
-        arguments.optional("the bias", bias),
-        arguments.optional("the residual", residual),
-    )
+    bias = arguments.optional("the bias", bias)
+    residual = arguments.optional("the residual", residual)
     batched = x.reshape(1, *x.shape) if x.ndim == 3 else x
     geometry = Geometry.of(batched.shape, weight.shape, stride, padding, dilation, groups)
     given, shape = np.result_type(x.dtype, weight.dtype), geometry.result_shape

@@ -110,17 +110,15 @@ def batch_norm(
     residual: Any = None,
     relu: bool = False,
 ) -> Any:
-    """With running statistics, over the second axis. The residual is added before the ReLU."""
+    """Batch norm with running statistics, over axis 1. The residual is added before the ReLU."""
     given = {"x": x, "mean": mean, "variance": variance, "gamma": gamma, "beta": beta}
     arguments, launches = Arguments(device, *given.values(), residual), Launches()
     x, mean, variance, gamma, beta = (arguments.optional(*item) for item in given.items())
     residual = arguments.optional("the residual", residual)
     if x.ndim < 2 or (residual is not None and residual.shape != x.shape):
         raise ValueError(f"x needs a batch and channels, and a residual its shape {x.shape}")
-    out, shape = (
-        arguments.device.empty(x.shape, x.dtype),
-        (*x.shape[:2], 1, np.prod(x.shape[2:], dtype=int)),
-    )
+    out = arguments.device.empty(x.shape, x.dtype)
+    shape = (*x.shape[:2], 1, np.prod(x.shape[2:], dtype=int))
     scale, shift = add_fold(launches, Norm(mean, variance, gamma, beta, eps), None, x.dtype)
     added = None if residual is None else Maps(residual.reshape(shape))
     add_ending(launches, x, Maps(out.reshape(shape)), Ending(scale, shift, added, relu))

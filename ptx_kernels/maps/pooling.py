@@ -91,6 +91,7 @@ def max_pool2d(
     ceil_mode: bool = False,
     device: str | Device | None = None,
 ) -> Any:
+    """The maximum of each window, with PyTorch's arguments."""
     return _pool(
         Pooling.sliding(True, kernel_size, stride, padding, dilation, ceil_mode), x, device
     )
@@ -106,13 +107,16 @@ def avg_pool2d(
     divisor_override: int | None = None,
     device: str | Device | None = None,
 ) -> Any:
+    """The average of each window, with PyTorch's arguments."""
     rules = ceil_mode, count_include_pad, divisor_override or 0
     return _pool(Pooling.sliding(False, kernel_size, stride, padding, 1, *rules), x, device)
 
 
 def adaptive_avg_pool2d(x: Any, output_size: Any, device: str | Device | None = None) -> Any:
+    """Averages each map down to the given size, as PyTorch does."""
     return _pool(Pooling.to_size(False, output_size), x, device)
 
 
 def adaptive_max_pool2d(x: Any, output_size: Any, device: str | Device | None = None) -> Any:
+    """Takes maxima of each map down to the given size, as PyTorch does."""
     return _pool(Pooling.to_size(True, output_size), x, device)

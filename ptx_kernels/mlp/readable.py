@@ -69,12 +69,7 @@ class ReadableSteps:
         def steps() -> None:
             for _ in range(self._in_a_graph):
                 train_step(*forward, *shape.arguments, grid=job.batch, block=_threads(device))
-                update_weights(
-                    *update,
-                    *shape.arguments,
-                    grid=grid,
-                    block=_UPDATE_THREADS,
-                )
+                update_weights(*update, *shape.arguments, grid=grid, block=_UPDATE_THREADS)
 
         self._replay = device.graph(steps)
 

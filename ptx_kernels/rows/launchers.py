@@ -42,7 +42,7 @@ def add_softmax(launches: Launches, x: DeviceArray, out: DeviceArray) -> None:
 
 
 def softmax(x: Any, device: str | Device | None = None, *, out: DeviceArray | None = None) -> Any:
-    """Over the last axis. Large values do not overflow, and minus infinity gets 0."""
+    """Softmax over the last axis. Large values do not overflow, and minus infinity gets 0."""
     arguments, launches = Arguments(device, x, out), Launches()
     x = arguments.floats("x", x)
     if not x.ndim:

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ptxgym import agents, envs
 from ptxgym.agents.baselines.plain_ppo import PlainPpoAgent
-from ptxgym.agents.baselines.policy import AroundPrior
 from ptxgym.agents.common.folder import CHECKPOINT, claimed
+from ptxgym.agents.common.maskable import AroundPrior
 from ptxgym.agents.common.search import Progress, Search
 from ptxgym.envs import F32, U32, Task, TaskError
 from ptxgym.envs.elementwise.scorer import Scorer

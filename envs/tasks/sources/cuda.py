@@ -66,10 +66,8 @@ def _unit(
     after: str,
 ) -> Unit:
     before = after.replace("#line 1\n", '#line 1 "reference"\n', 1) + f'#line 1 "{MAIN}"\n'
-    whole, options = (
-        before * bool(after) + whole_source(text, macros),
-        (*_FLAGS, *search_path(folders)),
-    )
+    whole = before * bool(after) + whole_source(text, macros)
+    options = (*_FLAGS, *search_path(folders))
     try:
         source = preprocess(whole, arch, options)
     except ToolError as error:
@@ -153,15 +151,8 @@ def _origin(unit: Unit, name: str, arch: int) -> Origin:
     signature = tuple(map(_with_slots, bare, (x for _, x in numbered), effects.of_parameters))
     body = cuda_body(unit.text, unit.function, signature, arch, unit.options)
     notes = (*unit.notes, *effects.notes)
-    return Origin(
-        unit.function,
-        body,
-        signature,
-        unit.options,
-        unit.text,
-        notes=notes,
-        unbounded=effects.unbounded,
-    )
+    origin = Origin(unit.function, body, signature, unit.options, unit.text)
+    return origin._replace(notes=notes, unbounded=effects.unbounded)
 
 
 def from_cuda(

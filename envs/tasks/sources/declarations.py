@@ -153,13 +153,8 @@ class Declaration:
         ]
         if node.type == "function_definition" and lists and lists[-1]:
             head = _head(node)
-            kind = (
-                "kernel"
-                if _KERNEL.search(head)
-                else "device"
-                if _ON_DEVICE.search(head)
-                else "host"
-            )
+            other = "device" if _ON_DEVICE.search(head) else "host"
+            kind = "kernel" if _KERNEL.search(head) else other
             kind = "method" if in_class and "static" not in head.split() else kind
             types = ", ".join(
                 _parameter_type(x) for x in lists[-1].named_children if x.type != "comment"

@@ -13,16 +13,7 @@ from ....grammar.ptx.syntax import Function, Group, Instruction, Name, Number, P
 from ...parameters import lay_out_parameters
 from ..native.layout import padded
 from .names import Declared, Names
-from .steps import (
-    FRAME,
-    FlatKernel,
-    Memory,
-    Operand,
-    Place,
-    Register,
-    Step,
-    Symbol,
-)
+from .steps import FRAME, FlatKernel, Memory, Operand, Place, Register, Step, Symbol
 from .variables import function_address, inner_name
 
 MAX_STEPS = 200_000

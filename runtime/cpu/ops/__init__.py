@@ -1,41 +1,15 @@
 """The meaning of each PTX instruction. To add one, write a handler and name it with `@handles`."""
 
+import importlib
+import pkgutil
+
 from ..compiler.op import HANDLERS, Op
-from . import (
-    approximate,
-    atomics,
-    bits,
-    compare,
-    convert,
-    copies,
-    floats,
-    integers,
-    matrices,
-    memory,
-    moves,
-    system,
-    video,
-    waiting,
-)
 from .formats import FLOAT_TYPES
 
-__all__ = [
-    "approximate",
-    "atomics",
-    "bits",
-    "compare",
-    "convert",
-    "copies",
-    "emit_step",
-    "floats",
-    "integers",
-    "matrices",
-    "memory",
-    "moves",
-    "system",
-    "video",
-    "waiting",
-]
+for _module in pkgutil.iter_modules(__path__):  # Each registers its handlers.
+    importlib.import_module(f".{_module.name}", __name__)
+
+__all__ = ["emit_step"]
 
 
 def emit_step(op: Op) -> None:

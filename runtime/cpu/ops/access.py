@@ -114,10 +114,8 @@ class Site:
         if key not in remembered:
             pattern = self._pattern(stride)
             if self.space == Access.SHARED:
-                first, limit = (
-                    pattern.lowest,
-                    c.checking.select(0, c.launch["shared_bytes"]).resize(64),
-                )
+                first = pattern.lowest
+                limit = c.checking.select(0, c.launch["shared_bytes"]).resize(64)
                 pointers = [c.shared.at(start) for start in pattern.starts]
             else:
                 first, limit = pattern.lowest - self.cache.load(I64), self.cache.at(8).load(I64)
