@@ -32,7 +32,7 @@ ENTRY, _PLAIN_BLOCK = "kernel", 256
 
 
 class Lowered(NamedTuple):
-    """PTX whose entry `kernel` takes each input's and then each output's 16-byte aligned pointer."""
+    """PTX whose entry `kernel` takes 16-byte aligned pointers to the inputs, then the outputs."""
 
     ptx: str
     grid: int
