@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from ptxgym.cli import main
 from ptxgym.envs import KERNELS, KernelTask, KernelVerifier, TaskError
 from ptxgym.envs.kernels import with_examples
-from ptxgym.envs.kernels.drafts import NEWEST, Rules
+from ptxgym.envs.kernels.drafts import NEWEST, Draft, Rules
 from ptxgym.envs.kernels.sampling import random_drafts
 from ptxgym.envs.kernels.schedule import ACTIONS, Action, apply
 from ptxgym.envs.kernels.stopwatch import Stopwatch
@@ -102,6 +103,18 @@ def test_whatever_the_mask_allows_parses_and_is_in_bounds_at_any_size(name):
         for sizes in (task.sizes, task.other_sizes(1, 9, 2), task.other_sizes(9, 2, 1)):
             check(kernel, task.shapes, sizes)
     assert assemble(lower_kernel(kernel, task.shapes, task.sizes).ptx, 75)
+
+
+@pytest.mark.parametrize(("version", "recorded"), [(0, 3960168045), (1, 2934645773)])
+def test_the_masks_stay_as_recorded_when_the_grammar_grows(version, recorded):
+    rng, masks = np.random.default_rng(0), []
+    for name in ("matvec", "matmul", "matmul-4x4"):
+        for _ in range(100):
+            draft = Draft(Rules(KERNELS[name], 10, version))
+            while draft.allowed:
+                masks.append(draft.allowed)
+                draft.add(draft.allowed[int(rng.random() * len(draft.allowed))])
+    assert zlib.crc32(str(masks).encode()) == recorded
 
 
 @pytest.mark.parametrize(
