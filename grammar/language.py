@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from lark import Lark, Token
 from lark.exceptions import LarkError, UnexpectedInput
@@ -22,12 +23,16 @@ _DESCRIPTIONS = dict.fromkeys(FAMILIES.values(), "an opcode")
 _DESCRIPTIONS |= {"REGISTER": "a register", "ZERO": "RZ", "IMMEDIATE": "a number"}
 _DESCRIPTIONS |= {"PREDICATE": "a predicate", "TRUE": "PT", "$END": "the end"}
 _DESCRIPTIONS |= dict.fromkeys(("LOAD", "STORE", "BARRIER"), "an opcode")  # of whole kernels
+_DESCRIPTIONS |= dict.fromkeys(("ADDRESS", "ASSERT", "ATOMIC", "COLLECTIVE"), "an opcode")
+_DESCRIPTIONS |= {"ROLE": "'INPUT' or 'OUTPUT'", "TYPE": "a type such as F32", "WHEN": "'@'"}
 _DESCRIPTIONS |= {"FOR": "'FOR'", "INDEX": "an index such as I0", "WHOLE": "a whole number"}
 _DESCRIPTIONS |= {"NAME": "the name of an array or a dimension"}
 
 
 @cache
-def parser_of(grammar: str, instructions: tuple[Instruction, ...], strict: bool) -> Lark:
+def parser_of(grammar: str, instructions: tuple[Any, ...], strict: bool) -> Lark:
+    """Each instruction has a `name`, an `alias`, and the `family` that is its terminal."""
+
     def terminals(_: object, name: str) -> tuple[str, str]:
         if name != "table.lark":
             raise OSError(name)

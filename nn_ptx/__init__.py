@@ -9,6 +9,7 @@ from .resnet import ResNet18
 from .trainer import DivergedError, Trainer
 
 if TYPE_CHECKING:
+    from .backend import explain
     from .bridge import convert, swap_operation, where_possible
     from .slices import SliceDetector, detect_slices
 
@@ -20,6 +21,7 @@ __all__ = [
     "Trainer",
     "convert",
     "detect_slices",
+    "explain",
     "register_algorithm",
     "swap_operation",
     "where_possible",
@@ -28,6 +30,7 @@ __all__ = [
 # These import PyTorch, which takes seconds, so they wait until they are asked for.
 _WITH_TORCH = dict.fromkeys(["convert", "swap_operation", "where_possible"], ".bridge")
 _WITH_TORCH |= dict.fromkeys(["SliceDetector", "detect_slices"], ".slices")
+_WITH_TORCH["explain"] = ".backend"
 
 
 def __getattr__(name: str) -> Any:

@@ -55,7 +55,7 @@ def gpu_count() -> int:
     return _import_driver().Device.count()
 
 
-def _import_bindings() -> Any:
+def import_bindings() -> Any:
     """PyCUDA has no graphs and no tensor maps."""
     try:
         return importlib.import_module("cuda.bindings.driver")
@@ -97,23 +97,23 @@ class CudaDevice(Device):
             raise LaunchError(f"{self.name}: {error}") from None
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
-        api = _import_bindings()
+        api = import_bindings()
         with self.current() as driver:
             stream = _Handle(self, driver.Stream())
             mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            _checked(api.cuStreamBeginCapture(stream.value.handle, mode))
+            checked(api.cuStreamBeginCapture(stream.value.handle, mode))
             self.redirected.stream = stream.value
             try:
                 work()
             finally:
                 self.redirected.stream = None
-                captured = _checked(api.cuStreamEndCapture(stream.value.handle))
-            graph = _checked(api.cuGraphInstantiate(captured, 0))
+                captured = checked(api.cuStreamEndCapture(stream.value.handle))
+            graph = checked(api.cuGraphInstantiate(captured, 0))
             api.cuGraphDestroy(captured)
 
         def replay(_keeps_alive: object = work) -> None:
             with self.current():
-                _checked(api.cuGraphLaunch(graph, 0))
+                checked(api.cuGraphLaunch(graph, 0))
 
         weakref.finalize(replay, api.cuGraphExecDestroy, graph)
         return replay
@@ -124,16 +124,16 @@ class CudaDevice(Device):
             yield
             return
         # PyCUDA launches only on streams of its own, so one of those branches off and joins again.
-        api, local = _import_bindings(), self.redirected
+        api, local = import_bindings(), self.redirected
         with self.current() as driver:
             if not hasattr(local, "branch"):
                 local.branch = _Handle(self, driver.Stream())
             ours = local.branch.value
 
             def order(first: int, then: int) -> None:
-                event = _checked(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-                _checked(api.cuEventRecord(event, first), "recording an event")
-                _checked(api.cuStreamWaitEvent(then, event, 0), "waiting for a stream")
+                event = checked(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+                checked(api.cuEventRecord(event, first), "recording an event")
+                checked(api.cuStreamWaitEvent(then, event, 0), "waiting for a stream")
                 api.cuEventDestroy(event)
 
             order(stream, ours.handle)
@@ -145,7 +145,7 @@ class CudaDevice(Device):
                 order(ours.handle, stream)
 
     def tensor_map(self, array: DeviceArray, box: tuple[int, int]) -> bytes:
-        api, (batch, rows, columns) = _import_bindings(), array.shape
+        api, (batch, rows, columns) = import_bindings(), array.shape
         pitch = columns * array.dtype.itemsize
         kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * array.dtype.itemsize}"
         with self.current():
@@ -162,7 +162,7 @@ class CudaDevice(Device):
                 api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
-        return ctypes.string_at(_checked(encoded, "a tensor map").getPtr(), 128)
+        return ctypes.string_at(checked(encoded, "a tensor map").getPtr(), 128)
 
     def record(self) -> Event:
         with self.current() as driver:
@@ -211,7 +211,7 @@ class CudaDevice(Device):
                 raise PtxError(" ".join(str(error).split())) from None
 
 
-def _checked(returned: tuple[Any, ...], what: str = "a CUDA graph") -> Any:
+def checked(returned: tuple[Any, ...], what: str = "a CUDA graph") -> Any:
     """cuda-bindings returns a status, and then any result."""
     if int(returned[0]):
         raise LaunchError(f"{what} failed: {returned[0].name}")

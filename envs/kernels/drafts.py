@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...grammar.kernels import Affine, Kernel, Loop, Place, Statement
-from ...grammar.kernels.parsing import OPCODES, empty_prefix
+from ...grammar.kernels.opcodes import OPCODES
+from ...grammar.kernels.parsing import empty_prefix
 from ...grammar.kernels.program import GRID, without_dead_code
 from ..tasks.kernel_task import MAX_ARRAYS, KernelTask
 from ..tasks.types import TaskError
@@ -241,7 +242,7 @@ class Draft:
 
     def _sources(self, opcode: str, result: str) -> Choosing[list[Place | float]]:
         """The first is the newest value that nothing has read, which leaves little dead code."""
-        count, constants, chosen = len(OPCODES[opcode].sources), list(map(str, CONSTANTS)), []
+        count, constants, chosen = len(OPCODES[opcode].types) - 1, list(map(str, CONSTANTS)), []
         for position in range(count):
             self._say(",")
             if opcode == "MOV":

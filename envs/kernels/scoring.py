@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...grammar.kernels import Affine, Kernel, Loop, Place, Statement
-from ...grammar.kernels.parsing import OPCODES
+from ...grammar.kernels.opcodes import OPCODES
 from ...ptx_kernels.launching import load_kernel
 from ...runtime import Device
 from ...runtime.comparison import errors
@@ -23,7 +23,7 @@ _LOAD, _ENTER, _REPEAT, _FINISH = range(4)
 _ROWS = tuple(
     (
         Template(OPCODES[name].ptx).substitute({x: f"%{x}" for x in "dabc"}),
-        len(OPCODES[name].sources),
+        len(OPCODES[name].types) - 1,
     )
     for name in WRITTEN
 )

@@ -4,7 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ..program import SassError
+from .opcodes import FOR_TASKS
 from .program import (
+    CLUSTER,
+    STORES,
     BARRIER,
     BOUND,
     SPREAD,
@@ -14,6 +17,7 @@ from .program import (
     Guard,
     Kernel,
     Loop,
+    Place,
     Shapes,
     Statement,
     statements,
@@ -57,24 +61,19 @@ def unrolled_size(kernel: Kernel, sizes: Counts) -> int:
 
 def check(kernel: Kernel, shapes: Shapes, sizes: Counts) -> None:
     """Checks a kernel against its arrays and sizes. Raises `SassError` with the cause."""
-    shared = {array.name: array.subscripts for array in kernel.shared}
-    if len(shared) < len(kernel.shared) or any(x.terms for axes in shared.values() for x in axes):
-        raise SassError("shared arrays need different names, and sizes that are numbers")
-    if sum(math.prod(x.constant for x in axes) for axes in shared.values()) > MAX_SHARED_FLOATS:
-        raise SassError(f"the shared arrays pass the limit of {MAX_SHARED_FLOATS:,} floats")
-    bound = kernel.bound
-    for item, around in walk(kernel.body):
-        if isinstance(item, Loop):
-            _check_loop(
-                item, around, sizes, item.kind not in BOUND or any(item is x for x in bound)
-            )
-    threads = block_size(kernel, sizes)
-    if threads > MAX_THREADS:
-        raise SassError(f"a block has {threads:,} threads, over the limit of {MAX_THREADS:,}")
-    if math.prod(loop.count(sizes) for loop in bound) >= _MAX_INDEX:
+    _check_plain(kernel)
+    check_loops(kernel, sizes)
+    if math.prod(loop.count(sizes) for loop in kernel.bound) >= _MAX_INDEX:
         raise SassError("the grid has 2^31 threads or more")
     if unrolled_size(kernel, sizes) > MAX_INSTRUCTIONS:
         raise SassError(f"it unrolls to more than the limit of {MAX_INSTRUCTIONS:,} instructions")
+    shared = {array.name: array.subscripts for array in kernel.shared}
+    lengths = [x for axes in shared.values() for x in axes]
+    if len(shared) < len(kernel.shared) or any(x.terms or x.constant < 0 for x in lengths):
+        raise SassError("shared arrays need different names, and sizes that are numbers")
+    if sum(math.prod(x.constant for x in axes) for axes in shared.values()) > MAX_SHARED_FLOATS:
+        raise SassError(f"the shared arrays pass the limit of {MAX_SHARED_FLOATS:,} floats")
+    threads = block_size(kernel, sizes)
     spaces = {"LDG": shapes.inputs, "STG": shapes.outputs, "LDS": shared, "STS": shared}
     written, stored = {}, []
     for statement, around in statements(kernel.body):
@@ -88,13 +87,38 @@ def check(kernel: Kernel, shapes: Shapes, sizes: Counts) -> None:
                 statement.guards or any(x.kind == SPREAD for x in around)
             ):
                 raise SassError("all threads must reach a barrier")
-            _check_registers(statement, around, written)
+            check_registers(statement, statement.read, around, written)
             _check_indices(statement, around, spaces.get(statement.opcode, {}), sizes)
         except SassError as error:
             raise SassError(f"{statement} {error}") from None
         stored += [x.name for x in statement.places[:1] if statement.opcode == "STG"]
     if sorted(stored) != sorted(shapes.outputs):
         raise SassError(f"each output ({', '.join(shapes.outputs)}) needs exactly one STG")
+
+
+def _check_plain(kernel: Kernel) -> None:
+    """The bounds are proved only for float32, and for sums of indices."""
+    if kernel.arrays or any(loop.kind == CLUSTER for loop in kernel.loops):
+        raise SassError("a task's kernel declares no arrays, and has no cluster")
+    for x in kernel.statements:
+        known = x.opcode in (*FOR_TASKS, "LDG", "LDS", *STORES, BARRIER)
+        registers = filter(None, (*x.read, x.written))
+        if not known or x.predicate or any(register.name[0] == "P" for register in registers):
+            raise SassError(f"{x} is only for a kernel that declares its arrays")
+        values = [y for parts in (*x.guards, *(z.subscripts for z in x.places)) for y in parts]
+        if any(min([y.constant, *dict(y.terms).values()]) < 0 for y in values):
+            raise SassError(f"{x} subtracts in a subscript or a guard, which a task's may not")
+
+
+def check_loops(kernel: Kernel, sizes: Counts) -> None:
+    bound = kernel.bound
+    for item, around in walk(kernel.body):
+        if isinstance(item, Loop):
+            _check_loop(
+                item, around, sizes, item.kind not in BOUND or any(item is x for x in bound)
+            )
+    if (threads := block_size(kernel, sizes)) > MAX_THREADS:
+        raise SassError(f"a block has {threads:,} threads, over the limit of {MAX_THREADS:,}")
 
 
 def _check_loop(loop: Loop, around: Sequence[Loop], sizes: Counts, well_placed: bool) -> None:
@@ -113,12 +137,14 @@ def _check_loop(loop: Loop, around: Sequence[Loop], sizes: Counts, well_placed: 
         raise SassError(f"{name} is {loop.kind}, so it must enclose all else")
 
 
-def _check_registers(statement: Statement, around: Sequence[Loop], written: dict[str, int]) -> None:
+def check_registers(
+    statement: Statement, read: Sequence[Place], around: Sequence[Loop], written: dict[str, int]
+) -> None:
     unrolled = {loop.index for loop in around if loop.kind in UNROLLED}
-    for register in statement.read:
+    for register in read:
         if register.name not in written:
             raise SassError(f"reads {register.name} before it holds a value")
-    for register in filter(None, (*statement.read, statement.written)):
+    for register in filter(None, (*read, statement.written)):
         rank = written.setdefault(register.name, len(register.subscripts))
         names = {name for x in register.subscripts for name, _ in x.terms}
         if rank != len(register.subscripts) or not names <= unrolled:

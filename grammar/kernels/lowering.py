@@ -1,34 +1,51 @@
 """From a kernel to PTX for given sizes. Guards that always hold at those sizes are left out."""
 
 import math
-import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from string import Template
 from typing import NamedTuple
 
 from ..lowering import SCRATCH, header
-from ..table import OLDEST_ARCH
-from .checks import block_size, check, largest
-from .parsing import OPCODES
+from ..program import SassError
+from .checks import check
+from .collectives import CLUSTER_ARRIVAL, Collectives
+from .declared import check_declared
+from .memory import Memory
+from .opcodes import MORE_SCRATCH, OPCODES
 from .program import (
+    ADDRESSES,
+    ASSERT,
     BARRIER,
+    CLUSTER,
     GRID,
-    LOADS,
+    REDUCE,
+    SCAN,
     SPREAD,
     THREAD,
     UNROLLED,
-    VECTOR,
     Affine,
     Body,
     Kernel,
     Loop,
-    Place,
     Shapes,
     Statement,
 )
+from .writer import Scope, Writer
 
-ENTRY, _PLAIN_BLOCK = "kernel", 256
+ENTRY, _PLAIN_BLOCK, _MAX_SHARED_BYTES = "kernel", 256, 48 << 10
+FAILED_ASSERTION = "index out of range"
+_ASSERTING = (
+    ".extern .func __assertfail(.param .b64 message, .param .b64 file, .param .b32 line, "
+    ".param .b64 function, .param .b64 size);\n"
+    f".global .b8 failure[] = {{{', '.join(map(str, FAILED_ASSERTION.encode()))}, 0}};\n"
+    f".global .b8 source[] = {{{', '.join(map(str, b'ptxgym'))}, 0}};\n"
+)
+_FAILURE = [
+    "failed: { .param .b64 message, file, function, size; .param .b32 line;",
+    "cvta.global.u64 %w, failure; st.param.b64 [message], %w; cvta.global.u64 %w, source;",
+    "st.param.b64 [file], %w; st.param.b64 [function], %w; st.param.b32 [line], 0;",
+    "st.param.b64 [size], 1; call __assertfail, (message, file, line, function, size); }",
+    "trap;",
+]
 
 
 class Lowered(NamedTuple):
@@ -39,55 +56,21 @@ class Lowered(NamedTuple):
     block: int
 
 
-@dataclass
-class _Scope:
-    counts: dict[str, int] = field(default_factory=dict)  # of the indices that are in registers
-    fixed: dict[str, int] = field(default_factory=dict)  # the values of the unrolled ones
-    computed: dict[object, str] = field(default_factory=dict)
-    predicate: str = ""
+class _Lowering(Writer):
+    def __init__(
+        self, kernel: Kernel, shapes: Shapes, sizes: Mapping[str, int], arch: int | None
+    ) -> None:
+        super().__init__(kernel, sizes, arch)
+        self.memory, self.collectives = Memory(self, shapes.arrays), Collectives(self)
+        for name, axes in kernel.shared:
+            self.shared[name] = 4 * (math.prod(axis.constant for axis in axes) or 1)
 
-    def within(self, counts: Mapping[str, int], predicate: str = "") -> "_Scope":
-        return _Scope(
-            {**self.counts, **counts}, self.fixed, dict(self.computed), predicate or self.predicate
-        )
-
-    def at(self, index: str, value: int) -> "_Scope":
-        return _Scope(self.counts, self.fixed | {index: value}, self.computed, self.predicate)
-
-
-class _Writer:
-    def __init__(self, kernel: Kernel, shapes: Shapes, sizes: Mapping[str, int]) -> None:
-        self.sizes, self.threads, self.lines = sizes, block_size(kernel, sizes), []
-        self.arrays = {False: shapes.arrays, True: dict(kernel.shared)}
-        self.made = dict.fromkeys("tapl", 0)  # words, addresses, predicates and labels
-        self.floats: dict[Place, str] = {}
-
-    def new(self, kind: str, instruction: str = "", *operands: object) -> str:
-        name, self.made[kind] = f"%{kind}_{self.made[kind]}", self.made[kind] + 1
-        self.lines += [f"{instruction} {', '.join(map(str, (name, *operands)))};"] * bool(
-            instruction
-        )
-        return name
-
-    def decode(self, number: str, loops: list[Loop]) -> dict[str, int]:
-        """Sets the loops' indices from one number, the innermost fastest."""
-        for loop in reversed(loops):
-            self.lines.append(f"rem.u32 %{loop.index}, {number}, {loop.count(self.sizes)};")
-            number = self.new("t", "div.u32", number, loop.count(self.sizes))
-        return {loop.index: loop.count(self.sizes) for loop in loops}
-
-    def body(self, body: Body, scope: _Scope) -> None:
+    def body(self, body: Body, scope: Scope) -> None:
         for item in body:
             if isinstance(item, Statement):
                 self.statement(item, scope)
             elif item.kind in UNROLLED:
-                width = self.vector_width(item, scope)
-                for value in range(0, item.count(self.sizes), width):
-                    lanes = [scope.at(item.index, value + n) for n in range(width)]
-                    if width > 1 and isinstance(first := item.body[0], Statement):
-                        self.access(first, *lanes)
-                    else:
-                        self.body(item.body, lanes[0])
+                self.unrolled(item, scope)
             elif item.kind == SPREAD:
                 self.spread(item, scope)
             else:
@@ -98,7 +81,20 @@ class _Writer:
                 more = self.new("p", "setp.lt.u32", index, count)
                 self.lines.append(f"@{more} bra.uni {label};")
 
-    def spread(self, loop: Loop, scope: _Scope) -> None:
+    def unrolled(self, loop: Loop, scope: Scope) -> None:
+        """A statement that is alone in the loop may do several of its rounds at once."""
+        count, width = loop.count(self.sizes), self.memory.vector_width(loop, scope)
+        only = loop.body[0] if len(loop.body) == 1 else None
+        if isinstance(only, Statement) and only.family in (REDUCE, SCAN):
+            width = count if only.places[0].mentions(loop.index) else 1
+        for value in range(0, count, width):
+            lanes = [scope.at(loop.index, value + n) for n in range(width)]
+            if isinstance(only, Statement):
+                self.statement(only, *lanes)
+            else:
+                self.body(loop.body, lanes[0])
+
+    def spread(self, loop: Loop, scope: Scope) -> None:
         loops = [loop]
         while (
             len(inner := loops[-1].body) == 1
@@ -113,145 +109,85 @@ class _Writer:
                 predicate = self.below(number, total, scope.predicate)
             self.body(loops[-1].body, scope.within(self.decode(number, loops), predicate))
 
-    def below(self, value: str, limit: int, also: str) -> str:
-        return self.new(
-            "p", f"setp.lt{'.and' * bool(also)}.s32", value, limit, *[also] * bool(also)
-        )
-
-    def value(self, affine: Affine, scope: _Scope) -> str:
-        """Without its constant."""
-        if affine.terms not in scope.computed:
-            total = self.new("t", "mov.u32", 0)
-            for name, factor in affine.terms:
-                total = self.new("t", "mad.lo.u32", f"%{name}", factor % 2**32, total)
-            scope.computed[affine.terms] = total
-        return scope.computed[affine.terms]
-
-    def open_guards(self, statement: Statement, scope: _Scope) -> list[tuple[Affine, int]]:
-        guards = (
-            (x.given(scope.fixed).given(self.sizes), limit.given(self.sizes).constant)
-            for x, limit in statement.guards
-        )
-        return [(value, limit) for value, limit in guards if largest(value, scope.counts) >= limit]
-
-    def guard(self, statement: Statement, scope: _Scope) -> str:
-        predicate = scope.predicate
-        for value, limit in self.open_guards(statement, scope):
-            if (key := (value, limit, predicate)) not in scope.computed:
-                scope.computed[key] = self.below(
-                    self.value(value, scope), limit - value.constant, predicate
-                )
-            predicate = scope.computed[key]
-        return f"@{predicate} " * bool(predicate)
-
-    def offset(self, statement: Statement) -> Affine:
-        """In elements, from the start of the array."""
-        element, total = statement.element, Affine()
-        assert element
-        axes = self.arrays[statement.opcode[2] == "S"][element.name]
-        for subscript, axis in zip(element.subscripts, axes, strict=True):
-            total = total * axis.given(self.sizes).constant + subscript.given(self.sizes)
-        return total
-
-    def vector_width(self, loop: Loop, scope: _Scope) -> int:
-        """Of the widest aligned access that does the work of neighbouring iterations."""
-        item = loop.body[0] if len(loop.body) == 1 else None
-        if loop.kind != VECTOR or not isinstance(item, Statement) or not item.element:
-            return 1
-        count, offset = loop.count(self.sizes), self.offset(item).given(scope.fixed)
-        guards = self.open_guards(item, scope.within({loop.index: count}))
-        # A guard that cannot change within an aligned vector holds for all of it or for none.
-        aligned = [offset, *(x + Affine((), limit) for x, limit in guards if x[loop.index])]
-        register = item.written or item.read[0]
-        if any(x[loop.index] != 1 for x in aligned) or not register.mentions(loop.index):
-            return 1
-        others = [factor for x in aligned for name, factor in x.terms if name != loop.index]
-        limits = [limit for x, limit in guards if x[loop.index]]
-        return math.gcd(4, count, *(x.constant for x in aligned), *others, *limits)
-
-    def register(self, operand: Place | float, scope: _Scope) -> str:
-        if not isinstance(operand, Place):
-            rounded = operand if abs(operand) < 3.4028235e38 else math.copysign(math.inf, operand)
-            return self.new("t", "mov.b32", "0x" + struct.pack(">f", rounded).hex())
-        place = Place(operand.name, tuple(x.given(scope.fixed) for x in operand.subscripts))
-        return self.floats.setdefault(place, f"%f{len(self.floats)}")
-
-    def access(self, statement: Statement, *lanes: _Scope) -> None:
-        scope, element, shared = lanes[0], statement.element, statement.opcode[2] == "S"
-        assert element
-        offset, guard = self.offset(statement).given(scope.fixed), self.guard(statement, scope)
-        if (key := (shared, element.name, offset.terms)) not in scope.computed:
-            index = self.value(offset, scope)
-            if shared:
-                start = self.new("t", "mov.u32", f"shared_{element.name}")
-                scope.computed[key] = self.new("t", "mad.lo.u32", index, 4, start)
-            else:
-                scope.computed[key] = self.new(
-                    "a", "mad.wide.u32", index, 4, f"%array_{element.name}"
-                )
-        address = f"[{scope.computed[key]}+{4 * offset.constant}]"
-        registers = ", ".join(
-            self.register(statement.written or statement.read[0], x) for x in lanes
-        )
-        registers, vector = (
-            (f"{{{registers}}}", f".v{len(lanes)}") if lanes[1:] else (registers, "")
-        )
-        space = "shared" if shared else "global.nc" if statement.opcode in LOADS else "global"
-        if statement.opcode in LOADS:
-            self.lines.append(f"{guard}ld.{space}{vector}.b32 {registers}, {address};")
-        else:
-            self.lines.append(f"{guard}st.{space}{vector}.b32 {address}, {registers};")
-
-    def statement(self, statement: Statement, scope: _Scope) -> None:
-        if statement.opcode == BARRIER:
+    def statement(self, statement: Statement, scope: Scope, *more: Scope) -> None:
+        opcode, operands = statement.opcode, statement.operands
+        if opcode in OPCODES:
+            guard, types = self.guard(statement, scope), OPCODES[opcode].types
+            names = [self.register(x, scope, y) for x, y in zip(operands, types, strict=True)]
+            self.instruction(opcode, *names, guard=guard)
+        elif opcode == BARRIER:
             self.lines.append("bar.sync 0;")
+        elif opcode in ADDRESSES:
+            assert isinstance(operands[1], Affine)
+            total, wide = operands[1].given(scope.fixed), opcode != "LEA"
+            result, bits = self.register(operands[0], scope, "il"[wide]), 32 << wide
+            value, guard = self.value(total, scope, wide), self.guard(statement, scope)
+            self.lines.append(f"{guard}add.u{bits} {result}, {value}, {total.constant % 2**bits};")
+        elif opcode == ASSERT:
+            failed = self.new("p", "not.pred", self.register(operands[0], scope, "p"))
+            if applies := self.predicate(statement, scope):
+                failed = self.new("p", "and.pred", failed, applies)
+            self.lines.append(f"@{failed} bra failed;")
         elif statement.element:
-            self.access(statement, scope)
+            self.memory.access(statement, scope, *more)
         else:
-            row, guard = OPCODES[statement.opcode], self.guard(statement, scope)
-            names = (self.register(x, scope) for x in statement.operands)
-            text = Template(row.ptx).substitute(
-                dict(zip(("d", *row.placeholders), names, strict=True))
-            )
-            self.lines += [f"{guard}{part.strip()};" for part in text.split(";") if part.strip()]
+            self.collectives.write(statement, [scope, *more])
 
 
-def lower_kernel(kernel: Kernel, shapes: Shapes, sizes: Mapping[str, int]) -> Lowered:
-    """Checks a kernel, and lowers it to PTX for these sizes."""
-    check(kernel, shapes, sizes)
-    writer, bound = _Writer(kernel, shapes, sizes), kernel.bound
-    across, within = ([loop for loop in bound if loop.kind == kind] for kind in (GRID, THREAD))
-    grid, block, number = math.prod(x.count(sizes) for x in across), writer.threads, "%block"
+def lower_kernel(
+    kernel: Kernel,
+    shapes: Shapes | None = None,
+    sizes: Mapping[str, int] | None = None,
+    arch: int | None = None,
+) -> Lowered:
+    """Checks a kernel, and lowers it to PTX for a task's shapes and sizes, or for its own arrays.
+
+    An instruction that a card of `arch` lacks becomes several that it has, where there are such.
+    """
+    sizes = sizes or {}
+    if shapes is None:
+        check_declared(kernel)
+    else:
+        check(kernel, shapes, sizes)
+    writer, bound = _Lowering(kernel, shapes or Shapes({}, {}), sizes, arch), kernel.bound
+    across, cluster, within = ([x for x in bound if x.kind == y] for y in (GRID, CLUSTER, THREAD))
+    grid, block = math.prod(x.count(sizes) for x in across + cluster), writer.threads
+    number = "%block"
     if not block:  # Then the grid's coordinates count threads, and not blocks.
         number = writer.new("t", "mad.lo.u32", "%block", _PLAIN_BLOCK, "%thread")
         beyond = writer.new("p", "setp.ge.u32", number, grid)
         writer.lines.append(f"@{beyond} ret;")
         grid, block = -(-grid // _PLAIN_BLOCK), _PLAIN_BLOCK
-    counts = writer.decode(number, across) | writer.decode("%thread", within)
-    writer.body(bound[-1].body if bound else kernel.body, _Scope(counts))
+    counts = writer.decode(number, across + cluster) | writer.decode("%thread", within)
+    writer.body(bound[-1].body if bound else kernel.body, Scope(counts))
+    if sum(writer.shared.values()) > _MAX_SHARED_BYTES:
+        raise SassError(f"its collectives pass the limit of {_MAX_SHARED_BYTES:,} shared bytes")
 
-    made, arrays = writer.made, shapes.arrays
+    made, arrays = writer.made, shapes.arrays if shapes else [x.name for x in kernel.arrays]
     words = ["%thread", "%block", *sorted({f"%{loop.index}" for loop in kernel.loops})]
-    shared = {x.name: math.prod(axis.constant for axis in x.subscripts) for x in kernel.shared}
+    asserts = any(x.opcode == ASSERT for x in kernel.statements)
+    together = writer.collectives.uses_cluster
     lines = [
-        *(f".shared .align 16 .b32 shared_{name}[{size or 1}];" for name, size in shared.items()),
-        f".reg .b32 {', '.join(words)}, %t_<{made['t'] + 1}>, %f<{len(writer.floats) + 1}>;",
+        *(f".shared .align 16 .b8 shared_{name}[{size}];" for name, size in writer.shared.items()),
+        f".reg .b32 {', '.join(words)}, %t_<{made['t'] + 1}>;",
         f".reg .b64 {', '.join(f'%array_{name}' for name in arrays)}, %a_<{made['a'] + 1}>;",
-        f".reg .pred %p_<{made['p'] + 1}>; {SCRATCH}",
+        f".reg .pred %p_<{made['p'] + 1}>; {SCRATCH} {MORE_SCRATCH}",
         *(f"ld.param.u64 %array_{name}, [pointer_{name}];" for name in arrays),
         "mov.u32 %thread, %tid.x; mov.u32 %block, %ctaid.x;",
+        *[CLUSTER_ARRIVAL] * together,
         *writer.lines,
         "ret;",
+        *_FAILURE * asserts,
     ]
-    arch = max(
-        OLDEST_ARCH, *(OPCODES[x.opcode].arch for x in kernel.statements if x.opcode in OPCODES), 0
-    )
     parameters = ", ".join(f".param .u64 pointer_{name}" for name in arrays)
     text = "".join(f"    {line}\n" for line in lines)
     about = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+    limits = f".maxntid {block}" + (
+        f"\n.reqnctapercluster {cluster[0].count(sizes)}" if together else ""
+    )
     return Lowered(
-        f"// grid: {grid}, block: {block}\n// {about}\n{header(arch)}\n"
-        f".visible .entry {ENTRY}({parameters})\n.maxntid {block}\n{{\n{text}}}\n",
+        f"// grid: {grid}, block: {block}\n// {about}\n{header(writer.needed_arch)}\n"
+        f"{_ASSERTING * asserts}.visible .entry {ENTRY}({parameters})\n{limits}\n{{\n{text}}}\n",
         grid,
         block,
     )

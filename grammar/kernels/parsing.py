@@ -1,25 +1,21 @@
 """Reads a kernel's text, and tells which tokens the grammar allows next."""
 
 import functools
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 from lark import Lark, Token, Transformer, v_args
-from lark.exceptions import UnexpectedInput
+from lark.exceptions import UnexpectedInput, VisitError
 
 from ..language import checked_text, parser_of, syntax_error
 from ..program import SassError
-from ..table import TABLE, Kind
-from .program import BARRIER, LOADS, STORES, Affine, Guard, Kernel, Loop, Place, Statement
+from .opcodes import OPCODES
+from .program import BARRIER, LOADS, STORES, Affine, Array, Guard, Kernel, Loop, Place, Statement
 
 GRAMMAR = Path(__file__).with_name("kernel.lark")
 MAX_DEPTH = 32
-OPCODES = {
-    row.name: row
-    for row in TABLE
-    if row.name == "MOV" or all(kind == Kind.F32 for kind in (row.result, *row.sources))
-}
 
 
 @functools.cache
@@ -36,10 +32,13 @@ class _Builder(Transformer):
     def term(self, *parts: Token) -> Affine:
         if parts[-1].type == "WHOLE":
             return Affine((), int(parts[0]))
-        return Affine.named(str(parts[-1])) * (int(parts[0]) if parts[1:] else 1)
+        factor, name = (int(parts[0]), parts[2:]) if parts[0].type == "WHOLE" else (1, parts)
+        return Affine.named("".join(name).replace(",", ", ")) * factor
 
     def affine(self, *parts: Any) -> Affine:
-        return sum(_kept(parts), Affine())
+        signed = zip(("+", *parts), parts, strict=False)
+        terms = (x * (-1 if sign == "-" else 1) for sign, x in signed if isinstance(x, Affine))
+        return sum(terms, Affine())
 
     def subscripts(self, *parts: Any) -> tuple[Affine, ...]:
         return tuple(_kept(parts))
@@ -52,17 +51,29 @@ class _Builder(Transformer):
     def shared(self, _keyword: Token, name: Token, sizes: tuple[Affine, ...], _end: Token) -> Place:
         return Place(str(name), sizes)
 
+    def array(self, role: Token, *parts: Token) -> Array:
+        type, name, size, *unaligned = map(str, _kept(parts))
+        return Array(name, type, int(size), role == "OUTPUT", not unaligned)
+
+    def predicate(self, name: Token, subscripts: tuple[Affine, ...] = ()) -> Place:
+        return Place(name[1:], subscripts)
+
     def guard(self, *parts: Any) -> Guard:
         return Guard(*_kept(parts))
 
     def instruction(self, opcode: Token, *parts: Any) -> Statement:
-        return Statement(
-            str(opcode), tuple(float(x) if isinstance(x, Token) else x for x in _kept(parts))
-        )
+        name, operands = str(opcode), _kept(parts)
+        if name.endswith("."):
+            name += operands.pop(0)
+        for n, x in enumerate(operands):
+            if isinstance(x, Token):
+                operands[n] = _immediate(x, OPCODES[name].types[n])
+        return Statement(name, tuple(operands))
 
     def statement(self, *parts: Any) -> Statement:
         *guards, found = _kept(parts)
-        return Statement(found.opcode, found.operands, tuple(guards))
+        predicate = guards.pop(0) if guards and isinstance(guards[0], Place) else None
+        return Statement(found.opcode, found.operands, tuple(guards), predicate)
 
     def loop(self, keyword: Token, *parts: Any) -> Loop:
         index, extent, *body = _kept(parts)
@@ -70,8 +81,17 @@ class _Builder(Transformer):
         return Loop(keyword[4:], str(index), extent, tuple(body), divisor)
 
     def start(self, *parts: Any) -> Kernel:
+        arrays = tuple(x for x in parts if isinstance(x, Array))
         shared = tuple(x for x in parts if isinstance(x, Place))
-        return Kernel(parts[len(shared) :], shared)
+        return Kernel(parts[len(arrays) + len(shared) :], shared, arrays)
+
+
+def _immediate(text: Token, type: str) -> float:
+    if type in "fd":
+        return math.nan if text == "NAN" else float(text)  # The one NaN equals itself in a tuple.
+    if not re.fullmatch(r"[-+]?\d+", text) or abs(int(text)) >> {"p": 1, "i": 32, "l": 64}[type]:
+        raise SassError(f"{text} is not a whole number that fits here", text.line)
+    return int(text)
 
 
 def parse_kernel(text: str) -> Kernel:
@@ -90,7 +110,10 @@ def parse_kernel(text: str) -> Kernel:
         opcodes = (*OPCODES, *LOADS, *STORES, BARRIER)
         line = text.count("\n") + 1 if ended else error.line
         raise SassError(syntax_error(_parser(), found, reader.accepts(), opcodes), line) from None
-    return _Builder().transform(tree)
+    try:
+        return _Builder().transform(tree)
+    except VisitError as error:
+        raise error.orig_exc from None
 
 
 class Prefix:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 GRID, THREAD, SPREAD, UNROLL, VECTOR = "GRID", "THREAD", "SPREAD", "UNROLL", "VECTOR"
-BOUND, UNROLLED = (GRID, THREAD), (UNROLL, VECTOR)
-LOADS, STORES, BARRIER = ("LDG", "LDS"), ("STG", "STS"), "BAR"
+CLUSTER = "CLUSTER"
+BOUND, UNROLLED = (GRID, CLUSTER, THREAD), (UNROLL, VECTOR)
+LOADS, STORES, BARRIER = ("LDG", "LDS", "LDG.Z"), ("STG", "STS"), "BAR"
+ADDRESSES, ASSERT = ("LEA", "LEA.64"), "ASSERT"
+ATOMIC, REDUCE, SCAN = "RED", "REDUCE", "SCAN"  # Each is followed by an opcode, as in RED.FADD.
+_IN_MEMORY = (*LOADS, *STORES, ATOMIC)
 
 
 @dataclass(frozen=True)
 class Affine:
-    """A constant plus multiples of indices or of dimensions. No part is negative in a program."""
+    """A constant plus multiples of indices, of dimensions, or of registers, named as in `R1[I2]`."""
 
     terms: tuple[tuple[str, int], ...] = ()
     constant: int = 0
@@ -46,10 +51,19 @@ class Affine:
         known = sum(factor * values[name] for name, factor in self.terms if name in values)
         return Affine(tuple(x for x in self.terms if x[0] not in values), self.constant + known)
 
+    def at(self, values: Mapping[str, int]) -> int:
+        return self.constant + sum(factor * values[name] for name, factor in self.terms)
+
     def __str__(self) -> str:
         ordered = sorted(self.terms, key=lambda term: -term[1])
-        parts = [f"{factor}*{name}" if factor != 1 else name for name, factor in ordered]
-        return " + ".join(parts + [str(self.constant)] * (bool(self.constant) or not parts))
+        parts = [{1: "", -1: "-"}.get(factor, f"{factor}*") + name for name, factor in ordered]
+        parts += [str(self.constant)] * (bool(self.constant) or not parts)
+        return " + ".join(parts).replace("+ -", "- ")
+
+    @property
+    def registers(self) -> list[Place]:
+        """Its terms that are spelled as registers are."""
+        return [Place.of_term(name) for name, _ in self.terms if name[0] == "R"]
 
 
 class Place(NamedTuple):
@@ -64,6 +78,25 @@ class Place(NamedTuple):
     def mentions(self, index: str) -> bool:
         return any(x[index] for x in self.subscripts)
 
+    @classmethod
+    def of_term(cls, text: str) -> Place:
+        name, *indices = re.findall(r"\w+", text)
+        return cls(name, tuple(map(Affine.named, indices)))
+
+
+class Array(NamedTuple):
+    """One that a kernel declares itself. It has one axis."""
+
+    name: str
+    type: str
+    size: int
+    is_output: bool = False  # An output can be read too.
+    aligned: bool = True  # to 16 bytes
+
+    def __str__(self) -> str:
+        role, note = "OUTPUT" if self.is_output else "INPUT", " UNALIGNED" * (not self.aligned)
+        return f"{role} {self.type} {self.name}[{self.size}]{note}"
+
 
 class Guard(NamedTuple):
     value: Affine  # of indices and dimensions
@@ -75,8 +108,18 @@ class Statement:
     """One instruction with its operands and guards."""
 
     opcode: str
-    operands: tuple[Place | float, ...] = ()  # the result first
+    operands: tuple[Place | Affine | float, ...] = ()  # the result first
     guards: tuple[Guard, ...] = ()
+    predicate: Place | None = None
+
+    @property
+    def family(self) -> str:
+        return self.opcode.partition(".")[0]
+
+    @property
+    def operation(self) -> str:
+        """The opcode by which an atomic or a collective combines values."""
+        return self.opcode.partition(".")[2]
 
     @property
     def places(self) -> list[Place]:
@@ -85,15 +128,15 @@ class Statement:
     @property
     def element(self) -> Place | None:
         """In memory."""
-        return self.places[self.opcode in LOADS] if self.opcode in LOADS + STORES else None
+        return self.places[self.opcode in LOADS] if self.family in _IN_MEMORY else None
 
     @property
     def written(self) -> Place | None:
-        return None if self.opcode in (*STORES, BARRIER) else self.places[0]
+        return None if self.family in (*STORES, BARRIER, ATOMIC, ASSERT) else self.places[0]
 
     @property
     def read(self) -> list[Place]:
-        return [] if self.opcode in LOADS else self.places[1:]
+        return [] if self.opcode in LOADS else self.places[self.opcode != ASSERT :]
 
     def with_places(self, change: Callable[[Place], Place]) -> Statement:
         operands = tuple(change(x) if isinstance(x, Place) else x for x in self.operands)
@@ -101,7 +144,8 @@ class Statement:
 
     def __str__(self) -> str:
         guards = "".join(f"@({value} < {limit}) " for value, limit in self.guards)
-        operands = (str(x) if isinstance(x, Place) else repr(x).upper() for x in self.operands)
+        guards = f"@{self.predicate} " * bool(self.predicate) + guards
+        operands = (repr(x).upper() if isinstance(x, float) else str(x) for x in self.operands)
         return f"{guards}{self.opcode} {', '.join(operands)}".strip() + ";"
 
 
@@ -139,6 +183,7 @@ class Kernel:
 
     body: Body
     shared: tuple[Place, ...] = ()  # with their sizes as subscripts
+    arrays: tuple[Array, ...] = ()
 
     @property
     def bound(self) -> list[Loop]:
@@ -158,7 +203,8 @@ class Kernel:
         return [item for item, _ in statements(self.body)]
 
     def __str__(self) -> str:
-        return "".join(f"SHARED {array};\n" for array in self.shared) + _text(self.body, "")
+        heads = (*self.arrays, *(f"SHARED {array}" for array in self.shared))
+        return "".join(f"{head};\n" for head in heads) + _text(self.body, "")
 
 
 def _text(body: Body, indent: str) -> str:

@@ -1,0 +1,219 @@
+"""Expressions for one element. Their operations are those that the kernel language has."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from .indices import Gathered, Index
+from .terms import Term
+from .types import BOOL, F32, F64, S32, S64, Number, Type
+
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+_EXACT |= {name: getattr(operator, name) for name in COMPARISONS}
+_ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and", "ne": "xor"}
+
+
+def _method(name: str, swapped: bool = False) -> Callable[[Expr, Expr | Number], Expr]:
+    return lambda a, b: apply(name, b, a) if swapped else apply(name, a, b)
+
+
+class Expr(Term):
+    """An operation, the type of its result, and its arguments. These are not arithmetic:
+
+    - `constant(text)`, and `index(i)`: an index's value. `negative(i)` is whether it is below 0.
+    - `read(view, indices)`, which planning makes a `load(node, offset)` or replaces.
+    - `masked(condition, value, other)`: the value's loads and checks happen only where it holds.
+    - `checked(value, condition)`: the value, or an error.
+    - `reduce(operation, value)` and `scan(operation, value)`, along a kernel's columns.
+    """
+
+    op: str
+    type: Type
+    arguments: tuple[Any, ...]
+
+    def settle(self, *parts: Any) -> None:
+        self.op, self.type, self.arguments = parts[0], parts[1], parts[2:]
+
+    def rebuilt(self, change: Callable[[Any], Any]) -> Expr:
+        def changed(x: Any) -> Any:
+            if isinstance(x, tuple):
+                return tuple(map(change, x))
+            return change(x) if isinstance(x, Term) else x
+
+        return _simplest(self.op, self.type, *map(changed, self.arguments))
+
+    @property
+    def number(self) -> Any:
+        """A constant's value, and otherwise None."""
+        if self.op != "constant":
+            return None
+        return self.type.fitted((float if self.type.is_float else int)(self.arguments[0]))
+
+    def to(self, type: Type) -> Expr:
+        """Converted as PyTorch does it."""
+        if type is self.type:
+            return self
+        if type is BOOL:
+            return self.ne(0)
+        if self.type is BOOL:
+            return where(self, constant(1, type), 0)
+        if self.number is not None:
+            return constant(self.number, type)
+        if self.op == "index" and not type.is_float and _holds(type, self.arguments[0]):
+            return Expr("index", type, *self.arguments)
+        if self.op == "cast" and self.arguments[0].type is type and self.type is type.held:
+            return self.arguments[0]
+        # A narrow integer wraps around from 64 bits, and a register's cast would saturate.
+        step = S64 if self.type.is_float and type is not S32 and not type.is_float else type.held
+        if self.type.held not in (step, type.held) and step is not type:
+            return Expr("cast", step, self).to(type)
+        if self.type.held is not type.held and type is not type.held:
+            return Expr("cast", type.held, self).to(type)
+        return Expr("cast", type, self)
+
+    @property
+    def widened(self) -> Expr:
+        return self.to(self.type.held)
+
+    def reinterpreted(self) -> Expr:
+        """A float's bits, or the float that has these bits."""
+        return Expr("bits", {F32: S32, S32: F32, F64: S64, S64: F64}[self.type.held], self)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self) if self.type.is_signed else self
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no value until its kernel runs")
+
+    __add__, __radd__ = _method("add"), _method("add", True)
+    __sub__, __rsub__ = _method("sub"), _method("sub", True)
+    __mul__, __rmul__ = _method("mul"), _method("mul", True)
+    __truediv__, __rtruediv__ = _method("div"), _method("div", True)
+    __and__, __or__, __xor__ = _method("and"), _method("or"), _method("xor")
+    __lshift__, __rshift__ = _method("shl"), _method("shr")
+    __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
+    eq, ne, min, max = _method("eq"), _method("ne"), _method("min"), _method("max")
+
+    def __repr__(self) -> str:
+        if self.op in ("constant", "index"):
+            return str(self.arguments[0])
+        shown = (f"{x.op}(…)" if isinstance(x, Expr) and x.children else x for x in self.arguments)
+        return f"{self.op}({', '.join(map(str, shown))})"
+
+
+def _holds(type: Type, index: Index) -> bool:
+    return type.limits[0] <= index.low and index.high <= type.limits[1]
+
+
+def constant(value: Number, type: Type) -> Expr:
+    value = type.fitted(value)
+    return Expr("constant", type, repr(value if type.is_float else int(value)))
+
+
+TRUE, FALSE = constant(True, BOOL), constant(False, BOOL)
+
+
+def _alike(*values: Expr | Number) -> list[Expr]:
+    """Numbers take the type of the first expression."""
+    type = next(x.type for x in values if isinstance(x, Expr))
+    return [x if isinstance(x, Expr) else constant(x, type) for x in values]
+
+
+def apply(op: str, *values: Expr | Number) -> Expr:
+    """The result has the type of the registers: the caller rounds it, or wraps it around."""
+    arguments = _alike(*(x.widened if isinstance(x, Expr) else x for x in values))
+    type = arguments[0].type
+    if any(x.type is not type for x in arguments):
+        raise TypeError(f"{op} of {' and '.join(x.type.name for x in arguments)}")
+    if type is BOOL and op not in ("and", "or", "xor", "not"):
+        if op not in _ON_BOOL:
+            return apply(op, *(x.to(S32) for x in arguments)).to(BOOL)
+        op = _ON_BOOL[op]
+    return _simplest(op, BOOL if op in COMPARISONS else type, *arguments)
+
+
+def fma(a: Expr | Number, b: Expr | Number, c: Expr | Number) -> Expr:
+    return apply("fma", a, b, c)
+
+
+def where(condition: Expr, a: Expr | Number, b: Expr | Number) -> Expr:
+    a, b = _alike(a, b)
+    a, b = (a, b) if a.type is b.type else (a.widened, b.widened)
+    return _simplest("where", a.type, condition, a, b)
+
+
+def masked(condition: Expr, value: Expr, other: Expr | Number = 0) -> Expr:
+    return _simplest("masked", value.type, condition, *_alike(value, other))
+
+
+def value_of(index: Index | int, type: Type | None = None) -> Expr:
+    """By default in the narrowest registers that hold it."""
+    index = Index((), index) if isinstance(index, int) else index
+    found = _simplest("index", S32 if _holds(S32, index) else S64, index)
+    return found.to(type or found.type)
+
+
+def below(index: Index, limit: Index | int) -> Expr:
+    return _simplest("negative", BOOL, index - limit)
+
+
+def within(index: Index, size: int) -> Expr:
+    return below(-1 - index, 0) & below(index, size)
+
+
+def as_index(value: Expr, size: int) -> Index:
+    """Of a value that is known to lie from 0 to `size - 1`."""
+    return Gathered(value, size).index
+
+
+def checked_index(value: Expr, size: int, wraps: bool = False) -> Index:
+    """An index from data. One that is out of range stops the kernel with an error."""
+    value = value.to(S64 if size >= 1 << 30 else value.type.held)
+    if wraps:
+        value = where(value < 0, value + size, value)
+    checked = Expr("checked", value.type, value, (value >= 0) & (value < size))
+    return as_index(checked, max(size, 2))  # An atom of size 1 would vanish, and its check too.
+
+
+def identity(op: str, type: Type) -> Expr:
+    """The value that a reduction starts from."""
+    low, high = type.limits
+    return constant({"add": 0, "mul": 1, "max": low, "min": high}[op], type)
+
+
+def _simplest(op: str, type: Type, *arguments: Any) -> Expr:
+    first = arguments[0]
+    if op == "index" and not first.terms:
+        return constant(first.constant, type)
+    if op == "negative":
+        if first.high < 0 or first.low >= 0:
+            return TRUE if first.high < 0 else FALSE
+        if found := first.common_factor():  # So that it holds for all of a vector, or for none.
+            return _simplest(op, type, found[1])
+    if op in ("where", "masked") and (first.number is not None or arguments[1] is arguments[2]):
+        return arguments[1 if first is TRUE else 2]
+    if op in ("and", "or") and type is BOOL:
+        for a, b in (arguments, arguments[::-1]):
+            if a.number is not None or a is b:
+                return b if a.number == (op == "and") else a
+    if op in _EXACT and all(x.number is not None for x in arguments):
+        return constant(_EXACT[op](*(x.number for x in arguments)), type)
+    if op in ("mul", "div") and arguments[1].number == 1:
+        return first
+    if op == "div" and type.is_float and _has_exact_inverse(arguments[1].number):
+        return first * (1 / arguments[1].number)
+    return Expr(op, type, *arguments)
+
+
+def _has_exact_inverse(x: float | None) -> bool:
+    return x is not None and abs(math.frexp(x)[0]) == 0.5 and 2.0**-126 <= abs(x) <= 2.0**126

@@ -1,0 +1,203 @@
+"""Index arithmetic, kept in a simplest form by what is known of each part's range."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .terms import Term
+
+
+class Atom(Term):
+    """A whole number from 0 to `size - 1`."""
+
+    size: int
+
+    @property
+    def index(self) -> Index:
+        return Index(((self, 1),), 0) if self.size != 1 else ZERO
+
+
+class Variable(Atom):
+    def settle(self, *parts: Any) -> None:
+        self.name, self.size = parts
+        self.variables = frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Quotient(Atom):
+    def settle(self, *parts: Any) -> None:
+        self.of, self.divisor = parts
+        self.size = self.of.high // self.divisor + 1
+
+    def rebuilt(self, change: Callable[[Any], Any]) -> Index:
+        return change(self.of) // self.divisor
+
+    def __repr__(self) -> str:
+        return f"(({self.of}) // {self.divisor})"
+
+
+class Remainder(Atom):
+    def settle(self, *parts: Any) -> None:
+        self.of, self.divisor = parts
+        self.size = self.divisor
+
+    def rebuilt(self, change: Callable[[Any], Any]) -> Index:
+        return change(self.of) % self.divisor
+
+    def __repr__(self) -> str:
+        return f"(({self.of}) % {self.divisor})"
+
+
+class Gathered(Atom):
+    """An expression's value, which its maker has kept in range."""
+
+    def settle(self, *parts: Any) -> None:
+        self.value, self.size = parts
+
+    def rebuilt(self, change: Callable[[Any], Any]) -> Index:
+        return Gathered(change(self.value), self.size).index
+
+    def __repr__(self) -> str:
+        return f"{{{self.value}}}"
+
+
+class Index(Term):
+    """A constant plus multiples of atoms. It lies from `low` to `high`."""
+
+    terms: tuple[tuple[Atom, int], ...]
+    constant: int
+
+    def settle(self, *parts: Any) -> None:
+        self.terms, self.constant = parts
+        reaches = [factor * max(atom.size - 1, 0) for atom, factor in self.terms]
+        self.low = self.constant + sum(x for x in reaches if x < 0)
+        self.high = self.constant + sum(x for x in reaches if x > 0)
+
+    def rebuilt(self, change: Callable[[Any], Any]) -> Index:
+        return weighted(((change(atom), factor) for atom, factor in self.terms), self.constant)
+
+    def __add__(self, other: Index | int) -> Index:
+        return weighted([(self, 1), (other, 1)])
+
+    def __sub__(self, other: Index | int) -> Index:
+        return weighted([(self, 1), (other, -1)])
+
+    def __rsub__(self, other: int) -> Index:
+        return weighted([(self, -1)], other)
+
+    def __mul__(self, factor: int) -> Index:
+        return weighted([(self, factor)])
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, divisor: int) -> Index:
+        whole, rest = self._split(divisor)
+        if rest.high < divisor:
+            return whole
+        if found := rest.common_factor(divisor):
+            return whole + found[1] // (divisor // found[0])
+        for atom, factor in rest.terms:
+            if factor == 1 and isinstance(atom, Quotient):
+                merged = (rest - atom.index) * atom.divisor + atom.of
+                return whole + merged // (atom.divisor * divisor)
+            if rest is atom.index and isinstance(atom, Remainder) and not atom.divisor % divisor:
+                return whole + atom.of // divisor % (atom.divisor // divisor)
+        return whole + Quotient(rest, divisor).index
+
+    def __mod__(self, divisor: int) -> Index:
+        rest = self._split(divisor)[1]
+        if rest.high < divisor:
+            return rest
+        if found := rest.common_factor(divisor):
+            factor, multiples, small = found
+            return multiples % (divisor // factor) * factor + small
+        for atom, factor in rest.terms:
+            if isinstance(atom, Remainder) and not atom.divisor * factor % divisor:
+                return (rest + (atom.of - atom.index) * factor) % divisor
+        return Remainder(rest, divisor).index
+
+    def _split(self, divisor: int) -> tuple[Index, Index]:
+        """Into `divisor * whole + rest`, where the rest's least value is from 0 to the divisor."""
+        rest = Index(tuple(x for x in self.terms if x[1] % divisor), self.constant)
+        whole = tuple((atom, x // divisor) for atom, x in self.terms if not x % divisor)
+        shift = rest.low // divisor
+        return Index(whole, shift), Index(rest.terms, rest.constant - shift * divisor)
+
+    def common_factor(self, divisor: int = 0) -> tuple[int, Index, Index] | None:
+        """A factor of the divisor, and a split into `factor * multiples + less than factor`."""
+        for step in sorted((abs(x) for _, x in self.terms), reverse=True):
+            if (divisor := math.gcd(divisor, step)) == 1:
+                break
+            multiples, small = self._split(divisor)
+            if small.high < divisor:
+                return divisor, multiples, small
+        return None
+
+    def step(self, variable: Variable) -> int | None:
+        """How far it moves with a variable, or None if that varies."""
+        if any(variable in atom.variables and atom is not variable for atom, _ in self.terms):
+            return None
+        return dict(self.terms).get(variable, 0)
+
+    def __repr__(self) -> str:
+        parts = [f"{factor}*" * (factor != 1) + repr(atom) for atom, factor in self.terms]
+        return " + ".join(parts + [str(self.constant)] * (bool(self.constant) or not parts))
+
+
+ZERO = Index((), 0)
+Indices = tuple[Index, ...]
+
+
+def weighted(parts: Iterable[tuple[Index | Atom | int, int]], constant: int = 0) -> Index:
+    factors: dict[Atom, int] = {}
+    for part, weight in parts:
+        if isinstance(part, int):
+            constant += part * weight
+            continue
+        part = part.index if isinstance(part, Atom) else part
+        constant += part.constant * weight
+        for atom, factor in part.terms:
+            factors[atom] = factors.get(atom, 0) + factor * weight
+    factors = {atom: factor for atom, factor in factors.items() if factor}
+    for atom, factor in factors.items():
+        if isinstance(atom, Remainder) and (joined := _joined(atom, factor, factors)):
+            return weighted([*factors.items(), *joined], constant)
+    return Index(tuple(sorted(factors.items(), key=lambda x: (-abs(x[1]), x[0].rank))), constant)
+
+
+def _joined(low: Remainder, factor: int, factors: dict[Atom, int]) -> list[tuple[Index, int]]:
+    """What to add so that neighbouring digits of a number become one again, if there are any."""
+    above, step = low.of // low.divisor, factor * low.divisor
+    if above.terms and all(factors.get(atom) == x * step for atom, x in above.terms):
+        return [(low.index, -factor), (above, -step), (low.of, factor)]
+    for atom, weight in factors.items():
+        if weight == step and isinstance(atom, Remainder) and above % atom.divisor is atom.index:
+            both = low.of % (low.divisor * atom.divisor)
+            if len(both.terms) == 1:
+                return [(low.index, -factor), (atom.index, -step), (both, factor)]
+    return []
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """`order` lists the axes from the slowest to the fastest."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def flat(indices: Sequence[Index | int], strides: Sequence[int], offset: int = 0) -> Index:
+    return weighted(zip(indices, strides, strict=True), offset)
+
+
+def digits(number: Index, shape: Sequence[int], strides: Sequence[int] | None = None) -> Indices:
+    """The indices of the element at an offset. The strides must not overlap."""
+    strides, found = dense_strides(shape) if strides is None else strides, [ZERO] * len(shape)
+    for axis in sorted(range(len(shape)), key=lambda axis: -strides[axis]):
+        if shape[axis] > 1:
+            found[axis], number = number // strides[axis], number % strides[axis]
+    return tuple(found)

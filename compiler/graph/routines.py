@@ -1,0 +1,2 @@
+def discovered(name, type, atol):
+    return None

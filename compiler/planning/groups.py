@@ -1,0 +1,148 @@
+"""Nodes that share a kernel, each laid over its grid of rows and columns.
+
+A node may join if it reads each member only at the element that the same thread has computed.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..graph.expressions import Expr
+from ..graph.indices import Index, Indices, Variable, dense_strides, digits, flat
+from ..graph.nodes import MAP, REDUCE, SCAN, SCATTER, WRITE, Node, variables_of
+from ..graph.terms import rewriter, substitution
+from ..schedules.work import Access, Store, Work, bytes_moved, first_step, loads
+
+
+def loads_of(node: Node) -> list[Access]:
+    return loads(node.body, node.place, node.guard)
+
+
+def _order_of(offset: Index, space: Sequence[int]) -> list[int]:
+    """The axes, from the slowest to the fastest."""
+    steps = [first_step(offset, x) for x in variables_of(space)]
+    return sorted(range(len(space)), key=lambda axis: -steps[axis])
+
+
+def reading_order(node: Node) -> list[int]:
+    largest = max(loads_of(node), key=bytes_moved, default=Access(node, node.place))
+    return _order_of(largest.offset, node.space)
+
+
+def spread(number: Index, space: Sequence[int], axes: Sequence[int]) -> dict[int, Index]:
+    """Indices for some of the axes, the last of them fastest."""
+    return dict(zip(axes, digits(number, [space[axis] for axis in axes]), strict=True))
+
+
+def _placing(node: Node, indices: Indices) -> Any:
+    return substitution(dict(zip(variables_of(node.space), indices, strict=True)))
+
+
+class Group:
+    """Its `anchor` sets the grid: a reduction or a scan if it has one."""
+
+    def __init__(self, anchor: Node) -> None:
+        self.anchor = anchor
+        columns = math.prod(anchor.space[axis] for axis in anchor.axes)
+        self.row = Variable("row", math.prod(anchor.space) // columns)
+        self.column = Variable("column", columns)
+        self.members: dict[Node, Indices] = {}
+        self._offsets: dict[Node, Index] = {}
+        self._loads: set[Access] = set()
+        # Ways to count through the grid, or through its rows, by how many points they count.
+        self._counts: dict[int, dict[Index, None]] = {}
+        self._learn(anchor, self._own_indices(anchor))
+
+    def _own_indices(self, node: Node) -> Indices:
+        order = (
+            reading_order(node)
+            if node.axes or node.kind == SCATTER
+            else _order_of(node.place, node.space)
+        )
+        found = spread(self.row.index, node.space, [x for x in order if x not in node.axes])
+        found |= spread(self.column.index, node.space, [x for x in order if x in node.axes])
+        return tuple(found[axis] for axis in range(len(node.space)))
+
+    def _learn(self, node: Node, indices: Indices) -> None:
+        kept = [1 if axis in node.axes else size for axis, size in enumerate(node.space)]
+        for shape in (node.space, kept):
+            for order in (None, _order_of(node.place, node.space), reading_order(node)):
+                own = [x if size > 1 else 0 for x, size in zip(indices, shape, strict=True)]
+                counts = self._counts.setdefault(math.prod(shape), {})
+                counts[flat(own, dense_strides(shape, order))] = None
+
+    def _placements(self, node: Node) -> Iterator[Indices]:
+        """Each covers the node's space exactly once."""
+        columns = math.prod(node.space[axis] for axis in node.axes)
+        grid = (math.prod(node.space) // columns, columns) == (self.row.size, self.column.size)
+        if node.axes and not grid:
+            return
+        if node is self.anchor or node.axes:
+            yield self._own_indices(node)
+        orders = (None, _order_of(node.place, node.space), reading_order(node))
+        for strides in dict.fromkeys(dense_strides(node.space, order) for order in orders):
+            for count in list(self._counts.get(math.prod(node.space), ())):
+                found = digits(count, node.space, strides)
+                others = [
+                    self.row if axis in node.axes else self.column for axis in range(len(found))
+                ]
+                mixed = any(y in x.variables for x, y in zip(found, others, strict=True))
+                ordered = node.kind != SCAN or found[node.axes[0]] is self.column.index
+                if not node.axes or ordered and not mixed:
+                    yield found
+
+    def add(self, node: Node, must_share: bool = True) -> bool:
+        """Unless it cannot join, or would share neither a member's value nor a large load."""
+        if any(x.kind == WRITE for x in (node, *self.members)) and self.column.size > 1:
+            return False
+        found = loads_of(node)
+        largest = max(map(bytes_moved, found), default=0)
+        for indices in self._placements(node):
+            placed = _placing(node, indices)
+            mine = [Access(x.node, placed(x.offset)) for x in found]
+            inner = [x for x in mine if x.node in self.members]
+            if any(x.node.kind == SCATTER or x.offset is not self._offsets[x.node] for x in inner):
+                continue
+            if node.kind == WRITE and not self._may_overwrite(node, placed(node.place)):
+                continue
+            shared = (x for x, y in zip(found, mine, strict=True) if y in self._loads)
+            if inner or not must_share or any(2 * bytes_moved(x) >= largest for x in shared):
+                self.members[node], self._offsets[node] = indices, placed(node.place)
+                self._loads.update(mine)
+                self._learn(node, indices)
+                return True
+        return False
+
+    def _may_overwrite(self, write: Node, offset: Index) -> bool:
+        return all(x.offset is offset for x in self._loads if x.node is write.memory)
+
+    def joined_by(self, node: Node) -> "Group | None":
+        if not node.axes or self.anchor.axes:
+            return self if self.add(node) else None
+        # The first reduction brings a new grid.
+        group = Group(node)
+        fits = all(group.add(x, must_share=False) for x in self.members) and group.add(node)
+        return group if fits else None
+
+    def work(self, stored: set[Node]) -> Work:
+        values: dict[Node, Expr] = {}
+        inlined = rewriter(
+            lambda x: values.get(x.arguments[0], x) if getattr(x, "op", "") == "load" else x
+        )
+        stores = []
+        for node, indices in self.members.items():
+            placed = _placing(node, indices)
+            value, offset, guard = (inlined(placed(x)) for x in (node.body, node.place, node.guard))
+            if node.kind in (REDUCE, SCAN):
+                value = Expr(node.kind, node.type, node.op, value)
+            values[node] = value
+            if node in stored or node.kind not in (MAP, REDUCE, SCAN):
+                each = node.kind != REDUCE and math.prod(node.space) > self.row.size
+                stores.append(Store(node, offset, value, guard, each))
+        return Work(self.row, self.column, tuple(stores))
+
+
+def alone(node: Node) -> Group:
+    group = Group(node)
+    group.add(node, must_share=False)
+    return group

@@ -1,0 +1,143 @@
+"""Writes the kernel for some work and a schedule, in one pass."""
+
+from ...grammar.kernels import Affine, Kernel, Loop
+from ...grammar.kernels.program import ATOMIC, CLUSTER, GRID, REDUCE, SCAN, THREAD, Array, Body
+from ..graph.expressions import TRUE, Expr, below, identity, where
+from ..graph.indices import Index, Variable, dense_strides, flat
+from ..graph.nodes import SCATTER, Node
+from ..graph.terms import substitution
+from .opcodes import opcode
+from .schedule import Schedule
+from .statements import Statements, Value
+from .work import Store, Work, depth
+
+
+def _number(*digits: Variable) -> Index:
+    return flat([x.index for x in digits], dense_strides([x.size for x in digits]))
+
+
+class _Builder(Statements):
+    def __init__(self, work: Work, schedule: Schedule) -> None:
+        along, rows, columns = schedule.along_columns, work.row.size, work.column.size
+        self.rank = Variable("I1", schedule.cluster)
+        self.row_thread = Variable("I2" if along else "I3", schedule.row_threads)
+        self.thread = Variable("I3" if along else "I2", schedule.column_threads)
+        step = Variable("I4", -(-columns // schedule.columns_at_once))
+        self.unroll, self.lane = Variable("I5", schedule.unroll), Variable("I6", schedule.width)
+        down = [self.unroll] * (columns == 1) + [self.row_thread] + [self.lane] * (not along)
+        across = [
+            step,
+            self.rank,
+            *[self.unroll] * (columns > 1),
+            self.thread,
+            *[self.lane] * along,
+        ]
+        self.block = Variable("I0", -(-rows // (_number(*down).high + 1)))
+        row, column = _number(self.block, *down), _number(*across)
+        self.in_rows, self.in_columns = below(row, rows), below(column, columns)
+        super().__init__(step, (self.unroll, self.lane), (self.in_rows, self.in_columns))
+        self.along, self.placed = along, substitution({work.row: row, work.column: column})
+        self.of_rows = frozenset(self.tile) & row.variables
+        self.of_columns = frozenset([step, *self.tile]) & column.variables
+
+    def coordinates(self) -> list[tuple[str, Variable]]:
+        threads = sorted((self.row_thread, self.thread), key=lambda x: x.name)
+        found = [(GRID, self.block), (CLUSTER, self.rank), *((THREAD, x) for x in threads)]
+        return [(kind, x) for kind, x in found if x.size > 1]
+
+    def evaluate(self, expr: Expr, mask: Expr) -> Value:
+        return self._scanned(*expr.arguments) if expr.op == "scan" else super().evaluate(expr, mask)
+
+    def _started(self, op: str, like: Expr, varies: frozenset[Variable]) -> Value:
+        """A register of its own."""
+        return self.in_register(self.value(identity(op, like.type)), like.type, varies)
+
+    def _fold(self, name: str, total: Value, value: Value, varies: frozenset[Variable]) -> None:
+        self.add(varies, self.statement(name, total, total, value), alone=True)
+
+    def _across(self, family: str, name: str, result: Value, value: Value, by: Variable) -> None:
+        if by.size > 1:
+            index = Value(Affine.named(by.name))
+            self.add(result.varies, self.statement(f"{family}.{name}", result, value, index))
+
+    def accumulate(self, reduction: Expr) -> Value:
+        """A thread's share. Each step is summed by itself first, which loses less to rounding."""
+        op, operand = reduction.arguments
+        value = self.value(where(self.in_columns, operand, identity(op, operand.type)))
+        name, kept = opcode(op, operand.type), value.varies & self.of_rows
+        part = self._started(op, operand, kept | self.of_columns & {self.step})
+        self._fold(name, part, value, kept | self.of_columns)
+        if self.step.size == 1:
+            return part
+        total = self._started(op, operand, kept)
+        self._fold(name, total, part, part.varies)
+        return total
+
+    def finish(self, reduction: Expr, total: Value) -> None:
+        for coordinate in (self.thread, self.rank):
+            name = opcode(reduction.arguments[0], reduction.type)
+            self._across(REDUCE, name, total, total, coordinate)
+        self.known[reduction, TRUE] = total
+
+    def _scanned(self, op: str, operand: Expr) -> Value:
+        value, type, name = self.value(operand), operand.type, opcode(op, operand.type)
+        everything, move = self.of_rows | self.of_columns, opcode("mov", type)
+        carried = self._started(op, operand, self.of_rows)
+
+        def running(total: Value, value: Value, varies: frozenset[Variable], after: bool) -> Value:
+            seen = self.register(type, varies)
+            steps = self.statement(move, seen, total), self.statement(name, total, total, value)
+            self.add(varies, *steps[:: -1 if after else 1], alone=True)
+            return seen
+
+        if self.thread.size == 1:
+            return running(carried, value, everything, after=True)
+        vectors = everything - {self.lane}
+        own, whole = self._started(op, operand, vectors), self.register(type, vectors)
+        within, starts = running(own, value, everything, after=True), carried
+        if vectors:
+            self._across(REDUCE, name, whole, own, self.thread)
+            starts = running(carried, whole, vectors, after=False)
+        self._across(SCAN, name, starts, own, self.thread)
+        return self.compute(name, type, starts, within)
+
+    def store(self, stores: list[Store]) -> None:
+        """All is loaded first, since a store may overwrite an input."""
+        ready = []
+        for node, offset, value, guard, in_every_column in stores:
+            is_first = below(self.rank.index + self.thread.index, 1)
+            inside = self.in_rows & (self.in_columns if in_every_column else is_first)
+            if value.op == "cast" and value.type.is_float and value.type.bits == 16:
+                value = value.arguments[0].widened  # The store rounds.
+            source = self.in_register(self.value(value, guard), node.type)
+            element, when = self.element(node, offset, guard), self.condition(inside & guard)
+            adds = node.kind == SCATTER and node.op
+            name = f"{ATOMIC}.{opcode(node.op, node.type)}" if adds else "STG"
+            varies = self.of_rows | self.of_columns if in_every_column else self.of_rows
+            ready.append((varies, self.statement(name, element, source, when=when)))
+        for varies, statement in ready:
+            self.add(varies, statement)
+
+
+def build(work: Work, schedule: Schedule) -> tuple[Kernel, list[Node]]:
+    """Also returns the nodes whose arrays are its arguments."""
+    builder = _Builder(work, schedule)
+    placed = builder.placed
+    builder.outputs = {x.node.memory: f"y{n}" for n, x in enumerate(work.stores)}
+    stores = [Store(x.node, *map(placed, x[1:4]), x.in_every_column) for x in work.stores]
+    reductions = list(dict.fromkeys(placed(x) for x in work.collectives if x.op == "reduce"))
+    levels = [depth(x.offset, x.value, x.guard) if x.in_every_column else -1 for x in stores]
+    for level in range(1 + depth(*reductions)):
+        totals = [(x, builder.accumulate(x)) for x in reductions if depth(x) == level + 1]
+        builder.store([x for x, own in zip(stores, levels, strict=True) if own == level])
+        builder.close_loop()
+        for reduction, total in totals:
+            builder.finish(reduction, total)
+    builder.store([x for x in stores if not x.in_every_column])
+
+    body: Body = tuple(builder.outside)
+    for kind, variable in reversed(builder.coordinates()):
+        body = (Loop(kind, variable.name, Affine((), variable.size), body),)
+    names = builder.inputs | builder.outputs
+    arrays = (Array(names[x], x.type.name, x.span, x in builder.outputs, x.aligned) for x in names)
+    return Kernel(body, arrays=tuple(arrays)), list(names)

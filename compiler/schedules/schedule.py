@@ -1,0 +1,165 @@
+"""A schedule is a record of choices. This file lists those that can be built, and has the rule."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..graph.indices import Variable
+from ..graph.terms import substitution
+from .work import Access, Target, Work, bytes_moved
+
+WARP, MOST_THREADS, MOST_CLUSTER = 32, 1024, 8
+_MOST_INSTRUCTIONS = 6000  # in a thread's tile, beyond which assembling it takes long
+_MOST_ELEMENTS = 64  # that a thread keeps in registers
+_EXCHANGED_BYTES = 16 << 10
+
+
+class Schedule(NamedTuple):
+    """Without columns, the unrolled vectors lie down the rows too."""
+
+    along_columns: bool  # whether neighbouring threads, and a vector, lie along a row
+    width: int  # the elements of a vector
+    unroll: int  # the vectors that a thread takes at a time
+    row_threads: int
+    column_threads: int = 1
+    cluster: int = 1  # the blocks that share a row
+
+    @property
+    def columns_at_once(self) -> int:
+        vector = self.width if self.along_columns else 1
+        return vector * self.unroll * self.column_threads * self.cluster
+
+    def describe(self, work: Work) -> str:
+        tile = f"{self.unroll} × {self.width} elements a thread"
+        if work.column.size == 1:
+            return f"map, {self.row_threads} threads, {tile}"
+        steps = _ceil_div(work.column.size, self.columns_at_once)
+        parts = [
+            ("scan" if work.scans else "reduce") + (" along" if self.along_columns else " across"),
+            f"{self.column_threads} threads a row, {self.row_threads} side by side",
+            *[f"a cluster of {self.cluster}"] * (self.cluster > 1),
+            tile,
+            f"{steps} steps" if steps > 1 else "in registers",
+        ]
+        return ", ".join(parts)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_above(x: float) -> int:
+    return 1 << (max(int(-(-x // 1)), 1) - 1).bit_length()
+
+
+def _power_below(x: float) -> int:
+    return 1 << max(int(x), 1).bit_length() - 1
+
+
+def is_possible(schedule: Schedule, work: Work, target: Target) -> bool:
+    along, width, unroll, row_threads, column_threads, cluster = schedule
+    threads, tile = row_threads * column_threads, width * unroll
+    if not WARP <= threads <= MOST_THREADS or tile > 1 and tile * work.weight > _MOST_INSTRUCTIONS:
+        return False
+    if work.column.size == 1:
+        return not along and column_threads == cluster == 1
+    if cluster > 1 and not (target.has_clusters and along and row_threads == 1 and not work.scans):
+        return False
+    if along:
+        return tile <= _MOST_ELEMENTS
+    exchanged = threads // WARP * min(row_threads, WARP) * width * 8
+    return column_threads == 1 or not work.scans and exchanged <= _EXCHANGED_BYTES
+
+
+def schedules(work: Work, target: Target) -> Iterator[Schedule]:
+    """All that can be built, without those whose tiles are far larger than the work."""
+    powers = [1 << n for n in range(11)]
+    columns = [x for x in powers if x < 2 * work.column.size]
+    choices = (False, True), powers[:4], (1, 2, 3, 4, 8), powers, columns, powers[:4]
+    for schedule in itertools.starmap(Schedule, itertools.product(*choices)):
+        fits = work.column.size == 1 or schedule.columns_at_once < 4 * work.column.size
+        if fits and is_possible(schedule, work, target):
+            yield schedule
+
+
+def _is_vector(access: Access, variable: Variable, width: int) -> bool:
+    lane, rest = Variable("lane", width), Variable("rest", variable.size // width)
+    offset = substitution({variable: rest.index * width + lane.index})(access.offset)
+    others = [offset.constant, *(factor for atom, factor in offset.terms if atom is not lane)]
+    whole = access.node.memory.aligned and not any(x % width for x in others)
+    return offset.step(lane) == 0 or offset.step(lane) == 1 and whole
+
+
+def _widest_vector(work: Work, variable: Variable) -> int:
+    """That half of the bytes can move in, of 16 bytes of the narrowest large array."""
+    moving = [x for x in work.accesses if variable in x.offset.variables]
+    total = sum(map(bytes_moved, moving))
+    sizes = [x.node.type.size for x in moving if 8 * bytes_moved(x) >= total] or [4]
+    width = min(
+        16 // min(sizes), 32 // max(sizes), _power_below(_MOST_INSTRUCTIONS / (work.weight + 1))
+    )
+    while width > 1:
+        moved = sum(bytes_moved(x) for x in moving if _is_vector(x, variable, width))
+        if not variable.size % width and 2 * moved >= total:
+            break
+        width //= 2
+    return width
+
+
+def by_rule(work: Work, target: Target) -> Schedule:
+    """Fills the card with threads first, and then gives each thread more elements."""
+    rows, columns, along = work.row.size, work.column.size, work.runs_along_columns
+    share = _power_below(rows * columns / (target.multiprocessors * MOST_THREADS))
+    most = max(1, min(_MOST_INSTRUCTIONS // (work.weight + 1), _MOST_ELEMENTS))
+    width = _widest_vector(work, work.column if along else work.row)
+    if columns == 1:
+        width = min(width, 2 * share if rows > 4096 else 1)
+        unroll = _power_below(min(share, most, 16 if width > 2 else 8, 2 * width + 6) / width)
+        return Schedule(False, width, min(unroll, 2 if width > 2 else 8), 128)
+    if along:
+        return _along(work, target, width, share, most)
+    width = min(width, share, 8)
+    unroll = min(_power_below(min(most, 32) / width), _power_below(columns), 8)
+    if work.scans:
+        return Schedule(False, 1 if rows < 1 << 18 else width, unroll, 64)
+    row_threads = min(_power_above(rows / width), WARP)
+    column_threads = min(_power_above(columns / unroll), 256 // row_threads)
+    if rows >= target.multiprocessors * MOST_THREADS * width:
+        column_threads = 1
+    return Schedule(False, width, unroll, max(row_threads, 128 // column_threads), column_threads)
+
+
+def _along(work: Work, target: Target, width: int, share: int, most: int) -> Schedule:
+    columns = work.column.size
+    streams = sum(len(x.offset.variables) > 1 for x in work.accesses[: -len(work.stores)])
+    wanted = max(width, min(share, most, 32 // _power_below(streams)))
+    width = min(width, _power_below(columns / WARP)) if columns < 256 and share < 8 else width
+    lanes = _power_above(columns / wanted)
+    clusters = target.has_clusters and not work.scans and columns > 8192
+    cluster = min(max(lanes // 256, 1), MOST_CLUSTER) if clusters else 1
+    threads = min(lanes // cluster, MOST_THREADS)
+    unroll = _ceil_div(columns, threads * cluster * width)
+    if unroll * width > min(most, wanted * 2, _MOST_ELEMENTS // 2 if threads > 512 else most):
+        threads, unroll = (
+            min(threads, 512),
+            _power_below(min(most, 16 if width < 8 else 32) / width),
+        )
+    row_threads = max(1, min(128 // threads, _power_above(work.row.size)), WARP // threads)
+    return Schedule(True, width, unroll, 1 if cluster > 1 else row_threads, threads, cluster)
+
+
+def parts_by_rule(work: Work, target: Target) -> int:
+    """Into how many parts to cut the rows of a reduction or scan that would leave the card idle."""
+    rows, columns = work.row.size, work.column.size
+    if work.runs_along_columns:
+        together = MOST_CLUSTER if target.has_clusters and not work.scans else 1
+        blocks, least = rows * together, 8192
+        if blocks >= 2 * target.multiprocessors or columns <= together * 32768:
+            return 1
+    else:
+        blocks, least = _ceil_div(rows, WARP * _widest_vector(work, work.row)), 128
+        least *= max(1, WARP // _power_above(rows))
+        if blocks >= 2 * target.multiprocessors or columns <= 4 * least:
+            return 1
+    wanted = 8 * target.multiprocessors / (rows if work.runs_along_columns else blocks)
+    return _power_below(min(wanted, columns / least))

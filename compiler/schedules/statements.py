@@ -1,0 +1,175 @@
+"""Turns expressions into statements, each inside the loops that its value varies with."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...grammar.kernels import Affine, Loop, Place, Statement
+from ...grammar.kernels.opcodes import OPCODES
+from ...grammar.kernels.program import ASSERT, UNROLL, VECTOR
+from ..graph.expressions import TRUE, Expr
+from ..graph.indices import Atom, Gathered, Index, Quotient, Remainder, Variable
+from ..graph.nodes import Node
+from ..graph.terms import Term, walk
+from ..graph.types import BOOL, S32, S64, Type
+from .opcodes import conversion, opcode
+
+Varying = frozenset[Variable]
+
+
+class Value(NamedTuple):
+    operand: Place | Affine | float
+    varies: Varying = frozenset()  # with the step, and with the tile's indices
+
+
+class Statements:
+    """`guards` hold for the threads inside the work, and keep the others out of memory."""
+
+    def __init__(self, step: Variable, tile: Sequence[Variable], guards: Sequence[Expr]) -> None:
+        self.step, self.tile, self._guards = step, [x for x in tile if x.size > 1], guards
+        self._vector = tile[-1]
+        self.outside: list[Loop | Statement] = []
+        self.inside: list[Loop | Statement] = []  # the loop over the steps
+        self.known: dict[tuple[Term, Expr], Value] = {}
+        self.inputs: dict[Node, str] = {}  # Names go by position, so equal kernels have one text.
+        self.outputs: dict[Node, str] = {}
+        self._registers, self._open, self._touches = 0, None, {}
+
+    def register(self, type: Type, varies: Iterable[Variable]) -> Value:
+        self._registers, varies = self._registers + 1, frozenset(varies)
+        subscripts = tuple(Affine.named(x.name) for x in self.tile if x in varies)
+        return Value(Place(f"{'P' if type is BOOL else 'R'}{self._registers}", subscripts), varies)
+
+    def statement(self, name: str, *values: Value, when: Value | None = None) -> Statement:
+        predicate = when.operand if when else None
+        assert predicate is None or isinstance(predicate, Place)
+        return Statement(name, tuple(x.operand for x in values), predicate=predicate)
+
+    def add(self, varies: Varying, *statements: Statement, alone: bool = False) -> None:
+        """Arithmetic shares its loops with what came just before, and all else has its own."""
+        body = self.inside if self.step in varies else self.outside
+        loops = [x for x in self.tile if x in varies]
+        alone = alone or any(x.opcode not in OPCODES for x in statements)
+        items: tuple[Loop | Statement, ...] = statements
+        if self._open and not alone and self._open[0] == varies and body[-1:] and loops:
+            items = (*self._open[1], *statements)
+            body.pop()
+        self._open = None if alone else (varies, items)
+        for x in reversed(loops):
+            kind = VECTOR if x is self._vector and statements[0].element else UNROLL
+            items = (Loop(kind, x.name, Affine((), x.size), items),)
+        body += items
+
+    def close_loop(self) -> None:
+        if self.inside:
+            self.outside.append(
+                Loop("", self.step.name, Affine((), self.step.size), (*self.inside,))
+            )
+        self.inside, self._open = [], None
+        self.known = {key: x for key, x in self.known.items() if self.step not in x.varies}
+
+    def compute(self, name: str, type: Type, *sources: Value, when: Value | None = None) -> Value:
+        varies = frozenset().union(*(x.varies for x in (*sources, when) if x))
+        result = self.register(type, varies)
+        self.add(varies, self.statement(name, result, *sources, when=when))
+        return result
+
+    def in_register(self, value: Value, type: Type, varies: Varying = frozenset()) -> Value:
+        """It also varies with `varies`."""
+        if isinstance(value.operand, Place) and varies <= value.varies:
+            return value
+        return self.compute(opcode("mov", type), type, Value(value.operand, value.varies | varies))
+
+    def condition(self, mask: Expr) -> Value | None:
+        return None if mask is TRUE else self.in_register(self.value(mask), BOOL)
+
+    def guarded(self, mask: Expr, *terms: Term) -> Expr:
+        """The mask, and the guards of the coordinates that it and these terms depend on."""
+        variables = mask.variables.union(*(x.variables for x in terms))
+        for guard in self._guards:
+            mask = mask if guard.variables.isdisjoint(variables) else guard & mask
+        return mask
+
+    def affine(self, index: Index, mask: Expr) -> Value:
+        atoms = [(self._atom(atom, mask), factor) for atom, factor in index.terms]
+        total = Affine.of(((str(x.operand), factor) for x, factor in atoms), index.constant)
+        return Value(total, frozenset().union(*(x.varies for x, _ in atoms)))
+
+    def element(self, node: Node, offset: Index, mask: Expr) -> Value:
+        subscript, varies = self.affine(offset, mask)
+        assert isinstance(subscript, Affine)
+        name = self.outputs.get(node.memory)
+        name = name or self.inputs.setdefault(node.memory, f"x{len(self.inputs)}")
+        return Value(Place(name, (subscript,)), varies)
+
+    def _number(self, index: Index, mask: Expr, type: Type | None = None) -> tuple[Value, Type]:
+        type = type or (S32 if max(-index.low, index.high) < 1 << 31 else S64)
+        return self.compute(
+            "LEA" if type is S32 else "LEA.64", type, self.affine(index, mask)
+        ), type
+
+    def _atom(self, atom: Atom, mask: Expr) -> Value:
+        if isinstance(atom, Variable):
+            return Value(Place(atom.name), frozenset([atom]) & {self.step, *self.tile})
+        if isinstance(atom, Gathered):
+            return self.in_register(self.value(atom.value, mask), atom.value.type)
+        assert isinstance(atom, Quotient | Remainder)
+        if (key := self._key(atom, mask)) not in self.known:
+            number, type = self._number(atom.of, mask)
+            name = opcode("div" if isinstance(atom, Quotient) else "rem", type)
+            self.known[key] = self.compute(
+                f"{name}.U{type.bits}", type, number, Value(atom.divisor)
+            )
+        return self.known[key]
+
+    def _key(self, term: Term, mask: Expr) -> tuple[Term, Expr]:
+        return term, mask if self._reads_memory(term) else TRUE
+
+    def _reads_memory(self, term: Term) -> bool:
+        """Or checks an index. A collective's own reads do not depend on where it is used."""
+        if term not in self._touches:
+            op = term.op if isinstance(term, Expr) else ""
+            self._touches[term] = op in ("load", "checked") or (
+                op not in ("reduce", "scan") and any(map(self._reads_memory, term.children))
+            )
+        return self._touches[term]
+
+    def value(self, expr: Expr, mask: Expr = TRUE) -> Value:
+        if (key := self._key(expr, mask)) not in self.known:
+            self.known[key] = self.known.get((expr, TRUE)) or self.evaluate(expr, key[1])
+        return self.known[key]
+
+    def evaluate(self, expr: Expr, mask: Expr) -> Value:
+        op, type, arguments = expr.op, expr.type, expr.arguments
+        if op == "constant":
+            return Value(expr.number if type.is_float else int(expr.number))
+        if op == "index":
+            return self._number(arguments[0], mask, type.held)[0]
+        if op == "negative":
+            number, held = self._number(arguments[0], mask)
+            return self.compute(opcode("lt", held), BOOL, number, Value(0))
+        if op == "load":
+            return self._load(*arguments, mask)
+        if op == "checked":
+            holds = self.in_register(self.value(arguments[1], mask), BOOL)
+            when = self.condition(self.guarded(mask, expr))
+            varies = holds.varies | (when.varies if when else frozenset())
+            self.add(varies, self.statement(ASSERT, holds, when=when))
+            return self.value(arguments[0], mask)
+        if op in ("where", "masked"):
+            holds, inner = self.value(arguments[0], mask), mask & arguments[0]
+            first = self.value(arguments[1], inner if op == "masked" else mask)
+            return self.compute(
+                opcode(op, type), type, first, self.value(arguments[2], mask), holds
+            )
+        sources, given = [self.value(x, mask) for x in arguments], arguments[0].type
+        if op == "bits":
+            return self.in_register(sources[0], given)
+        name = conversion(given, type) if op == "cast" else opcode(op, given)
+        return self.compute(name, type, *sources) if name else sources[0]
+
+    def _load(self, node: Node, offset: Index, mask: Expr) -> Value:
+        element = self.element(node, offset, mask)
+        from_data = any(isinstance(x, Gathered) for x in walk(offset))
+        inside = not from_data and offset.low >= 0 and offset.high < node.memory.span
+        when = self.condition(mask if inside else self.guarded(mask, offset))
+        return self.compute("LDG.Z" if when else "LDG", node.type, element, when=when)

@@ -1,0 +1,152 @@
+"""Loads, stores and atomics in PTX. Narrow elements travel packed in words."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from .declared import HELD_IN
+from .program import ATOMIC, LOADS, VECTOR, Affine, Array, Loop, Statement
+from .writer import KINDS, Scope, Writer
+
+_VECTOR_BYTES, _NARROW_ELEMENTS = 16, 1 << 27  # Offsets and their constants then fit in 32 bits.
+_NATIVE_ATOMICS = {"FADD": "add.f32", "DADD": "add.f64", "IADD": "add.s32", "LADD": "add.u64"}
+_NATIVE_ATOMICS |= {"IMIN": "min.s32", "IMAX": "max.s32", "LMIN": "min.s64", "LMAX": "max.s64"}
+
+
+def _bits(type: str) -> int:
+    return int(type.lstrip("BFUSOL") or 8)
+
+
+class Memory:
+    def __init__(self, writer: Writer, axes: Mapping[str, Sequence[Affine]]) -> None:
+        """`axes` are those of a task's arrays."""
+        self._writer, kernel = writer, writer.kernel
+        self._axes = {False: axes, True: dict(kernel.shared)}
+        self._declared = {array.name: array for array in kernel.arrays}
+
+    def _array(self, statement: Statement) -> Array:
+        assert statement.element
+        name = statement.element.name
+        return self._declared.get(name) or Array(name, "F32", 0)
+
+    def _offset(self, statement: Statement) -> Affine:
+        """In elements, from the start of the array."""
+        element, total, sizes = statement.element, Affine(), self._writer.sizes
+        assert element
+        if self._declared:
+            return element.subscripts[0]
+        axes = self._axes[statement.opcode[2] == "S"][element.name]
+        for subscript, axis in zip(element.subscripts, axes, strict=True):
+            total = total * axis.given(sizes).constant + subscript.given(sizes)
+        return total
+
+    def vector_width(self, loop: Loop, scope: Scope) -> int:
+        """Of the widest aligned access that does the work of neighbouring iterations."""
+        item = loop.body[0] if len(loop.body) == 1 else None
+        if loop.kind != VECTOR or not isinstance(item, Statement) or not item.element:
+            return 1
+        count, offset = loop.count(self._writer.sizes), self._offset(item).given(scope.fixed)
+        guards = self._writer.open_guards(item, scope.within({loop.index: count}))
+        # A guard that cannot change within an aligned vector holds for all of it or for none.
+        aligned = [offset, *(x + Affine((), limit) for x, limit in guards if x[loop.index])]
+        register, array = item.written or item.read[0], self._array(item)
+        if any(x[loop.index] != 1 for x in aligned) or not array.aligned or item.family == ATOMIC:
+            return 1
+        varying = filter(None, [item.predicate, *(offset.registers if self._declared else ())])
+        if any(x.mentions(loop.index) for x in varying):
+            return 1
+        if item.written and not register.mentions(loop.index):
+            return 1
+        others = [factor for x in aligned for name, factor in x.terms if name != loop.index]
+        limits = [limit for x, limit in guards if x[loop.index]]
+        most = 8 * _VECTOR_BYTES // _bits(array.type)
+        return math.gcd(most, count, *(x.constant for x in aligned), *others, *limits)
+
+    def _address(self, statement: Statement, scope: Scope) -> str:
+        writer, array, shared = self._writer, self._array(statement), statement.opcode[2] == "S"
+        offset, size = self._offset(statement).given(scope.fixed), _bits(array.type) // 8
+        wide = (
+            bool(self._declared) and max(array.size, abs(offset.constant)) >= 4 * _NARROW_ELEMENTS
+        )
+        key = (shared, array.name, offset.terms, wide)
+        if key not in scope.computed or self._declared and offset.registers:
+            index, start = writer.value(offset, scope, wide), f"%array_{array.name}"
+            if shared:
+                start = writer.new("t", "mov.u32", f"shared_{array.name}")
+                scope.computed[key] = writer.new("t", "mad.lo.u32", index, size, start)
+            else:
+                product = "lo.u64" if wide else "wide.s32" if self._declared else "wide.u32"
+                scope.computed[key] = writer.new("a", f"mad.{product}", index, size, start)
+        if abs(offset.constant) >= _NARROW_ELEMENTS and not shared:
+            return f"[{writer.new('a', 'add.s64', scope.computed[key], size * offset.constant)}]"
+        return f"[{scope.computed[key]}+{size * offset.constant}]"
+
+    def access(self, statement: Statement, *lanes: Scope) -> None:
+        writer, array, is_load = self._writer, self._array(statement), statement.opcode in LOADS
+        guard, address = writer.guard(statement, lanes[0]), self._address(statement, lanes[0])
+        place, bits = statement.written or statement.read[0], _bits(array.type)
+        registers = [writer.register(place, x, HELD_IN[array.type]) for x in lanes]
+        if statement.family == ATOMIC:
+            self._atomic(statement, lanes[0], address, registers[0], bits)
+            return
+        packed, each = bits < 32 or array.type == "U32", max(1, 32 // bits)
+        groups = [registers[n : n + each] for n in range(0, len(registers), each)]
+        if packed:
+            words = [writer.new("t") if is_load else self._packed(x, array.type) for x in groups]
+        else:
+            words = registers
+        operand, vector = (
+            (f"{{{', '.join(words)}}}", f".v{len(words)}") if words[1:] else (*words, "")
+        )
+        size, space = bits * len(groups[0]), "shared" if statement.opcode[2] == "S" else "global"
+        form = f"{vector}.{'b' if size >= 32 else 'u'}{size}"
+        if not is_load:
+            writer.lines.append(f"{guard}st.{space}{form} {address}, {operand};")
+            return
+        if statement.opcode == "LDG.Z" and guard:
+            writer.lines += [f"mov.b{max(bits, 32)} {word}, 0;" for word in words]
+        space += ".nc" * (space == "global" and not array.is_output)
+        writer.lines.append(f"{guard}ld.{space}{form} {operand}, {address};")
+        for word, group in zip(words, groups if packed else (), strict=False):
+            parts = (x for n, y in enumerate(group) for x in _unpacked(y, word, n, array.type))
+            writer.lines += [guard * (statement.opcode != "LDG.Z") + x for x in parts]
+
+    def _packed(self, registers: list[str], type: str) -> str:
+        writer, bits = self._writer, _bits(type)
+        if type == "U32":
+            return writer.new("t", "cvt.u32.u64", *registers)
+        if "F16" in type:
+            return writer.instruction(f"F2FP.{type}", writer.new("t"), registers[-1], registers[0])
+        if type == "BOOL":
+            registers = [writer.new("t", "selp.b32", 1, 0, x) for x in registers]
+        word = registers[0]
+        for n, register in enumerate(registers[1:], 1):
+            word = writer.new("t", "bfi.b32", register, word, n * bits, bits)
+        return word
+
+    def _atomic(self, statement: Statement, scope: Scope, at: str, value: str, bits: int) -> None:
+        writer, guard = self._writer, self._writer.guard(statement, scope)
+        if native := _NATIVE_ATOMICS.get(statement.operation):
+            writer.lines.append(f"{guard}red.global.{native} {at}, {value};")
+            return
+        again, done = (writer.new("l")[1:] for _ in range(2))
+        writer.lines += [f"@!{guard[1:]}bra {done};"] * bool(guard)
+        seen = writer.new(KINDS[bits], f"ld.volatile.global.b{bits}", at)
+        writer.lines.append(f"{again}:")
+        wanted = writer.instruction(statement.operation, writer.new(KINDS[bits]), seen, value)
+        found = writer.new(KINDS[bits], f"atom.global.cas.b{bits}", at, seen, wanted)
+        changed = writer.new("p", f"setp.ne.b{bits}", found, seen)
+        writer.lines += [f"mov.b{bits} {seen}, {found};", f"@{changed} bra {again};", f"{done}:"]
+
+
+def _unpacked(register: str, word: str, n: int, type: str) -> list[str]:
+    if type == "BF16":
+        return [
+            f"and.b32 {register}, {word}, 0xffff0000;" if n else f"shl.b32 {register}, {word}, 16;"
+        ]
+    if type == "F16":
+        return [f"mov.b32 {{%h0, %h1}}, {word};", f"cvt.f32.f16 {register}, %h{n};"]
+    if type == "BOOL":
+        return [f"and.b32 %t0, {word}, {255 << 8 * n};", f"setp.ne.u32 {register}, %t0, 0;"]
+    if type == "U32":
+        return [f"cvt.u64.u32 {register}, {word};"]
+    return [f"bfe.{type[0].lower()}32 {register}, {word}, {n * _bits(type)}, {_bits(type)};"]

@@ -1,0 +1,140 @@
+"""PTX being written: its lines, its registers, and the values of subscripts and guards."""
+
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..table import OLDEST_ARCH
+from .checks import block_size, largest
+from .declared import WIDTHS
+from .opcodes import OPCODES
+from .program import Affine, Kernel, Loop, Place, Statement
+
+KINDS = {32: "t", 64: "a", 1: "p"}  # of new registers, by their width
+
+
+@dataclass
+class Scope:
+    counts: dict[str, int] = field(default_factory=dict)  # of the indices that are in registers
+    fixed: dict[str, int] = field(default_factory=dict)  # the values of the unrolled ones
+    computed: dict[object, str] = field(default_factory=dict)
+    predicate: str = ""
+
+    def within(self, counts: Mapping[str, int], predicate: str = "") -> "Scope":
+        return Scope(
+            {**self.counts, **counts}, self.fixed, dict(self.computed), predicate or self.predicate
+        )
+
+    def at(self, index: str, value: int) -> "Scope":
+        return Scope(self.counts, self.fixed | {index: value}, self.computed, self.predicate)
+
+
+class Writer:
+    def __init__(self, kernel: Kernel, sizes: Mapping[str, int], arch: int | None) -> None:
+        self.kernel, self.sizes, self.threads = kernel, sizes, block_size(kernel, sizes)
+        self.lines: list[str] = []
+        self.made = dict.fromkeys("tapl", 0)  # words, 64-bit values, predicates and labels
+        self.shared: dict[str, int] = {}  # each array's bytes
+        self.needed_arch, self._arch = OLDEST_ARCH, arch or math.inf
+        self._registers: dict[tuple[object, ...], str] = {}
+
+    def new(self, kind: str, instruction: str = "", *operands: object) -> str:
+        name, self.made[kind] = f"%{kind}_{self.made[kind]}", self.made[kind] + 1
+        if instruction:
+            self.lines.append(f"{instruction} {', '.join(map(str, (name, *operands)))};")
+        return name
+
+    def instruction(self, opcode: str, *operands: str, guard: str = "") -> str:
+        """Returns its result's register, which comes first."""
+        row = OPCODES[opcode]
+        if row.arch > self._arch and row.older_ptx:
+            text = row.older_ptx
+        else:
+            text, self.needed_arch = row.ptx, max(self.needed_arch, row.arch)
+        for placeholder, name in zip("dabc", operands, strict=False):
+            text = text.replace(f"${placeholder}", name)
+        parts = (f"{guard}{part.strip()};" for part in text.split(";") if part.strip())
+        self.lines += parts if guard else [text]
+        return operands[0]
+
+    def decode(self, number: str, loops: list[Loop]) -> dict[str, int]:
+        """Sets the loops' indices from one number, the innermost fastest."""
+        for loop in reversed(loops):
+            if loop is loops[0] and self.kernel.arrays:  # No thread lies beyond its count.
+                self.lines.append(f"mov.u32 %{loop.index}, {number};")
+                break
+            self.lines.append(f"rem.u32 %{loop.index}, {number}, {loop.count(self.sizes)};")
+            number = self.new("t", "div.u32", number, loop.count(self.sizes))
+        return {loop.index: loop.count(self.sizes) for loop in loops}
+
+    def register(self, operand: Place | Affine | float, scope: Scope, type: str = "f") -> str:
+        """Of an operand. A register is made when it is first named, with the type's width."""
+        kind = KINDS[WIDTHS[type]]
+        if not isinstance(operand, Place):
+            assert not isinstance(operand, Affine)
+            if type == "p":
+                return self.new("p", "setp.ne.u32", int(operand), 0)
+            return self.new(kind, f"mov.b{WIDTHS[type]}", hex(_bits(operand, type)))
+        key = (operand.name, *(x.at(scope.fixed) for x in operand.subscripts))
+        if key not in self._registers:
+            self._registers[key] = self.new(kind)
+        return self._registers[key]
+
+    def value(self, affine: Affine, scope: Scope, wide: bool = False) -> str:
+        """Without its constant. Only a sum of indices is kept, since a register can change."""
+        indices = tuple(x for x in affine.terms if x[0] in scope.counts)
+        if (indices, wide) not in scope.computed:
+            total = self.new("a", "mov.u64", 0) if wide else self.new("t", "mov.u32", 0)
+            for name, factor in indices:
+                total = self._added(total, f"%{name}", factor, wide)
+            scope.computed[indices, wide] = total
+        total = scope.computed[indices, wide]
+        for name, factor in affine.terms:
+            if name not in scope.counts:
+                total = self._added(total, self.register(Place.of_term(name), scope), factor, wide)
+        return total
+
+    def _added(self, total: str, term: str, factor: int, wide: bool) -> str:
+        if term.startswith("%a_") != wide:
+            term = self.new(*(("a", "cvt.s64.s32") if wide else ("t", "cvt.u32.u64")), term)
+        if wide:
+            return self.new("a", "mad.lo.u64", term, factor % 2**64, total)
+        return self.new("t", "mad.lo.u32", term, factor % 2**32, total)
+
+    def below(self, value: str, limit: int, also: str) -> str:
+        return self.new(
+            "p", f"setp.lt{'.and' * bool(also)}.s32", value, limit, *[also] * bool(also)
+        )
+
+    def open_guards(self, statement: Statement, scope: Scope) -> list[tuple[Affine, int]]:
+        guards = (
+            (x.given(scope.fixed).given(self.sizes), limit.given(self.sizes).constant)
+            for x, limit in statement.guards
+        )
+        return [(value, limit) for value, limit in guards if largest(value, scope.counts) >= limit]
+
+    def predicate(self, statement: Statement, scope: Scope) -> str:
+        """The register that says whether the statement runs, or "" if it always does."""
+        if statement.predicate:
+            return self.register(statement.predicate, scope, "p")
+        predicate = scope.predicate
+        for value, limit in self.open_guards(statement, scope):
+            if (key := (value, limit, predicate)) not in scope.computed:
+                scope.computed[key] = self.below(
+                    self.value(value, scope), limit - value.constant, predicate
+                )
+            predicate = scope.computed[key]
+        return predicate
+
+    def guard(self, statement: Statement, scope: Scope) -> str:
+        predicate = self.predicate(statement, scope)
+        return f"@{predicate} " * bool(predicate)
+
+
+def _bits(number: float, type: str) -> int:
+    if type in "il":
+        return int(number) % (1 << WIDTHS[type])
+    if type == "f" and abs(number) >= 3.4028235677973366e38:
+        number = math.copysign(math.inf, number)
+    return int.from_bytes(struct.pack(f">{type}", number))

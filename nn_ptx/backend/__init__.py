@@ -1,0 +1,15 @@
+"""The `torch.compile` backend. Nothing else in the package imports PyTorch's private modules."""
+
+from .entry import compile_graph
+from .explaining import Explanation, explain
+from .options import FallbackWarning, Options
+from .programs import IndexOutOfRangeError
+
+__all__ = [
+    "Explanation",
+    "FallbackWarning",
+    "IndexOutOfRangeError",
+    "Options",
+    "compile_graph",
+    "explain",
+]

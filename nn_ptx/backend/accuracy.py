@@ -1,0 +1,116 @@
+"""Whether results are right: no further from float64's than about twice eager PyTorch's are."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+Tensor = torch.Tensor
+_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class WrongResultError(RuntimeError):
+    """A compiled function disagrees with eager PyTorch."""
+
+
+def copies(inputs: Any) -> Any:
+    """With the same strides, gaps and overlaps."""
+
+    def copy(x: Tensor) -> Tensor:
+        span = (
+            1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        ) * bool(x.numel())
+        found = x.detach().as_strided([span], [1]).clone().as_strided(x.shape, x.stride())
+        return found.requires_grad_(x.requires_grad)
+
+    return tree_map_only(Tensor, copy, inputs)
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.double() if x.dtype in _NARROW else x
+    return torch.float64 if isinstance(x, torch.dtype) and x in _NARROW else x
+
+
+class _InFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(_widened, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def in_float64(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """With every operation in float64, whatever types the function names. None if it cannot."""
+    wide = tree_map(_widened, copies(inputs))
+    try:
+        with _InFloat64():
+            return function(*wide)
+    except RuntimeError:
+        return None
+
+
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    same = (a == b) | (a.isnan() & b.isnan())
+    return (a.double() - b.double()).abs_().nan_to_num_(torch.inf, torch.inf).masked_fill_(same, 0)
+
+
+def _largest_finite(x: Tensor) -> float:
+    return float(x.abs().nan_to_num(0, 0, 0).max()) if x.numel() else 0.0
+
+
+def _fault(ours: Any, eager: Any, exact: Any, atol: float) -> str:
+    if not isinstance(eager, Tensor):
+        return f"it is {ours!r}, and not {eager!r}" * (repr(ours) != repr(eager))
+    if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        return f"it is {ours.dtype} {list(ours.shape)}, and not {eager.dtype} {list(eager.shape)}"
+    ours, eager = (
+        torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+        for x in (ours.detach(), eager.detach())
+    )
+    exact = exact.detach() if isinstance(exact, Tensor) and exact.shape == eager.shape else eager
+    if eager.dtype not in (*_NARROW, torch.float64):
+        wrong = (ours != eager) & (ours != exact)
+    else:
+        # Eager may be exact by luck, and in float64 its own error cannot be seen.
+        limits, scale = torch.finfo(eager.dtype), _largest_finite(eager)
+        luck = 4 * max(torch.finfo(torch.promote_types(eager.dtype, torch.float32)).eps, 1e-14)
+        allowed = 2 * _largest_finite(_distance(eager, exact)) + luck * scale + atol + limits.tiny
+        error = torch.minimum(_distance(ours, exact), _distance(ours, eager))
+        wrong = error > allowed + limits.eps * eager.double().abs_().nan_to_num_(0, 0)
+    if not wrong.any():
+        return ""
+    at = tuple(wrong.nonzero()[0].tolist())
+    count = f"{int(wrong.sum()):,} of {wrong.numel():,} elements differ"
+    return f"{count}: at {list(at)} it is {ours[at].item()}, and eager's is {eager[at].item()}"
+
+
+def check(ours: Any, eager: Any, exact: Any, atol: float = 0) -> None:
+    """Each is a tree of results, and `exact` may be None. Raises `WrongResultError`."""
+    ours, eager = tree_leaves(ours), tree_leaves(eager)
+    exact = eager if exact is None else tree_leaves(exact)
+    for number, results in enumerate(zip(ours, eager, exact, strict=True)):
+        if fault := _fault(*results, atol):
+            raise WrongResultError(f"result {number} is wrong: {fault}")
+
+
+def check_call(
+    function: Callable[..., Any],
+    compiled: Callable[..., Any],
+    inputs: Sequence[Any],
+    atol: float = 0,
+) -> None:
+    """Compares the results, and the inputs afterwards. It works on copies of the inputs."""
+
+    def with_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *given: (function(*given), given)
+
+    ours, eager = (with_inputs(x)(*copies(inputs)) for x in (compiled, function))
+    check(ours, eager, in_float64(with_inputs(function), inputs), atol)
+
+
+def verified(module: torch.fx.GraphModule, run: Any, inputs: Sequence[Any], atol: float) -> None:
+    """Our random numbers are not PyTorch's, so a graph that draws any cannot be compared."""
+    tags = (tag for node in module.graph.nodes for tag in getattr(node.target, "tags", ()))
+    if torch.Tag.nondeterministic_seeded not in tags:
+        check_call(module, lambda *given: run(list(given)), inputs, atol)

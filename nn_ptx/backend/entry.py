@@ -1,0 +1,157 @@
+"""The backend that `torch.compile` calls. Kernels are made on the first call with each layout."""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+from torch.fx.passes.split_module import split_module
+
+from .accuracy import verified
+from .options import Options
+from .programs import Program, program_for
+from .tracing import Layout
+
+Tensor = torch.Tensor
+Listener = Callable[[Program, Sequence[Any]], None]
+listeners: list[Listener] = []  # Each hears of every call, with its inputs.
+
+
+class Compiled:
+    """A graph of operators. Unless its layouts are `fixed`, it looks at them in each call."""
+
+    _boxed_call = True
+
+    def __init__(self, module: GraphModule, options: Options, fixed: bool) -> None:
+        self._constants = _constants_as_inputs(module)
+        self._module, self._options, self._fixed = module, options, fixed
+        self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
+        self._reported = False
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        inputs += self._constants
+        if self._fixed:
+            key = tuple([x.data_ptr() % 16 == 0 for x in inputs])
+        else:
+            key = tuple([_signature(x) for x in inputs])
+        program, run = self._known.get(key) or self._first_call(key, inputs)
+        for listener in listeners:
+            listener(program, inputs)
+        return run(inputs)
+
+    def _first_call(self, key: Any, inputs: list[Any]) -> tuple[Program, Callable[..., Any]]:
+        described = [
+            Layout.of(x, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x for x in inputs
+        ]
+        program = program_for(self._module, described, self._options)
+        if not self._reported:
+            self._options.report(program.fallbacks)
+        self._reported, run = True, program.load()
+        if self._options.verify:
+            verified(self._module, run, inputs, self._options.atol)
+        self._known[key] = program, run
+        return program, run
+
+
+def _signature(x: Any) -> Any:
+    return (x.shape, x.stride(), x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else repr(x)
+
+
+def _constants_as_inputs(module: GraphModule) -> list[Any]:
+    graph, constants = module.graph, []
+    for node in graph.find_nodes(op="get_attr"):
+        constants.append(operator.attrgetter(str(node.target))(module))
+        with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+            node.replace_all_uses_with(graph.placeholder(f"constant_{len(constants)}"))
+        graph.erase_node(node)
+    module.recompile()
+    return constants
+
+
+def _unplannable(node: Node) -> str:
+    """Why an operation cannot be traced with fake tensors, if it cannot."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return "it runs another graph"
+    if node.meta.get("unbacked_bindings"):
+        return "its result's size, or a number that it gives, depends on the data"
+    values = [
+        x.meta.get("val") for x in (node, *node.all_input_nodes) if node.op == "call_function"
+    ]
+    if any(
+        isinstance(x, Tensor) and (x.layout != torch.strided or x.is_neg() or x.is_conj())
+        for x in values
+    ):
+        return "it has a sparse tensor, or a lazily negated one"
+    return ""
+
+
+def _in_pieces(module: GraphModule, options: Options) -> Callable[..., Any]:
+    """Compiles the stretches between the operations that cannot be planned."""
+    left: dict[Node, str] = {}
+    for node in module.graph.nodes:
+        unpacks = node.target is operator.getitem and node.args[0] in left
+        if reason := _unplannable(node) or "it unpacks" * unpacks:
+            left[node] = reason
+    found = [(_name(x), why) for x, why in left.items() if x.target is not operator.getitem]
+    options.report(found)
+
+    def kind(node: Node) -> int:
+        return 0 if node in left else 1 + (node.target is torch.ops.aten.copy_.default)
+
+    calls = (x for x in module.graph.nodes if x.op == "call_function")
+    runs = [list(nodes) for _, nodes in itertools.groupby(calls, kind)]
+    numbers = {node: number for number, nodes in enumerate(runs) for node in nodes}
+    whole = split_module(module, module, numbers.__getitem__, keep_original_order=True)
+    for number, nodes in enumerate(runs):
+        if nodes[0] not in left:
+            setattr(whole, f"submod_{number}", _piece(getattr(whole, f"submod_{number}"), options))
+
+    def run(inputs: list[Any]) -> Any:
+        for listener in listeners:
+            listener(Program("", [], found, []), ())
+        return whole(*inputs)
+
+    run._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
+    return run
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "overloadpacket", node.target))
+
+
+def _piece(module: GraphModule, options: Options) -> torch.nn.Module:
+    output = module.graph.output_node()
+    single = not isinstance(output.args[0], list | tuple)
+    output.args = ((output.args[0],),) if single else output.args
+    compiled, piece = Compiled(module, options, fixed=False), torch.nn.Module()
+    piece.forward = lambda *inputs: compiled(list(inputs))[0 if single else slice(None)]
+    return piece
+
+
+def compile_graph(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The backend "ptxgym". `options` are the fields of `Options`."""
+    if mode not in (None, "default"):
+        raise ValueError(f"the ptxgym backend has no mode {mode!r}")
+    settings = Options.of(options)
+
+    def compiler(module: GraphModule, inputs: Sequence[Any], is_backward: bool = False) -> Any:
+        if any(map(_unplannable, module.graph.nodes)):
+            return _in_pieces(module, settings)
+        plain = (isinstance(x, Tensor) and not x._has_symbolic_sizes_strides for x in inputs)  # pyright: ignore[reportAttributeAccessIssue]
+        return Compiled(module, settings, fixed=all(plain) and not is_backward)
+
+    return aot_autograd(
+        fw_compiler=compiler,
+        bw_compiler=lambda module, inputs: compiler(module, inputs, is_backward=True),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(graph, example_inputs)

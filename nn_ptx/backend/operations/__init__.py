@@ -1,0 +1,20 @@
+"""What each of PyTorch's operators computes, in the terms of the compiler's graph."""
+
+from . import elementwise, indexing, movement, networks, products, reductions, windows
+from .table import COMPOSITES, DTYPES, RULES, TYPES, Site, UnsupportedError
+
+__all__ = [
+    "COMPOSITES",
+    "DTYPES",
+    "RULES",
+    "TYPES",
+    "Site",
+    "UnsupportedError",
+    "elementwise",
+    "indexing",
+    "movement",
+    "networks",
+    "products",
+    "reductions",
+    "windows",
+]

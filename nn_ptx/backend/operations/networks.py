@@ -1,0 +1,66 @@
+"""Softmax and the norms. PyTorch's decompositions of the other layers and losses serve as they are."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ....compiler.graph import functions as f
+from ....compiler.graph.expressions import Expr, checked_index, fma, masked, where
+from ....compiler.graph.indices import Indices, dense_strides, digits, flat
+from ....compiler.graph.nodes import Body, View
+from .reductions import moments, reduced, then
+from .table import Site, axes_of, lowers
+
+
+def _shifted(site: Site, x: View, dim: int) -> Body:
+    largest = reduced(site, "max", x, axes_of(x, dim), x.__getitem__)
+    return lambda i: x[i] - largest[i]
+
+
+@lowers("_softmax")
+def _softmax(site: Site, x: View, dim: int, _half_to_float: bool) -> Body:
+    shifted, exp = _shifted(site, x, dim), f.quick_exp if site.type.bits == 16 else f.exp
+    total = reduced(site, "add", x, axes_of(x, dim), lambda i: exp(shifted(i)))
+    return lambda i: exp(shifted(i)) * (1 / total[i])
+
+
+@lowers("_log_softmax")
+def _log_softmax(site: Site, x: View, dim: int, _half_to_float: bool) -> Body:
+    # The quick exponential is inexact only for terms that add little to the sum.
+    shifted = _shifted(site, x, dim)
+    total = reduced(site, "add", x, axes_of(x, dim), lambda i: f.quick_exp(shifted(i)))
+    logarithm = then(site, total, f.log)
+    return lambda i: shifted(i) - logarithm[i]
+
+
+def _scaled(site: Site, x: Expr, weight: View | None, bias: View | None, at: Any) -> Expr:
+    scale, shift = (y and y[at].to(x.type) for y in (weight, bias))
+    if scale is None or shift is None:
+        return x * scale if scale is not None else x if shift is None else x + shift
+    return fma(x, scale, shift)
+
+
+def _statistics(site: Site, x: View, axes: Sequence[int], eps: float) -> tuple[View, View]:
+    variance, mean = moments(site, x, axes)
+    return mean, then(site, variance, lambda y: 1 / f.sqrt(y + eps))
+
+
+@lowers("native_layer_norm")
+def _layer_norm(site: Site, x: View, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    mean, inverse = _statistics(site, x, range(len(x.shape))[-len(shape) :], eps)
+    return lambda i: _scaled(site, (x[i] - mean[i]) * inverse[i], weight, bias, i), mean, inverse
+
+
+@lowers("native_group_norm")
+def _group_norm(site: Site, x: View, weight: Any, bias: Any, *sizes: Any) -> Any:
+    batch, channels, _, groups, eps = sizes
+    each, (first, step, *rest) = max(channels // groups, 1), x.strides
+    shape = (batch, groups, channels // groups, *x.shape[2:])
+    grouped = View(x.node, shape, (first, step * each, step, *rest), x.offset)
+    mean, inverse = _statistics(site, grouped, range(2, len(shape)), eps)
+
+    def body(i: Indices) -> Expr:
+        group = (i[0], i[1] // each, *i[1:])
+        return _scaled(site, (x[i] - mean[group]) * inverse[group], weight, bias, i[1:2])
+
+    return body, mean, inverse

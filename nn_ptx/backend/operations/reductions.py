@@ -1,0 +1,159 @@
+"""Reductions, scans and sorts."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ....compiler.graph import functions as f
+from ....compiler.graph.expressions import Expr, as_index, value_of, where
+from ....compiler.graph.indices import Indices, dense_strides, flat
+from ....compiler.graph.nodes import Body, View, permuted
+from ....compiler.graph.sorting import argsort
+from ....compiler.graph.types import BOOL, F64, S32, U8
+from .table import RULES, Site, axes_of, composes, count_of, lowers, with_index
+
+Dims = int | Sequence[int] | None
+
+
+def reduced(site: Site, op: str, x: View, axes: Sequence[int], body: Body) -> View:
+    def held(i: Indices) -> Expr:
+        value = body(i)
+        return value.to(U8) if value.type is BOOL else value
+
+    op = {"add": "max", "mul": "min"}.get(op, op) if site.type is BOOL else op
+    return site.graph.reduce(op, x.shape, axes, held)
+
+
+def then(site: Site, x: View, change: Callable[[Expr], Expr]) -> View:
+    return site.graph.map(x.shape, lambda i: change(x[i]))
+
+
+def _plain(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
+    return reduced(site, op, x, axes_of(x, dim), lambda i: x[i].to(site.type))
+
+
+_PLAIN = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
+_PLAIN |= {"max.default": "max", "min.default": "min"}
+RULES |= {name: functools.partial(_plain, op) for name, op in _PLAIN.items()}
+
+
+def _logical(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
+    axes = [] if dim == [] else axes_of(x, dim)
+    found = reduced(site, op, x, axes, lambda i: x[i].to(BOOL))
+    return found if count_of(x, axes) else then(site, found, lambda y: y.to(BOOL))
+
+
+RULES |= {"any": functools.partial(_logical, "max"), "all": functools.partial(_logical, "min")}
+
+
+def mean_of(site: Site, x: View, axes: Sequence[int], body: Body) -> View:
+    return then(site, reduced(site, "add", x, axes, body), lambda y: y / count_of(x, axes))
+
+
+@lowers("mean")
+def _mean(site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
+    return mean_of(site, x, axes_of(x, dim), lambda i: x[i].to(site.type.held))
+
+
+def moments(site: Site, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
+    """The variance and the mean. The variance is of the distances from the mean, so it is stable."""
+    mean = mean_of(site, x, axes, x.__getitem__)
+    squares = reduced(site, "add", x, axes, lambda i: (x[i] - mean[i]) * (x[i] - mean[i]))
+    return then(site, squares, lambda y: y / max(count_of(x, axes) - correction, 0)), mean
+
+
+@lowers("var_mean.correction")
+def _var_mean(site: Site, x: View, dim: Dims = None, correction: Any = None, **_: Any) -> Any:
+    return moments(site, x, axes_of(x, dim), 1 if correction is None else correction)
+
+
+@lowers("var.correction")
+def _var(site: Site, *given: Any, **options: Any) -> View:
+    return _var_mean(site, *given, **options)[0]
+
+
+def matches(x: Expr, best: Expr) -> Expr:
+    return x.eq(best) | f.is_nan(x) if x.type.is_float else x.to(best.type).eq(best)
+
+
+def _with_position(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> Any:
+    """The first position of the extreme, or of a NaN."""
+    axes = axes_of(x, dim)
+    best, count = reduced(site, op, x, axes, x.__getitem__), count_of(x, axes)
+
+    def position(i: Indices) -> Expr:
+        own = flat([i[axis] for axis in axes], dense_strides([x.shape[axis] for axis in axes]))
+        return where(matches(x[i], best[i]), value_of(own, value_of(count).type), count)
+
+    return best, reduced(site, "min", x, axes, position)
+
+
+def _position(op: str, *given: Any, **options: Any) -> View:
+    return _with_position(op, *given, **options)[1]
+
+
+for _op in ("max", "min"):
+    RULES[f"{_op}.dim"] = functools.partial(_with_position, _op)
+    RULES[f"arg{_op}"] = functools.partial(_position, _op)
+
+
+def _cumulative(op: str, site: Site, x: View, dim: int, **_: Any) -> View:
+    # PyTorch itself accumulates float32 in float64 on the CPU, and not on a GPU.
+    type = F64 if site.type.is_float and site.result.is_cpu else site.type
+    type, op = (U8, {"add": "max", "mul": "min"}[op]) if type is BOOL else (type, op)
+    return site.graph.scan(
+        op, x.shape, dim % max(len(x.shape), 1), lambda i: x[i].to(site.type).to(type)
+    )
+
+
+def _running_best(op: str, site: Site, x: View, dim: int) -> tuple[View, View]:
+    axis, type = dim % max(len(x.shape), 1), U8 if x.type is BOOL else x.type
+    best = site.graph.scan(op, x.shape, axis, lambda i: x[i].to(type))
+
+    def position(i: Indices) -> Expr:
+        return where(matches(x[i], best[i]), value_of(i[axis] if i else 0), 0)
+
+    return best, site.graph.scan("max", x.shape, axis, position)
+
+
+RULES |= {"cumsum": functools.partial(_cumulative, "add")}
+RULES |= {"cumprod": functools.partial(_cumulative, "mul")}
+RULES |= {f"cum{op}": functools.partial(_running_best, op) for op in ("max", "min")}
+
+
+@composes("logcumsumexp _logcumsumexp")
+def _logcumsumexp(x: torch.Tensor, dim: int) -> torch.Tensor:
+    """Each round doubles the stretch that an element covers."""
+    total, reach = x.to(torch.float64), 1
+    while x.ndim and reach < x.shape[dim]:
+        rest = x.shape[dim] - reach
+        later = torch.logaddexp(total.narrow(dim, 0, rest), total.narrow(dim, reach, rest))
+        total, reach = torch.cat([total.narrow(dim, 0, reach), later], dim), 2 * reach
+    return total.to(x.dtype, copy=True)
+
+
+@lowers("sort")
+def _sort(site: Site, x: View, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    if math.prod(x.shape) <= 1 or x.shape[dim] == 1:
+        return x.__getitem__, lambda _: value_of(0)
+    if x.shape[dim] > 1 << 29:
+        raise NotImplementedError("it sorts at most 2^29 elements")
+    order = [n for n in range(len(x.shape)) if n != dim % len(x.shape)] + [dim % len(x.shape)]
+    found = argsort(site.graph, permuted(x, order), descending)
+    found = permuted(found, [order.index(n) for n in range(len(order))])
+    return lambda i: x[
+        with_index(i, dim, as_index(found[i].to(S32), x.shape[dim]))
+    ], found.__getitem__
+
+
+@lowers("topk")
+def _topk(site: Site, x: View, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
+    return _sort(site, x, dim, largest)
+
+
+@composes("kthvalue")
+def _kthvalue(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    return tuple(y.narrow(dim, k - 1, 1) if x.ndim else y for y in x.sort(dim))

@@ -1,0 +1,94 @@
+"""The table of operators that the compiler knows, and what a rule for one is given."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ....compiler.graph import types
+from ....compiler.graph.expressions import Expr, constant
+from ....compiler.graph.indices import Indices
+from ....compiler.graph.nodes import Body, Graph, View
+from ....compiler.graph.types import Type
+
+TYPES: dict[torch.dtype, Type] = {torch.bool: types.BOOL, torch.bfloat16: types.BF16}
+TYPES |= {getattr(torch, f"float{n}"): Type[f"F{n}"] for n in (16, 32, 64)}
+TYPES |= {getattr(torch, f"int{n}"): Type[f"S{n}"] for n in (8, 16, 32, 64)}
+TYPES |= {getattr(torch, f"uint{n}"): Type[f"U{n}"] for n in (8, 16, 32)}
+DTYPES = {type: dtype for dtype, type in TYPES.items()}
+
+# By an operator's name, as in "add" or "max.dim". A rule builds nodes from views, and a composite
+# is written in PyTorch.
+RULES: dict[str, Callable[..., Any]] = {}
+COMPOSITES: dict[str, Callable[..., Any]] = {}
+
+
+class UnsupportedError(NotImplementedError):
+    """An operation that the compiler leaves to PyTorch."""
+
+
+def _registering(table: dict[str, Any], names: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        table.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def lowers(names: str) -> Callable[[Any], Any]:
+    return _registering(RULES, names)
+
+
+def composes(names: str) -> Callable[[Any], Any]:
+    return _registering(COMPOSITES, names)
+
+
+@dataclass
+class Site:
+    """One use of an operator. A rule returns a view, or a function of indices, for each result."""
+
+    graph: Graph
+    given: Sequence[Any]  # the arguments, as fake tensors
+    results: Any  # likewise
+    atol: float
+    call: Callable[..., View]  # runs one of the backend's own functions
+
+    @property
+    def result(self) -> torch.Tensor:
+        """The first."""
+        results = self.results if isinstance(self.results, list | tuple) else [self.results]
+        return next(x for x in results if x is not None)
+
+    @property
+    def type(self) -> Type:
+        return TYPES[self.result.dtype]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.result.shape)
+
+    def map(self, body: Body, type: Type | None = None) -> View:
+        """With the result's shape and strides."""
+        type = type or self.type
+        return self.graph.map(self.shape, lambda i: body(i).to(type), self.result.stride())
+
+
+def element(x: Any, indices: Sequence[Any], type: Type) -> Expr:
+    """Of a view, or a number."""
+    return x[indices].to(type) if isinstance(x, View) else constant(x, type)
+
+
+def axes_of(x: View, dims: int | Sequence[int] | None) -> list[int]:
+    """None and an empty list mean all."""
+    dims = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
+    return sorted(dim % len(x.shape) for dim in dims if x.shape)
+
+
+def count_of(x: View, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def with_index(indices: Indices, axis: int, index: Any) -> Indices:
+    return tuple(index if n == axis % len(indices) else x for n, x in enumerate(indices))

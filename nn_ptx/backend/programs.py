@@ -1,0 +1,169 @@
+"""A graph compiled for one layout of its inputs: its kernels, and the wrapper that runs them."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import compiler, grammar
+from ...compiler import Target, plan
+from ...compiler.graph.nodes import INPUT, View
+from ...compiler.planning.plan import Launch
+from ...files import cached_bytes
+from ...grammar.kernels import lower_kernel
+from ...grammar.kernels.lowering import ENTRY, FAILED_ASSERTION
+from ...ptx_kernels.launching import shared_device
+from ...runtime import LaunchError, prepared
+from ...runtime.device import usable_cores
+from . import calls
+from .options import Options
+from .tracing import Layout, Tracer
+from .wrapper import write_wrapper
+
+_DEEPEST = 20_000  # Expressions are walked by recursion.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class IndexOutOfRangeError(IndexError, RuntimeError):
+    """A kernel on the CPU device met an index out of range. PyTorch raises one kind or the other."""
+
+
+@dataclasses.dataclass
+class CompiledKernel:
+    operations: list[str]
+    schedule: str
+    sass: str
+    ptx: str
+    grid: int
+    block: int
+    device: str
+    sizes: list[int]  # of its arrays, in bytes
+    bytes_moved: int
+    seconds: float | None = None
+    floor_seconds: float | None = None
+
+    def load(self) -> prepared.Launch:
+        if self.device != "cpu":
+            card = prepared.card(torch.device(self.device).index)
+            return card.prepare(self.ptx, ENTRY, self.grid, self.block, len(self.sizes))
+        launch = prepared.on_cpu(shared_device("cpu"), self.ptx, self.grid, self.block, self.sizes)
+
+        def checked(*arguments: int) -> None:
+            try:
+                launch(*arguments)
+            except LaunchError as error:
+                if "assertion" not in str(error):
+                    raise
+                cause = f"{FAILED_ASSERTION} in the kernel of {', '.join(self.operations)}"
+                raise IndexOutOfRangeError(cause) from None
+
+        return checked
+
+
+@dataclasses.dataclass
+class Program:
+    source: str
+    kernels: list[CompiledKernel]
+    fallbacks: list[tuple[str, str]]  # each operation's name, and the reason
+    library_calls: list[str]  # of the hand-written kernels
+
+    def load(
+        self, around: Callable[[CompiledKernel, Any], Any] | None = None
+    ) -> Callable[..., Any]:
+        """The function takes a list of inputs, which it empties so that they can be freed."""
+        on_gpu = any(x.device != "cpu" for x in self.kernels)
+        with ThreadPoolExecutor(usable_cores() if on_gpu else 1) as pool:
+            launches = list(pool.map(CompiledKernel.load, self.kernels))
+        names = vars(calls) | {
+            "kernels": list(map(around, self.kernels, launches)) if around else launches
+        }
+        exec(compile(self.source, "<ptxgym wrapper>", "exec"), names)
+        return names["run"]
+
+
+def target_of(device: str) -> Target:
+    """The CPU device gets an H100's kernels, without clusters."""
+    if device == "cpu":
+        return Target()
+    card = prepared.card(torch.device(device).index)
+    return Target(card.arch, card.multiprocessors, card.has_clusters)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    folders = [Path(str(x)).parent for x in (__file__, compiler.__file__, grammar.__file__)]
+    files = (
+        x
+        for folder in folders
+        for x in sorted(folder.rglob("*"))
+        if x.suffix in (".py", ".lark", ".json")
+    )
+    return hashlib.sha256(b"".join(x.read_bytes() for x in files)).hexdigest()
+
+
+def _compiled(module: Callable[..., Any], inputs: Sequence[Any], options: Options) -> Program:
+    tracer = Tracer(options.atol)
+    outputs, graph = tracer.trace(module, inputs), tracer.graph
+    targets = {
+        x: target_of(x)
+        for x in {node.device for node in graph.nodes}
+        if x.startswith(("cpu", "cuda"))
+    }
+    given = {node.detail: node for node in graph.nodes if node.kind == INPUT}
+    steps = plan(
+        graph, [x.node for x in outputs if isinstance(x, View)], options.new_agent(), targets
+    )
+    kernels, called = [], []
+    for step in steps:
+        if not isinstance(step, Launch):
+            called += step.origins * (step.detail.function in ("product", "convolution"))
+            continue
+        device, sizes = step.arrays[-1].device, [x.span * x.type.size for x in step.arrays]
+        lowered = lower_kernel(step.kernel, arch=targets[device].arch)
+        about = step.operations, step.schedule, str(step.kernel)
+        kernels.append(CompiledKernel(*about, *lowered, device, sizes, step.bytes_moved))
+    source = write_wrapper([given.get(n) for n in range(len(inputs))], steps, outputs)
+    return Program(source, kernels, tracer.fallbacks, called)
+
+
+def program_for(module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options) -> Program:
+    """`inputs` are layouts and numbers. The rule's plans are cached on disk."""
+
+    def build() -> bytes:
+        with _ONE_AT_A_TIME:
+            limit = sys.getrecursionlimit()
+            sys.setrecursionlimit(max(limit, _DEEPEST))
+            try:
+                return json.dumps(dataclasses.asdict(_compiled(module, inputs, options))).encode()
+            finally:
+                sys.setrecursionlimit(limit)
+
+    devices = sorted(
+        {str(x.device) for x in inputs if isinstance(x, Layout) and x.device.type == "cuda"}
+    )
+    devices += (
+        [f"cuda:{torch.cuda.current_device()}"] if "cuda" in module.code and not devices else []
+    )
+    settings = (
+        torch.__version__,
+        torch.get_default_dtype(),
+        options.atol,
+        [*map(target_of, devices)],
+    )
+    key = repr((_fingerprint(), settings, module.code, inputs)).encode()
+    # Another library's operator may announce other results tomorrow.
+    own = all(
+        getattr(x.target, "namespace", "aten") in ("aten", "prims") for x in module.graph.nodes
+    )
+    fields = json.loads(
+        cached_bytes("plans", key, build) if own and options.agent == "rule" else build()
+    )
+    return Program(**fields | {"kernels": [CompiledKernel(**x) for x in fields["kernels"]]})

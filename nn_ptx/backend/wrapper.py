@@ -1,0 +1,100 @@
+"""Writes the Python function that allocates a plan's arrays, launches its kernels and frees them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...compiler.graph.nodes import INPUT, RESULT, Node, View
+from ...compiler.planning.plan import Launch
+from .operations import DTYPES
+
+
+def _spelled(x: Any, layouts: dict[Node, View]) -> str:
+    if isinstance(x, View):
+        array, own = x.node.memory, (x.shape, x.strides, x.offset)
+        whole = layouts.get(array, array.view)
+        return f"{array}" if own == (whole.shape, whole.strides, 0) else f"view_of({array}, *{own})"
+    if isinstance(x, list | tuple):
+        return f"[{', '.join(_spelled(item, layouts) for item in x)}]"
+    if isinstance(x, torch.device):
+        return f"torch.device({str(x)!r})"
+    if isinstance(x, complex):
+        return f"complex({x.real!r}, {x.imag!r})"
+    if x is None or isinstance(
+        x, int | float | str | torch.dtype | torch.layout | torch.memory_format
+    ):
+        return repr(x)
+    raise NotImplementedError(f"an argument of {type(x).__name__} cannot be handed to PyTorch")
+
+
+def _arrays(step: Launch | Node) -> list[Node]:
+    if isinstance(step, Launch):
+        return step.arrays
+    return [*(view.node.memory for view in step.views), *filter(None, step.detail.results)]
+
+
+def write_wrapper(
+    inputs: Sequence[Node | None], steps: Sequence[Launch | Node], outputs: Sequence[Any]
+) -> str:
+    """`run` takes the inputs, and kernel n is `kernels[n]`."""
+    views = [x for x in outputs if isinstance(x, View)]
+    last = {array: step for step in steps for array in _arrays(step)}
+    last |= {view.node.memory: None for view in views}
+    # An array that is returned whole is made in the shape in which it is returned.
+    layouts = {
+        x.node.memory: x
+        for x in reversed(views)
+        if x.is_whole and x.node.memory.kind not in (INPUT, RESULT)
+    }
+    devices: dict[str, int] = {}
+    lines, made, launches = [], set(), 0
+
+    def allocate(array: Node) -> None:
+        if array.kind not in (INPUT, RESULT) and array not in made:
+            view, number = (
+                layouts.get(array, array.view),
+                devices.setdefault(array.device, len(devices)),
+            )
+            lines.append(
+                f"{array} = empty{number}({view.shape}, {view.strides}, {DTYPES[array.type]})"
+            )
+            made.add(array)
+
+    for step in steps:
+        for array in _arrays(step):
+            allocate(array)
+        if isinstance(step, Launch):
+            number = devices.setdefault(step.arrays[-1].device, len(devices))
+            pointers = "".join(f", {array}.data_ptr()" for array in step.arrays)
+            lines.append(f"kernels[{launches}](stream{number}{pointers})")
+            launches += 1
+        else:
+            lines += _call(step, layouts)
+        if done := [x for x in dict.fromkeys(_arrays(step)) if last[x] is step]:
+            lines.append(f"del {', '.join(map(repr, done))}")
+    for view in views:
+        allocate(view.node.memory)
+    head = [
+        f"empty{n}, current{n} = allocator({x!r}), stream_getter({x!r})" for x, n in devices.items()
+    ]
+    names = "".join(f"{node or '_'}, " for node in inputs)
+    start = [
+        f"[{names}] = inputs",
+        "inputs.clear()",
+        *(f"stream{n} = current{n}()" for n in devices.values()),
+    ]
+    body = "".join(f"    {x}\n" for x in (*start, *lines, f"return {_spelled(outputs, layouts)}"))
+    return "\n".join([*head, f"def run(inputs):\n{body}"])
+
+
+def _call(node: Node, layouts: dict[Node, View]) -> list[str]:
+    function, arguments, keywords, results = node.detail
+    given = [_spelled(x, layouts) for x in arguments]
+    given += [f"**{{{name!r}: {_spelled(x, layouts)}}}" for name, x in keywords.items()]
+    lines = [f"found = {function}({', '.join(given)})"]
+    lines += ["found = found if isinstance(found, list | tuple) else [found]"]
+    lines += [
+        f"{x} = conformed(found[{n}], {x.shape}, {x.strides})" for n, x in enumerate(results) if x
+    ]
+    return [*lines, "del found"]

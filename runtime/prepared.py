@@ -1,0 +1,102 @@
+"""Launches with little host time, on the caller's stream, of kernels that take only pointers.
+
+A GPU is reached through cuda-bindings alone, which PyTorch installs. The driver assembles the PTX,
+and its machine code is cached on disk.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..files import cached_bytes
+from ..grammar.ptx import PtxError
+from .arrays import DeviceArray
+from .cuda import checked, import_bindings
+from .device import Device
+from .errors import LaunchError
+
+Launch = Callable[..., None]  # takes the stream's handle, and then the pointers
+_LOG_BYTES, _BYTE = 4096, np.dtype(np.uint8)
+
+
+def on_cpu(device: Device, ptx: str, grid: int, block: int, sizes: Sequence[int]) -> Launch:
+    """`sizes` are the arrays' bytes, to which the device holds every access."""
+    module = device.load(ptx)
+    kernel = module.kernel(*module.signatures)
+
+    def launch(_stream: int, *pointers: int) -> None:
+        pairs = zip(pointers, sizes, strict=True)
+        arrays = [DeviceArray(device, pointer, (size,), _BYTE, None) for pointer, size in pairs]
+        kernel(*arrays, grid=grid, block=block)
+
+    return launch
+
+
+class Card:
+    """A GPU's primary context, which PyTorch shares. Get one from `card`."""
+
+    def __init__(self, index: int) -> None:
+        self._api = api = import_bindings()
+        checked(api.cuInit(0), "starting the driver")
+        device = checked(api.cuDeviceGet(index), f"opening cuda:{index}")
+        self._context = checked(api.cuDevicePrimaryCtxRetain(device), f"opening cuda:{index}")
+        self._driver = checked(api.cuDriverGetVersion(), "asking the driver")
+
+        def attribute(name: str) -> int:
+            code = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return checked(api.cuDeviceGetAttribute(code, device), "asking the driver")
+
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        self.arch, self.multiprocessors = 10 * major + minor, attribute("MULTIPROCESSOR_COUNT")
+        self.has_clusters = bool(attribute("CLUSTER_LAUNCH"))
+        clock, width = attribute("MEMORY_CLOCK_RATE"), attribute("GLOBAL_MEMORY_BUS_WIDTH")
+        self.peak_bytes_a_second = 2 * 1000 * clock * width / 8
+        self._function = functools.cache(self._load)
+
+    def _in_context(self, work: Callable[[], Any]) -> Any:
+        checked(self._api.cuCtxPushCurrent(self._context), "entering the context")
+        try:
+            return work()
+        finally:
+            self._api.cuCtxPopCurrent()
+
+    def _assemble(self, ptx: str) -> bytes:
+        api, log, text = self._api, bytearray(_LOG_BYTES), ptx.encode() + b"\0"
+        options = [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER]
+        options += [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        state = checked(api.cuLinkCreate(2, options, [log, _LOG_BYTES]), "starting the assembler")
+        try:
+            kind = api.CUjitInputType.CU_JIT_INPUT_PTX
+            (status,) = api.cuLinkAddData(state, kind, text, len(text), b"kernel", 0, [], [])
+            status, address, size = (status, 0, 0) if int(status) else api.cuLinkComplete(state)
+            if int(status):
+                raise PtxError(f"{status.name}: {log.rstrip(bytes(1)).decode(errors='replace')}")
+            return ctypes.string_at(int(address), size)
+        finally:
+            api.cuLinkDestroy(state)
+
+    def _load(self, ptx: str, entry: str) -> Any:
+        key = f"{self.arch} {self._driver} {ptx}".encode()
+        code = cached_bytes("machine-code", key, lambda: self._assemble(ptx))
+        module = checked(self._api.cuModuleLoadData(code), "loading a kernel")
+        return checked(self._api.cuModuleGetFunction(module, entry.encode()), "loading a kernel")
+
+    def prepare(self, ptx: str, entry: str, grid: int, block: int, arrays: int) -> Launch:
+        function = self._in_context(lambda: self._function(ptx, entry))
+        start = functools.partial(self._api.cuLaunchKernel, function, grid, 1, 1, block, 1, 1, 0)
+        types = (ctypes.c_void_p,) * arrays
+
+        def launch(stream: int, *pointers: int) -> None:
+            if start(stream, (pointers, types), 0)[0]:
+                # This thread may have no context yet, or another card's.
+                (status,) = self._in_context(lambda: start(stream, (pointers, types), 0))
+                if status:
+                    raise LaunchError(f"a launch failed: {status.name}")
+
+        return launch
+
+
+card = functools.cache(Card)
