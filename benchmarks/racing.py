@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..nn_ptx.tensors import reachable_by_torch
+from ..nn_ptx.tensors import captured, reachable_by_torch
 from ..runtime import Device, DeviceArray, LaunchError, open_device
 
 Work = Callable[[], Any]
@@ -50,16 +50,6 @@ def poison(array: DeviceArray) -> None:
     torch.from_dlpack(array).fill_(np.nan)
 
 
-def _torch_graph(device: Device, work: Work) -> Work:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device.location)
-    device.synchronize()
-    with torch.cuda.stream(stream):
-        work()
-    with torch.cuda.graph(graph, stream=stream):
-        work()
-    return graph.replay
-
-
 def seconds(device: Device, work: Work, repeats: int = 11) -> float:
     return statistics.median(device.time(work, repeats))
 
@@ -81,7 +71,7 @@ def race(
         count = 1
         if device.is_gpu:
             work()
-            record = device.graph if name in ours else functools.partial(_torch_graph, device)
+            record = device.graph if name in ours else functools.partial(captured, device.location)
             once = record(work)
             count = max(1, min(int(_GRAPH_SECONDS / device.time(once, 1, 1)[0]), most))
 

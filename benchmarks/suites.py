@@ -6,10 +6,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ..files import Format, markdown_table
+from ..files import Format, duration, markdown_table
 
 RESULTS = Format("ptxgym-benchmark", 1)
-_UNITS = [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"), (1e-12, "ps")]
 _EXTRAS = {  # columns that a suite may have
     "peer_error": ("Its error", ".1g"),
     "tflops": ("TFLOP/s", ".3g"),
@@ -17,6 +16,8 @@ _EXTRAS = {  # columns that a suite may have
     "peak_bytes": ("Peak bytes", ","),
     "peer_peak_bytes": ("Its peak", ","),
     "share_of_copy": ("Of a copy's bandwidth", ".0%"),
+    "share_of_floor": ("Floor over ours", ".2f"),
+    "compile_seconds": ("Compiling, s", ".2f"),
     "watts": ("Watts", ".0f"),
     "tile": ("Tile", ""),
     "estimated_speedup": ("Estimated", ".2f"),
@@ -56,11 +57,6 @@ def row(
 def recorded(name: str) -> dict[str, Any]:
     """A suite's recorded results, which come with the package."""
     return RESULTS.read_json(Path(__file__).parent / "results" / f"{name}.json")
-
-
-def duration(seconds: float) -> str:
-    scale, unit = next((pair for pair in _UNITS if seconds >= pair[0]), _UNITS[-1])
-    return f"{seconds / scale:.3g} {unit}"
 
 
 def table(results: dict[str, Any]) -> str:

@@ -13,7 +13,17 @@ from typing import NoReturn
 
 from .common import BAD_INPUT, INTERRUPTED, add_json
 
-_COMMANDS = ("train", "check", "sweep", "tasks", "pretrain", "calibrate", "mnist", "resnet")
+_COMMANDS = (
+    "train",
+    "check",
+    "compile",
+    "sweep",
+    "tasks",
+    "pretrain",
+    "calibrate",
+    "mnist",
+    "resnet",
+)
 _COMMANDS += ("slices", "simulate", "bench", "doctor", "completion")
 
 

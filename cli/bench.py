@@ -6,7 +6,7 @@ from pathlib import Path
 from .common import Result, add_device
 
 _SUITES = ["discovery", "functions", "kernels", "mlp-train", "mlp-infer", "gemm", "conv", "resnet"]
-_SUITES += ["resnet-devices", "particles", "slice", "cpu"]
+_SUITES += ["resnet-devices", "fusion", "particles", "slice", "cpu"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

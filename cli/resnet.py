@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> Result:
         return Result("\n".join(lines), fields)
 
     from ..benchmarks import resnet_reports
-    from ..benchmarks.suites import duration
+    from ..files import duration
 
     batch = x[:_IMAGES_AT_ONCE]
     if network.precision == "int8":

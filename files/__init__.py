@@ -6,7 +6,7 @@ from .cache import cache_folder, cached_bytes
 from .csv_writing import write_csv
 from .downloads import download
 from .figures import check_figure_path, write_figure
-from .markdown import markdown_table
+from .markdown import duration, markdown_table
 from .old_paths import serve_as_attributes
 from .phases import announced
 from .reading import FileError, read_text
@@ -23,6 +23,7 @@ __all__ = [
     "check_figure_path",
     "check_writable",
     "download",
+    "duration",
     "markdown_table",
     "read_matrices",
     "read_npy",

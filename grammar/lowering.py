@@ -21,10 +21,10 @@ class Body:
     header: str  # `.version` and `.target`, and anything that the text needs outside a kernel
 
 
-def header(arch: int) -> str:
+def header(arch: int, version: str = "") -> str:
     """The oldest version that knows the architecture, so that old drivers load it."""
     target = max(x for x in _VERSIONS if x <= max(arch, OLDEST_ARCH))
-    return f".version {_VERSIONS[target]}\n.target sm_{target}\n.address_size 64\n"
+    return f".version {version or _VERSIONS[target]}\n.target sm_{target}\n.address_size 64\n"
 
 
 def lower_body(program: Program, inputs: int, outputs: int) -> Body:

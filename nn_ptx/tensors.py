@@ -1,5 +1,6 @@
 """Launches on PyTorch's tensors: its memory, without copies, and in order with its stream."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,17 @@ def reachable_by_torch(device: Device) -> Device:
     if device.is_gpu and not torch.cuda.is_available():
         raise DeviceError("this build of PyTorch has no CUDA: install one that has, or use the CPU")
     return device
+
+
+def captured(location: str, work: Callable[[], Any]) -> Callable[[], None]:
+    """Replays work on PyTorch's stream as a CUDA graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(location)
+    torch.cuda.synchronize(location)
+    with torch.cuda.stream(stream):
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph.replay
 
 
 class Call:

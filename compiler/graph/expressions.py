@@ -66,11 +66,7 @@ class Expr(Term):
         if self.op == "index" and not type.is_float and _holds(type, self.arguments[0]):
             return Expr("index", type, *self.arguments)
         if self.op == "cast" and self.arguments[0].type is type and self.type is type.held:
-            return self.arguments[0]
-        # A narrow integer wraps around from 64 bits, and a register's cast would saturate.
-        step = S64 if self.type.is_float and type is not S32 and not type.is_float else type.held
-        if self.type.held not in (step, type.held) and step is not type:
-            return Expr("cast", step, self).to(type)
+            return self.arguments[0]  # It was only widened.
         if self.type.held is not type.held and type is not type.held:
             return Expr("cast", type.held, self).to(type)
         return Expr("cast", type, self)

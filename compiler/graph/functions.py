@@ -207,6 +207,12 @@ def tanh(x: Expr) -> Expr:
     return copysign(where(abs(x) > 19, 1, grown / (grown + 2)), x)
 
 
+def quick_tanh(x: Expr) -> Expr:
+    """In float32, right to a few parts in 100,000."""
+    far = fma(apply("quickrcp", quick_exp(x * 2) + 1), -2, 1)
+    return where(abs(x) < 0.1, x * fma(x * x, -1 / 3, 1), far)
+
+
 def _half_exp(x: Expr) -> Expr:
     """It is finite a little longer than exp is."""
     k, m = _in_doublings(x)

@@ -186,7 +186,7 @@ def lower_kernel(
         f"\n.reqnctapercluster {cluster[0].count(sizes)}" if together else ""
     )
     return Lowered(
-        f"// grid: {grid}, block: {block}\n// {about}\n{header(writer.needed_arch)}\n"
+        f"// grid: {grid}, block: {block}\n// {about}\n{header(writer.needed_arch, '8.0' * together)}\n"
         f"{_ASSERTING * asserts}.visible .entry {ENTRY}({parameters})\n{limits}\n{{\n{text}}}\n",
         grid,
         block,

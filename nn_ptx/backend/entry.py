@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .programs import Program, program_for
 from .tracing import Layout
 
 Tensor = torch.Tensor
+_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 Listener = Callable[[Program, Sequence[Any]], None]
 listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 
@@ -24,13 +26,14 @@ listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 class Compiled:
     """A graph of operators. Unless its layouts are `fixed`, it looks at them in each call."""
 
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, options: Options, fixed: bool) -> None:
         self._constants = _constants_as_inputs(module)
         self._module, self._options, self._fixed = module, options, fixed
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
         self._reported = False
+        self._boxed_call = (
+            True  # It takes a list. PyTorch's wrappers copy an instance's attributes.
+        )
 
     def __call__(self, inputs: list[Any]) -> Any:
         inputs += self._constants
@@ -47,10 +50,11 @@ class Compiled:
         described = [
             Layout.of(x, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x for x in inputs
         ]
-        program = program_for(self._module, described, self._options)
+        start, program = time.perf_counter(), program_for(self._module, described, self._options)
         if not self._reported:
             self._options.report(program.fallbacks)
         self._reported, run = True, program.load()
+        program.compile_seconds = time.perf_counter() - start
         if self._options.verify:
             verified(self._module, run, inputs, self._options.atol)
         self._known[key] = program, run
@@ -76,7 +80,12 @@ def _unplannable(node: Node) -> str:
     """Why an operation cannot be traced with fake tensors, if it cannot."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return "it runs another graph"
-    if node.meta.get("unbacked_bindings"):
+    by_data = _BY_DATA.intersection(getattr(node.target, "tags", ()))
+    if (
+        node.meta.get("unbacked_bindings")
+        or by_data
+        and node.target is not torch.ops.aten.index.Tensor
+    ):
         return "its result's size, or a number that it gives, depends on the data"
     values = [
         x.meta.get("val") for x in (node, *node.all_input_nodes) if node.op == "call_function"

@@ -1,4 +1,142 @@
-class Explanation: ...
+"""Shows the kernels that a function becomes, and on a GPU how long each takes."""
+
+import contextlib
+import dataclasses
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ...files import duration, markdown_table
+from ...runtime import prepared
+from ..tensors import captured
+from . import entry
+from .accuracy import copies
+from .calls import stream_getter
+from .options import FallbackWarning
+from .programs import CompiledKernel, Program
+
+_REACHED = 0.9  # of the memory's peak, by the best copies
+_REPEATS = 10
 
 
-def explain(): ...
+@dataclasses.dataclass
+class Explanation:
+    """What `explain` found. It prints as a table."""
+
+    kernels: list[CompiledKernel]
+    """in order, each with `operations`, `schedule`, `sass`, `ptx`, `seconds` and `floor_seconds`"""
+    fallbacks: list[str]
+    """the operations that are left to PyTorch"""
+    library_calls: list[str]
+    """the operations that call the hand-written product and convolution kernels"""
+    seconds: dict[str, float]
+    """on a GPU, of the whole call: under ptxgym, eager and Inductor"""
+
+    @property
+    def rows(self) -> tuple[list[str], list[list[str]]]:
+        timed = any(x.seconds for x in self.kernels)
+        rows = [
+            [str(n), ", ".join(x.operations), x.schedule, f"{x.bytes_moved:,}"]
+            + [duration(y) if y else "" for y in (x.seconds, x.floor_seconds)] * timed
+            for n, x in enumerate(self.kernels)
+        ]
+        return ["Kernel", "Operations", "Schedule", "Bytes", *["Time", "Floor"] * timed], rows
+
+    @property
+    def notes(self) -> list[str]:
+        found = {
+            "In hand-written kernels": self.library_calls,
+            "Left to PyTorch": self.fallbacks,
+            "The whole call": [f"{name} {duration(x)}" for name, x in self.seconds.items()],
+        }
+        return [f"{title}: {', '.join(items)}" for title, items in found.items() if items]
+
+    def __str__(self) -> str:
+        return "\n\n".join([markdown_table(*self.rows), *self.notes])
+
+    __repr__ = __str__
+
+
+@contextlib.contextmanager
+def recording(keep_inputs: bool = False) -> Iterator[list[tuple[Program, Any]]]:
+    """Collects each compiled graph that runs within it, with copies of its inputs if asked."""
+    found: list[tuple[Program, Any]] = []
+
+    def listener(program: Program, inputs: Sequence[Any]) -> None:
+        found.append((program, copies(inputs) if keep_inputs else None))
+
+    entry.listeners.append(listener)
+    try:
+        yield found
+    finally:
+        entry.listeners.remove(listener)
+
+
+def _seconds(device: str, work: Callable[[], Any]) -> float:
+    """In a CUDA graph, which leaves the host's time out."""
+    work()
+    with torch.cuda.device(device):
+        replay = captured(device, lambda: [work() and None for _ in range(_REPEATS)])
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+        for event in events:
+            replay()
+            event.record()
+        events[-1].synchronize()
+    return (
+        statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3 / _REPEATS
+    )
+
+
+def floor_seconds(device: str, size: int) -> float:
+    """For moving so many bytes."""
+    return size / (_REACHED * prepared.card(torch.device(device).index).peak_bytes_a_second)
+
+
+def _timed(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
+    def measured(_stream: int, *pointers: int) -> None:
+        current = stream_getter(kernel.device)
+        kernel.seconds = _seconds(kernel.device, lambda: launch(current(), *pointers))
+        kernel.floor_seconds = floor_seconds(kernel.device, kernel.bytes_moved)
+
+    return launch if kernel.device == "cpu" else measured
+
+
+def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Explanation:
+    """Compiles a function or a module for these inputs, and runs it on copies of them."""
+    tensors = [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)]
+    compiled = torch.compile(function, backend=entry.compile_graph, options=options, dynamic=False)
+    # PyTorch would stop compiling a function that has been explained at eight sizes.
+    with torch._dynamo.config.patch(recompile_limit=1 << 20), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        with recording(keep_inputs=any(x.is_cuda for x in tensors)) as ran:
+            compiled(*copies(inputs))
+        for program, given in ran:
+            if given:
+                program.load(_timed)(given)
+        programs, seconds = [program for program, _ in ran], {}
+        for device in {str(x.device) for x in tensors if x.is_cuda}:
+            inductor, given = torch.compile(function, dynamic=False), copies(inputs)
+            for name, way in {"ptxgym": compiled, "eager": function, "Inductor": inductor}.items():
+                with contextlib.suppress(RuntimeError):  # Inductor needs Triton.
+                    seconds[name] = _plain_seconds(device, way, given)
+    fallbacks = dict.fromkeys(name for x in programs for name, _ in x.fallbacks)
+    calls = [name for x in programs for name in x.library_calls]
+    return Explanation([y for x in programs for y in x.kernels], list(fallbacks), calls, seconds)
+
+
+def _plain_seconds(device: str, function: Callable[..., Any], inputs: Sequence[Any]) -> float:
+    """With the host's time, since a whole call may wait for the card and so fit in no graph."""
+    times = []
+    for _ in range(5):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(torch.cuda.current_stream(device))
+        for _ in range(_REPEATS):
+            function(*inputs)
+        end.record(torch.cuda.current_stream(device))
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3 / _REPEATS)
+    return statistics.median(times)

@@ -74,6 +74,7 @@ class Program:
     kernels: list[CompiledKernel]
     fallbacks: list[tuple[str, str]]  # each operation's name, and the reason
     library_calls: list[str]  # of the hand-written kernels
+    compile_seconds: float = 0
 
     def load(
         self, around: Callable[[CompiledKernel, Any], Any] | None = None

@@ -56,7 +56,7 @@ class Tracer(TorchDispatchMode):
 
     def trace(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         """`inputs` are layouts and numbers. In what it returns, views stand for tensors."""
-        with FakeTensorMode(allow_fallback_kernels=False), torch.no_grad():
+        with FakeTensorMode(), torch.no_grad():
             given = [x.empty() if isinstance(x, Layout) else x for x in inputs]
             for position, x in enumerate(given):
                 if isinstance(x, Tensor):

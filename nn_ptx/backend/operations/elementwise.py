@@ -187,6 +187,7 @@ _FORMULAS: dict[str, Any] = {
     "bitwise_xor": Expr.__xor__,
     "bitwise_not": Expr.__invert__,
     "exp": f.exp,
+    "tanh": (f.tanh, f.quick_tanh),
     "sigmoid": (f.sigmoid, f.quick_sigmoid),
     "silu": (lambda x: x * f.sigmoid(x), lambda x: x * f.quick_sigmoid(x)),
     "gelu": (_gelu(f.normal_share, f.sigmoid), _gelu(f.quick_normal_share, f.quick_sigmoid)),
@@ -199,7 +200,7 @@ _FORMULAS |= dict.fromkeys(("bitwise_left_shift", "__lshift__"), Expr.__lshift__
 _FORMULAS |= dict.fromkeys(("bitwise_right_shift", "__rshift__"), Expr.__rshift__)
 _FORMULAS |= {name: _on_floats(name) for name in ("floor", "ceil", "trunc")}
 _SAME_NAME = "sqrt copysign exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 hypot"
-_SAME_NAME += " sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma digamma"
+_SAME_NAME += " sinh cosh asinh acosh atanh erf erfc erfinv lgamma digamma"
 _FORMULAS |= {name: getattr(f, name) for name in _SAME_NAME.split()}
 for _name, _found in _FORMULAS.items():
     RULES[_name] = _rule(*_found if isinstance(_found, tuple) else (_found, None), name=_name)

@@ -211,3 +211,8 @@ def _searchsorted(
 @composes("bucketize.Tensor")
 def _bucketize(x: torch.Tensor, edges: torch.Tensor, **options: Any) -> torch.Tensor:
     return torch.searchsorted(edges, x, **options)
+
+
+@composes("put")
+def _put(x: torch.Tensor, index: Any, source: Any, accumulate: bool = False) -> torch.Tensor:
+    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)

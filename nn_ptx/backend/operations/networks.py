@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ....compiler.graph import functions as f
 from ....compiler.graph.expressions import Expr, checked_index, fma, masked, where
 from ....compiler.graph.indices import Indices, dense_strides, digits, flat
 from ....compiler.graph.nodes import Body, View
 from .reductions import moments, reduced, then
-from .table import Site, axes_of, lowers
+from .table import Site, axes_of, composes, lowers
 
 
 def _shifted(site: Site, x: View, dim: int) -> Body:
@@ -64,3 +66,20 @@ def _group_norm(site: Site, x: View, weight: Any, bias: Any, *sizes: Any) -> Any
         return _scaled(site, (x[i] - mean[group]) * inverse[group], weight, bias, i[1:2])
 
     return body, mean, inverse
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _batch_norm(site: Site, x: View, weight: Any, bias: Any, *statistics: Any) -> Any:
+    mean, variance, _, eps = statistics
+    inverse = then(site, variance, lambda y: 1 / f.sqrt(y.to(site.type.held) + eps))
+
+    def body(i: Indices) -> Expr:
+        centred = x[i] - mean[i[1:2]].to(site.type.held)
+        return _scaled(site, centred * inverse[i[1:2]], weight, bias, i[1:2])
+
+    return body, mean.__getitem__, inverse.__getitem__
+
+
+@composes("_cdist_forward")
+def _distances(a: torch.Tensor, b: torch.Tensor, p: float, _mode: Any) -> torch.Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)

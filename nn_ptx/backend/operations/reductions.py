@@ -13,7 +13,7 @@ from ....compiler.graph.indices import Indices, dense_strides, flat
 from ....compiler.graph.nodes import Body, View, permuted
 from ....compiler.graph.sorting import argsort
 from ....compiler.graph.types import BOOL, F64, S32, U8
-from .table import RULES, Site, axes_of, composes, count_of, lowers, with_index
+from .table import COMPOSITES, RULES, Site, axes_of, composes, count_of, lowers, with_index
 
 Dims = int | Sequence[int] | None
 
@@ -157,3 +157,18 @@ def _topk(site: Site, x: View, k: int, dim: int = -1, largest: bool = True, *_: 
 @composes("kthvalue")
 def _kthvalue(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     return tuple(y.narrow(dim, k - 1, 1) if x.ndim else y for y in x.sort(dim))
+
+
+def _median(skips_nan: bool, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two middles. A sort puts NaN last."""
+    if not x.numel():
+        return NotImplemented
+    rows, axis = (x.flatten(), 0) if dim is None or not x.ndim else (x, dim)
+    numbers = rows.isnan().logical_not().sum(axis, keepdim=True)
+    middle = (numbers - 1).clamp(min=0) // 2
+    middle = middle if skips_nan else middle.where(numbers == rows.shape[axis], numbers)
+    found = tuple(y.gather(axis, middle) for y in rows.sort(axis))
+    return found[0] if dim is None else found
+
+
+COMPOSITES |= {f"{'nan' * x}median": functools.partial(_median, x) for x in (False, True)}

@@ -5,6 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from ....compiler.graph.expressions import TRUE, Expr, below, checked_index, constant, masked
 from ....compiler.graph.expressions import value_of, where, within
 from ....compiler.graph.indices import Index, Indices, dense_strides, digits, flat
@@ -12,7 +15,7 @@ from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import S32
 from .indexing import scattered
 from .reductions import matches
-from .table import RULES, Site, lowers
+from .table import COMPOSITES, RULES, Site
 
 
 class Windows(NamedTuple):
@@ -159,3 +162,39 @@ def _register(n: int) -> None:
 
 _register(2)
 _register(3)
+
+
+def _triangle(x: Tensor) -> Tensor:
+    return (1 - x).clamp(min=0)
+
+
+def _cubic(x: Tensor) -> Tensor:
+    """Keys's filter, with a = -0.5."""
+    near, far = (1.5 * x - 2.5) * x * x + 1, ((x - 5) * x + 8) * x * -0.5 + 2
+    return torch.where(x < 1, near, far * (x < 2))
+
+
+def _smoothed(shape: Any, radius: int, x: Tensor, size: Any, corners: bool, *scales: Any) -> Tensor:
+    """Interpolation with antialiasing, one axis after the other."""
+    if not x.is_floating_point():
+        return NotImplemented
+    for axis, count, given in zip((3, 2), size[::-1], (*scales, None, None)[1::-1], strict=True):
+        length = x.shape[axis]
+        scale = 1 / given if given else length / count
+        scale = (length - 1) / max(count - 1, 1) * (count > 1) if corners else scale
+        stretch, wide = max(scale, 1), {"dtype": torch.float64, "device": x.device}
+        centres = (torch.arange(count, **wide)[:, None] + 0.5) * scale
+        taps = (centres - radius * stretch + 0.5).floor() + torch.arange(
+            2 * math.ceil(radius * stretch) + 1, **wide
+        )
+        weights = shape(((taps + 0.5 - centres) / stretch).abs()) * ((taps >= 0) & (taps < length))
+        weights = (weights / weights.sum(1, keepdim=True)).to(
+            torch.promote_types(x.dtype, torch.float32)
+        )
+        taken = x.movedim(axis, -1)[..., taps.clamp(0, length - 1).long()]
+        x = (taken * weights).sum(-1).movedim(-1, axis)
+    return x
+
+
+COMPOSITES["_upsample_bilinear2d_aa.default"] = functools.partial(_smoothed, _triangle, 1)
+COMPOSITES["_upsample_bicubic2d_aa.default"] = functools.partial(_smoothed, _cubic, 2)

@@ -1,0 +1,107 @@
+"""The `torch.compile` backend against the best of eager PyTorch, Inductor and `max-autotune`."""
+
+import contextlib
+import functools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ..files import announced
+from ..nn_ptx.backend import accuracy, compile_graph
+from ..nn_ptx.backend.explaining import floor_seconds, recording
+from ..runtime import Device
+from .fusion_cases import CASES
+from .racing import open_beside_torch, race, relative_error, torch_at_its_best
+from .suites import row
+
+_INDUCTORS = {"Inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
+    device, rows = open_beside_torch(device_name), []
+    with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory())  # so that compiling is cold
+        stack.enter_context(mock.patch.dict(os.environ, PTXGYM_CACHE=cache))
+        stack.enter_context(torch_at_its_best())
+        rows += [_host_time(device)] if device.is_gpu else []
+        for name in CASES:
+            with announced(name):
+                rows.append(compare(device, name))
+    return device.name, rows[device.is_gpu :] + rows[: device.is_gpu]
+
+
+def _ways(device: Device, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """Inductor is a peer only on a GPU."""
+    torch.compiler.reset()
+    compiled = functools.partial(torch.compile, function, dynamic=False, fullgraph=True)
+    ways = {"ours": compiled(backend=compile_graph, options={"strict": True}), "eager": function}
+    return ways | {name: compiled(mode=x) for name, x in _INDUCTORS.items() if device.is_gpu}
+
+
+def _peak_bytes(device: Device, work: Callable[[], Any]) -> int | None:
+    """Beyond the inputs."""
+    if not device.is_gpu:
+        return None
+    torch.cuda.reset_peak_memory_stats(device.location)
+    before = torch.cuda.memory_allocated(device.location)
+    work()
+    return torch.cuda.max_memory_allocated(device.location) - before
+
+
+def _listed(results: Any) -> Sequence[Tensor]:
+    return results if isinstance(results, tuple) else [results]
+
+
+def compare(device: Device, name: str) -> dict[str, Any]:
+    function, inputs = CASES[name].function, CASES[name].inputs(device.location)
+    works = {x: functools.partial(way, *inputs) for x, way in _ways(device, function).items()}
+    with recording() as ran:
+        ours = works["ours"]()
+    exact = accuracy.in_float64(function, inputs)
+    accuracy.check(ours, function(*inputs), exact)
+    error = max(map(relative_error, _listed(ours), _listed(exact)))
+    size = sum(x.nbytes for x in (*inputs, *_listed(ours)))
+    del ours, exact
+    times = race(device, {}, works)
+    seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)
+    more = {
+        "share_of_floor": floor_seconds(device.location, size) / seconds if device.is_gpu else None,
+        "peak_bytes": _peak_bytes(device, works["ours"]),
+        "peer_peak_bytes": _peak_bytes(device, works.get("Inductor", works["eager"])),
+        "compile_seconds": ran[0][0].compile_seconds,
+    }
+    return row(name, seconds, peer, times[peer], error, **more)
+
+
+def _host_time(device: Device) -> dict[str, Any]:
+    """Of a call whose one kernel is shorter than the host's work for it."""
+    function, x = (lambda x: (x * 2).relu()), torch.randn(1024, device=device.location)
+    ways = _ways(device, function)
+    with recording() as ran:
+        error = relative_error(ways["ours"](x), function(x.double()))
+    times: dict[str, list[float]] = {"ours": [], "Inductor": []}
+    for _ in range(15):
+        for name, found in times.items():
+            way, start = ways[name], time.perf_counter()
+            for _ in range(500):
+                way(x)
+            found.append((time.perf_counter() - start) / 500)
+            device.synchronize()
+    ours, theirs = map(statistics.median, times.values())
+    blank = dict.fromkeys(("share_of_floor", "peak_bytes", "peer_peak_bytes"))
+    return row(
+        "host-time",
+        ours,
+        "Inductor",
+        theirs,
+        error,
+        **blank,
+        compile_seconds=ran[0][0].compile_seconds,
+    )

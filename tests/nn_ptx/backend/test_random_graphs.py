@@ -1,0 +1,99 @@
+"""Random functions under random cuts and schedules."""
+
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from ptxgym.compiler import Chance
+
+SIZES = [1, 2, 3, 7, 8, 16, 24, 33, 64, 130]
+
+
+def _steps(rng, x):
+    """Each takes the newest value, and an earlier one of its shape."""
+    axis, other = rng.randrange(x.ndim), rng.randrange(x.ndim)
+    size, start, keep = x.shape[axis], rng.randrange(x.shape[axis]), rng.random() < 0.7
+    shuffled = rng.sample(x.shape, x.ndim)
+
+    def index(a):
+        return (torch.arange(size, device=a.device) * 5 + start) % size
+
+    return [
+        lambda a, b: a + b,
+        lambda a, b: a * b,
+        lambda a, b: torch.where(a > b, a, b * 2),
+        lambda a, b: a.tanh() - b,
+        lambda a, b: a.transpose(axis, other),
+        lambda a, b: a.reshape(shuffled),
+        lambda a, b: a.flip(axis) + b,
+        lambda a, b: a.narrow(axis, start, size - start),
+        lambda a, b: a[..., ::2] * 2,
+        lambda a, b: torch.cat([a, b.narrow(axis, 0, start)], axis),
+        lambda a, b: functional.pad(a, (start % 3, 1), value=0.5),
+        lambda a, b: a.roll(start, axis),
+        lambda a, b: a.sum(axis, keepdim=keep or a.ndim == 1) / size,
+        lambda a, b: b - a.amax((axis, other) if axis != other else axis, keepdim=True),
+        lambda a, b: (a - a.mean(axis, keepdim=True)) * b,
+        lambda a, b: a.var(axis, correction=0, keepdim=True) + b,
+        lambda a, b: a.softmax(axis) + b,
+        lambda a, b: a.cumsum(axis) / size,
+        lambda a, b: a.cummax(axis)[0] - b,
+        lambda a, b: a.index_select(axis, index(a)) + b,
+        lambda a, b: a.index_add(axis, index(a), b),
+        lambda a, b: a.sort(axis, descending=keep)[0],
+        lambda a, b: (a.double() * 3).to(a.dtype),
+    ]
+
+
+def random_function(rng, x):
+    program, values = [], [x]
+    for _ in range(rng.randrange(3, 10)):
+        step = rng.choice(_steps(rng, values[-1]))
+        earlier = rng.choice([n for n, y in enumerate(values) if y.shape == values[-1].shape])
+        program.append((step, earlier))
+        values.append(step(values[-1], values[earlier]))
+    returned = [rng.randrange(1, len(values)), -1]
+
+    def function(x):
+        values = [x]
+        for step, earlier in program:
+            values.append(step(values[-1], values[earlier]))
+        return [values[n] for n in returned]
+
+    return function
+
+
+def check(agrees, seed):
+    rng = random.Random(seed)
+    x = torch.randn(*rng.choices(SIZES, k=rng.randrange(1, 3)), rng.choice([*SIZES, 256, 1000]))
+    x = x[: 1 + 60_000 // x[0].numel()].transpose(0, rng.randrange(x.ndim))
+    agrees(random_function(rng, x), x, agent=Chance(seed) if seed % 4 else "rule", reparse=seed < 8)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_graph_agrees_with_eager(agrees, seed):
+    check(agrees, seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(40, 500))
+def test_many_random_graphs_agree_with_eager(agrees, seed):
+    check(agrees, seed)
+
+
+ROWS = {
+    "softmax": lambda a: a.softmax(1),
+    "argmax": lambda a: a.argmax(1),
+    "cumsum": lambda a: (a.float().cumsum(1), a.to(torch.int8).cumsum(0)),
+    "columns": lambda a: torch.var_mean(a, 0),
+    "map": lambda a: (a > 0, (a * 9).to(torch.int16), a.half()),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("seed", range(3))
+def test_long_rows_under_a_random_schedule(agrees, name, seed):
+    x = torch.randn(5 + seed, [4096, 5000, 2051][seed]).bfloat16()
+    agrees(ROWS[name], x.T.contiguous() if name == "columns" else x, agent=Chance(seed))
