@@ -1,0 +1,34 @@
+"""Compile, check and explain a PyTorch model. Exits with 0 if right, and 1 if wrong."""
+
+import argparse
+from pathlib import Path
+
+from .common import Result, add_device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="defines Model, get_inputs and get_init_inputs")
+    add("--out", type=Path, metavar="DIR", help="for the kernels and a page (default runs/NAME)")
+    add("--agent", default="rule", help="rule, random or module:name (default rule)")
+    add("--atol", type=float, default=0.0, help="an absolute error that cheaper routines may make")
+    add("--strict", action="store_true", help="an operation left to PyTorch is an error")
+    add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> Result:
+    from ..envs.tasks.loading import run_file
+    from ..files import announced, check_writable
+    from ..nn_ptx.backend import Options
+    from ..nn_ptx.backend.problems import PAGE, compile_problem, torch_device
+
+    options = {name: getattr(arguments, name) for name in ("agent", "atol", "strict")}
+    folder = arguments.out or Path("runs", arguments.file.stem)
+    Options.of(options)
+    check_writable(folder / PAGE)
+    device, problem = torch_device(arguments.device), run_file(arguments.file)
+    with announced(f"compiling {arguments.file}"):
+        report = compile_problem(problem, device, options)
+    report.write(folder)
+    text = f"{report.explanation}\n\n{report.verdict}\nsaved in {folder / PAGE}"
+    return Result(text, report.fields, int(report.right is False))
