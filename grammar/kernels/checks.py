@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from ..program import SassError
 from .opcodes import FOR_TASKS
 from .program import (
-    CLUSTER,
-    STORES,
     BARRIER,
     BOUND,
+    CLUSTER,
     SPREAD,
+    STORES,
     THREAD,
     UNROLLED,
     Affine,

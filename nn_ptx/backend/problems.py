@@ -74,14 +74,21 @@ def compile_problem(problem: ModuleType, device: torch.device, options: Any) -> 
     try:
         with device:
             model, inputs = problem.Model(*problem.get_init_inputs()), problem.get_inputs()
-        model, inputs = model.to(device), tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
+        model, inputs = (
+            model.to(device),
+            tree_map_only(torch.Tensor, lambda x: x.to(device), inputs),
+        )
         before, eager = _random_state(device), copy.deepcopy(model)(*accuracy.copies(inputs))
     except Exception as error:
-        raise ValueError(f"{name} fails in eager PyTorch: {type(error).__name__}: {error}") from None
+        raise ValueError(
+            f"{name} fails in eager PyTorch: {type(error).__name__}: {error}"
+        ) from None
     right, verdict = None, "not checked: it draws random numbers, and ours are not PyTorch's"
     repeats = torch.equal(before, _random_state(device))
     try:
-        compiled = torch.compile(copy.deepcopy(model), backend=compile_graph, options=options, dynamic=False)
+        compiled = torch.compile(
+            copy.deepcopy(model), backend=compile_graph, options=options, dynamic=False
+        )
         ours = compiled(*accuracy.copies(inputs))
         if repeats:
             exact = accuracy.in_float64(copy.deepcopy(model), inputs)

@@ -6,8 +6,16 @@ from typing import Any
 
 import torch
 
-from ....compiler.graph.expressions import TRUE, Expr, as_index, checked_index, constant, masked
-from ....compiler.graph.expressions import value_of, where
+from ....compiler.graph.expressions import (
+    TRUE,
+    Expr,
+    as_index,
+    checked_index,
+    constant,
+    masked,
+    value_of,
+    where,
+)
 from ....compiler.graph.indices import ZERO, Index, Indices
 from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import BOOL, S32, S64, U8, Type

@@ -6,9 +6,17 @@ from typing import Any
 import torch
 
 from ....compiler.graph import random
-from ....compiler.graph.expressions import Expr, apply, below, constant, masked, value_of, within
-from ....compiler.graph.expressions import TRUE, as_index, checked_index, where
-from ....compiler.graph.indices import ZERO, Index, Indices, dense_strides, flat
+from ....compiler.graph.expressions import (
+    TRUE,
+    Expr,
+    apply,
+    below,
+    constant,
+    masked,
+    value_of,
+    within,
+)
+from ....compiler.graph.indices import Index, Indices, dense_strides, flat
 from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import BF16, BOOL, F16, F32, F64, S32, S64, Type
 from .table import RULES, Site, axes_of, composes, element, lowers, with_index

@@ -1,14 +1,13 @@
 """Softmax and the norms. PyTorch's decompositions of the other layers and losses serve as they are."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ....compiler.graph import functions as f
-from ....compiler.graph.expressions import Expr, checked_index, fma, masked, where
-from ....compiler.graph.indices import Indices, dense_strides, digits, flat
+from ....compiler.graph.expressions import Expr, fma
+from ....compiler.graph.indices import Indices
 from ....compiler.graph.nodes import Body, View
 from .reductions import moments, reduced, then
 from .table import Site, axes_of, composes, lowers

@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ....compiler.graph.expressions import TRUE, Expr, below, checked_index, constant, masked
-from ....compiler.graph.expressions import value_of, where, within
+from ....compiler.graph.expressions import (
+    TRUE,
+    Expr,
+    below,
+    checked_index,
+    constant,
+    masked,
+    value_of,
+    where,
+    within,
+)
 from ....compiler.graph.indices import Index, Indices, dense_strides, digits, flat
 from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import S32
