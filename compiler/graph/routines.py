@@ -1,2 +1,85 @@
-def discovered(name, type, atol):
-    return None
+"""Routines that `ptxgym train` found. The tests hold each to its error on every float32."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...grammar import Language
+from ...grammar.program import Immediate, Program, Register, Source
+from .expressions import Expr, apply, constant, where
+from .types import BF16, F16, F32, Type
+
+_ROUNDING = {BF16: 2.0**-8, F16: 2.0**-11, F32: 2.0**-24}  # relative
+
+
+def _ramp_beyond(limit: float) -> Callable[[Expr, Expr], Expr]:
+    """As a product, so that -inf gives NaN, as it does in PyTorch."""
+    return lambda x, found: where(abs(x) > limit, x * (x > 0).to(F32), found)
+
+
+class Routine(NamedTuple):
+    """It is within `atol + rtol * |exact|`. `extend` covers what lay outside its task's range."""
+
+    sass: str
+    atol: float = 0
+    rtol: float = 2.0**-23
+    extend: Callable[[Expr, Expr], Expr] = lambda _, found: found
+
+    def __call__(self, x: Expr) -> Expr:
+        program = _parsed(self.sass)
+        values: dict[Source, Expr] = {Register(0): x}
+        for statement in program.statements:
+            sources = (
+                _number(y) if isinstance(y, Immediate) else values[y] for y in statement.sources
+            )
+            values[statement.result] = apply(statement.instruction.name, *sources)
+        return self.extend(x, values[program.results[0]])
+
+
+def _number(immediate: Immediate) -> Expr:
+    return constant(struct.unpack("f", struct.pack("I", immediate.bits))[0], F32)
+
+
+@functools.cache
+def _parsed(sass: str) -> Program:
+    return Language().parse(sass)
+
+
+ROUTINES = {
+    "tanh": Routine("MUFU.TANH R1, R0; RET R1;", rtol=2.0**-10),
+    "sigmoid": Routine(
+        "FMUL R1, R0, -0.5; MUFU.TANH R2, R1; FFMA R3, R2, -0.5, 0.5; RET R3;", 1e-3
+    ),
+    "silu": Routine(
+        """FFMA R1, R0, 0.5, RZ; MUFU.TANH R2, R1; FFMA R3, R2, 1.0, 1.0; FFMA R4, R3, R1, RZ;
+        RET R4;""",
+        1e-3,
+    ),
+    "gelu": Routine(
+        """FMUL R1, R0, R0; FFMA R2, R1, 0.03498, 0.8003; FFMA R3, R0, R2, -8e-06;
+        MUFU.TANH R4, R3; FFMA R5, R4, 0.5, 0.5; FFMA R6, R5, R0, -0.000202; RET R6;""",
+        1e-3,
+    ),
+    "erf": Routine(
+        """FMUL R1, R0, R0; FFMA R2, R1, 0.09996, 0.1296; FFMA R3, R2, R0, R0; MUFU.TANH R4, R3;
+        RET R4;""",
+        1e-3,
+    ),
+    "mish": Routine(
+        """FFMA R1, R0, -0.0064154, -0.54344; FFMA R2, R0, R1, 0.25937; MUFU.TANH R3, R2;
+        FFMA R4, R3, -0.24173, -0.49997; FFMA R5, R3, R4, 0.74167; FFMA R6, R0, R5, 0.0006721;
+        RET R6;""",
+        1e-3,
+        extend=_ramp_beyond(10),
+    ),
+}
+
+
+def discovered(name: str, type: Type, atol: float) -> Routine | None:
+    """If `atol` allows its error, or that error is relative and far below the type's rounding."""
+    routine = ROUTINES.get(name)
+    if routine is None or type not in _ROUNDING or routine.atol > atol:
+        return None
+    # Only routines whose results are at most 1 have a larger rtol, so `atol` covers that too.
+    return routine if routine.rtol <= max(_ROUNDING[type] / 4, atol) else None

@@ -124,7 +124,10 @@ def build(work: Work, schedule: Schedule) -> tuple[Kernel, list[Node]]:
     builder = _Builder(work, schedule)
     placed = builder.placed
     builder.outputs = {x.node.memory: f"y{n}" for n, x in enumerate(work.stores)}
-    stores = [Store(x.node, *map(placed, x[1:4]), x.in_every_column) for x in work.stores]
+    stores = [
+        x._replace(offset=placed(x.offset), value=placed(x.value), guard=placed(x.guard))
+        for x in work.stores
+    ]
     reductions = list(dict.fromkeys(placed(x) for x in work.collectives if x.op == "reduce"))
     levels = [depth(x.offset, x.value, x.guard) if x.in_every_column else -1 for x in stores]
     for level in range(1 + depth(*reductions)):

@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
         return vector * self.unroll * self.column_threads * self.cluster
 
     def describe(self, work: Work) -> str:
-        tile = f"{self.unroll} × {self.width} elements a thread"
+        tile = f"{self.unroll} x {self.width} elements a thread"
         if work.column.size == 1:
             return f"map, {self.row_threads} threads, {tile}"
         steps = _ceil_div(work.column.size, self.columns_at_once)

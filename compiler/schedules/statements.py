@@ -148,7 +148,7 @@ class Statements:
             number, held = self._number(arguments[0], mask)
             return self.compute(opcode("lt", held), BOOL, number, Value(0))
         if op == "load":
-            return self._load(*arguments, mask)
+            return self._load(arguments[0], arguments[1], mask)
         if op == "checked":
             holds = self.in_register(self.value(arguments[1], mask), BOOL)
             when = self.condition(self.guarded(mask, expr))

@@ -185,8 +185,9 @@ def lower_kernel(
     limits = f".maxntid {block}" + (
         f"\n.reqnctapercluster {cluster[0].count(sizes)}" if together else ""
     )
+    start = header(writer.needed_arch, "8.0" * together)
     return Lowered(
-        f"// grid: {grid}, block: {block}\n// {about}\n{header(writer.needed_arch, '8.0' * together)}\n"
+        f"// grid: {grid}, block: {block}\n// {about}\n{start}\n"
         f"{_ASSERTING * asserts}.visible .entry {ENTRY}({parameters})\n{limits}\n{{\n{text}}}\n",
         grid,
         block,

@@ -18,7 +18,7 @@ _IN_MEMORY = (*LOADS, *STORES, ATOMIC)
 
 @dataclass(frozen=True)
 class Affine:
-    """A constant plus multiples of indices, of dimensions, or of registers, named as in `R1[I2]`."""
+    """A constant plus multiples of indices, dimensions or registers, named as in `R1[I2]`."""
 
     terms: tuple[tuple[str, int], ...] = ()
     constant: int = 0

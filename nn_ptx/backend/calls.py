@@ -66,9 +66,10 @@ def product(a: Tensor, a_transposed: bool, b: Tensor, b_transposed: bool, narrow
         b.shape[-2 if b_transposed else -1],
     )
     call, out = Call(a), a.new_empty(shape, dtype=torch.promote_types(a.dtype, torch.float32))
-    arrays = [call.array(x).reshape(-1, *x.shape[-2:]) for x in (a, b, out)]
+    left, right, result = (call.array(x).reshape(-1, *x.shape[-2:]) for x in (a, b, out))
     precision = _precision(a, narrow or torch.backends.cuda.matmul.fp32_precision == "tf32")
-    add_product(call.launches, Product(*arrays, precision, not a_transposed, b_transposed))
+    described = Product(left, right, result, precision, not a_transposed, b_transposed)
+    add_product(call.launches, described)
     call.run()
     return out
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_map_only
 
 from ...files import Format, write_text
@@ -96,7 +97,7 @@ def compile_problem(problem: ModuleType, device: torch.device, options: Any) -> 
             right, verdict = True, "right: as near to float64 as twice eager PyTorch's own error"
     except accuracy.WrongResultError as error:
         right, verdict = False, f"wrong: {error}"
-    except (NotImplementedError, torch._dynamo.exc.BackendCompilerFailed) as error:
+    except (NotImplementedError, BackendCompilerFailed) as error:
         raise ValueError(str(getattr(error, "inner_exception", error))) from None
     where = "the CPU device" if device.type == "cpu" else torch.cuda.get_device_name(device)
     return ProblemReport(name, where, explain(model, *inputs, **options), right, verdict)

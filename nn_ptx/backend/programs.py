@@ -33,7 +33,7 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 class IndexOutOfRangeError(IndexError, RuntimeError):
-    """A kernel on the CPU device met an index out of range. PyTorch raises one kind or the other."""
+    """A kernel on the CPU device met an index out of range. PyTorch raises either kind."""
 
 
 @dataclasses.dataclass
@@ -83,9 +83,8 @@ class Program:
         on_gpu = any(x.device != "cpu" for x in self.kernels)
         with ThreadPoolExecutor(usable_cores() if on_gpu else 1) as pool:
             launches = list(pool.map(CompiledKernel.load, self.kernels))
-        names = vars(calls) | {
-            "kernels": list(map(around, self.kernels, launches)) if around else launches
-        }
+        launches = list(map(around, self.kernels, launches)) if around else launches
+        names: dict[str, Any] = {**vars(calls), "kernels": launches}
         exec(compile(self.source, "<ptxgym wrapper>", "exec"), names)
         return names["run"]
 

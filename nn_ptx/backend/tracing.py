@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -124,7 +124,7 @@ class Tracer(TorchDispatchMode):
             return self._checked_views(results)
         if not made and results is not None:  # a size, or another fact about a tensor
             return results
-        if names[:1] == ["_to_copy.default"] and results.device != given[0].device:
+        if names[:1] == ["_to_copy.default"] and made[0].device != given[0].device:
             return self.call("moved", results, *args, **kwargs)
         for x in given + made:
             if x.dtype not in TYPES or x.layout != torch.strided or x.is_meta or x.is_conj():
@@ -247,7 +247,7 @@ def _is_small_constant(x: Tensor) -> bool:
 
 
 def _constant_of(x: Any) -> Any:
-    with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch._C._DisableTorchDispatch():
+    with unset_fake_temporarily(), torch._C._DisableTorchDispatch():
         return getattr(x, "constant", x).item()
 
 

@@ -1,4 +1,4 @@
-"""Writes the Python function that allocates a plan's arrays, launches its kernels and frees them."""
+"""Writes the Python function that launches a plan's kernels, and allocates and frees arrays."""
 
 from collections.abc import Sequence
 from typing import Any

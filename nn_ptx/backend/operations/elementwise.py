@@ -1,4 +1,4 @@
-"""Operators on single elements. As in PyTorch, 16-bit floats are computed in float32 and rounded."""
+"""Operators on single elements. As in PyTorch, 16-bit floats are computed in float32."""
 
 import functools
 import math
@@ -203,7 +203,8 @@ _SAME_NAME = "sqrt copysign exp2 expm1 log log2 log10 log1p sin cos tan asin aco
 _SAME_NAME += " sinh cosh asinh acosh atanh erf erfc erfinv lgamma digamma"
 _FORMULAS |= {name: getattr(f, name) for name in _SAME_NAME.split()}
 for _name, _found in _FORMULAS.items():
-    RULES[_name] = _rule(*_found if isinstance(_found, tuple) else (_found, None), name=_name)
+    _exact, _quick = _found if isinstance(_found, tuple) else (_found, None)
+    RULES[_name] = _rule(_exact, _quick, _name)
 
 
 def _comparison(name: str, site: Site, a: Any, b: Any) -> Body:

@@ -1,4 +1,4 @@
-"""Softmax and the norms. PyTorch's decompositions of the other layers and losses serve as they are."""
+"""Softmax and the norms. Other layers and losses go through PyTorch's decompositions."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Products and convolutions. Large ones call the hand-written kernels, and the rest are reductions."""
+"""Products and convolutions. Large ones call the hand-written kernels; the rest are reductions."""
 
 import functools
 import math

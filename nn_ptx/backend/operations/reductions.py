@@ -59,7 +59,7 @@ def _mean(site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
 
 
 def moments(site: Site, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
-    """The variance and the mean. The variance is of the distances from the mean, so it is stable."""
+    """The variance and the mean. Summing distances from the mean keeps the variance stable."""
     mean = mean_of(site, x, axes, x.__getitem__)
     squares = reduced(site, "add", x, axes, lambda i: (x[i] - mean[i]) * (x[i] - mean[i]))
     return then(site, squares, lambda y: y / max(count_of(x, axes) - correction, 0)), mean

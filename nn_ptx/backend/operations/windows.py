@@ -32,7 +32,7 @@ class Windows(NamedTuple):
 
     taps: tuple[int, ...]
     tap: Callable[[Indices], tuple[Indices, Expr]]
-    count: Body  # what an average divides by
+    divisor: Body  # of an average
 
     def reduce(self, site: Site, op: str, shape: Sequence[int], body: Body) -> Body:
         axes = range(len(shape), len(shape) + len(self.taps))
@@ -97,8 +97,8 @@ def _averaging(
     x: View, rank: int, size: Any, stride: Any = (), padding: Any = 0, *more: Any
 ) -> Windows:
     _, with_padding, divisor = (*more, *(False, True, None)[len(more) :])
-    windows = _sliding(x, rank, size, stride, padding, 1, with_padding)
-    return windows._replace(count=lambda _: constant(divisor, S32)) if divisor else windows
+    windows = _sliding(x, rank, size, stride, padding, 1, bool(with_padding))
+    return windows._replace(divisor=lambda _: constant(divisor, S32)) if divisor else windows
 
 
 def _average(site: Site, x: View, windows: Windows) -> Body:
@@ -107,13 +107,13 @@ def _average(site: Site, x: View, windows: Windows) -> Body:
         return masked(inside, x[at])
 
     total = windows.reduce(site, "add", site.shape, term)
-    return lambda i: total(i) / windows.count(i).to(site.type.held)
+    return lambda i: total(i) / windows.divisor(i).to(site.type.held)
 
 
 def _average_gradient(site: Site, gradient: View, windows: Windows) -> View:
     def update(i: Indices) -> tuple[Indices, Expr, Expr]:
         (at, inside), own = windows.tap(i), i[: len(gradient.shape)]
-        return at, gradient[own] / windows.count(own).to(site.type.held), inside
+        return at, gradient[own] / windows.divisor(own).to(site.type.held), inside
 
     space = (*gradient.shape, *windows.taps)
     return scattered(site, "add", lambda _: constant(0, site.type), space, update)
