@@ -2,13 +2,14 @@
 
 from ...grammar.kernels import Affine, Kernel, Loop
 from ...grammar.kernels.program import ATOMIC, CLUSTER, GRID, REDUCE, SCAN, THREAD, Array, Body
-from ..graph.expressions import TRUE, Expr, below, identity, where
-from ..graph.indices import Index, Variable, dense_strides, flat
+from ..graph.expressions import TRUE, Expr, below, identity, where, within
+from ..graph.indices import Gathered, Index, Variable, dense_strides, flat
 from ..graph.nodes import SCATTER, Node
-from ..graph.terms import substitution
+from ..graph.terms import substitution, walk
 from .opcodes import opcode
 from .schedule import Schedule
 from .statements import Statements, Value
+from .vectors import aligned, in_whole_vectors, row_start
 from .work import Store, Work, depth
 
 
@@ -22,7 +23,7 @@ class _Builder(Statements):
         self.rank = Variable("I1", schedule.cluster)
         self.row_thread = Variable("I2" if along else "I3", schedule.row_threads)
         self.thread = Variable("I3" if along else "I2", schedule.column_threads)
-        step = Variable("I4", -(-columns // schedule.columns_at_once))
+        step = Variable("I4", schedule.steps(work))
         self.unroll, self.lane = Variable("I5", schedule.unroll), Variable("I6", schedule.width)
         down = [self.unroll] * (columns == 1) + [self.row_thread] + [self.lane] * (not along)
         across = [
@@ -34,8 +35,17 @@ class _Builder(Statements):
         ]
         self.block = Variable("I0", -(-rows // (_number(*down).high + 1)))
         row, column = _number(self.block, *down), _number(*across)
-        self.in_rows, self.in_columns = below(row, rows), below(column, columns)
-        super().__init__(step, (self.unroll, self.lane), (self.in_rows, self.in_columns))
+        width = schedule.width if along else 1
+        self.start = substitution({work.row: row})(row_start(work, width))
+        coordinates, column = column.variables, column - self.start % width
+        self.in_rows, self.in_columns = below(row, rows), within(column, columns)
+        coordinates &= self.in_columns.variables
+        guards = (self.in_rows, self.in_rows.variables), (self.in_columns, coordinates)
+        super().__init__(step, (self.unroll, self.lane), guards)
+        self.is_ragged = along and self.lane in self.in_columns.variables
+        first = column - self.lane.index
+        self.partly_inside = self.in_rows & below(first, columns)
+        self.wholly_inside = within(first, columns - width + 1)
         self.along, self.placed = along, substitution({work.row: row, work.column: column})
         self.of_rows = frozenset(self.tile) & row.variables
         self.of_columns = frozenset([step, *self.tile]) & column.variables
@@ -47,6 +57,19 @@ class _Builder(Statements):
 
     def evaluate(self, expr: Expr, mask: Expr) -> Value:
         return self._scanned(*expr.arguments) if expr.op == "scan" else super().evaluate(expr, mask)
+
+    def _as_vector(self, node: Node, offset: Index, mask: Expr) -> Index | None:
+        """Of an access that a row's ragged ends would otherwise cut into single elements."""
+        from_data = any(isinstance(x, Gathered) for x in walk(offset))
+        if not self.is_ragged or mask is not TRUE or from_data:
+            return None
+        fits = in_whole_vectors(node, self.lane.size)
+        return aligned(offset, self.lane, self.start) if fits else None
+
+    def load(self, node: Node, offset: Index, mask: Expr) -> Value:
+        if vector := self._as_vector(node, offset, mask):
+            return self.loaded(node, self.element(node, vector, mask), self.partly_inside)
+        return super().load(node, offset, mask)
 
     def _started(self, op: str, like: Expr, varies: frozenset[Variable]) -> Value:
         """A register of its own."""
@@ -94,12 +117,12 @@ class _Builder(Statements):
             return running(carried, value, everything, after=True)
         vectors = everything - {self.lane}
         own, whole = self._started(op, operand, vectors), self.register(type, vectors)
-        within, starts = running(own, value, everything, after=True), carried
+        running_total, starts = running(own, value, everything, after=True), carried
         if vectors:
             self._across(REDUCE, name, whole, own, self.thread)
             starts = running(carried, whole, vectors, after=False)
         self._across(SCAN, name, starts, own, self.thread)
-        return self.compute(name, type, starts, within)
+        return self.compute(name, type, starts, running_total)
 
     def store(self, stores: list[Store]) -> None:
         """All is loaded first, since a store may overwrite an input."""
@@ -110,11 +133,16 @@ class _Builder(Statements):
             if value.op == "cast" and value.type.is_float and value.type.bits == 16:
                 value = value.arguments[0].widened  # The store rounds.
             source = self.in_register(self.value(value, guard), node.type)
-            element, when = self.element(node, offset, guard), self.condition(inside & guard)
             adds = node.kind == SCATTER and node.op
             name = f"{ATOMIC}.{opcode(node.op, node.type)}" if adds else "STG"
             varies = self.of_rows | self.of_columns if in_every_column else self.of_rows
-            ready.append((varies, self.statement(name, element, source, when=when)))
+            ways = [(offset, inside & guard)]
+            if in_every_column and (vector := self._as_vector(node, offset, guard)):
+                whole = self.wholly_inside
+                ways = [(vector, self.in_rows & whole), (vector, inside & ~whole)]
+            for place, mask in ways:
+                element, when = self.element(node, place, guard), self.condition(mask)
+                ready.append((varies, self.statement(name, element, source, when=when)))
         for varies, statement in ready:
             self.add(varies, statement)
 

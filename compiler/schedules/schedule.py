@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..graph.indices import Variable
-from ..graph.terms import substitution
-from .work import Access, Target, Work, bytes_moved
+from .vectors import moves_in_vectors, row_start
+from .work import Target, Work, bytes_moved
 
 WARP, MOST_THREADS, MOST_CLUSTER = 32, 1024, 8
 _MOST_INSTRUCTIONS = 6000  # in a thread's tile, beyond which assembling it takes long
@@ -29,11 +29,15 @@ class Schedule(NamedTuple):
         vector = self.width if self.along_columns else 1
         return vector * self.unroll * self.column_threads * self.cluster
 
+    def steps(self, work: Work) -> int:
+        width = self.width if self.along_columns else 1
+        return _ceil_div(_reach(work, width), self.columns_at_once)
+
     def describe(self, work: Work) -> str:
         tile = f"{self.unroll} x {self.width} elements a thread"
         if work.column.size == 1:
             return f"map, {self.row_threads} threads, {tile}"
-        steps = _ceil_div(work.column.size, self.columns_at_once)
+        steps = self.steps(work)
         parts = [
             ("scan" if work.scans else "reduce") + (" along" if self.along_columns else " across"),
             f"{self.column_threads} threads a row, {self.row_threads} side by side",
@@ -42,6 +46,11 @@ class Schedule(NamedTuple):
             f"{steps} steps" if steps > 1 else "in registers",
         ]
         return ", ".join(parts)
+
+
+def _reach(work: Work, width: int) -> int:
+    """The columns, and those before a row in its first vector."""
+    return work.column.size + (row_start(work, width) % width).high
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -82,14 +91,6 @@ def schedules(work: Work, target: Target) -> Iterator[Schedule]:
             yield schedule
 
 
-def _is_vector(access: Access, variable: Variable, width: int) -> bool:
-    lane, rest = Variable("lane", width), Variable("rest", variable.size // width)
-    offset = substitution({variable: rest.index * width + lane.index})(access.offset)
-    others = [offset.constant, *(factor for atom, factor in offset.terms if atom is not lane)]
-    whole = access.node.memory.aligned and not any(x % width for x in others)
-    return offset.step(lane) == 0 or offset.step(lane) == 1 and whole
-
-
 def _widest_vector(work: Work, variable: Variable) -> int:
     """That half of the bytes can move in, of 16 bytes of the narrowest large array."""
     moving = [x for x in work.accesses if variable in x.offset.variables]
@@ -99,8 +100,8 @@ def _widest_vector(work: Work, variable: Variable) -> int:
         16 // min(sizes), 32 // max(sizes), _power_below(_MOST_INSTRUCTIONS / (work.weight + 1))
     )
     while width > 1:
-        moved = sum(bytes_moved(x) for x in moving if _is_vector(x, variable, width))
-        if not variable.size % width and 2 * moved >= total:
+        moved = sum(bytes_moved(x) for x in moving if moves_in_vectors(x, work, variable, width))
+        if 2 * moved >= total:
             break
         width //= 2
     return width
@@ -138,7 +139,7 @@ def _along(work: Work, target: Target, width: int, share: int, most: int) -> Sch
     clusters = target.has_clusters and not work.scans and columns > 8192
     cluster = min(max(lanes // 256, 1), MOST_CLUSTER) if clusters else 1
     threads = min(lanes // cluster, MOST_THREADS)
-    unroll = _ceil_div(columns, threads * cluster * width)
+    unroll = _ceil_div(_reach(work, width), threads * cluster * width)
     if unroll * width > min(most, wanted * 2, _MOST_ELEMENTS // 2 if threads > 512 else most):
         threads, unroll = (
             min(threads, 512),

@@ -22,9 +22,14 @@ class Value(NamedTuple):
 
 
 class Statements:
-    """`guards` hold for the threads inside the work, and keep the others out of memory."""
+    """`guards` hold for the threads inside the work, and keep the others out of memory.
 
-    def __init__(self, step: Variable, tile: Sequence[Variable], guards: Sequence[Expr]) -> None:
+    Each applies to what depends on one of its coordinates.
+    """
+
+    def __init__(
+        self, step: Variable, tile: Sequence[Variable], guards: Sequence[tuple[Expr, Varying]]
+    ) -> None:
         self.step, self.tile, self._guards = step, [x for x in tile if x.size > 1], guards
         self._vector = tile[-1]
         self.outside: list[Loop | Statement] = []
@@ -85,8 +90,8 @@ class Statements:
     def guarded(self, mask: Expr, *terms: Term) -> Expr:
         """The mask, and the guards of the coordinates that it and these terms depend on."""
         variables = mask.variables.union(*(x.variables for x in terms))
-        for guard in self._guards:
-            mask = mask if guard.variables.isdisjoint(variables) else guard & mask
+        for guard, coordinates in self._guards:
+            mask = mask if coordinates.isdisjoint(variables) else guard & mask
         return mask
 
     def affine(self, index: Index, mask: Expr) -> Value:
@@ -148,7 +153,7 @@ class Statements:
             number, held = self._number(arguments[0], mask)
             return self.compute(opcode("lt", held), BOOL, number, Value(0))
         if op == "load":
-            return self._load(arguments[0], arguments[1], mask)
+            return self.load(arguments[0], arguments[1], mask)
         if op == "checked":
             holds = self.in_register(self.value(arguments[1], mask), BOOL)
             when = self.condition(self.guarded(mask, expr))
@@ -167,9 +172,12 @@ class Statements:
         name = conversion(given, type) if op == "cast" else opcode(op, given)
         return self.compute(name, type, *sources) if name else sources[0]
 
-    def _load(self, node: Node, offset: Index, mask: Expr) -> Value:
-        element = self.element(node, offset, mask)
+    def load(self, node: Node, offset: Index, mask: Expr) -> Value:
         from_data = any(isinstance(x, Gathered) for x in walk(offset))
         inside = not from_data and offset.low >= 0 and offset.high < node.memory.span
-        when = self.condition(mask if inside else self.guarded(mask, offset))
+        element = self.element(node, offset, mask)
+        return self.loaded(node, element, mask if inside else self.guarded(mask, offset))
+
+    def loaded(self, node: Node, element: Value, mask: Expr) -> Value:
+        when = self.condition(mask)
         return self.compute("LDG.Z" if when else "LDG", node.type, element, when=when)

@@ -30,10 +30,8 @@ class Compiled:
         self._constants = _constants_as_inputs(module)
         self._module, self._options, self._fixed = module, options, fixed
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
-        self._reported = False
-        self._boxed_call = (
-            True  # It takes a list. PyTorch's wrappers copy an instance's attributes.
-        )
+        # It takes a list. PyTorch's wrappers copy only an instance's attributes.
+        self._boxed_call = True
 
     def __call__(self, inputs: list[Any]) -> Any:
         inputs += self._constants
@@ -51,9 +49,8 @@ class Compiled:
             Layout.of(x, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x for x in inputs
         ]
         start, program = time.perf_counter(), program_for(self._module, described, self._options)
-        if not self._reported:
-            self._options.report(program.fallbacks)
-        self._reported, run = True, program.load()
+        self._options.report(program.fallbacks)
+        run = program.load()
         program.compile_seconds = time.perf_counter() - start
         if self._options.verify:
             verified(self._module, run, inputs, self._options.atol)

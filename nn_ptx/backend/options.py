@@ -1,6 +1,7 @@
 """What `torch.compile(options=...)` may say."""
 
 import dataclasses
+import functools
 import math
 import pkgutil
 import warnings
@@ -57,10 +58,16 @@ class Options:
             )
         return found
 
+    @functools.cached_property
+    def _warned(self) -> set[str]:
+        return set()
+
     def report(self, fallbacks: Iterable[tuple[str, str]]) -> None:
         """Of operations that are left to PyTorch, each with its reason."""
         for name, reason in dict(fallbacks).items():
             if self.strict:
                 raise NotImplementedError(f"{name} cannot run in PTX, because {reason}")
-            message = f"ptxgym leaves {name} to PyTorch, because {reason}"
-            warnings.warn(message, FallbackWarning, stacklevel=1)
+            if name not in self._warned:
+                self._warned.add(name)
+                message = f"ptxgym leaves {name} to PyTorch, because {reason}"
+                warnings.warn(message, FallbackWarning, stacklevel=1)

@@ -97,3 +97,26 @@ ROWS = {
 def test_long_rows_under_a_random_schedule(agrees, name, seed):
     x = torch.randn(5 + seed, [4096, 5000, 2051][seed]).bfloat16()
     agrees(ROWS[name], x.T.contiguous() if name == "columns" else x, agent=Chance(seed))
+
+
+RAGGED = {
+    "softmax": lambda a, w, _: (a * w).softmax(1),
+    "loss": lambda a, _, labels: torch.nn.functional.cross_entropy(a, labels, reduction="none"),
+    "slices": lambda a, w, _: (a[:, 3:].argmin(1), (a[:, 1:] - a[:, :-1]).sum(1), a[1:].amax()),
+    "scan": lambda a, w, _: (a[:, :-1].float() + w[1:]).cumsum(1),
+    "gather": lambda a, w, labels: (w[(a > 0).long()] * a).sum(1) + w[labels],
+}
+
+
+@pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_that_start_or_end_within_a_vector(agrees, name, seed):
+    rows, columns = [(8, 1021), (16, 2049), (12, 514), (40, 255)][seed]
+    a, w = (torch.randn(x).bfloat16() for x in ((rows, columns), columns))
+    agent = Chance(seed) if seed else "rule"
+    agrees(RAGGED[name], a, w, torch.randint(columns, [rows]), agent=agent, reparse=True)
+
+
+def test_odd_rows_still_move_in_vectors(agrees):
+    (kernel,) = agrees(lambda a: a.softmax(1), torch.randn(8, 1021))
+    assert "ld.global.nc.v4" in kernel.ptx and "st.global.v4" in kernel.ptx

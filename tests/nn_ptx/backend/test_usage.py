@@ -1,0 +1,210 @@
+"""The backend as its user meets it: options, warnings, errors, the cache and `explain`."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import randn, tensor
+from torch.nn import functional
+
+from ptxgym import nn_ptx
+from ptxgym.compiler import Rule
+from ptxgym.compiler.graph.expressions import Expr
+from ptxgym.nn_ptx.backend import FallbackWarning, accuracy, programs
+from ptxgym.nn_ptx.backend.operations import RULES, elementwise
+from ptxgym.runtime.toolchain import assemble, find_tool
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="ptxgym", options=options)
+
+
+def python(program):
+    return subprocess.Popen(
+        [sys.executable, "-c", f"import torch\n{program}"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("linalg_inv", lambda a: torch.linalg.inv(a + 1) * torch.linalg.inv(a * 2)),
+        ("fft", lambda a: torch.view_as_real(torch.fft.rfft(a * 2)) + 1),
+    ],
+)
+def test_an_operation_left_to_pytorch_warns_once_or_is_an_error(place, name, function):
+    a, run = randn(4, 4, device=place), compiled(function)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torch.testing.assert_close(run(a), function(a))
+    assert [name in str(x.message) for x in caught if x.category is FallbackWarning].count(1) == 1
+    with pytest.raises(NotImplementedError, match=name):
+        compiled(function, strict=True)(a)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"options": {"strikt": True}}, "unknown option 'strikt'"),
+        ({"options": {"strict": "no"}}, "True or False"),
+        ({"options": {"atol": float("nan")}}, "atol must be"),
+        ({"options": {"agent": "os:getcwd"}}, "unknown agent"),
+        ({"mode": "max-autotune"}, "no mode"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, cause):
+    with pytest.raises(Exception, match=cause):
+        torch.compile(lambda a: a + 1, backend="ptxgym", **settings)(randn(3))
+
+
+def test_an_agent_makes_the_choices(agrees):
+    class Apart(Rule):
+        def fuses(self):
+            return False
+
+    counts = [len(agrees(lambda a: a.softmax(0), randn(99), agent=x)) for x in ("rule", Apart())]
+    assert counts == [1, 3]
+
+
+def test_verifying_catches_a_wrong_rule(monkeypatch):
+    monkeypatch.setitem(RULES, "add", elementwise._rule(Expr.__sub__))
+    with pytest.raises(accuracy.WrongResultError, match="5 of 5 elements"):
+        compiled(lambda a: a + 1, verify=True, agent=Rule())(randn(5))
+
+
+@pytest.mark.parametrize("wrong", [1.001, float("nan"), float("inf"), torch.tensor(1.0).half()])
+def test_the_check_refuses_a_wrong_result(wrong):
+    with pytest.raises(accuracy.WrongResultError):
+        accuracy.check(torch.as_tensor(wrong), tensor(1.0), tensor(1.0).double())
+
+
+INDEXING = {
+    "index": lambda a, i: a[i],
+    "embedding": lambda a, i: functional.embedding(i, a),
+    "gather": lambda a, i: a.gather(0, i[:, None]),
+    "scatter": lambda a, i: a.index_add(0, i, a[:2]),
+    "put": lambda a, i: a.index_put((i,), a[0]),
+    "loss": lambda a, i: functional.cross_entropy(a[:2], i),
+}
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_an_index_out_of_range_is_an_error(name):
+    run = compiled(INDEXING[name], strict=True)
+    for index in (5, -6, 1 << 32):
+        with pytest.raises(IndexError, match="index out of range"):
+            run(randn(5, 5), tensor([0, index]))
+
+
+def test_an_index_out_of_range_stops_a_gpu(gpu):
+    program = "a, i = torch.ones(5).cuda(), torch.tensor([5]).cuda()\n"
+    program += "print(torch.compile(lambda a, i: a[i], backend='ptxgym')(a, i))"
+    process = python(program)
+    assert "index out of range" in process.communicate()[0] and process.returncode
+
+
+def test_it_runs_on_the_current_stream(gpu):
+    run, a = compiled(lambda a: a * 2), torch.zeros(1 << 20, device=gpu.location)
+    run(a)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        assert run(a.add_(1)).eq(2).all()
+
+
+def test_more_than_2_to_the_31_elements(gpu):
+    def function(a):
+        return a + 1, a.argmax(), a.view(3, -1).amax(1), a[-9:].flip(0)
+
+    a = torch.ones(3 << 30, dtype=torch.int8, device=gpu.location)
+    a[-5] = 7
+    assert all(map(torch.equal, compiled(function, strict=True)(a), function(a)))
+
+
+def test_dropout_keeps_its_share_and_its_gradient_agrees(place):
+    run = compiled(lambda a: functional.dropout(a, 0.25), strict=True)
+    a = torch.ones(200, 200, device=place, requires_grad=True)
+    torch.manual_seed(1)
+    first, second = run(a), run(a)
+    torch.manual_seed(1)
+    assert torch.equal(first, run(a)) and torch.equal(torch.autograd.grad(first.sum(), a)[0], first)
+    assert first.unique().tolist() == pytest.approx([0, 4 / 3])
+    pairs = (first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])
+    assert [(x * y).mean().item() for x, y in pairs] == pytest.approx([1] * 3, abs=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+def test_a_sort_is_stable(agrees, dtype):
+    a = (randn(3, 1100) * 9).round().to(dtype)
+    a[0, :3] = tensor([torch.nan, -torch.inf, -0.0]) if dtype.is_floating_point else 0
+    agrees(lambda a: (a.sort(stable=True, descending=True), a.topk(2, 0)[0]), a)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_large_products_call_the_hand_written_kernels(agrees, dtype):
+    def function(a, b, image, weight):
+        return (a @ b.T).relu(), functional.conv2d(image, weight, padding=1).relu()
+
+    shapes = (160, 170), (165, 170), (2, 16, 32, 32), (16, 16, 3, 3)
+    assert agrees(function, *(randn(x).to(dtype) for x in shapes))
+
+
+def test_a_network_trains_as_it_does_in_eager(agrees, place):
+    layers = torch.nn.Conv2d(2, 4, 3), torch.nn.GroupNorm(2, 4), torch.nn.GELU()
+    layers += torch.nn.MaxPool2d(2), torch.nn.Flatten(), torch.nn.Linear(36, 5)
+    model, x = torch.nn.Sequential(*layers).to(place, torch.float64), randn(3, 2, 8, 8).double()
+
+    def gradients(way):
+        return torch.autograd.grad(way(x.to(place)).logsumexp(1).sum(), list(model.parameters()))
+
+    torch.testing.assert_close(gradients(compiled(model, strict=True)), gradients(model))
+
+
+def test_plans_are_cached_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
+    made, make, a = [], programs._compiled, randn(7)
+    monkeypatch.setattr(programs, "_compiled", lambda *x: made.append(1) or make(*x))
+    for is_damaged, count in [(False, 1), (True, 1), (False, 2)]:
+        torch.compiler.reset()
+        assert torch.equal(compiled(lambda a: a * 3)(a), a * 3) and len(made) == count
+        (path,) = (tmp_path / "plans").iterdir()
+        if is_damaged:
+            path.write_bytes(path.read_bytes().replace(b"FMUL", b"FADD"))
+
+
+def test_processes_share_a_cache_and_need_no_import(tmp_path, monkeypatch):
+    monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
+    program = "print(torch.compile(lambda a: a.sum(), backend='ptxgym')(torch.arange(9)))"
+    processes = [python(program) for _ in range(2)]
+    assert [x.communicate()[0].splitlines()[-1] for x in processes] == ["tensor(36)"] * 2
+    assert len(list((tmp_path / "plans").iterdir())) == 1
+
+
+def test_explain_shows_each_kernel_and_leaves_the_inputs_alone(place):
+    a = torch.ones(64, 300, device=place)
+    found = nn_ptx.explain(lambda a: (a.add_(1).sum(0), torch.linalg.det(a[:2, :2])), a)
+    assert a.eq(1).all() and found.fallbacks == ["aten._linalg_det"]
+    assert any("sum" in x.operations and "reduce across" in x.schedule for x in found.kernels)
+    assert all("OUTPUT" in x.sass and ".entry" in x.ptx for x in found.kernels)
+    assert ("Floor" in str(found)) == ("Inductor" in found.seconds) == a.is_cuda
+
+
+@pytest.mark.skipif(not find_tool("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize("arch", [75, 90, 120])
+def test_kernels_assemble_for_old_and_new_cards(monkeypatch, arch):
+    def function(a, i):
+        return a.softmax(1), a.half().cumsum(0), a.double().sin().amax(), a.index_add(0, i, a)
+
+    monkeypatch.setattr(programs, "target_of", lambda _: programs.Target(arch, 80, arch >= 90))
+    layouts = [programs.Layout.of(x) for x in (randn(8, 40001).bfloat16(), torch.arange(8))]
+    module = torch.fx.experimental.proxy_tensor.make_fx(function, tracing_mode="fake")
+    graph = module(*(x.empty() for x in layouts))
+    kernels = programs._compiled(graph, layouts, programs.Options()).kernels
+    assert all(assemble(x.ptx, arch) for x in kernels)
+    assert any("cluster" in x.ptx for x in kernels) == (arch >= 90)
