@@ -30,18 +30,22 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
         cache = stack.enter_context(tempfile.TemporaryDirectory())  # so that compiling is cold
         stack.enter_context(mock.patch.dict(os.environ, PTXGYM_CACHE=cache))
         stack.enter_context(torch_at_its_best())
-        rows += [_host_time(device)] if device.is_gpu else []
         for name in CASES:
             with announced(name):
                 rows.append(compare(device, name))
-    return device.name, rows[device.is_gpu :] + rows[: device.is_gpu]
+        rows.append(compare(device, "mish", atol=1e-3) | {"case": "mish/atol"})
+        rows += [_host_time(device)] if device.is_gpu else []
+    return device.name, rows
 
 
-def _ways(device: Device, function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def _ways(
+    device: Device, function: Callable[..., Any], atol: float = 0
+) -> dict[str, Callable[..., Any]]:
     """Inductor is a peer only on a GPU."""
     torch.compiler.reset()
     compiled = functools.partial(torch.compile, function, dynamic=False, fullgraph=True)
-    ways = {"ours": compiled(backend=compile_graph, options={"strict": True}), "eager": function}
+    ours = compiled(backend=compile_graph, options={"strict": True, "atol": atol})
+    ways = {"ours": ours, "eager": function}
     return ways | {name: compiled(mode=x) for name, x in _INDUCTORS.items() if device.is_gpu}
 
 
@@ -59,13 +63,13 @@ def _listed(results: Any) -> Sequence[Tensor]:
     return results if isinstance(results, tuple) else [results]
 
 
-def compare(device: Device, name: str) -> dict[str, Any]:
+def compare(device: Device, name: str, atol: float = 0) -> dict[str, Any]:
     function, inputs = CASES[name].function, CASES[name].inputs(device.location)
-    works = {x: functools.partial(way, *inputs) for x, way in _ways(device, function).items()}
+    works = {x: functools.partial(way, *inputs) for x, way in _ways(device, function, atol).items()}
     with recording() as ran:
         ours = works["ours"]()
     exact = accuracy.in_float64(function, inputs)
-    accuracy.check(ours, function(*inputs), exact)
+    accuracy.check(ours, function(*inputs), exact, atol)
     error = max(map(relative_error, _listed(ours), _listed(exact)))
     size = sum(x.nbytes for x in (*inputs, *_listed(ours)))
     del ours, exact

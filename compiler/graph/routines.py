@@ -1,12 +1,8 @@
 """Routines that `ptxgym train` found. The tests hold each to its error on every float32."""
 
-import functools
-import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...grammar import Language
-from ...grammar.program import Immediate, Program, Register, Source
 from .expressions import Expr, apply, constant, where
 from .types import BF16, F16, F32, Type
 
@@ -27,23 +23,13 @@ class Routine(NamedTuple):
     extend: Callable[[Expr, Expr], Expr] = lambda _, found: found
 
     def __call__(self, x: Expr) -> Expr:
-        program = _parsed(self.sass)
-        values: dict[Source, Expr] = {Register(0): x}
-        for statement in program.statements:
-            sources = (
-                _number(y) if isinstance(y, Immediate) else values[y] for y in statement.sources
-            )
-            values[statement.result] = apply(statement.instruction.name, *sources)
-        return self.extend(x, values[program.results[0]])
-
-
-def _number(immediate: Immediate) -> Expr:
-    return constant(struct.unpack("f", struct.pack("I", immediate.bits))[0], F32)
-
-
-@functools.cache
-def _parsed(sass: str) -> Program:
-    return Language().parse(sass)
+        # Building the Lark parser would take longer than the rest of a compile.
+        *statements, (_, result) = map(str.split, self.sass.replace(",", " ").split(";")[:-1])
+        values = {"R0": x, "RZ": constant(0, F32)}
+        for name, register, *words in statements:
+            sources = (values[y] if y in values else constant(float(y), F32) for y in words)
+            values[register] = apply(name, *sources)
+        return self.extend(x, values[result])
 
 
 ROUTINES = {
