@@ -28,6 +28,8 @@ class Expr(Term):
     - `read(view, indices)`, which planning makes a `load(node, offset)` or replaces.
     - `masked(condition, value, other)`: the value's loads and checks happen only where it holds.
     - `checked(value, condition)`: the value, or an error.
+    - `centred(kind, centre, *values)`: a term of one of the reductions in centred.py.
+    - `narrow(value)`: a cast that is known to need no rounding.
     - `reduce(operation, value)` and `scan(operation, value)`, along a kernel's columns.
     """
 
@@ -67,6 +69,8 @@ class Expr(Term):
             return Expr("index", type, *self.arguments)
         if self.op == "cast" and self.arguments[0].type is type and self.type is type.held:
             return self.arguments[0]  # It was only widened.
+        if self.op in ("abs", "neg", "min", "max") and all(_fits(x, type) for x in self.arguments):
+            return Expr("narrow", type, self)
         if self.type.held is not type.held and type is not type.held:
             return Expr("cast", type.held, self).to(type)
         return Expr("cast", type, self)
@@ -105,6 +109,15 @@ class Expr(Term):
             return str(self.arguments[0])
         shown = (f"{x.op}(…)" if isinstance(x, Expr) and x.children else x for x in self.arguments)
         return f"{self.op}({', '.join(map(str, shown))})"
+
+
+def _fits(x: Expr, type: Type) -> bool:
+    """Whether a float32 is known to be one of a narrower float type's values."""
+    if not (type.is_float and x.type is type.held):
+        return False
+    if x.number is not None:
+        return type.fitted(x.number) == x.number
+    return x.op == "cast" and x.arguments[0].type is type
 
 
 def _holds(type: Type, index: Index) -> bool:

@@ -82,6 +82,19 @@ def quick_quotient(a: Expr | float, b: Expr) -> Expr:
     return apply("quickdiv" if b.type is F32 else "div", a, b)
 
 
+def by_reciprocal(a: Expr, b: Expr) -> Expr:
+    """The rounded float32 quotient by Markstein's correction, which pays where many share `b`."""
+    if b.number is not None and 2.0**-126 <= abs(b.number) <= 2.0**126:
+        inverse = constant(1 / b.number, F32)
+    else:
+        scale = where(abs(b) > 2.0**126, 0.25, where(abs(b) < 2.0**-126, 2.0**24, constant(1, F32)))
+        a, b = a * scale, b * scale
+        inverse = 1 / b
+    first = a * inverse
+    better = fma(fma(-b, first, a), inverse, first)
+    return where(abs(better) > 0, better, first)  # Zeros keep their sign, and infinities stay.
+
+
 def _clamped(x: Expr, limit: float) -> Expr:
     return x.max(-limit).min(limit)
 

@@ -2,10 +2,12 @@
 
 from ...grammar.kernels import Affine, Kernel, Loop
 from ...grammar.kernels.program import ATOMIC, CLUSTER, GRID, REDUCE, SCAN, THREAD, Array, Body
+from ..graph.centred import KINDS
 from ..graph.expressions import TRUE, Expr, below, identity, where, within
 from ..graph.indices import Gathered, Index, Variable, dense_strides, flat
 from ..graph.nodes import SCATTER, Node
-from ..graph.terms import substitution, walk
+from ..graph.terms import Term, substitution, walk
+from ..graph.types import Type
 from .opcodes import opcode
 from .schedule import Schedule
 from .statements import Statements, Value
@@ -83,23 +85,68 @@ class _Builder(Statements):
             index = Value(Affine.named(by.name))
             self.add(result.varies, self.statement(f"{family}.{name}", result, value, index))
 
-    def accumulate(self, reduction: Expr) -> Value:
+    def _named(self, value: Value, type: Type) -> Expr:
+        """An expression that stands for a register."""
+        expr = Expr("register", type, str(value.operand), self.step in value.varies)
+        self.known[expr, TRUE] = value
+        return expr
+
+    def _folded(self, op: str, operand: Expr, over: frozenset[Variable]) -> Expr:
+        expr = Expr("folded", operand.type, op, operand, *sorted(over, key=str))
+        if (expr, TRUE) not in self.known:
+            value = self.value(operand)
+            varies = value.varies | over | self.of_columns & {self.step}
+            self.known[expr, TRUE] = part = self._started(op, operand, varies - over)
+            self._fold(opcode(op, operand.type), part, value, varies)
+        return self._named(self.known[expr, TRUE], operand.type)
+
+    def _local(self, op: str, operand: Expr) -> Expr:
+        """The reduction of a thread's elements in one step. Whole vectors are masked at once."""
+        over, neutral = self.of_columns - {self.step}, identity(op, operand.type)
+        is_masked = operand.op == "where" and operand.arguments[::2] == (self.in_columns, neutral)
+        if is_masked and not self.is_ragged:
+            inner = over - self.in_columns.variables
+            operand = where(self.in_columns, self._folded(op, operand.arguments[1], inner), neutral)
+            over -= inner
+        return self._folded(op, operand, over)
+
+    def accumulate(self, reduction: Expr) -> Expr:
         """A thread's share. Each step is summed by itself first, which loses less to rounding."""
         op, operand = reduction.arguments
-        value = self.value(where(self.in_columns, operand, identity(op, operand.type)))
-        name, kept = opcode(op, operand.type), value.varies & self.of_rows
-        part = self._started(op, operand, kept | self.of_columns & {self.step})
-        self._fold(name, part, value, kept | self.of_columns)
+        if operand.op == "centred" and self.depth(operand) == self.depth(reduction):
+            return self._streamed(*operand.arguments)
+        part = self._local(op, where(self.in_columns, operand, identity(op, operand.type)))
         if self.step.size == 1:
             return part
-        total = self._started(op, operand, kept)
-        self._fold(name, total, part, part.varies)
-        return total
+        value = self.value(part)
+        total = self._started(op, operand, value.varies & self.of_rows)
+        self._fold(opcode(op, operand.type), total, value, value.varies)
+        return self._named(total, operand.type)
 
-    def finish(self, reduction: Expr, total: Value) -> None:
+    def _streamed(self, name: str, centre: Expr, *values: Expr) -> Expr:
+        kind, each = KINDS[name], self.of_rows | {self.step}
+        start = kind.start(*values)
+        state = [self.in_register(self.value(x), x.type, self.of_rows) for x in start]
+
+        def seen(varies: frozenset[Variable]) -> list[Expr]:
+            pairs = zip(state, start, strict=True)
+            return [self._named(Value(x.operand, varies), like.type) for x, like in pairs]
+
+        after = kind.step(seen(each), self.in_columns, self._local, *values)
+        pairs = list(zip(state, after, map(self.value, after), strict=True))
+        moves = (self.statement(opcode("mov", like.type), x, new) for x, like, new in pairs)
+        self.add(each, *moves, alone=True)
+        return kind.share(seen(self.of_rows), centre)
+
+    def depth(self, *roots: Term) -> int:
+        return depth(*roots, streaming=self.step.size > 1)
+
+    def finish(self, reduction: Expr, share: Expr) -> None:
+        total, name = self.value(share), opcode(reduction.arguments[0], reduction.type)
         for coordinate in (self.thread, self.rank):
-            name = opcode(reduction.arguments[0], reduction.type)
-            self._across(REDUCE, name, total, total, coordinate)
+            if coordinate.size > 1:
+                own, total = total, self.register(reduction.type, total.varies)
+                self._across(REDUCE, name, total, own, coordinate)
         self.known[reduction, TRUE] = total
 
     def _scanned(self, op: str, operand: Expr) -> Value:
@@ -157,6 +204,7 @@ def build(work: Work, schedule: Schedule) -> tuple[Kernel, list[Node]]:
         for x in work.stores
     ]
     reductions = list(dict.fromkeys(placed(x) for x in work.collectives if x.op == "reduce"))
+    depth = builder.depth
     levels = [depth(x.offset, x.value, x.guard) if x.in_every_column else -1 for x in stores]
     for level in range(1 + depth(*reductions)):
         totals = [(x, builder.accumulate(x)) for x in reductions if depth(x) == level + 1]

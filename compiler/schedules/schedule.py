@@ -107,6 +107,12 @@ def _widest_vector(work: Work, variable: Variable) -> int:
     return width
 
 
+def _streams(work: Work) -> int:
+    """The loads that differ for nearly every element, and at least 1."""
+    reached = (bytes_moved(x) // x.node.type.size for x in work.accesses[: -len(work.stores)])
+    return max(sum(2 * x >= work.row.size * work.column.size for x in reached), 1)
+
+
 def by_rule(work: Work, target: Target) -> Schedule:
     """Fills the card with threads first, and then gives each thread more elements."""
     rows, columns, along = work.row.size, work.column.size, work.runs_along_columns
@@ -120,7 +126,7 @@ def by_rule(work: Work, target: Target) -> Schedule:
     if along:
         return _along(work, target, width, share, most)
     width = min(width, share, 8)
-    unroll = min(_power_below(min(most, 32) / width), _power_below(columns), 8)
+    unroll = min(_power_below(most / width / _streams(work)), _power_below(columns), 8)
     if work.scans:
         return Schedule(False, 1 if rows < 1 << 18 else width, unroll, 64)
     row_threads = min(_power_above(rows / width), WARP)
@@ -132,21 +138,27 @@ def by_rule(work: Work, target: Target) -> Schedule:
 
 def _along(work: Work, target: Target, width: int, share: int, most: int) -> Schedule:
     columns = work.column.size
-    streams = sum(len(x.offset.variables) > 1 for x in work.accesses[: -len(work.stores)])
-    wanted = max(width, min(share, most, 32 // _power_below(streams)))
+    wanted = max(width, min(share, most, 32 // _power_below(_streams(work))))
     width = min(width, _power_below(columns / WARP)) if columns < 256 and share < 8 else width
-    lanes = _power_above(columns / wanted)
-    clusters = target.has_clusters and not work.scans and columns > 8192
-    cluster = min(max(lanes // 256, 1), MOST_CLUSTER) if clusters else 1
-    threads = min(lanes // cluster, MOST_THREADS)
-    unroll = _ceil_div(_reach(work, width), threads * cluster * width)
-    if unroll * width > min(most, wanted * 2, _MOST_ELEMENTS // 2 if threads > 512 else most):
-        threads, unroll = (
-            min(threads, 512),
-            _power_below(min(most, 16 if width < 8 else 32) / width),
-        )
+    threads = min(_power_above(columns / wanted), MOST_THREADS)
+    unroll = _ceil_div(_reach(work, width), threads * width)
+    if unroll * width > min(most, 32, wanted * 2) or columns > 16384:
+        return _long_rows(work, target, width, _power_below(min(most, 32) / width))
     row_threads = max(1, min(128 // threads, _power_above(work.row.size)), WARP // threads)
-    return Schedule(True, width, unroll, 1 if cluster > 1 else row_threads, threads, cluster)
+    return Schedule(True, width, unroll, row_threads, threads)
+
+
+def _long_rows(work: Work, target: Target, width: int, unroll: int) -> Schedule:
+    """Rows that are read twice are spread widely, so that few are open and they stay in L2."""
+    rows, columns = work.row.size, work.column.size
+    needed = 2 * target.multiprocessors / rows if work.passes == 1 else columns / 8192
+    is_few = rows * MOST_CLUSTER <= target.multiprocessors
+    cluster = min(_power_below(needed), _power_below(columns / 4096), MOST_CLUSTER)
+    cluster = cluster if target.has_clusters and not work.scans else 1
+    threads = min(512 if is_few or work.passes > 1 else 256, _power_above(columns / width / unroll))
+    if work.passes > 1 and not is_few:
+        unroll = min(unroll, max(16 // width, 1))
+    return Schedule(True, width, unroll, max(WARP // threads, 1), threads, cluster)
 
 
 def parts_by_rule(work: Work, target: Target) -> int:
@@ -157,10 +169,12 @@ def parts_by_rule(work: Work, target: Target) -> int:
         blocks, least = rows * together, 8192
         if blocks >= 2 * target.multiprocessors or columns <= together * 32768:
             return 1
+        wanted = 8 * target.multiprocessors / rows
     else:
-        blocks, least = _ceil_div(rows, WARP * _widest_vector(work, work.row)), 128
+        width = _widest_vector(work, work.row)
+        blocks, least = _ceil_div(rows, WARP * width), 128
         least *= max(1, WARP // _power_above(rows))
         if blocks >= 2 * target.multiprocessors or columns <= 4 * least:
             return 1
-    wanted = 8 * target.multiprocessors / (rows if work.runs_along_columns else blocks)
+        wanted = min(16 / width, 8) * target.multiprocessors / blocks
     return _power_below(min(wanted, columns / least))

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from ...grammar.kernels import Affine, Loop, Place, Statement
 from ...grammar.kernels.opcodes import OPCODES
 from ...grammar.kernels.program import ASSERT, UNROLL, VECTOR
+from ..graph.centred import KINDS
 from ..graph.expressions import TRUE, Expr
+from ..graph.functions import by_reciprocal
 from ..graph.indices import Atom, Gathered, Index, Quotient, Remainder, Variable
 from ..graph.nodes import Node
 from ..graph.terms import Term, walk
-from ..graph.types import BOOL, S32, S64, Type
+from ..graph.types import BOOL, F32, S32, S64, Type
 from .opcodes import conversion, opcode
 
 Varying = frozenset[Variable]
@@ -150,10 +152,13 @@ class Statements:
         if op == "index":
             return self._number(arguments[0], mask, type.held)[0]
         if op == "negative":
-            number, held = self._number(arguments[0], mask)
-            return self.compute(opcode("lt", held), BOOL, number, Value(0))
+            return self._is_negative(arguments[0], mask)
         if op == "load":
             return self.load(arguments[0], arguments[1], mask)
+        if op == "centred":
+            return self.value(KINDS[arguments[0]].term(*arguments[1:]), mask)
+        if op == "div" and type is F32 and self._shares_divisor(expr, mask):
+            return self.value(by_reciprocal(*arguments), mask)
         if op == "checked":
             holds = self.in_register(self.value(arguments[1], mask), BOOL)
             when = self.condition(self.guarded(mask, expr))
@@ -167,10 +172,24 @@ class Statements:
                 opcode(op, type), type, first, self.value(arguments[2], mask), holds
             )
         sources, given = [self.value(x, mask) for x in arguments], arguments[0].type
-        if op == "bits":
+        if op in ("bits", "narrow"):
             return self.in_register(sources[0], given)
         name = conversion(given, type) if op == "cast" else opcode(op, given)
         return self.compute(name, type, *sources) if name else sources[0]
+
+    def _is_negative(self, index: Index, mask: Expr) -> Value:
+        """The tile's part is known once unrolled, so each element needs only a comparison."""
+        own = Index(tuple(x for x in index.terms if x[0] in self.tile), 0)
+        reach = max(-index.low, index.high) + own.high - own.low
+        type = S32 if reach < 1 << 31 else S64
+        limit = self._number(0 - own, mask, type)[0] if own.terms else Value(0)
+        return self.compute(
+            opcode("lt", type), BOOL, self._number(index - own, mask, type)[0], limit
+        )
+
+    def _shares_divisor(self, quotient: Expr, mask: Expr) -> bool:
+        above, below = (self.value(x, mask).varies for x in quotient.arguments)
+        return quotient.arguments[0].number != 1 and not below.issuperset(above & {*self.tile})
 
     def load(self, node: Node, offset: Index, mask: Expr) -> Value:
         from_data = any(isinstance(x, Gathered) for x in walk(offset))

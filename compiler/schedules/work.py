@@ -11,8 +11,13 @@ from ..graph.nodes import Node
 from ..graph.terms import Term, substitution, walk
 
 COLLECTIVES = ("reduce", "scan")
-_FREE = ("constant", "load", "bits")
-_COSTS = {"div": 10, "sqrt": 10, "rem": 20}  # in instructions; other operations take one
+_FREE = ("constant", "load", "bits", "narrow")
+_COSTS = {
+    "div": 10,
+    "sqrt": 10,
+    "rem": 20,
+    "centred": 4,
+}  # in instructions; other operations take one
 
 
 class Target(NamedTuple):
@@ -90,12 +95,9 @@ class Work:
     @functools.cached_property
     def passes(self) -> int:
         """Over a row, if none of it stays in registers."""
-        elements = [x.value for x in self.stores if x.in_every_column]
-        return 1 + max((depth(x) for x in (*elements, *self.reduced)), default=0)
-
-    @property
-    def reduced(self) -> list[Expr]:
-        return [x.arguments[1] for x in self.collectives if x.op == "reduce"]
+        stored = (x for x in self.stores if x.in_every_column)
+        last = (1 + depth(x.value, streaming=True) for x in stored)
+        return max([1, depth(*self.collectives, streaming=True), *last])
 
     @property
     def runs_along_columns(self) -> bool:
@@ -108,10 +110,16 @@ class Work:
         return self.column.size > 1 and (self.row.size == 1 or sum(map(vote, self.accesses)) >= 0)
 
 
-def depth(*roots: Term) -> int:
-    """How many reductions must finish, one after another, before they are known."""
+def depth(*roots: Term, streaming: bool = False) -> int:
+    """How many passes over the row must end before they are known.
+
+    In `streaming`, a centred reduction shares the pass that finds its centre.
+    """
     depths: dict[Term, int] = {}
     for term in walk(*roots):
         reduces = isinstance(term, Expr) and term.op == "reduce"
         depths[term] = reduces + max((depths[x] for x in term.children), default=0)
+        if streaming and reduces and term.arguments[1].op == "centred":
+            _, centre, *values = term.arguments[1].arguments
+            depths[term] = max(depths[centre], *(depths[x] + 1 for x in values))
     return max(depths.values(), default=0)

@@ -54,7 +54,9 @@ def seed(device: torch.device) -> Tensor:
     return torch.randint(-(2**63), 2**63 - 1, (), device=device)
 
 
-def _precision(x: Tensor, allows_tf32: bool) -> str:
+def _precision(x: Tensor, narrow: bool) -> str:
+    """cuDNN's own flag is on by default, though it often computes in float32 all the same."""
+    allows_tf32 = narrow or torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allows_tf32 and x.is_cuda and x.dtype == torch.float32 else NATIVE[x.dtype]
 
 
@@ -67,7 +69,7 @@ def product(a: Tensor, a_transposed: bool, b: Tensor, b_transposed: bool, narrow
     )
     call, out = Call(a), a.new_empty(shape, dtype=torch.promote_types(a.dtype, torch.float32))
     left, right, result = (call.array(x).reshape(-1, *x.shape[-2:]) for x in (a, b, out))
-    precision = _precision(a, narrow or torch.backends.cuda.matmul.fp32_precision == "tf32")
+    precision = _precision(a, narrow)
     described = Product(left, right, result, precision, not a_transposed, b_transposed)
     add_product(call.launches, described)
     call.run()
@@ -78,7 +80,7 @@ def convolution(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
     *rest, narrow = settings
     geometry = Geometry.of(tuple(x.shape), tuple(weight.shape), *map(_hashable, rest))
     call, out = Call(x), x.new_empty(geometry.result_shape)
-    precision = _precision(x, narrow or torch.backends.cudnn.allow_tf32)
+    precision = _precision(x, narrow)
     if precision not in ORDINARY and why_not(FAST_PATH, geometry, precision):
         precision = NATIVE[x.dtype]
     given, weights, result = (Maps(call.array(y)) for y in (x, weight, out))

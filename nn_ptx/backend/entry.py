@@ -76,7 +76,7 @@ def _constants_as_inputs(module: GraphModule) -> list[Any]:
 def _unplannable(node: Node) -> str:
     """Why an operation cannot be traced with fake tensors, if it cannot."""
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return "it runs another graph"
+        return "it runs another graph, or has an effect"
     by_data = _BY_DATA.intersection(getattr(node.target, "tags", ()))
     if (
         node.meta.get("unbacked_bindings")
@@ -126,7 +126,8 @@ def _in_pieces(module: GraphModule, options: Options) -> Callable[..., Any]:
 
 
 def _name(node: Node) -> str:
-    return str(getattr(node.target, "overloadpacket", node.target))
+    target = node.args[1] if str(node.target) == "with_effects" else node.target
+    return str(getattr(target, "overloadpacket", target))
 
 
 def _piece(module: GraphModule, options: Options) -> torch.nn.Module:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ....compiler.graph import functions as f
+from ....compiler.graph.centred import centred
 from ....compiler.graph.expressions import Expr, fma
 from ....compiler.graph.indices import Indices
 from ....compiler.graph.nodes import Body, View
@@ -13,25 +14,28 @@ from .reductions import moments, reduced, then
 from .table import Site, axes_of, composes, lowers
 
 
-def _shifted(site: Site, x: View, dim: int) -> Body:
-    largest = reduced(site, "max", x, axes_of(x, dim), x.__getitem__)
-    return lambda i: x[i] - largest[i]
+def _exponentials(site: Site, x: View, dim: int, kind: str) -> tuple[View, Body, View]:
+    """The largest, each element's exponential about it, and their sum."""
+    largest = reduced(site, "max", x, axes_of(x, dim), lambda i: x[i].widened)
+
+    def term(i: Indices) -> Expr:
+        return centred(kind, largest[i], x[i])
+
+    return largest, term, reduced(site, "add", x, axes_of(x, dim), term)
 
 
 @lowers("_softmax")
 def _softmax(site: Site, x: View, dim: int, _half_to_float: bool) -> Body:
-    shifted, exp = _shifted(site, x, dim), f.quick_exp if site.type.bits == 16 else f.exp
-    total = reduced(site, "add", x, axes_of(x, dim), lambda i: exp(shifted(i)))
-    return lambda i: exp(shifted(i)) * (1 / total[i])
+    _, term, total = _exponentials(site, x, dim, "quick_exp" if site.type.bits == 16 else "exp")
+    return lambda i: term(i) * (1 / total[i])
 
 
 @lowers("_log_softmax")
 def _log_softmax(site: Site, x: View, dim: int, _half_to_float: bool) -> Body:
     # The quick exponential is inexact only for terms that add little to the sum.
-    shifted = _shifted(site, x, dim)
-    total = reduced(site, "add", x, axes_of(x, dim), lambda i: f.quick_exp(shifted(i)))
+    largest, _, total = _exponentials(site, x, dim, "quick_exp")
     logarithm = then(site, total, f.log)
-    return lambda i: shifted(i) - logarithm[i]
+    return lambda i: x[i] - largest[i] - logarithm[i]
 
 
 def _scaled(site: Site, x: Expr, weight: View | None, bias: View | None, at: Any) -> Expr:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ....compiler.graph import functions as f
+from ....compiler.graph.centred import centred, matches
 from ....compiler.graph.expressions import Expr, as_index, value_of, where
 from ....compiler.graph.indices import Indices, dense_strides, flat
 from ....compiler.graph.nodes import Body, View, permuted
@@ -61,7 +61,7 @@ def _mean(site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
 def moments(site: Site, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
     """The variance and the mean. Summing distances from the mean keeps the variance stable."""
     mean = mean_of(site, x, axes, x.__getitem__)
-    squares = reduced(site, "add", x, axes, lambda i: (x[i] - mean[i]) * (x[i] - mean[i]))
+    squares = reduced(site, "add", x, axes, lambda i: centred("square", mean[i], x[i]))
     return then(site, squares, lambda y: y / max(count_of(x, axes) - correction, 0)), mean
 
 
@@ -75,10 +75,6 @@ def _var(site: Site, *given: Any, **options: Any) -> View:
     return _var_mean(site, *given, **options)[0]
 
 
-def matches(x: Expr, best: Expr) -> Expr:
-    return x.eq(best) | f.is_nan(x) if x.type.is_float else x.to(best.type).eq(best)
-
-
 def _with_position(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> Any:
     """The first position of the extreme, or of a NaN."""
     axes = axes_of(x, dim)
@@ -86,7 +82,7 @@ def _with_position(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__
 
     def position(i: Indices) -> Expr:
         own = flat([i[axis] for axis in axes], dense_strides([x.shape[axis] for axis in axes]))
-        return where(matches(x[i], best[i]), value_of(own, value_of(count).type), count)
+        return centred(op, best[i], x[i].to(best.type), value_of(own, value_of(count).type))
 
     return best, reduced(site, "min", x, axes, position)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....compiler.graph.centred import matches
 from ....compiler.graph.expressions import (
     TRUE,
     Expr,
@@ -23,7 +24,6 @@ from ....compiler.graph.indices import Index, Indices, dense_strides, digits, fl
 from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import S32
 from .indexing import scattered
-from .reductions import matches
 from .table import COMPOSITES, RULES, Site
 
 

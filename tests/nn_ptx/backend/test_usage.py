@@ -33,7 +33,7 @@ def python(program):
 @pytest.mark.parametrize(
     ("name", "function"),
     [
-        ("linalg_inv", lambda a: torch.linalg.inv(a + 1) * torch.linalg.inv(a * 2)),
+        ("linalg_inv", lambda a: torch.linalg.inv_ex(a + 1)[0] * torch.linalg.inv_ex(a * 2)[0]),
         ("fft", lambda a: torch.view_as_real(torch.fft.rfft(a * 2)) + 1),
     ],
 )
@@ -44,7 +44,7 @@ def test_an_operation_left_to_pytorch_warns_once_or_is_an_error(place, name, fun
         for _ in range(2):
             torch.testing.assert_close(run(a), function(a))
     assert [name in str(x.message) for x in caught if x.category is FallbackWarning].count(1) == 1
-    with pytest.raises(NotImplementedError, match=name):
+    with pytest.raises(RuntimeError, match=f"{name}.* cannot run in PTX"):
         compiled(function, strict=True)(a)
 
 
@@ -142,7 +142,7 @@ def test_dropout_keeps_its_share_and_its_gradient_agrees(place):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
 def test_a_sort_is_stable(agrees, dtype):
     a = (randn(3, 1100) * 9).round().to(dtype)
-    a[0, :3] = tensor([torch.nan, -torch.inf, -0.0]) if dtype.is_floating_point else 0
+    a[0, :3] = tensor([torch.nan, -torch.inf, -0.0], dtype=dtype) if dtype.is_floating_point else 0
     agrees(lambda a: (a.sort(stable=True, descending=True), a.topk(2, 0)[0]), a)
 
 

@@ -1,0 +1,92 @@
+"""Reductions about a centre that is itself a reduction of the row: softmax, variance and argmax.
+
+A thread can work about a centre of its own, and correct its share once the row's is known.
+So a row that does not fit in registers is read once for both.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import functions as f
+from .expressions import Expr, apply, constant, fma, identity, where
+
+State = tuple[Expr, ...]
+Local = Callable[[str, Expr], Expr]  # reduces over one thread's elements in one step
+
+
+class Exponentials(NamedTuple):
+    """The state is the largest so far, and the sum (Milakov and Gimelshein, 2018)."""
+
+    exp: Callable[[Expr], Expr]
+
+    def term(self, centre: Expr, x: Expr) -> Expr:
+        return self.exp(x - centre)
+
+    def start(self, x: Expr) -> State:
+        # From a finite start, a stretch of -inf adds 0 and not NaN.
+        return constant(float(np.finfo(f"f{x.type.size}").min), x.type), constant(0, x.type)
+
+    def step(self, state: State, inside: Expr, local: Local, x: Expr) -> State:
+        (before, total), x = state, where(inside, x, identity("max", x.type))
+        largest = before.max(local("max", x))
+        return largest, fma(total, self.term(largest, before), local("add", self.term(largest, x)))
+
+    def share(self, state: State, centre: Expr) -> Expr:
+        return state[1] * self.term(centre, state[0])
+
+
+class Squares:
+    """The state is the count, the mean and the sum (Chan, Golub and LeVeque, 1979)."""
+
+    def term(self, centre: Expr, x: Expr) -> Expr:
+        return (x - centre) * (x - centre)
+
+    def start(self, x: Expr) -> State:
+        return (constant(0, x.type),) * 3
+
+    def step(self, state: State, inside: Expr, local: Local, x: Expr) -> State:
+        (before, mean, total), count = state, local("add", inside.to(x.type))
+        own = f.quick_quotient(local("add", where(inside, x, 0)), count.max(1))
+        total += local("add", where(inside, self.term(own, x), 0))
+        shift = (own - mean) * f.quick_quotient(count, (before + count).max(1))
+        return before + count, mean + shift, fma(shift * before, own - mean, total)
+
+    def share(self, state: State, centre: Expr) -> Expr:
+        count, mean, total = state
+        return fma(count * (mean - centre), mean - centre, total)
+
+
+def matches(x: Expr, best: Expr) -> Expr:
+    return x.eq(best) | f.is_nan(x) if x.type.is_float else x.to(best.type).eq(best)
+
+
+class Positions(NamedTuple):
+    """The state is the extreme so far, and its first position."""
+
+    op: str
+
+    def term(self, centre: Expr, x: Expr, position: Expr) -> Expr:
+        return where(matches(x, centre), position, identity("min", position.type))
+
+    def start(self, x: Expr, position: Expr) -> State:
+        return identity(self.op, x.type), identity("min", position.type)
+
+    def step(self, state: State, inside: Expr, local: Local, x: Expr, position: Expr) -> State:
+        own = local(self.op, where(inside, x, identity(self.op, x.type)))
+        first = local("min", where(inside, self.term(own, x, position), self.start(x, position)[1]))
+        best = apply(self.op, state[0], own)
+        return best, self.term(best, *state).min(self.term(best, own, first))
+
+    def share(self, state: State, centre: Expr) -> Expr:
+        return self.term(centre, *state)
+
+
+KINDS: dict[str, Any] = {"exp": Exponentials(f.exp), "quick_exp": Exponentials(f.quick_exp)}
+KINDS |= {"square": Squares(), "max": Positions("max"), "min": Positions("min")}
+
+
+def centred(kind: str, centre: Expr, *values: Expr) -> Expr:
+    """One term of a reduction in `KINDS`. The centre is the same for all its terms."""
+    return Expr("centred", values[-1].type.held, kind, *(x.widened for x in (centre, *values)))
