@@ -38,24 +38,31 @@ class Exponentials(NamedTuple):
 
 
 class Squares:
-    """The state is the count, the mean and the sum (Chan, Golub and LeVeque, 1979)."""
+    """The state is the count, the total, a centre, and the sums of distances and their squares.
+
+    The centre follows the mean. The sum of distances corrects for its rounding.
+    """
 
     def term(self, centre: Expr, x: Expr) -> Expr:
         return (x - centre) * (x - centre)
 
     def start(self, x: Expr) -> State:
-        return (constant(0, x.type),) * 3
+        return (constant(0, x.type),) * 5
 
     def step(self, state: State, inside: Expr, local: Local, x: Expr) -> State:
-        (before, mean, total), count = state, local("add", inside.to(x.type))
-        own = f.quick_quotient(local("add", where(inside, x, 0)), count.max(1))
-        total += local("add", where(inside, self.term(own, x), 0))
-        shift = (own - mean) * f.quick_quotient(count, (before + count).max(1))
-        return before + count, mean + shift, fma(shift * before, own - mean, total)
+        def summed(value: Expr) -> Expr:
+            return local("add", where(inside, value, 0))
+
+        before, total, old, distances, _ = state
+        count, total = before + summed(constant(1, x.type)), total + summed(x)
+        centre = f.quick_quotient(total, count.max(1))
+        distances = fma(before, old - centre, distances) + summed(x - centre)
+        squares = self.share(state, centre) + summed(self.term(centre, x))
+        return count, total, centre, distances, squares
 
     def share(self, state: State, centre: Expr) -> Expr:
-        count, mean, total = state
-        return fma(count * (mean - centre), mean - centre, total)
+        count, _, old, distances, squares = state
+        return fma(old - centre, fma(count, old - centre, distances * 2), squares)
 
 
 def matches(x: Expr, best: Expr) -> Expr:

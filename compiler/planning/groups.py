@@ -34,6 +34,25 @@ def spread(number: Index, space: Sequence[int], axes: Sequence[int]) -> dict[int
     return dict(zip(axes, digits(number, [space[axis] for axis in axes]), strict=True))
 
 
+def _in_tiles(number: Index, node: Node, order: Sequence[int]) -> dict[int, Index]:
+    """As `spread`. If a map transposes, a warp's elements lie side by side in both arrays."""
+    sizes = list(node.space)
+    written = next((axis for axis in reversed(order) if sizes[axis] > 1), None)
+    large = (x for x in loads_of(node) if bytes_moved(x) >= math.prod(sizes) * x.node.type.size)
+    fastest = (_order_of(x.offset, sizes)[-1] for x in large if sizes)
+    read = next((axis for axis in fastest if axis != written and sizes[axis] > 1), None)
+    if read is None or written is None:
+        return spread(number, sizes, order)
+    near, across, down = (
+        math.gcd(sizes[x], y) for x, y in [(written, 16), (written, 64), (read, 32)]
+    )
+    sizes[written], sizes[read] = sizes[written] // across, sizes[read] // down
+    tile, outer, line, inner = digits(number, (math.prod(sizes), across // near, down, near))
+    found = spread(tile, sizes, order)
+    found[written] = found[written] * across + outer * near + inner
+    return found | {read: found[read] * down + line}
+
+
 def _placing(node: Node, indices: Indices) -> Any:
     return substitution(dict(zip(variables_of(node.space), indices, strict=True)))
 
@@ -54,13 +73,12 @@ class Group:
         self._learn(anchor, self._own_indices(anchor))
 
     def _own_indices(self, node: Node) -> Indices:
-        order = (
-            reading_order(node)
-            if node.axes or node.kind == SCATTER
-            else _order_of(node.place, node.space)
-        )
-        found = spread(self.row.index, node.space, [x for x in order if x not in node.axes])
-        found |= spread(self.column.index, node.space, [x for x in order if x in node.axes])
+        if node.axes or node.kind == SCATTER:
+            order = reading_order(node)
+            found = spread(self.row.index, node.space, [x for x in order if x not in node.axes])
+            found |= spread(self.column.index, node.space, [x for x in order if x in node.axes])
+        else:
+            found = _in_tiles(self.row.index, node, _order_of(node.place, node.space))
         return tuple(found[axis] for axis in range(len(node.space)))
 
     def _learn(self, node: Node, indices: Indices) -> None:

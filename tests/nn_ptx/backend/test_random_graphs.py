@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ptxgym.compiler import Chance
+from ptxgym.compiler import Chance, Rule, Schedule
 
 SIZES = [1, 2, 3, 7, 8, 16, 24, 33, 64, 130]
 
@@ -120,3 +120,38 @@ def test_rows_that_start_or_end_within_a_vector(agrees, name, seed):
 def test_odd_rows_still_move_in_vectors(agrees):
     (kernel,) = agrees(lambda a: a.softmax(1), torch.randn(8, 1021))
     assert "ld.global.nc.v4" in kernel.ptx and "st.global.v4" in kernel.ptx
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (3, 96, 40), (2, 24, 7, 20), (33, 16)], ids=str)
+def test_a_transposing_map_is_one_kernel(agrees, shape):
+    def function(a, b):
+        total = a + b.transpose(0, -1)
+        return total, total.exp(), a.mul_(total)
+
+    assert (
+        len(agrees(function, torch.randn(shape), torch.randn(shape).transpose(0, -1).contiguous()))
+        == 1
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_row_in_steps_keeps_its_special_values(agrees, seed):
+    class InSteps(Rule):
+        def schedule(self, work, target):
+            return Schedule(seed < 3, [1, 4, 8, 2][seed], 2, [1, 2, 1, 4][seed], 32)
+
+    def function(a):
+        return a.softmax(1), a.log_softmax(1), a.var(1), a.argmax(1), a.argmin(1)
+
+    a = torch.randn(8, 1501).round()
+    a[0, :1400], a[1], a[2, 700], a[3, [900, 1200]] = -torch.inf, -torch.inf, torch.inf, torch.nan
+    a[4, 0], a[5] = 50, a[5] + 1e4
+    agrees(function, a, agent=InSteps())
+
+
+def test_a_shared_divisor_gives_eagers_quotients(place):
+    special = torch.tensor([0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-42, 3e38, 1, 127])
+    a, b = (torch.cat([special, torch.randn(n) * 9]).to(place) for n in (2039, 247))
+    ours, eager = torch.compile(torch.div, backend="ptxgym")(a, b[:, None]), a / b[:, None]
+    torch.testing.assert_close(ours, eager, rtol=0, atol=2e-45, equal_nan=True)
+    assert torch.equal(ours.nan_to_num().signbit(), eager.nan_to_num().signbit())
