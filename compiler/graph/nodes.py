@@ -143,6 +143,10 @@ class Graph:
         shape = tuple(shape)
         return self._computed(MAP, shape, body(indices_of(shape)), shape, strides)
 
+    def empty(self, shape: Shape, type: Type) -> View:
+        """For a scatter that writes every element."""
+        return self._computed(MAP, (0,), identity("add", type), shape, None)
+
     def reduce(self, op: str, space: Sequence[int], axes: Collection[int], body: Body) -> View:
         """The result keeps the axes, with size 1, and has the type of the body's registers."""
         space, value = tuple(space), body(indices_of(space))

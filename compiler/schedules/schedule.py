@@ -142,7 +142,9 @@ def _along(work: Work, target: Target, width: int, share: int, most: int) -> Sch
     width = min(width, _power_below(columns / WARP)) if columns < 256 and share < 8 else width
     threads = min(_power_above(columns / wanted), MOST_THREADS)
     unroll = _ceil_div(_reach(work, width), threads * width)
-    if unroll * width > min(most, 32, wanted * 2) or columns > 16384:
+    registers = 32 // _power_below(_streams(work)) + width * (threads < MOST_THREADS)
+    worth_keeping = columns <= 16384 or work.passes > 1 and work.row.size >= target.multiprocessors
+    if unroll * width > min(most, registers, wanted * 2) or not worth_keeping:
         return _long_rows(work, target, width, _power_below(min(most, 32) / width))
     row_threads = max(1, min(128 // threads, _power_above(work.row.size)), WARP // threads)
     return Schedule(True, width, unroll, row_threads, threads)
@@ -155,9 +157,11 @@ def _long_rows(work: Work, target: Target, width: int, unroll: int) -> Schedule:
     is_few = rows * MOST_CLUSTER <= target.multiprocessors
     cluster = min(_power_below(needed), _power_below(columns / 4096), MOST_CLUSTER)
     cluster = cluster if target.has_clusters and not work.scans else 1
-    threads = min(512 if is_few or work.passes > 1 else 256, _power_above(columns / width / unroll))
-    if work.passes > 1 and not is_few:
-        unroll = min(unroll, max(16 // width, 1))
+    threads = 512 if is_few or work.passes > 1 and cluster == 1 else 256
+    # Larger blocks with shorter tiles are faster, unless a partly empty step leaves some waiting.
+    if work.passes > 1 and not is_few and not columns % (256 * unroll * width * cluster):
+        threads, unroll = 512, max(unroll // 2, 1)
+    threads = min(threads, _power_above(columns / width / unroll))
     return Schedule(True, width, unroll, max(WARP // threads, 1), threads, cluster)
 
 

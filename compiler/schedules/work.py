@@ -61,9 +61,12 @@ def first_step(offset: Index, variable: Variable) -> float:
     step = offset.step(variable)
     if step is None:
         origin = dict.fromkeys(offset.variables, ZERO)
-        moved = substitution(origin | {variable: ZERO + 1})(offset) - substitution(origin)(offset)
-        step = 1 << 40 if moved.terms else moved.constant
-    return abs(step) or math.inf
+        for distance in (1, variable.size - 1):  # Under a quotient, the first step may go nowhere.
+            moved = substitution(origin | {variable: ZERO + distance})(offset)
+            moved -= substitution(origin)(offset)
+            if moved is not ZERO:
+                return 1 << 40 if moved.terms else abs(moved.constant) / distance
+    return abs(step or math.inf)
 
 
 @dataclass(frozen=True)

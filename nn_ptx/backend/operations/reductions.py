@@ -11,8 +11,8 @@ from ....compiler.graph.centred import centred, matches
 from ....compiler.graph.expressions import Expr, as_index, value_of, where
 from ....compiler.graph.indices import Indices, dense_strides, flat
 from ....compiler.graph.nodes import Body, View, permuted
-from ....compiler.graph.sorting import argsort
-from ....compiler.graph.types import BOOL, F64, S32, U8
+from ....compiler.graph.sorting import argsort, keys_of, least
+from ....compiler.graph.types import BOOL, F64, U8
 from .table import COMPOSITES, RULES, Site, axes_of, composes, count_of, lowers, with_index
 
 Dims = int | Sequence[int] | None
@@ -131,23 +131,25 @@ def _logcumsumexp(x: torch.Tensor, dim: int) -> torch.Tensor:
     return total.to(x.dtype, copy=True)
 
 
-@lowers("sort")
-def _sort(site: Site, x: View, dim: int = -1, descending: bool = False, **_: Any) -> Any:
-    if math.prod(x.shape) <= 1 or x.shape[dim] == 1:
+def _ordered(site: Site, x: View, dim: int, descending: bool, choose: Callable[..., View]) -> Any:
+    if math.prod(x.shape) <= 1 or x.shape[dim] == 1 or not all(site.shape):
         return x.__getitem__, lambda _: value_of(0)
     if x.shape[dim] > 1 << 29:
         raise NotImplementedError("it sorts at most 2^29 elements")
     order = [n for n in range(len(x.shape)) if n != dim % len(x.shape)] + [dim % len(x.shape)]
-    found = argsort(site.graph, permuted(x, order), descending)
+    found = choose(site.graph, keys_of(site.graph, permuted(x, order), descending))
     found = permuted(found, [order.index(n) for n in range(len(order))])
-    return lambda i: x[
-        with_index(i, dim, as_index(found[i].to(S32), x.shape[dim]))
-    ], found.__getitem__
+    return lambda i: x[with_index(i, dim, as_index(found[i], x.shape[dim]))], found.__getitem__
+
+
+@lowers("sort")
+def _sort(site: Site, x: View, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    return _ordered(site, x, dim, descending, argsort)
 
 
 @lowers("topk")
 def _topk(site: Site, x: View, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
-    return _sort(site, x, dim, largest)
+    return _ordered(site, x, dim, largest, functools.partial(least, k=k))
 
 
 @composes("kthvalue")

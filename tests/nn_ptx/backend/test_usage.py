@@ -141,9 +141,16 @@ def test_dropout_keeps_its_share_and_its_gradient_agrees(place):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
 def test_a_sort_is_stable(agrees, dtype):
-    a = (randn(3, 1100) * 9).round().to(dtype)
+    a = (randn(15, 1100) * 9).round().to(dtype)
     a[0, :3] = tensor([torch.nan, -torch.inf, -0.0], dtype=dtype) if dtype.is_floating_point else 0
     agrees(lambda a: (a.sort(stable=True, descending=True), a.topk(2, 0)[0]), a)
+
+
+@pytest.mark.parametrize(("length", "k"), [(5003, 1), (20000, 50), (4500, 1000)])
+def test_topk_of_long_rows(agrees, length, k):
+    a = randn(2, length)
+    a[0, -1], a[1, 7], a[1, :5] = 9, torch.nan, -9 - torch.arange(5)
+    agrees(lambda a: (a.topk(k), a.topk(k, largest=False), a.round().T.topk(k, 0)[0]), a)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
