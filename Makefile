@@ -6,7 +6,7 @@ HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(n
 # Without bytecode, each of the many processes that the tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint docs sanitize
+.PHONY: demo test test-long test-operators lint docs sanitize
 
 demo: .venv/installed
 	$(BIN)/ptxgym train isolate-lowest-one --seconds 20 --show-ptx
@@ -16,6 +16,10 @@ test: .venv/installed-for-tests lint
 
 test-long: .venv/installed-for-tests
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m long
+
+# All of PyTorch's operator samples. OPTIONS may be, say, "--backward --dtype bfloat16 --device cuda".
+test-operators: .venv/installed-for-tests
+	cd tests && ../$(BIN)/python -m support.operators $(OPTIONS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -44,7 +44,8 @@ def _ways(
     """Inductor is a peer only on a GPU."""
     torch.compiler.reset()
     compiled = functools.partial(torch.compile, function, dynamic=False, fullgraph=True)
-    ours = compiled(backend=compile_graph, options={"strict": True, "atol": atol})
+    options: dict[str, Any] = {"strict": True, "atol": atol}
+    ours = compiled(backend=compile_graph, options=options)
     ways = {"ours": ours, "eager": function}
     return ways | {name: compiled(mode=x) for name, x in _INDUCTORS.items() if device.is_gpu}
 

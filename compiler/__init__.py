@@ -1,8 +1,7 @@
 """The fusing compiler: from a graph of array operations to kernels. It never imports PyTorch."""
 
 from .planning.choices import Chance, Cut, Rule
-from .planning.plan import plan
 from .schedules.schedule import Schedule
 from .schedules.work import Target, Work
 
-__all__ = ["Chance", "Cut", "Rule", "Schedule", "Target", "Work", "plan"]
+__all__ = ["Chance", "Cut", "Rule", "Schedule", "Target", "Work"]

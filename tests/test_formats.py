@@ -15,6 +15,8 @@ from ptxgym.benchmarks import RESULTS, table
 from ptxgym.benchmarks.gallery import gallery
 from ptxgym.envs import Scorer
 from ptxgym.envs.speed.calibration import read_costs
+from ptxgym.grammar.kernels import lower_kernel, parse_kernel
+from ptxgym.nn_ptx.backend.problems import COMPILED
 from ptxgym.nn_ptx.slices.predictions import PREDICTIONS
 
 ROOT = Path(__file__).parents[1]
@@ -56,6 +58,11 @@ def test_a_policy_loads():
     scorer = Scorer("abs", device="cpu")
     load_policy(FIXTURES / "policy_v1.npz", policy := Policy(scorer.words), scorer)
     np.testing.assert_array_equal(policy.logits.bias.detach()[:3], [0, 1, 2])
+
+
+def test_a_compiled_problems_kernels_still_lower():
+    (kernel,) = COMPILED.read_json(FIXTURES / "compiled_v1.json")["kernels"]
+    assert lower_kernel(parse_kernel(kernel["sass"])).block == kernel["block"]
 
 
 def test_results_load():

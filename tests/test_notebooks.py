@@ -19,6 +19,7 @@ PRINTED = {
     "06": "within 1e-4 of PyTorch: True",
     "07": "T = 1.073959217",
     "08": "FFMA",
+    "09": "REDUCE.FADD",
 }
 
 

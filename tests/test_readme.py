@@ -12,6 +12,7 @@ from ptxgym.benchmarks.torch_networks import resnet18
 from ptxgym.cli import main
 from ptxgym.runtime.toolchain import find_tool
 from support.digits import made_up, write_idx
+from support.kernels import PROBLEM
 
 ROOT = Path(__file__).parents[1]
 README, TUTORIAL = ((ROOT / x).read_text("utf-8") for x in ("README.md", "docs/tutorial.md"))
@@ -48,6 +49,7 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     save_files(README)
     Path("my.cu").write_text("__device__ float f(float x) { return x * x / 2 + x; }")
     Path("fast.cu").write_text("__device__ float g(float x) { return x + x * x / 2; }")
+    Path("problem.py").write_text(PROBLEM)
     Image.effect_noise((64, 48), 50).save("photo.jpg")
     write_idx(Path("digits"), made_up())
     torch.save(resnet18().state_dict(), "resnet.pth")

@@ -15,7 +15,7 @@ _EXCHANGED_BYTES = 16 << 10
 
 
 class Schedule(NamedTuple):
-    """Without columns, the unrolled vectors lie down the rows too."""
+    """How a kernel's threads share its work. A map's unrolled vectors lie down the rows."""
 
     along_columns: bool  # whether neighbouring threads, and a vector, lie along a row
     width: int  # the elements of a vector

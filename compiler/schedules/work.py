@@ -71,6 +71,8 @@ def first_step(offset: Index, variable: Variable) -> float:
 
 @dataclass(frozen=True)
 class Work:
+    """What one kernel stores, over a grid of rows and columns."""
+
     row: Variable
     column: Variable
     stores: tuple[Store, ...]

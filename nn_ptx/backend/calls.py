@@ -50,6 +50,10 @@ def moved(x: Tensor, **options: Any) -> Tensor:
     return torch.ops.aten._to_copy(x, **options)
 
 
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
 def seed(device: torch.device) -> Tensor:
     return torch.randint(-(2**63), 2**63 - 1, (), device=device)
 

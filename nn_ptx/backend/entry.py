@@ -1,5 +1,6 @@
 """The backend that `torch.compile` calls. Kernels are made on the first call with each layout."""
 
+import contextlib
 import itertools
 import operator
 import time
@@ -11,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .accuracy import verified
 from .options import Options
@@ -156,9 +158,12 @@ def compile_graph(
         plain = (isinstance(x, Tensor) and not x._has_symbolic_sizes_strides for x in inputs)  # pyright: ignore[reportAttributeAccessIssue]
         return Compiled(module, settings, fixed=all(plain) and not is_backward)
 
-    return aot_autograd(
+    backend = aot_autograd(
         fw_compiler=compiler,
         bw_compiler=lambda module, inputs: compiler(module, inputs, is_backward=True),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
-    )(graph, example_inputs)
+    )
+    # Attention's plain form stores the scores, so it is used only where nothing may be left.
+    with sdpa_kernel(SDPBackend.MATH) if settings.strict else contextlib.nullcontext():
+        return backend(graph, example_inputs)

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from ... import compiler, grammar
-from ...compiler import Target, plan
+from ...compiler import Target
 from ...compiler.graph.nodes import INPUT, View
-from ...compiler.planning.plan import Launch
+from ...compiler.planning.plan import Launch, plan
 from ...files import cached_bytes
 from ...grammar.kernels import lower_kernel
 from ...grammar.kernels.lowering import ENTRY, FAILED_ASSERTION

@@ -38,3 +38,21 @@ def line_of(text, marker):
 
 def poisoned(device, shape, dtype=np.float32):
     return device.to_device(np.full(shape, np.nan, dtype))
+
+
+PROBLEM = """import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(width)
+
+    def forward(self, x):
+        return self.norm(x).relu()
+
+def get_inputs():
+    return [torch.randn(5, 33)]
+
+def get_init_inputs():
+    return [33]
+"""

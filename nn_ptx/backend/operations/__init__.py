@@ -1,6 +1,6 @@
 """What each of PyTorch's operators computes, in the terms of the compiler's graph."""
 
-from . import elementwise, indexing, movement, networks, products, reductions, windows
+from . import elementwise, indexing, lists, movement, networks, products, reductions, windows
 from .table import COMPOSITES, DTYPES, RULES, TYPES, Site, UnsupportedError
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "UnsupportedError",
     "elementwise",
     "indexing",
+    "lists",
     "movement",
     "networks",
     "products",

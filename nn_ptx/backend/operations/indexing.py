@@ -224,3 +224,12 @@ def _bucketize(x: torch.Tensor, edges: torch.Tensor, **options: Any) -> torch.Te
 @composes("put")
 def _put(x: torch.Tensor, index: Any, source: Any, accumulate: bool = False) -> torch.Tensor:
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+@lowers("_assert_async")
+def _assertion(site: Site, holds: View, *_: Any) -> None:
+    """As an index that is in range only if it holds. A call keeps the kernel from being dropped."""
+    check = site.graph.map(
+        holds.shape, lambda i: value_of(checked_index(holds[i].eq(0).to(S32), 1))
+    )
+    site.call("unchanged", check.shape, check.type, check)

@@ -90,6 +90,7 @@ INDEXING = {
     "gather": lambda a, i: a.gather(0, i[:, None]),
     "scatter": lambda a, i: a.index_add(0, i, a[:2]),
     "put": lambda a, i: a.index_put((i,), a[0]),
+    "one-hot": lambda a, i: functional.one_hot(i, 5),
     "loss": lambda a, i: functional.cross_entropy(a[:2], i),
 }
 
@@ -171,6 +172,24 @@ def test_a_network_trains_as_it_does_in_eager(agrees, place):
         return torch.autograd.grad(way(x.to(place)).logsumexp(1).sum(), list(model.parameters()))
 
     torch.testing.assert_close(gradients(compiled(model, strict=True)), gradients(model))
+
+
+def test_attention_and_its_gradient_run_strictly(place):
+    def function(x):
+        return functional.scaled_dot_product_attention(x, x * 2, x + 1, is_causal=True)
+
+    x = randn(2, 3, 17, 8, device=place, requires_grad=True)
+    results = [way(x) for way in (compiled(function, strict=True), function)]
+    ours, eager = ((y, *torch.autograd.grad(y.sin().sum(), x)) for y in results)
+    torch.testing.assert_close(ours, eager, atol=1e-4, rtol=1e-4)
+
+
+def test_lists_of_tensors(agrees):
+    def function(a, b):
+        torch._foreach_addcdiv_([a, b], [a, b], torch._foreach_pow(2.0, [a, b]), [0.5, 2])
+        return torch._foreach_norm(torch._foreach_lerp([a, b], torch._foreach_neg([a, b]), 0.1), 1)
+
+    agrees(function, randn(5), randn(7, 9))
 
 
 def test_plans_are_cached_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):

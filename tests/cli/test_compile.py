@@ -1,0 +1,56 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from ptxgym.cli import main
+from ptxgym.nn_ptx.backend.operations import RULES
+from support.kernels import PROBLEM
+
+
+@pytest.fixture
+def compile_text(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path / "cache"))
+    torch.compiler.reset()
+
+    def run(text, *options, name="problem.py", encoding="utf-8"):
+        Path(name).write_text(text, encoding, newline="\r\n")
+        return main(
+            ["compile", name, "--out", "out", "--device", "cpu", *options]
+        ), *capsys.readouterr()
+
+    return run
+
+
+def test_it_checks_and_writes_each_kernel(compile_text):
+    status, out, _ = compile_text(PROBLEM, "--json", name="a&b.py", encoding="utf-8-sig")
+    (kernel,) = (found := json.loads(out))["kernels"]
+    assert (status, found["right"], kernel["operations"]) == (
+        0,
+        True,
+        ["native_layer_norm", "relu"],
+    )
+    assert Path("out/kernel_0.ptx").read_text() == kernel["ptx"]
+    assert "<h1>a&amp;b.py</h1>" in Path("out/report.html").read_text()
+
+
+def test_a_wrong_result_exits_with_1(compile_text, monkeypatch):
+    monkeypatch.setitem(RULES, "relu", RULES["abs"])
+    status, out, _ = compile_text(PROBLEM)
+    assert status == 1 and "elements differ" in out
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("get_inputs", "inputs", "lacks get_inputs"),
+        ("(5, 33)", "(5, 34)", "fails in eager PyTorch"),
+        ("class Model", "klass Model", "problem.py"),
+        (".relu()", ".i0()", "aten.i0 cannot run in PTX"),
+    ],
+)
+def test_an_unusable_problem_is_named(compile_text, old, new, cause):
+    status, _, error = compile_text(PROBLEM.replace(old, new), "--strict")
+    assert status == 2 and cause in error and "Traceback" not in error

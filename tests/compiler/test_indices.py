@@ -1,0 +1,39 @@
+"""The simplifier of index arithmetic, against Python's integers."""
+
+import itertools
+import operator
+import random
+
+import pytest
+
+from ptxgym.compiler.graph.indices import ZERO, Variable, dense_strides, digits, flat
+from ptxgym.compiler.graph.terms import substitution
+
+STEPS = (operator.floordiv, operator.mod, operator.mul)
+
+
+def formula(rng, depth):
+    if not depth:
+        axis, shift = rng.randrange(2), rng.choice([0, 0, -3, 5])
+        return lambda point: point[axis] + shift
+    a, b = formula(rng, depth - 1), formula(rng, rng.randrange(depth))
+    step, number, factor = rng.choice(STEPS), rng.choice([2, 3, 4, 6, 8]), rng.randint(-1, 4)
+    return lambda point: step(a(point), number) + b(point) * factor
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_simplified_index_keeps_its_values_and_its_range(seed):
+    rng = random.Random(seed)
+    for _ in range(20):
+        variables = [Variable(name, rng.choice([2, 4, 7, 12])) for name in "ab"]
+        function = formula(rng, rng.randint(1, 4))
+        index = function([x.index for x in variables])
+        for point in itertools.product(*(range(x.size) for x in variables)):
+            at = substitution({x: ZERO + y for x, y in zip(variables, point, strict=True)})
+            assert at(index) is ZERO + function(point)
+            assert index.low <= function(point) <= index.high
+
+
+def test_splitting_a_number_and_joining_it_costs_nothing():
+    number, shape = Variable("n", 210).index, (5, 6, 7)
+    assert flat(digits(number, shape), dense_strides(shape)) is number
