@@ -9,7 +9,6 @@ import functools
 import threading
 import time
 from array import array as array_of
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -92,19 +91,25 @@ class _Core:
         signature = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
         self._work = signature(support().symbols[PREFIX + "work"])
 
-    def prepare(self, launch: Launch) -> None:
-        if not launch.slot_bytes <= self._arena.size <= max(launch.slot_bytes, _KEPT_ARENA_BYTES):
-            self._arena = Allocation(launch.slot_bytes)
+    def prepare(self, launch: Launch, fuel: int) -> None:
+        state, slot = self.state, launch.slot_bytes
+        if state.fault:
+            ctypes.memset(ctypes.addressof(state), 0, ctypes.sizeof(state))
+        if not slot <= self._arena.size <= max(slot, _KEPT_ARENA_BYTES):
+            self._arena = Allocation(slot)
         if self._sites.size < launch.sites * SITE_BYTES:
             self._sites = Allocation(launch.sites * SITE_BYTES)
-        self.state = Worker(ctypes.addressof(launch), self._arena.pointer, self._sites.pointer)
-        self.state.capacity = self._arena.size // launch.slot_bytes
+        state.launch, state.started, state.fuel = ctypes.addressof(launch), 0, fuel
+        state.arena, state.site_cache = self._arena.pointer, self._sites.pointer
+        state.capacity = self._arena.size // slot
 
-    def run_slice(self, fuel: int, launch: Launch, name: str) -> bool:
-        """Returns whether there is more to do."""
+    def run_slice(self, fuel: int) -> int:
+        self.state.fuel = fuel
+        return self._work(ctypes.addressof(self.state))
+
+    def has_more(self, status: int, launch: Launch, name: str) -> bool:
+        """After a slice that ended with this status."""
         state = self.state
-        state.fuel = fuel
-        status = self._work(ctypes.addressof(state))
         if not status:
             return False
         if status == Status.FAULTED:
@@ -124,7 +129,7 @@ class Launcher:
         self._threads, self._check = threads, check
         self._fuel = _CHECKING_FUEL if check else _FUEL
         self._cores = [_Core() for _ in range(threads)]
-        self._pool = ThreadPoolExecutor(max(1, threads - 1), "ptxgym-cpu")
+        self._team = Team([core.state for core in self._cores])
         self._lock, self._parameters = threading.Lock(), Allocation(MAX_PARAMETER_BYTES)
 
     def run(
@@ -151,25 +156,23 @@ class Launcher:
             launch.regions, launch.region_count = table.buffer_info()[0], len(arrays) + 1
             launch.all_region_count = TABLE.count
             deadline = time.monotonic() + (time_limit or float("inf"))
-            self._cores[0].prepare(launch)
+            first = self._cores[0]
+            first.prepare(launch, self._fuel)
             small = launch.blocks * launch.warps < _MANY_WARPS
-            if small and not self._cores[0].run_slice(_FIRST_FUEL, launch, program.name):
-                return
-            self._finish(launch, program.name, deadline, time_limit)
+            if not small or first.has_more(first.run_slice(_FIRST_FUEL), launch, program.name):
+                self._finish(launch, program.name, deadline, time_limit)
 
     def _finish(self, launch: Launch, name: str, deadline: float, time_limit: float | None) -> None:
         """Runs the rest on all cores."""
-        team = Team(
-            self._pool,
-            min(self._threads, 1 + launch.blocks - min(launch.next_block, launch.blocks)),
-        )
+        size = min(self._threads, 1 + launch.blocks - min(launch.next_block, launch.blocks))
+        for core in self._cores[1:size]:
+            core.prepare(launch, self._fuel)
 
-        def work(member: int) -> None:
+        def carry_on(member: int, status: int) -> None:
             core = self._cores[member]
-            if member:
-                core.prepare(launch)
-            while core.run_slice(self._fuel, launch, name) and not team.stopping:
+            while core.has_more(status, launch, name) and not self._team.stopping:
                 if time.monotonic() > deadline:
                     raise TimeLimitError(name, time_limit or 0)
+                status = core.run_slice(self._fuel)
 
-        team.run(work)
+        self._team.run(size, lambda: carry_on(0, self._cores[0].run_slice(self._fuel)), carry_on)

@@ -117,7 +117,7 @@ class Divergence:
         )
 
     def _result_differs(self, step: Step, varying: int, piece: Piece) -> bool:
-        if step.opcode in ("atom", "printf", "match", "mma", "ldmatrix"):
+        if step.opcode in ("atom", "printf", "match", "mma", "wmma", "ldmatrix"):
             return True
         if step.opcode in ("ld", "ldu"):
             local = any(isinstance(x, Symbol) and x.space == "local" for x in step.sources)

@@ -5,15 +5,24 @@ is already there. Parameters of functions live in local memory.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ....grammar.ptx import syntax
-from ....grammar.ptx.syntax import Function, Group, Instruction, Name, Number, PtxError, Variable
+from ....grammar.ptx.syntax import (
+    TYPE_BITS,
+    Function,
+    Group,
+    Instruction,
+    Name,
+    Number,
+    PtxError,
+    Variable,
+)
 from ...parameters import lay_out_parameters
 from ..native.layout import padded
 from .names import Declared, Names
-from .steps import FRAME, FlatKernel, Memory, Operand, Place, Register, Step, Symbol
+from .steps import FRAME, FlatKernel, Memory, Operand, Place, Register, Several, Step, Symbol, walk
 from .variables import function_address, inner_name
 
 MAX_STEPS = 200_000
@@ -23,7 +32,8 @@ _COLLECTIVES = {"shfl", "vote", "match", "redux"}
 _CONTROL = {"call", "ret", "exit", "brx", "bar", "barrier"} | _COLLECTIVES
 _BUILT_IN = {"vprintf": "printf", "__assertfail": "assert"}
 
-_Slot = Register | Number | Declared  # an argument, parameter or result of a call
+_Place = Register | Several | Declared
+_Slot = _Place | Number  # an argument, parameter or result of a call
 
 
 @dataclass
@@ -38,9 +48,9 @@ class _Copy:
     returns: list[Place]
     registers: dict[Register, None] = field(default_factory=dict)
 
-    def slots(self, variables: list[Variable]) -> list[_Slot]:
+    def slots(self, variables: list[Variable]) -> list[_Place]:
         found = [self.names.find(variable.name) for variable in variables]
-        return [slot for slot in found if isinstance(slot, Register | Declared)]
+        return [slot for slot in found if isinstance(slot, _Place)]
 
 
 class Flattener:
@@ -135,9 +145,8 @@ class Flattener:
         copy.registers[caller] = None
         for variable in [] if function.is_entry else function.parameters + function.results:
             self._declare(names, variable)
-        copy.registers.update(
-            {x: None for x in copy.slots(function.parameters) if isinstance(x, Register)}
-        )
+        parts = (x for slot in copy.slots(function.parameters) for x, _ in _parts(slot))
+        copy.registers.update({x: None for x in parts if isinstance(x, Register)})
         return copy
 
     def _body(self, copy: _Copy) -> None:
@@ -213,9 +222,9 @@ class Flattener:
                 return []
             del operands[0]
             slots = [names.find(x.name) if isinstance(x, Name) else x for x in group.items]
-            if not all(isinstance(slot, Register | Number | Declared) for slot in slots):
+            if not all(isinstance(slot, _Slot) for slot in slots):
                 raise step.error("an argument or result is not declared")
-            return [slot for slot in slots if isinstance(slot, Register | Number | Declared)]
+            return [slot for slot in slots if isinstance(slot, _Slot)]
 
         results = take_list()
         callee = operands.pop(0) if operands else None
@@ -247,7 +256,8 @@ class Flattener:
             raise step.error(f"{name} is not a function defined in this module")
         if not _fits(function, results, arguments):
             raise step.error(f"the arguments or results do not fit {name}")
-        values = [self._fetch(slot, line) for slot in arguments]
+        widths = (TYPE_BITS[x.type] * (x.space == "reg") for x in function.parameters)
+        values = [self._fetch(slot, line, x) for slot, x in zip(arguments, widths, strict=True)]
         if function.body is None:
             count = [self._temporary(32) for _ in results]
             self._add(_BUILT_IN[name], line, *count, *[x for parts in values for x in parts])
@@ -269,18 +279,19 @@ class Flattener:
             self.kernel.body.append(copy.returns[-1])
         else:
             self._body(copy)
-        values = [self._fetch(slot, line) for slot in copy.slots(function.results)]
+        pairs = zip(copy.slots(function.results), results, strict=True)
+        values = [self._fetch(slot, line, _register_bits(target)) for slot, target in pairs]
         if active:
             self._add("sub.u32", line, FRAME, FRAME, Symbol("frame size"))
             self.kernel.body.append(restore)
         self._deliver(results, values, line)
 
-    def _fetch(self, slot: _Slot, line: int) -> list[Register | Number]:
+    def _fetch(self, slot: _Slot, line: int, width: int) -> list[Register | Number]:
         """Copies a slot into fresh registers, which no save or restore touches."""
         if isinstance(slot, Number):
             return [slot]
         parts: list[Register | Number] = []
-        for source, bits in _parts(slot):
+        for source, bits in _parts(slot, width):
             parts.append(part := self._temporary(bits))
             opcode = "ld.local" if isinstance(source, Memory) else "mov"
             self._add(f"{opcode}.{_type(bits)}", line, part, source)
@@ -288,12 +299,13 @@ class Flattener:
         return parts
 
     def _deliver(
-        self, slots: list[_Slot], values: list[list[Register | Number]], line: int
+        self, slots: Sequence[_Slot], values: list[list[Register | Number]], line: int
     ) -> None:
         for slot, parts in zip(slots, values, strict=True):
             if isinstance(slot, Number):
                 raise PtxError("call: a result cannot be a constant", line)
-            for (target, bits), part in zip(_parts(slot), parts, strict=False):
+            width = _register_bits(parts[0]) if parts else 0
+            for (target, bits), part in zip(_parts(slot, width), parts, strict=False):
                 opcode = "st.local" if isinstance(target, Memory) else "mov"
                 self._add(f"{opcode}.{_type(bits)}", line, target, part)
 
@@ -320,23 +332,30 @@ def _type(bits: int) -> str:
     return "pred" if bits == 1 else f"b{bits}"
 
 
-def _parts(slot: Register | Declared) -> Iterator[tuple[Register | Memory, int]]:
-    if isinstance(slot, Register):
-        yield slot, slot.bits
+def _register_bits(slot: _Slot) -> int:
+    """Of a register, or of each one in a vector. It is 0 for anything else."""
+    first = slot.items[0] if isinstance(slot, Several) else slot
+    return first.bits if isinstance(first, Register) else 0
+
+
+def _parts(slot: _Place, bits: int = 0) -> Iterator[tuple[Register | Memory, int]]:
+    """Memory is cut into parts of `bits`, to suit the registers on the call's other side."""
+    if not isinstance(slot, Declared):
+        yield from ((x, x.bits) for x in walk(slot) if isinstance(x, Register))
         return
     size = slot.variable.size
-    width = min(8, size & -size) or 1
+    width = bits // 8 or min(8, size & -size) or 1
     for offset in range(0, size, width):
         yield Memory(slot.symbol, offset), 8 * width
 
 
 def _fits(function: Function, results: list[_Slot], arguments: list[_Slot]) -> bool:
     def fits(variable: Variable, slot: _Slot) -> bool:
-        if isinstance(slot, Declared):
-            return slot.variable.size == variable.size
-        return variable.vector == 1 and (
-            isinstance(slot, Number) or max(1, slot.bits // 8) == variable.size
-        )
+        if isinstance(slot, Number):
+            return variable.vector == 1
+        sizes = [max(1, bits // 8) for _, bits in _parts(slot)]
+        in_registers = variable.space == "reg" and not isinstance(slot, Declared)
+        return sum(sizes) == variable.size and (not in_registers or len(sizes) == variable.vector)
 
     return (
         len(function.results) == len(results)

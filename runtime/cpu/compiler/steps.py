@@ -83,7 +83,7 @@ class Step:
 
     @property
     def _results(self) -> int:
-        return int(self.opcode not in _NO_RESULT)
+        return int(self.opcode not in _NO_RESULT and "store" not in self.modifiers)
 
     @cached_property
     def sources(self) -> list[Operand]:

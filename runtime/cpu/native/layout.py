@@ -104,6 +104,20 @@ class Worker(Structure):
     )
 
 
+class SeatState(IntEnum):
+    FREE = 0
+    OFFERED = 1
+    WORKING = 2
+
+
+class Seat(Structure):
+    """Where a thread of the pool waits for a launch."""
+
+    _fields_ = _fields(
+        (c_void_p, "worker"), (c_uint32, "state"), (ctypes.c_char * 116, "own_cache_line")
+    )
+
+
 class Block(Structure):
     _fields_ = _fields(
         (c_uint32 * 3, "ctaid"),

@@ -223,6 +223,8 @@ def _work(unit: Unit) -> None:
 
     with b.when(worker["started"].eq(0)):
         worker["started"] = 1
+        for field in "clock claimed claimed_end resident cursor idle_turns".split():
+            worker[field] = 0
         with b.count(launch["sites"]) as site:
             worker["site_cache"].at(site * SITE_BYTES).store(b.constant(I64.times(2), 0))
     with b.loop():

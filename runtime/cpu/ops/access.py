@@ -4,6 +4,7 @@ The fast path serves a full warp in which each group of eight lanes reads one ad
 neighbouring ones. It checks the bounds once for the warp. All else takes the general path.
 """
 
+import copy
 import operator
 from functools import reduce
 from typing import NamedTuple
@@ -86,6 +87,13 @@ class Site:
             )
             op.running.sites += 1
         self.cache: Value = op.running.remembered[self._key]
+
+    def scattered(self, distances: Value) -> "Site":
+        """The same access, so many bytes further in each lane. It takes the general path."""
+        site = copy.copy(self)
+        site.base = self.base + distances.resize(self.base.type.bits)
+        site.stride = site._linear = None
+        return site
 
     def store_addresses(self) -> None:
         base = self._linear.addresses() if self._linear else self.base
