@@ -102,7 +102,7 @@ def _host_time(device: Device) -> dict[str, Any]:
     ours, theirs = map(statistics.median, times.values())
     blank = dict.fromkeys(("share_of_floor", "peak_bytes", "peer_peak_bytes"))
     return row(
-        "host-time",
+        "small-call/host-time",
         ours,
         "Inductor",
         theirs,
