@@ -1,8 +1,10 @@
 """The `ptxgym` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import codecs
 import contextlib
 import importlib
+import io
 import json
 import os
 import signal
@@ -72,9 +74,20 @@ def _terminated_as_by_ctrl_c() -> Iterator[None]:
         yield
 
 
+def _plainer(error: UnicodeError) -> tuple[str, int]:
+    """For a code page that lacks a character."""
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].replace("µ", "u")
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
 @_terminated_as_by_ctrl_c()
 def main(argv: Sequence[str] | None = None) -> int:
     argv, out = sys.argv[1:] if argv is None else argv, sys.stdout
+    codecs.register_error("plainer", _plainer)
+    for stream in (out, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="plainer")
     try:
         arguments = _parser().parse_args(argv)
         # A task file may print, and with --json nothing but the result belongs on stdout.

@@ -63,6 +63,7 @@ def read_npz(path: Path) -> tuple[dict[str, np.ndarray], str]:
                 raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
             comment = archive.comment.decode(errors="replace")
         with np.load(path, allow_pickle=False) as stored:
-            return {name: np.asarray(array) for name, array in stored.items()}, comment
+            # Before NumPy 2.2, `savez` stored its argument `allow_pickle` as an array.
+            return {x: np.asarray(stored[x]) for x in stored if x != "allow_pickle"}, comment
     except (*_DAMAGE, *_BAD_HEADER, lzma.LZMAError) as error:
         raise FileError(f"{path} is truncated, damaged or not an .npz file: {error}") from None

@@ -3,10 +3,13 @@
 import os
 import secrets
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from .reading import FileError
+
+_WAITS = (0.01, 0.03, 0.1, 0.3, 0.6, 1)  # seconds
 
 
 def check_writable(path: Path, suffixes: Sequence[str] = ()) -> None:
@@ -28,6 +31,17 @@ def check_writable(path: Path, suffixes: Sequence[str] = ()) -> None:
         raise FileError(f"{path} cannot be written as a file: {error.strerror}") from None
 
 
+def _replace(source: Path, target: Path) -> None:
+    """On Windows it fails while a scanner or an indexer holds either file."""
+    for wait in _WAITS:
+        try:
+            os.replace(source, target)
+            return
+        except PermissionError:
+            time.sleep(wait)
+    os.replace(source, target)
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
@@ -36,7 +50,7 @@ def write_bytes(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

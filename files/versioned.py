@@ -36,7 +36,8 @@ class Format:
     ) -> None:
         header = np.frombuffer(json.dumps(self.stamp(fields)).encode(), np.uint8)
         buffer = io.BytesIO()
-        np.savez_compressed(buffer, allow_pickle=False, **{_HEADER: header}, **arrays)
+        named: dict[str, Any] = {_HEADER: header, **arrays}
+        np.savez_compressed(buffer, **named)
         write_bytes(path, buffer.getvalue())
 
     def read_arrays(self, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

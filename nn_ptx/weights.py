@@ -39,7 +39,7 @@ def save_weights(path: Path, arrays: Arrays) -> None:
     if path.suffix == ".safetensors":
         buffer.write(safetensors.numpy.save(arrays, {"format": "pt", "ptxgym": stamp}))
     elif path.suffix == ".npz":
-        np.savez(buffer, allow_pickle=False, **arrays)
+        np.savez(buffer, **dict[str, Any](arrays))
         with zipfile.ZipFile(buffer, "a") as archive:
             archive.comment = stamp.encode()
     else:

@@ -20,10 +20,13 @@ import numpy as np
 from ..grammar.ptx import PtxError, parse_ptx
 from ..grammar.text import without_mark
 from .arrays import DeviceArray
+from .cards import LEAST_ARCH, fitted
 from .device import Device, Event
 from .errors import DeviceError, LaunchError, TimeLimitError, Triple
 from .modules import Kernel, Module
 from .parameters import Signature
+
+_EXCLUSIVE_PROCESS = 3  # a compute mode
 
 
 def has_driver() -> bool:
@@ -55,6 +58,32 @@ def gpu_count() -> int:
     return _import_driver().Device.count()
 
 
+def arch_of(index: int) -> int:
+    major, minor = _card(index).compute_capability()
+    return 10 * major + minor
+
+
+def usable_gpus() -> list[int]:
+    """Those that "auto" may take. Raises `DeviceError` with the cause if there is none."""
+    arches = [arch_of(index) for index in range(gpu_count() or 1)]
+    if max(arches) < LEAST_ARCH:
+        raise DeviceError(f"the GPU is sm_{max(arches)}, and ptxgym needs sm_{LEAST_ARCH} or later")
+    return [index for index, arch in enumerate(arches) if arch >= LEAST_ARCH]
+
+
+def is_exclusive(index: int) -> bool:
+    """Whether only one process at a time can use it."""
+    driver = _import_driver()
+    mode = _card(index).get_attribute(driver.device_attribute.COMPUTE_MODE)
+    return mode == _EXCLUSIVE_PROCESS
+
+
+def _card(index: int) -> Any:
+    if index >= gpu_count():
+        raise DeviceError(f"there is no cuda:{index}; GPUs found: {gpu_count()}")
+    return _import_driver().Device(index)
+
+
 def import_bindings() -> Any:
     """PyCUDA has no graphs and no tensor maps."""
     try:
@@ -66,15 +95,12 @@ def import_bindings() -> Any:
 class CudaDevice(Device):
     def __init__(self, index: int, time_limit: float | None) -> None:
         self.driver = driver = _import_driver()
-        if index >= driver.Device.count():
-            raise DeviceError(f"there is no cuda:{index}; GPUs found: {driver.Device.count()}")
         try:
-            card = driver.Device(index)
+            card = _card(index)
             self._context = card.retain_primary_context()
         except driver.Error as error:
             raise DeviceError(f"cuda:{index} cannot be opened ({error})") from None
-        major, minor = card.compute_capability()
-        self.name, self.location, self.arch = card.name(), f"cuda:{index}", 10 * major + minor
+        self.name, self.location, self.arch = card.name(), f"cuda:{index}", arch_of(index)
         self.multiprocessors, self.time_limit = card.multiprocessor_count, time_limit
         self.resident_threads = card.max_threads_per_multiprocessor
         self.hertz = 1000 * card.get_attribute(driver.device_attribute.CLOCK_RATE)
@@ -199,7 +225,8 @@ class CudaDevice(Device):
         start = 0x160 if self.arch < 90 else 0x210 if self.arch < 100 else 0
         signatures = [Signature.of(entry, start) for entry in parse_ptx(ptx, bodies=False).entries]
         # The driver takes ASCII only, even in comments.
-        text = without_mark(ptx).encode("ascii", errors="replace") + b"\0"
+        ptx = fitted(without_mark(ptx), self.arch, self.driver.get_driver_version())
+        text = ptx.encode("ascii", errors="replace") + b"\0"
         self.synchronize()  # So that an earlier launch's failure is not blamed on this text.
         with self.current() as driver:
             try:

@@ -1,12 +1,15 @@
 """Tries each device and tool, for `ptxgym doctor`."""
 
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..files import cache_folder
 from ..grammar.ptx import PtxError
+from .cuda import usable_gpus
 from .errors import DeviceError, LaunchError
+from .isolated import UNSHARED, Guarded, Isolated, is_unshared
 from .opening import open_device
 from .toolchain import find_tool
 
@@ -30,15 +33,17 @@ class Finding:
 
 def _device(name: str) -> Finding:
     try:
-        device = open_device(name)
-        total = device.zeros(1, np.uint32)
-        device.load(_PROBE).kernel("count")(total, grid=2, block=50)
-        if total.numpy()[0] != 100:
+        device = open_device(f"cuda:{usable_gpus()[0]}" if name == "cuda" else name)
+        with closing(Isolated(device.location)) as worker:  # as a search would run it
+            worker.load(_PROBE, "count")
+            (total,) = worker.launch([Guarded(np.zeros(1, np.uint32))], 2, 50).arrays
+        if total[0] != 100:
             raise LaunchError("a test kernel gave the wrong answer")
     except (DeviceError, LaunchError, PtxError, OSError, ImportError) as error:
         return Finding(name, False, str(error))
     if device.is_gpu:
-        return Finding(name, True, f"{device.name}, sm_{device.arch}")
+        mode = f"; it {UNSHARED}" * is_unshared(device.location)
+        return Finding(name, True, f"{device.name}, sm_{device.arch}{mode}")
     return Finding(
         name, True, f"{device.name}, {device.multiprocessors} threads; cache in {cache_folder()}"
     )

@@ -2,9 +2,12 @@
 
 A GPU cannot stop an endless kernel, and after an illegal address its process can never use it
 again. So a kernel that hangs or faults costs this worker, and the next one gets a new worker.
+A card in exclusive-process mode admits no second process, so there kernels run in this one.
 """
 
+import functools
 import queue
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,10 +16,14 @@ import numpy as np
 
 from ..grammar.ptx import PtxError
 from .children import Child
+from .cuda import is_exclusive
 from .errors import DeviceError, LaunchError, TimeLimitError
 from .messages import Message
+from .opening import open_device, parse_device
+from .worker import Runner
 
 _START_SECONDS = _LOAD_SECONDS = 120
+UNSHARED = "is in exclusive-process mode, so a kernel that hangs or faults ends the run"
 
 
 class Guarded(NamedTuple):
@@ -32,6 +39,14 @@ class Result(NamedTuple):
     registers: int  # of each thread, on a GPU
 
 
+@functools.cache
+def is_unshared(location: str) -> bool:
+    kind, index = parse_device(location)
+    if found := kind == "cuda" and is_exclusive(index or 0):
+        print(f"ptxgym: {location} {UNSHARED}", file=sys.stderr)
+    return found
+
+
 class Isolated:
     """Runs one kernel at a time in a worker process. `time_limit` is for each launch."""
 
@@ -40,9 +55,16 @@ class Isolated:
         self.workers_started = 0
         self._process: Child | None = None
         self._kernel, self._started = "", False
+        self._here: Runner | None = None
 
-    def start(self) -> Child:
+    def start(self) -> Child | Runner:
         """Starts the worker without waiting for it."""
+        if is_unshared(self.location):
+            self._here = self._here or Runner(
+                open_device(self.location, time_limit=self.time_limit)
+            )
+            self.workers_started = 1
+            return self._here
         if self._process is None or not self._process.is_alive:
             self.close()
             self._process, self._started = Child(f"{__package__}.worker", self.location), False
@@ -77,14 +99,10 @@ class Isolated:
     def _ask(self, request: dict[str, Any], arrays: list[np.ndarray], seconds: float) -> Message:
         process = self.start()
         try:
-            if not self._started:
-                self._started = process.replies.get(timeout=_START_SECONDS) is not None
-                if not self._started:
-                    raise DeviceError(f"a worker could not start: {process.last_words()}")
-            process.send(request, arrays)
-            reply = process.replies.get(timeout=seconds)
-            if reply is None:
-                raise LaunchError(f"the worker died: {process.last_words()}")
+            if isinstance(process, Runner):
+                reply = process.answer(request, arrays)
+            else:
+                reply = self._exchange(process, request, arrays, seconds)
             if "error" in reply[0] and not reply[0]["in_ptx"]:
                 raise LaunchError(reply[0]["error"])
         except BaseException as error:
@@ -94,4 +112,16 @@ class Isolated:
             raise
         if "error" in reply[0]:
             raise PtxError(reply[0]["error"])
+        return reply
+
+    def _exchange(
+        self, process: Child, request: dict[str, Any], arrays: list[np.ndarray], seconds: float
+    ) -> Message:
+        if not self._started:
+            self._started = process.replies.get(timeout=_START_SECONDS) is not None
+            if not self._started:
+                raise DeviceError(f"a worker could not start: {process.last_words()}")
+        process.send(request, arrays)
+        if (reply := process.replies.get(timeout=seconds)) is None:
+            raise LaunchError(f"the worker died: {process.last_words()}")
         return reply

@@ -34,10 +34,10 @@ def open_device(
     if time_limit is not None and not time_limit > 0:
         raise DeviceError(f"time_limit must be a positive number of seconds, not {time_limit}")
     if kind != "cpu":
-        from .cuda import CudaDevice
+        from .cuda import CudaDevice, usable_gpus
 
         try:
-            return CudaDevice(index or 0, time_limit)
+            return CudaDevice(usable_gpus()[0] if kind == "auto" else index or 0, time_limit)
         except DeviceError as error:
             if kind != "auto":
                 raise

@@ -14,6 +14,7 @@ import numpy as np
 from ..files import cached_bytes
 from ..grammar.ptx import PtxError
 from .arrays import DeviceArray
+from .cards import fitted
 from .cuda import checked, import_bindings
 from .device import Device
 from .errors import LaunchError
@@ -64,7 +65,8 @@ class Card:
             self._api.cuCtxPopCurrent()
 
     def _assemble(self, ptx: str) -> bytes:
-        api, log, text = self._api, bytearray(_LOG_BYTES), ptx.encode() + b"\0"
+        api, log = self._api, bytearray(_LOG_BYTES)
+        text = fitted(ptx, self.arch, self._driver).encode() + b"\0"
         options = [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER]
         options += [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         state = checked(api.cuLinkCreate(2, options, [log, _LOG_BYTES]), "starting the assembler")

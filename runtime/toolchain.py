@@ -1,6 +1,8 @@
 """NVIDIA's compilers, where they are installed. Only CUDA sources and estimates need them."""
 
+import functools
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -18,10 +20,30 @@ def find_tool(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path=toolkit / "bin")
 
 
-def _run(name: str, source: bytes, suffix: str, options: list[str]) -> bytes:
-    tool = find_tool(name)
-    if tool is None:
+def _tool(name: str) -> str:
+    if (tool := find_tool(name)) is None:
         raise ToolError(f"{name} is not installed; it comes with the CUDA toolkit")
+    return tool
+
+
+@functools.cache
+def _arches(nvcc: str) -> list[int]:
+    listed = subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, timeout=_TIME_LIMIT)
+    return sorted(map(int, re.findall(rb"sm_(\d+)", listed.stdout)))
+
+
+def _nvcc(source: str, arch: int, *options: str) -> bytes:
+    """For a card that it does not know, nvcc takes an earlier one, whose PTX runs there too."""
+    known = max((x for x in _arches(_tool("nvcc")) if x <= arch), default=arch)
+    return _run("nvcc", source.encode(), ".cu", [f"-arch=sm_{known}", *options])
+
+
+def _text(output: bytes) -> str:
+    return output.decode(errors="replace").replace("\r\n", "\n")
+
+
+def _run(name: str, source: bytes, suffix: str, options: list[str]) -> bytes:
+    tool = _tool(name)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "input" + suffix).write_bytes(source)
         command = [tool, *options, "input" + suffix]
@@ -30,32 +52,23 @@ def _run(name: str, source: bytes, suffix: str, options: list[str]) -> bytes:
         except subprocess.TimeoutExpired:
             raise ToolError(f"{name} did not finish in {_TIME_LIMIT} s") from None
         if done.returncode:
-            raise ToolError(
-                f"{name}: {(done.stderr + done.stdout).decode(errors='replace').strip()}"
-            )
+            raise ToolError(f"{name}: {_text(done.stderr + done.stdout).strip()}")
         return Path(folder, "output").read_bytes() if "-o" in options else done.stdout
 
 
 def compile_cuda(source: str, arch: int, *options: str) -> str:
     """CUDA C++ to PTX, with `nvcc -O3`."""
-    flags = ["-ptx", "-O3", f"-arch=sm_{arch}", *options, "-o", "output"]
-    return _run("nvcc", source.encode(), ".cu", flags).decode()
+    return _text(_nvcc(source, arch, "-ptx", "-O3", *options, "-o", "output"))
 
 
 def preprocess_cuda(source: str, arch: int, *options: str) -> str:
     """As the device's compiler sees it, with line markers, and with each `#include` kept."""
-    flags = ["-E", f"-arch=sm_{arch}", "-Xcompiler", "-dI", *options]
-    return _run("nvcc", source.encode(), ".cu", flags).decode(errors="replace")
+    return _text(_nvcc(source, arch, "-E", "-Xcompiler", "-dI", *options))
 
 
 def compile_for_debugging(source: str, arch: int, *options: str) -> bytes:
     """CUDA C++ to a cubin that describes its types."""
-    return _run(
-        "nvcc",
-        source.encode(),
-        ".cu",
-        ["-cubin", "-G", f"-arch=sm_{arch}", *options, "-o", "output"],
-    )
+    return _nvcc(source, arch, "-cubin", "-G", *options, "-o", "output")
 
 
 def assemble(ptx: str, arch: int | str) -> bytes:
@@ -64,4 +77,4 @@ def assemble(ptx: str, arch: int | str) -> bytes:
 
 
 def disassemble(cubin: bytes) -> str:
-    return _run("nvdisasm", cubin, ".cubin", ["--print-code"]).decode()
+    return _text(_run("nvdisasm", cubin, ".cubin", ["--print-code"]))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import LaunchError, Module, PtxError, open_device
+from . import Device, LaunchError, Module, PtxError, TimeLimitError, open_device
 from .children import listen_to_parent
 from .messages import Message, send
 
@@ -28,24 +28,35 @@ def _launch(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -
     return reply, [array.numpy() for array in resident]
 
 
+class Runner:
+    """Holds the module that was loaded last."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._module = device, None
+
+    def answer(self, request: dict[str, Any], arrays: list[np.ndarray]) -> Message:
+        try:
+            if "ptx" not in request:
+                assert self._module
+                return _launch(self._module, request, arrays)
+            self._module = self._device.load(request["ptx"])
+            self._module.kernel(request["kernel"])
+        except TimeLimitError:
+            raise
+        except (PtxError, LaunchError, MemoryError) as error:
+            return {"error": str(error), "in_ptx": isinstance(error, PtxError)}, []
+        return {}, []
+
+
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # They are the parent's to handle.
         signal.signal(number, signal.SIG_IGN)
     requests: queue.Queue[Message] = queue.Queue()
     replies = listen_to_parent(requests.put)
-    device, module = open_device(sys.argv[1]), None
+    runner = Runner(open_device(sys.argv[1]))
     send(replies, {}, [])
     while True:
-        request, arrays = requests.get()
-        try:
-            if "ptx" in request:
-                module = device.load(request["ptx"])
-                module.kernel(request["kernel"])
-                send(replies, {}, [])
-            elif module:
-                send(replies, *_launch(module, request, arrays))
-        except (PtxError, LaunchError, MemoryError) as error:
-            send(replies, {"error": str(error), "in_ptx": isinstance(error, PtxError)}, [])
+        send(replies, *runner.answer(*requests.get()))
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def _connected(address: str, device: str) -> Iterator[tuple[Any, dict[str, str]]
         if address == "local":
             changes = private_environment(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             undone = dict.fromkeys(_HOMES, str(Path.home()))
-            options |= {"num_cpus": usable_cores(), "num_gpus": local_gpus(device)}
+            options |= {"num_cpus": usable_cores(), "num_gpus": len(local_gpus(device))}
             options |= {"include_dashboard": False, "object_store_memory": 256 << 20}
         elif address != "auto":
             _check_address(address)

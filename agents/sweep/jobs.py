@@ -1,13 +1,12 @@
 """One run of a sweep as plain data, and the conditions under which runs may be pooled."""
 
-import hashlib
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...envs.tasks.base import BaseTask
+from ...envs.tasks.base import BaseTask, digest
 from ...envs.tasks.sources.importing import SOURCE, file_of
 from ...envs.tasks.spec import TaskSpec
 from ...files import read_unpacked
@@ -59,25 +58,21 @@ class Job:
         return replace(self, task=task, options=self.options | options)
 
 
-def _digest(*parts: bytes) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
-
-
 def _file_digest(name: str) -> str:
     """Of what the file holds, and of the function's name if there is one."""
     function = found[3] or "" if (found := SOURCE.fullmatch(name)) else ""
-    return _digest(read_unpacked(file_of(name)), function.encode())
+    return digest(read_unpacked(file_of(name)), function.encode())
 
 
 def _source(plug_in: str) -> str:
     """A function's name, and the hash of its file."""
     found = plug_ins.load(plug_in)
     path = getattr(inspect.getmodule(found), "__file__", None)
-    return f"{plug_in.rpartition(':')[2]} {path and _digest(read_unpacked(Path(path)))}"
+    return f"{plug_in.rpartition(':')[2]} {path and digest(read_unpacked(Path(path)))}"
 
 
 def task_conditions(task: BaseTask) -> dict[str, Any]:
-    return task.identity()
+    return task.first_identity() | task.identity()
 
 
 def option_conditions(options: dict[str, Any]) -> Conditions:
@@ -95,5 +90,6 @@ def option_conditions(options: dict[str, Any]) -> Conditions:
 
 def difference(earlier: dict[str, Any], now: dict[str, Any]) -> str:
     """In words, or "" if there is none. A setting that an earlier release lacked is passed over."""
-    changed = [name for name in now if earlier.get(name, now[name]) != now[name]]
+    names = [x for x in now if x != "answers" or "values" not in earlier.keys() & now.keys()]
+    changed = [name for name in names if earlier.get(name, now[name]) != now[name]]
     return ", ".join(f"{name} {earlier[name]} and not {now[name]}" for name in changed)

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
-from ...runtime import DeviceError, open_device
+from ...runtime import DeviceError
 from ...runtime.children import Child
-from ...runtime.cuda import gpu_count
+from ...runtime.cuda import arch_of, gpu_count, usable_gpus
 from ...runtime.device import usable_cores
+from ...runtime.opening import parse_device
 from .jobs import Job
 
 TRIES = 3
@@ -87,14 +88,16 @@ class Process:
         self.restart()
 
 
-def local_gpus(device: str) -> int:
-    """How many cards a sweep on this device can use. It raises if it needs one, and has none."""
+def local_gpus(device: str) -> list[int]:
+    """The cards that a sweep on this device can use. It raises if it needs one, and has none."""
     try:
-        return 0 if device == "cpu" else gpu_count()
+        if device == "auto":
+            return usable_gpus()
+        return [] if device == "cpu" else list(range(gpu_count()))
     except DeviceError:
         if device != "auto":
             raise
-        return 0
+        return []
 
 
 @contextlib.contextmanager
@@ -103,9 +106,11 @@ def local_workers(
 ) -> Iterator[tuple[str, list[Worker]]]:
     """The kind of device, and a worker for each GPU, or else for each `threads` cores."""
     if ":" in device:
-        locations = [open_device(device).location]
+        # A context in this process would lock the worker out of a card in exclusive mode.
+        arch_of(index := parse_device(device)[1] or 0)
+        locations = [f"cuda:{index}"]
     else:
-        locations = [f"cuda:{index}" for index in range(local_gpus(device))][:most]
+        locations = [f"cuda:{index}" for index in local_gpus(device)][:most]
     kind = "cuda" if locations else "cpu"
     yield (
         kind,

@@ -60,9 +60,9 @@ def _restore_agent(folder: Path, checkpoint: Checkpoint, search: Search, agent: 
         agent.restore(arrays)
         if fields["closest"] and search.progress.best_closeness < 1:
             program = search.scorer.language.parse(fields["closest"])
-            search.closest = search.scorer.candidate(
-                *encode(program, search.scorer.language.instructions)
-            )
+            if program.arch <= search.scorer.arch:
+                code = encode(program, search.scorer.language.instructions)
+                search.closest = search.scorer.candidate(*code)
     except (KeyError, ValueError, RuntimeError) as error:
         raise FileError(f"{folder / 'checkpoint.npz'} does not fit this run: {error}") from None
 
@@ -82,6 +82,10 @@ def restore(folder: Path, checkpoint: Checkpoint | None, search: Search, agent: 
     for text in dict.fromkeys(texts):
         try:
             program = Language().parse(text)
+            if program.arch > search.scorer.arch:
+                write_text(kept := folder / f"best_sm_{program.arch}.sass", text)
+                search.notes.append(f"this card cannot run the earlier best, now {kept.name}")
+                continue
             authors = _authors(fields, len(program)) * (text == fields.get("closest"))
             if isinstance(agent, Improver):
                 right = agent.take_up(program, authors)

@@ -62,12 +62,12 @@ def train_elementwise(
         _refuse_loose_tolerance(task)
     with RunFolder(task, out, resume) as folder:
         done, saved, left = Progress(), None, (settings.seconds, settings.evaluations)
+        prepared, device = None, open_device(device)
         if resume:
-            settings = resumed_settings(folder.path, task, options)
+            settings = resumed_settings(folder.path, task, options, device)
             done, saved = checkpoint.load(folder.path)
             if not any(budgets.values()):
                 left = budget_left(folder.path, done, settings, renew)
-        prepared, device = None, open_device(device)
         with announced("preparing the search; the first run compiles for a minute", progress, 6):
             if not unbounded:  # Such a function may never return, so it is not run.
                 scorer, settings = make_scorer(task, settings, device, checkpoint.table_of(saved))

@@ -7,6 +7,7 @@ from ...envs import Task
 from ...envs.tasks.sources.importing import file_of
 from ...files import FileError
 from ...grammar.table import parse_arch
+from ...runtime import Device
 from ..common.folder import RUN
 from ..common.search import Progress
 from ..common.settings import Settings
@@ -34,9 +35,13 @@ def _saved_run(folder: Path) -> dict[str, Any]:
     return run
 
 
-def resumed_settings(folder: Path, task: Task, options: dict[str, Any]) -> Settings:
+def resumed_settings(folder: Path, task: Task, options: dict[str, Any], device: Device) -> Settings:
+    """On an older card than the run began for, it goes on with that card's instructions."""
     run = _saved_run(folder)
-    changed = [name for name, value in task.identity().items() if run["task"].get(name) != value]
+    now = task.identity() if "values" in run["task"] else task.first_identity()
+    changed = [name for name, value in now.items() if run["task"].get(name) != value]
+    if device.is_gpu and isinstance(arch := run["settings"].get("arch"), int):
+        run["settings"]["arch"] = min(arch, device.arch)
     if changed:
         raise FileError(
             f"{folder} holds a run of another task, {run['task'].get('name')}: "

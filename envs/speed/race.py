@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ...grammar import Body
+from ...runtime import PtxError
 from ...runtime.toolchain import ToolError
 from ..checking.verifier import Verifier
 from ..tasks.signatures import plain_signature
@@ -87,6 +88,6 @@ def race(verifier: Verifier, ours: Body, peers: dict[str, Body] | None = None) -
         for name, body in (peers or peer_bodies(verifier.task, verifier.device.arch)).items():
             peer = measure(body)
             found["peers"][name] = peer | {"speedup": peer["seconds"] / found["seconds"]}
-    except ToolError as error:
+    except (ToolError, PtxError) as error:  # nvcc may be too new for the driver, or too old.
         found["note"] = f"no race: {error}"
     return found | {"advice": advice(found)}

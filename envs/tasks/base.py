@@ -1,7 +1,10 @@
 """What every kind of task has."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
+
+import numpy as np
 
 
 class BaseTask(ABC):
@@ -12,4 +15,23 @@ class BaseTask(ABC):
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """Plain data that changes with the task's meaning. Runs resume and pool only if equal."""
+        """Plain data that changes with the task's meaning. Runs resume and pool only if equal.
+
+        It is the same on every processor.
+        """
+
+    def first_identity(self) -> dict[str, Any]:
+        """As runs without "values" stored it: with "answers", a digest of every bit of a float."""
+        return self.identity()
+
+
+def digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def coarse(values: np.ndarray) -> bytes:
+    """Floats in steps of about 2%. NumPy's last bits, and its NaNs, differ between processors."""
+    values = np.asarray(values, float)
+    floor = min(np.abs(values[np.isfinite(values)]).max(initial=0), 1) / 64 or 1
+    steps = np.nan_to_num(np.arcsinh(values / floor) * 63.7, nan=3e6, posinf=2e6, neginf=-2e6)
+    return np.rint(steps).astype("<i4").tobytes()

@@ -1,6 +1,5 @@
 """A function of arrays with named dimensions."""
 
-import hashlib
 import math
 import numbers
 import re
@@ -14,7 +13,7 @@ import numpy as np
 from ...grammar.kernels import Affine, Shapes
 from ...runtime.comparison import Comparison, Tolerance, count_terms
 from ...runtime.hard_data import ANY, Range, hard_cases, within
-from .base import BaseTask
+from .base import BaseTask, coarse, digest
 from .types import TaskError
 
 MAX_ARRAYS, MAX_RANK, MAX_ELEMENTS = 8, 4, 1 << 28
@@ -133,16 +132,22 @@ class KernelTask(BaseTask):
         return tuple(int(axis.given(sizes).constant) for axis in self.shapes.arrays[name])
 
     def identity(self) -> dict[str, Any]:
+        return self._described("values", coarse)
+
+    def first_identity(self) -> dict[str, Any]:
+        return self._described("answers", np.ndarray.tobytes)
+
+    def _described(self, key: str, encode: Callable[[np.ndarray], bytes]) -> dict[str, Any]:
         sizes = self.other_sizes(3, 4, 5)
         shapes = enumerate(self.shape(name, sizes) for name in self.inputs)
         inputs = [np.sin(np.arange(math.prod(x)) + index).reshape(x) for index, x in shapes]
         arrays = [x.astype(np.float32) for x in self.expected(inputs, sizes)]
-        answers = b"".join(x.tobytes() for case in (arrays, *self.examples) for x in case)
+        examples = (x.tobytes() for case in self.examples for x in case)
         return {
             "name": self.name,
             "sizes": {name: int(size) for name, size in self.sizes.items()},
             "tolerance": [float(self.atol), float(self.rtol)],
-            "answers": hashlib.sha256(answers).hexdigest()[:16],
+            key: digest(*map(encode, arrays), *examples),
         } | {name: str(x) for name in ("ranges", "nan", "overflow") if (x := getattr(self, name))}
 
     def draw(self, rng: np.random.Generator, sizes: Sizes, spread: float = 1) -> list[np.ndarray]:

@@ -1,6 +1,5 @@
 """A function to find a program for, and the error that is acceptable."""
 
-import hashlib
 import math
 import numbers
 import re
@@ -12,7 +11,7 @@ import numpy as np
 
 from ...grammar import Body
 from ...grammar.mask import MAX_INPUTS
-from .base import BaseTask
+from .base import BaseTask, coarse, digest
 from .prompt import prompt_for
 from .signatures import Parameter
 from .types import FloatType, TaskError, WordType
@@ -105,22 +104,39 @@ class Task(BaseTask):
         return prompt_for(self)
 
     def identity(self) -> dict[str, Any]:
-        answers, steps = hashlib.sha256(), np.arange(4096)
+        found = self.first_identity()
+        if self.origin or not any(isinstance(x, FloatType) for x in self.outputs):
+            return found
+        parts = []
+        for type_, values in self._answers():
+            if not isinstance(type_, FloatType):
+                parts.append(type_.words(values).tobytes())
+            elif self.is_tolerant:  # Only some, since each might fall on the edge of a step.
+                parts.append(coarse(values[::13]))
+            else:
+                parts.append(type_.words(np.where(np.isnan(values), np.nan, values)).tobytes())
+        del found["answers"]
+        return found | {"values": digest(*parts)}
+
+    def first_identity(self) -> dict[str, Any]:
         if self.origin:  # Its answers may differ between devices, so its text stands for them.
-            answers.update((self.baseline or self.origin.body.header).encode())
-        else:  # Edge values are combined without a random generator, whose draws may change.
-            edges = enumerate(x.edges() for x in self.inputs)
-            words = np.stack([x.take(steps // (1 + 3 * i) + i, mode="wrap") for i, x in edges])
-            if (words := words[:, self.admits(words)]).size:
-                for type_, values in zip(self.outputs, self.expected(words), strict=True):
-                    answers.update(type_.words(values).tobytes())
+            parts = [(self.baseline or self.origin.body.header).encode()]
+        else:
+            parts = [type_.words(values).tobytes() for type_, values in self._answers()]
         return {
             "name": self.name,
             "types": f"{list(self.inputs)} -> {list(self.outputs)}",
             "tolerance": [float(self.atol), float(self.rtol)],
             "banned": list(self.banned),
-            "answers": answers.hexdigest()[:16],
+            "answers": digest(*parts),
         }
+
+    def _answers(self) -> list[tuple[WordType, np.ndarray]]:
+        """Edge values are combined without a random generator, whose draws may change."""
+        edges, steps = enumerate(x.edges() for x in self.inputs), np.arange(4096)
+        words = np.stack([x.take(steps // (1 + 3 * i) + i, mode="wrap") for i, x in edges])
+        words = words[:, self.admits(words)]
+        return list(zip(self.outputs, self.expected(words), strict=True)) if words.size else []
 
     def expected(self, words: np.ndarray) -> list[np.ndarray]:
         """The reference's values for words of shape [input, n]."""

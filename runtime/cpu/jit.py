@@ -117,7 +117,8 @@ def support() -> Support:
 
     listed, _, code = cached_bytes("cpu-support", fingerprint(), build).partition(b"\n")
     names, symbols = listed.decode().split(), _c_functions()
-    jit = llvm.create_lljit_compiler(machine_for(host()))
+    # The older linker may put sections further apart than Arm's instructions reach (numba 8567).
+    jit = llvm.create_lljit_compiler(machine_for(host()), use_jit_link=sys.platform != "win32")
     library = _link(jit, code, symbols, names)
     return Support(jit, library, symbols | {name: library[name] for name in names})
 

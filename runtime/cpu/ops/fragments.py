@@ -111,7 +111,7 @@ def _multiply(op: Op) -> None:
         after = op.modifiers.index(named[0]) + 1
         op.modifiers[after:after] = ["f16", "f16"]
     types = need_types(op)
-    d, *given = (_fragment(op, role, x, shape) for role, x in zip("cabc", types, strict=False))
+    d, *given = (_fragment(op, role, x, shape) for role, x in zip("cabc", types[:4], strict=True))
     a, b, c = (_read(op, n, x) for n, x in enumerate(given, 1))
     if d.is_swapped:
         a, b, types = b, a, Types(types.d, types.b, types.a, *types[3:])

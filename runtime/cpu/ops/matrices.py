@@ -58,7 +58,8 @@ def multiply(op: Op) -> None:
     halves, steps = shapes[op.need(*shapes)]
 
     def read(position: int, count: int) -> list[Value]:
-        type_ = types[position] if types[position] in ("f32", "f64") else "b32"
+        own = types[:4][position]
+        type_ = own if own in ("f32", "f64") else "b32"
         return [op.read(x, type_).as_int() for x in op.items(op.operands[position], count)]
 
     c = read(3, 2 * halves // per_register(types.c))
