@@ -1,4 +1,6 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.15
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(not c.has_driver())"
@@ -6,20 +8,39 @@ HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(n
 # Without bytecode, each of the many processes that the tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-operators lint docs sanitize
+.PHONY: demo test test-long test-operators test-oldest test-newest lint docs sanitize
 
 demo: .venv/installed
 	$(BIN)/ptxgym train isolate-lowest-one --seconds 20 --show-ptx
 
 test: .venv/installed-for-tests lint
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m 'not long'
+	$(BIN)/python $(PYTEST) -m 'not long'
 
 test-long: .venv/installed-for-tests
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m long
+	$(BIN)/python $(PYTEST) -m long
 
 # All of PyTorch's operator samples. OPTIONS may be, say, "--backward --dtype bfloat16 --device cuda".
 test-operators: .venv/installed-for-tests
 	cd tests && ../$(BIN)/python -m support.operators $(OPTIONS)
+
+# With each dependency at the lowest version that pyproject.toml allows.
+test-oldest: build/oldest/installed
+	build/oldest/bin/python $(PYTEST) -m 'not long'
+
+# With the newest Python, and the newest version of each dependency.
+test-newest: build/newest/installed
+	build/newest/bin/python $(PYTEST) -m 'not long'
+
+build/oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	grep -oE '"[a-z0-9-]+>=[0-9.]+"' $< | grep -v setuptools | tr -d '"' | tr '>' = > $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile -c $(@D)/lowest.txt --editable '.[dev]'
+	touch $@
+
+build/newest/installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable '.[dev]'
+	touch $@
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
