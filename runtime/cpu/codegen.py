@@ -11,7 +11,8 @@ from .compiler.linear import linear_result, remember_result
 from .compiler.op import Op, Running
 from .compiler.pieces import Piece, cut
 from .compiler.registers import RegisterFile
-from .compiler.steps import FlatKernel
+from .compiler.steps import FlatKernel, Special
+from .compiler.strides import Strides
 from .ir import I32, I64, PTR, Unit, Value
 from .native.context import Context
 from .native.layout import START, WARP_SIZE, Fault, Status, padded
@@ -66,7 +67,11 @@ class _Emitter:
         self.entered: set[int] = set()  # the pieces that the dispatcher can be asked for
         registers = RegisterFile(self.warp.pointer, self.divergence)
         scratch = b.buffer(8 * WARP_SIZE), b.buffer(40 * WARP_SIZE)  # `mma` has ten words
-        self.running = Running(self.c, kernel, registers, parameters, self.mask.get(), *scratch)
+        sources = {x for piece in pieces for step in piece.steps for x in step.sources}
+        is_flat = sources.isdisjoint([Special("%tid.y"), Special("%tid.z")])
+        strides = Strides(kernel.row_threads % WARP_SIZE == 0 if kernel.row_threads else is_flat)
+        mask = self.mask.get()
+        self.running = Running(self.c, kernel, registers, parameters, mask, *scratch, strides)
 
     def emit(self) -> Running:
         b, warp = self.b, self.warp
@@ -205,8 +210,14 @@ class _Emitter:
         b.jump(self.labels[head.index])
 
     def _barrier(self, piece: Piece, op: Op, mask: Value) -> None:
+        alone = not self.divergence.is_split(piece)
+        if alone and waiting.is_plain_barrier(op):
+            self.entered.add(piece.targets[0].index)
+            self.warp["place", 0], self.warp["wait_line"] = piece.targets[0].index, op.step.line
+            self.b.ret(Status.SYNCED)
+            return
         waiting.describe_barrier(op)
-        self._hold("at_barrier", mask, piece.targets[0], not self.divergence.is_split(piece))
+        self._hold("at_barrier", mask, piece.targets[0], alone)
         self._leave(piece)
 
     def _meet(self, piece: Piece, op: Op, mask: Value) -> None:

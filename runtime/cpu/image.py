@@ -35,6 +35,7 @@ def translate(ptx: str) -> tuple[Image, dict[str, Unit]]:
     for entry in module.entries:
         flattener, signature = Flattener(module, symbols), Signature.of(entry)
         kernel = flattener.flatten(entry)
+        kernel.row_threads = (*signature.required_block, 0)[0]
         if kernel.static_shared_bytes > MAX_STATIC_SHARED_BYTES:
             cause = (
                 f"{entry.name} has more than {MAX_STATIC_SHARED_BYTES:,} bytes of static .shared"

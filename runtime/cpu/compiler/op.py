@@ -48,7 +48,7 @@ class Running:
     mask: Value  # the lanes that run the present piece
     addresses: Value  # scratch space for the general path of a memory access
     data: Value
-    strides: Strides = field(default_factory=Strides)
+    strides: Strides
     sites: int = 0
     members_apart: bool = False  # whether the members of a collective may have arrived apart
     remembered: dict[Any, Any] = field(default_factory=dict)  # values valid in this piece

@@ -113,3 +113,4 @@ class FlatKernel:
     static_shared_bytes: int = 0  # padded, so that dynamic shared memory can follow
     frame_bytes: int = 0
     recursive: bool = False
+    row_threads: int = 0  # a block's size in x, if the kernel requires one

@@ -10,8 +10,9 @@ from typing import Any
 from .values import I32, PTR, Type, Value, integer, literal
 
 _WEIGHTS = {None: "", True: ", !prof !0", False: ", !prof !1"}
+# Tuning for a particular processor may add a scheduler whose time is quadratic in a block's length.
 _FOOTER = """
-attributes #0 = { nounwind "no-builtins" "prefer-vector-width"="512"
+attributes #0 = { nounwind "no-builtins" "prefer-vector-width"="512" "tune-cpu"="generic"
                   "min-legal-vector-width"="512" }
 !0 = !{!"branch_weights", i32 1000, i32 1}
 !1 = !{!"branch_weights", i32 1, i32 1000}
@@ -99,6 +100,13 @@ class Builder:
         name = "%" + self.label()
         self._stack.append(f"{name} = alloca [{size} x i8], align 16")
         return Value(self, PTR, name)
+
+    def hidden(self, number: int) -> Value:
+        """A 32-bit constant whose value LLVM cannot see."""
+        name = f"%hidden{number}"
+        if (line := f'{name} = call i32 asm "", "=r,0"(i32 {number})') not in self._stack:
+            self._stack.insert(0, line)
+        return Value(self, I32, name)
 
     def variable(self, initial: Value | Type) -> Variable:
         type_ = initial.type if isinstance(initial, Value) else initial

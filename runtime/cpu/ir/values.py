@@ -230,6 +230,8 @@ class Value:
         return self.b.value(self.type.times(0), f"extractelement {self}, {position}")
 
     def shuffle(self, indices: Iterable[int], second: Value | None = None) -> Value:
+        if (indices := list(indices)) == list(range(self.type.lanes)):
+            return self
         order = self.b.vector(I32, indices)
         text = f"shufflevector {self}, {self if second is None else second}, {order}"
         return self.b.value(self.type.times(order.type.lanes), text)

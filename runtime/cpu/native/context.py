@@ -30,6 +30,10 @@ class Context:
         with self.b.when(self.call(name, *arguments, warp=warp).ne(Status.DONE), likely=False):
             self.b.ret(Status.FAULTED)
 
+    def return_unless_done(self, status: Value) -> None:
+        with self.b.when(status.ne(Status.DONE), likely=False):
+            self.b.ret(status)
+
     def warp_at(self, index: Value) -> Record:
         offset = index.resize(64) * self.launch["warp_bytes"] + BLOCK_HEADER
         return Record(Warp, self.block.pointer.at(offset))

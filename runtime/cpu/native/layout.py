@@ -26,6 +26,7 @@ class Status(IntEnum):
     FAULTED = 2
     YIELDED = 3  # waiting for another block
     CROWDED = 4  # needs a larger arena to start another block
+    SYNCED = 5  # All of the warp is at `bar.sync 0`, and goes on at `place[0]`.
 
 
 class Fault(IntEnum):
@@ -121,7 +122,7 @@ class Seat(Structure):
 class Block(Structure):
     _fields_ = _fields(
         (c_uint32 * 3, "ctaid"),
-        (c_uint32, "live_warps cursor progressed yielded"),
+        (c_uint32, "live_warps cursor progressed yielded is_new"),
         (c_uint32 * BARRIERS, "arrived expected voted_true voters barrier_place"),
         # The checker's vector clocks, with an entry for each warp.
         (c_uint32, "time"),

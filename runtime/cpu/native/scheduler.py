@@ -29,10 +29,17 @@ def define(unit: Unit) -> None:
     _release_collectives(Context.define(unit, "release_collectives"))
     _release_barrier(Context.define(unit, "release_barrier", I32))
     _arrive(Context.define(unit, "arrive"))
+    _settle(Context.define(unit, "settle", I32))
     _run_warp(Context.define(unit, "run_warp"))
+    _run_in_step(Context.define(unit, "run_in_step"))
     _run_block(Context.define(unit, "run_block"))
     _work(unit)
-    for name in ("start_block", "arrive", "run_warp"):  # A warp may do less work than a call is.
+    for name in (
+        "start_block",
+        "arrive",
+        "settle",
+        "run_warp",
+    ):  # A warp may do less work than a call is.
         unit.functions[PREFIX + name].inline = True
 
 
@@ -64,7 +71,7 @@ def _start_block(c: Context) -> None:
         size = launch["nctaid", axis].resize(64)
         block["ctaid", axis] = rest.binary("urem", size).resize(32)
         rest = rest.binary("udiv", size)
-    block["live_warps"] = launch["warps"]
+    block["live_warps"], block["is_new"] = launch["warps"], (~c.checking).resize(32)
     for field in ("cursor", "progressed", "yielded", "arrived", "voted_true", "voters"):
         block[field] = 0
     with b.count(launch["warps"]) as index:
@@ -144,6 +151,55 @@ def _arrive(c: Context) -> None:
     b.ret(c.call("release_barrier", barrier))
 
 
+def _settle(c: Context) -> None:
+    """Does the bookkeeping for a warp whose kernel has returned a status."""
+    b, block, warp = c.b, c.block, c.warp
+    (status,) = c.arguments
+    with b.when(status.eq(Status.SYNCED)):
+        warp["place"], warp["at_barrier"] = warp["place", 0], warp["alive"]
+        warp["barrier"] = warp["barrier_threads"] = 0
+        warp["barrier_flags"] = Barrier.WAITS | Barrier.ALIGNED
+    c.return_unless_done(status.eq(Status.SYNCED).select(Status.DONE, status))
+    with b.when(warp["alive"].eq(0)):
+        block["live_warps"] -= 1
+        with b.when(block["arrived"].reduce("or").ne(0), likely=False):
+            with b.count(b.constant(I32, BARRIERS)) as barrier:
+                c.call_or_fault("release_barrier", barrier)
+        b.ret(Status.DONE)
+    with b.when(warp["at_barrier"].eq(warp["alive"])):
+        c.call_or_fault("arrive")
+    b.ret(Status.DONE)
+
+
+def _run_in_step(c: Context) -> None:
+    """Runs a new block with no bookkeeping, for as long as all its warps do the same.
+
+    That is, all reach `bar.sync 0`, or all exit. Then it leaves the rest to `run_block`.
+    """
+    b, block, count, code = c.b, c.block, c.launch["warps"], c.launch["code"]
+    expected = b.variable(I32)
+    with b.loop():
+        with b.count(count) as index:
+            warp = c.warp_at(index)
+            warp["mask"], warp["released"] = warp["alive"], 0
+            warp["next_place"], warp["from_exchange"] = NOWHERE, 1
+            pointers = (c.worker.pointer, block.pointer, warp.pointer)
+            status = b.call(code, I32, *pointers, warp["place", 0])
+            expected.set(index.eq(0).select(status, expected.get()))
+            is_plain = status.eq(Status.SYNCED) | status.eq(Status.DONE) & warp["alive"].eq(0)
+            with b.when(~is_plain | status.ne(expected.get()), likely=False):
+                with b.count(count, start=index + 1) as later:
+                    other = c.warp_at(later)
+                    other["place"], other["released"] = other["place", 0], other["alive"]
+                with b.count(index) as earlier:
+                    c.call_or_fault("settle", expected.get(), warp=c.warp_at(earlier))
+                block["progressed"] = 1
+                b.ret(c.call("settle", status, warp=warp))
+        with b.when(expected.get().eq(Status.DONE)):
+            block["live_warps"] = 0
+            b.ret(Status.DONE)
+
+
 def _run_warp(c: Context) -> None:
     """Runs a warp until none of its lanes can go on."""
     b, block, warp = c.b, c.block, c.warp
@@ -168,16 +224,9 @@ def _run_warp(c: Context) -> None:
         block["progressed"] = 1
         pointers = (c.worker.pointer, block.pointer, warp.pointer)
         status = b.call(c.launch["code"], I32, *pointers, place.get())
-        with b.when(status.ne(Status.DONE), likely=False):
-            b.ret(status)
+        c.return_unless_done(c.call("settle", status))
         with b.when(warp["alive"].eq(0)):
-            block["live_warps"] -= 1
-            with b.when(block["arrived"].reduce("or").ne(0), likely=False):
-                with b.count(b.constant(I32, BARRIERS)) as barrier:
-                    c.call_or_fault("release_barrier", barrier)
             b.ret(Status.DONE)
-        with b.when(warp["at_barrier"].eq(warp["alive"])):
-            c.call_or_fault("arrive")
     with b.when(warp["yielded"].ne(0), likely=False):
         warp["spins"] = 0
         warp["released"], warp["yielded"] = warp["yielded"], 0
@@ -187,6 +236,11 @@ def _run_warp(c: Context) -> None:
 
 def _run_block(c: Context) -> None:
     b, block = c.b, c.block
+    with b.when(block["is_new"].ne(0)):
+        block["is_new"] = 0
+        c.return_unless_done(c.call("run_in_step"))
+        with b.when(block["live_warps"].eq(0)):
+            b.ret(Status.DONE)
     with b.loop():
         with b.count(c.launch["warps"], start=block["cursor"]) as index:
             status = c.call("run_warp", warp=c.warp_at(index))

@@ -1,7 +1,8 @@
 """One warp's access to memory.
 
-The fast path serves a full warp in which each group of eight lanes reads one address, or
-neighbouring ones. It checks the bounds once for the warp. All else takes the general path.
+The fast path serves a full warp that reads one address or neighbouring ones, as a whole or in
+each group of eight lanes. It checks the bounds once for the warp.
+All else takes the general path.
 """
 
 import copy
@@ -12,11 +13,9 @@ from typing import NamedTuple
 from ..compiler.linear import linear_form
 from ..compiler.op import Op
 from ..compiler.steps import Memory, Operand, Register, Symbol
-from ..compiler.strides import GROUP
 from ..ir import I32, I64, PTR, Type, Value
 from ..native.layout import SITE_BYTES, WARP_SIZE, Access
 
-GROUPS = WARP_SIZE // GROUP
 GENERIC = Access(0)
 SPACES = {
     **dict.fromkeys(("global", "const", "param", "param::entry", "param::func"), Access.GLOBAL),
@@ -35,23 +34,23 @@ class _Pattern(NamedTuple):
     low_bits: Value  # of all starts together, for the alignment
 
 
-def _find_pattern(op: Op, values: Value, stride: int) -> _Pattern:
+def _find_pattern(op: Op, values: Value, stride: int, group: int) -> _Pattern:
     """Whether the warp is full, and its values grow by `stride` within each group."""
-    key, remembered = ("pattern", values.text, stride), op.running.remembered
+    key, remembered = ("pattern", values.text, stride, group), op.running.remembered
     if key not in remembered:
-        groups = range(0, WARP_SIZE, GROUP) if values.type.lanes else [0]
+        groups = range(0, WARP_SIZE, group) if values.type.lanes else [0]
         starts = [values.lane(first).resize(64) for first in groups]
         lowest = highest = low_bits = starts[0]
         for start in starts[1:]:
             lowest, highest, low_bits = lowest.min(start), highest.max(start), low_bits | start
         # A 32-bit value must not wrap within its group, whether it is signed or not.
         wide = values.type.bits == 64
-        holds = (highest - lowest).lt(_LARGEST_SPAN) if wide else highest.lt(2**31 - GROUP * stride)
+        holds = (highest - lowest).lt(_LARGEST_SPAN) if wide else highest.lt(2**31 - group * stride)
         if values.type.lanes:
             steps = op.b.vector(
-                values.type.times(0), (i % GROUP * stride for i in range(WARP_SIZE))
+                values.type.times(0), (i % group * stride for i in range(WARP_SIZE))
             )
-            expected = values.shuffle(lane - lane % GROUP for lane in range(WARP_SIZE)) + steps
+            expected = values.shuffle(lane - lane % group for lane in range(WARP_SIZE)) + steps
             holds &= values.ne(expected).to_mask().eq(0) & op.running.mask.eq(-1)
         remembered[key] = _Pattern(holds, starts, lowest, highest - lowest, low_bits)
     return remembered[key]
@@ -79,6 +78,7 @@ class Site:
         self.base = value.resize(32 if self.space in (Access.SHARED, Access.LOCAL) else 64)
         self.lanes = op.lanes
         self.stride = op.running.strides.of(base) if value.type.lanes else 0
+        self.group = op.running.strides.lanes(base)
         self._linear = linear_form(op, self.base)
         # Accesses through one register are nearly always to one array, and share their cache.
         if self._key not in op.running.remembered:
@@ -109,8 +109,8 @@ class Site:
     def _pattern(self, stride: int) -> _Pattern:
         form = self._linear
         if form is None or stride % form.scale:
-            return _find_pattern(self.op, self.base, stride)
-        found = _find_pattern(self.op, form.indices, stride // form.scale)
+            return _find_pattern(self.op, self.base, stride, self.group)
+        found = _find_pattern(self.op, form.indices, stride // form.scale, self.group)
         starts = [start * form.scale + form.base for start in found.starts]
         lowest, span = found.lowest * form.scale + form.base, found.span * form.scale
         low_bits = form.base if form.scale % self.size == 0 else reduce(operator.or_, starts)
@@ -118,7 +118,11 @@ class Site:
 
     def _fast(self, stride: int) -> tuple[Value, list[Value]]:
         """Whether the fast path applies, and the host's address of each group if it does."""
-        c, key, remembered = self.op.c, (*self._key, stride, self.size), self.op.running.remembered
+        c, key, remembered = (
+            self.op.c,
+            (*self._key, stride, self.size, self.group),
+            self.op.running.remembered,
+        )
         if key not in remembered:
             pattern = self._pattern(stride)
             if self.space == Access.SHARED:
@@ -129,7 +133,7 @@ class Site:
                 first, limit = pattern.lowest - self.cache.load(I64), self.cache.at(8).load(I64)
                 pointers = [start.as_pointer() for start in pattern.starts]
             # The largest offset that is in bounds, so that each access needs one comparison.
-            room = limit - first - pattern.span - ((GROUP - 1) * stride + self.size)
+            room = limit - first - pattern.span - ((self.group - 1) * stride + self.size)
             usable = pattern.holds & (pattern.low_bits & self.size - 1).eq(0) & first.lt(limit)
             remembered[key] = usable.select(room, -(2**63)), first, pointers
         room, first, pointers = remembered[key]
@@ -147,11 +151,11 @@ class Site:
     def _group_pointers(self, general: str | None) -> tuple[Value | None, list[Value]]:
         """Where each group's data is: in place on the fast path, or else in the scratch space."""
         b, data = self.op.b, self.op.running.data
-        scratch = [data.at(group * GROUP * self.size) for group in range(GROUPS)]
         if not (self._plain and self.stride == self.size):
             if general:
                 self.call(general)
-            return None, scratch
+            return None, [data]
+        scratch = [data.at(lane * self.size) for lane in range(0, WARP_SIZE, self.group)]
         fast, pointers = self._fast(self.size)
         chosen = [b.variable(pointer) for pointer in pointers]
         with b.when(~fast, likely=False):
@@ -170,9 +174,7 @@ class Site:
         def from_scratch() -> list[Value]:
             self.call(general)
             if not uniform:
-                return _split(
-                    [data.at(g * GROUP * self.size) for g in range(GROUPS)], element, count
-                )
+                return _split([data], element, count)
             mine = data.at((self.lanes.intrinsic("cttz") & WARP_SIZE - 1) * self.size)
             return [mine.at(index * width).load(element) for index in range(count)]
 
@@ -186,7 +188,7 @@ class Site:
         with b.when(fast, likely=True):
             for index, result in enumerate(results):
                 values = [pointer.at(index * width).load(element) for pointer in pointers]
-                result.set(_join([x.spread(GROUP) for x in values]) if values[1:] else values[0])
+                result.set(_repeated(values))
             b.jump(done)
         for result, value in zip(results, from_scratch(), strict=True):
             result.set(value)
@@ -196,13 +198,25 @@ class Site:
     def store(self, values: list[Value]) -> None:
         fast, pointers = self._group_pointers(None)
         values = [value.spread(WARP_SIZE) for value in values]
-        for group, pointer in enumerate(pointers):
-            lanes = range(group * GROUP, (group + 1) * GROUP)
+        group = WARP_SIZE // len(pointers)
+        for n, pointer in enumerate(pointers):
+            lanes = range(n * group, (n + 1) * group)
             columns = _join([value.shuffle(lanes) for value in values])
-            order = (index * GROUP + lane for lane in range(GROUP) for index in range(len(values)))
+            order = (index * group + lane for lane in range(group) for index in range(len(values)))
             pointer.store(columns.shuffle(order))
-        with self.op.b.when(self.op.b.constant(I32, 1).ne(0) if fast is None else ~fast, False):
+        if fast is None:
             self.call(f"store{self.size}")
+            return
+        with self.op.b.when(~fast, likely=False):
+            self.call(f"store{self.size}")
+
+
+def _repeated(values: list[Value]) -> Value:
+    """Each in the lanes of its group."""
+    if not values[1:]:
+        return values[0]
+    order = (lane * len(values) // WARP_SIZE for lane in range(WARP_SIZE))
+    return _join([x.spread(1) for x in values]).shuffle(order)
 
 
 def _join(parts: list[Value]) -> Value:
@@ -213,8 +227,9 @@ def _join(parts: list[Value]) -> Value:
 
 
 def _split(pointers: list[Value], element: Type, count: int) -> list[Value]:
-    groups = [pointer.load(element.times(GROUP * count)) for pointer in pointers]
+    lanes = WARP_SIZE // len(pointers)
+    groups = [pointer.load(element.times(lanes * count)) for pointer in pointers]
     return [
-        _join([group.shuffle(range(index, GROUP * count, count)) for group in groups])
+        _join([group.shuffle(range(index, lanes * count, count)) for group in groups])
         for index in range(count)
     ]

@@ -90,9 +90,8 @@ def relu(bits: Value, format_: Format) -> Value:
 
 def canonical(x: Value) -> Value:
     """Gives a float32 the GPU's NaN."""
-    # Not a select of floats: LLVM takes one NaN to be as good as another.
-    nan = x.is_nan().resize(32, signed=True)
-    return ((x.as_int() | nan) ^ nan << 31).as_float()
+    # LLVM takes one NaN to be as good as another, if it can see that it is one.
+    return x.is_nan().select(x.b.hidden(SINGLE.nan).as_float(), x)
 
 
 def propagate_nan(result: Value, *operands: Value, quiet: bool = True) -> Value:

@@ -5,16 +5,26 @@ they may arrive apart, each group deposits its operand in the warp's memory and 
 """
 
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from ....grammar.ptx.syntax import TYPE_BITS, Number
 from ..compiler.divergence import is_broadcast
 from ..compiler.op import Op, handles
 from ..compiler.steps import Operand, Register
-from ..ir import I32, I64, Value
+from ..ir import I1, I32, I64, Value
 from ..native.layout import WARP_SIZE, Barrier
 
 _IDENTITIES = {"add": 0, "or": 0, "xor": 0, "and": -1, "umin": -1, "umax": 0}
 _IDENTITIES |= {"smin": 2**31 - 1, "smax": -(2**31)}
+
+
+def is_plain_barrier(op: Op) -> bool:
+    """Whether it is `bar.sync 0`. If so, it uses up the modifiers."""
+    if plain := op.operands == (Number(0),) and {*op.modifiers} - {"cta"} == {"sync", "aligned"}:
+        op.modifiers.clear()
+    return plain
 
 
 def describe_barrier(op: Op) -> None:
@@ -99,22 +109,33 @@ def shuffle(op: Op) -> None:
     if broadcast and not distance.type.lanes:
         op.result(values.lane(distance & 31), distance.eq(distance))
         return
-    lane, distance, segment = op.c.lane_ids, distance & 31, control >> 8 & 31
-    limit = lane & segment | control & 31 & ~segment
+    values = result = values.spread(WARP_SIZE)
+    if distance.number is not None and control.number is not None:
+        own = np.arange(WARP_SIZE)
+        source, limit = _source_lanes(mode, own, int(distance.number) & 31, int(control.number))
+        inside = source >= limit if mode == "up" else source <= limit
+        op.result(values.shuffle(np.where(inside, source, own)), op.b.vector(I1, inside))
+        return
+    lane = op.c.lane_ids
+    source, limit = _source_lanes(mode, lane, distance & 31, control)
+    inside = source.ge(limit, signed=True) if mode == "up" else source.le(limit, signed=True)
+    source = inside.select(source, lane)
+    for index in range(WARP_SIZE):
+        picked = values.lane(source.lane(index) & 31)
+        result = op.b.value(result.type, f"insertelement {result}, {picked}, i32 {index}")
+    op.result(result, inside)
+
+
+def _source_lanes(mode: str, lane: Any, distance: Any, control: Any) -> tuple[Any, Any]:
+    """Which lane each would read, and the furthest that it may. It takes numbers or IR values."""
+    segment = control >> 8 & 31
     source = {
         "up": lane - distance,
         "down": lane + distance,
         "bfly": lane ^ distance,
         "idx": lane & segment | distance & ~segment,
     }[mode]
-    inside = source.ge(limit, signed=True) if mode == "up" else source.le(limit, signed=True)
-    source = inside.select(source, lane)
-    # With constant operands LLVM folds all of this into one shuffle.
-    values = result = values.spread(WARP_SIZE)
-    for index in range(WARP_SIZE):
-        picked = values.lane(source.lane(index) & 31)
-        result = op.b.value(result.type, f"insertelement {result}, {picked}, i32 {index}")
-    op.result(result, inside)
+    return source, lane & segment | control & 31 & ~segment
 
 
 @handles("vote")
