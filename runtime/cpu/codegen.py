@@ -20,6 +20,7 @@ from .ops import emit_step, waiting
 
 KERNEL_SYMBOL = "ptxgym_kernel"
 _SPINS_BEFORE_YIELD = 8
+_BLOCK_STEPS = 32
 _STACK_FRAMES = 256  # how deep a recursion can go
 _MAX_STACK_BYTES = 128 << 10
 
@@ -102,7 +103,9 @@ class _Emitter:
         running.members_apart = self.divergence.follows_split_meeting(piece)
         running.remembered.clear()
         running.registers.forget()
-        for step in piece.steps:
+        for number, step in enumerate(piece.steps, 1):
+            if not number % _BLOCK_STEPS:
+                self._end_block()
             op = Op(running, step)
             form = linear_result(op)
             emit_step(op)
@@ -121,6 +124,11 @@ class _Emitter:
             ends = {"bra": self._branch, "brx": self._indexed, "bar": self._barrier}
             ends.get(op.opcode, self._meet)(piece, op, mask)
             op.finish()
+
+    def _end_block(self) -> None:
+        """With a branch that is never taken. LLVM's time is quadratic in a block's length."""
+        with self.b.when(self.c.worker.address("fault").load(I32, volatile=True).ne(0), False):
+            self.b.ret(Status.FAULTED)
 
     def _spend(self, fuel: int) -> Value:
         left = self.c.worker["fuel"] - self.b.constant(I64, fuel)

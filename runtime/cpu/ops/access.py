@@ -24,6 +24,8 @@ SPACES = {
     "": GENERIC,
 }
 _LARGEST_SPAN = 1 << 40
+_CACHE_LINE, _INTO_L2 = 64, 2
+_AHEAD = 4096  # Later warps will probably read what lies so many bytes further on.
 
 
 class _Pattern(NamedTuple):
@@ -157,6 +159,9 @@ class Site:
             return None, [data]
         scratch = [data.at(lane * self.size) for lane in range(0, WARP_SIZE, self.group)]
         fast, pointers = self._fast(self.size)
+        if general and self.space != Access.SHARED and len(pointers) == 1:
+            for line in range(0, WARP_SIZE * self.size, _CACHE_LINE):
+                b.call("llvm.prefetch.p0", None, pointers[0].at(_AHEAD + line), 0, _INTO_L2, 1)
         chosen = [b.variable(pointer) for pointer in pointers]
         with b.when(~fast, likely=False):
             if general:
