@@ -11,9 +11,11 @@ from .compiler.linear import linear_result, remember_result
 from .compiler.op import Op, Running
 from .compiler.pieces import Piece, cut
 from .compiler.registers import RegisterFile
+from .compiler.runs import LONGEST_RUN, joined
 from .compiler.steps import FlatKernel, Special
 from .compiler.strides import Strides
 from .ir import I32, I64, PTR, Unit, Value
+from .native.addresses import SIZES
 from .native.context import Context
 from .native.layout import START, WARP_SIZE, Fault, Status, padded
 from .ops import emit_step, waiting
@@ -35,6 +37,8 @@ class CompiledKernel:
 
 def emit_kernel(unit: Unit, kernel: FlatKernel, parameters: int) -> CompiledKernel:
     pieces, unreached = cut(kernel.body)
+    for piece in pieces:
+        piece.steps = joined(piece.steps)
     running = _Emitter(unit, kernel, parameters, pieces).emit()
     if unreached:
         _check_only(kernel, parameters, unreached)
@@ -67,7 +71,7 @@ class _Emitter:
         self.place = b.variable(self.c.arguments[0])
         self.entered: set[int] = set()  # the pieces that the dispatcher can be asked for
         registers = RegisterFile(self.warp.pointer, self.divergence)
-        scratch = b.buffer(8 * WARP_SIZE), b.buffer(40 * WARP_SIZE)  # `mma` has ten words
+        scratch = b.buffer(8 * WARP_SIZE), b.buffer(LONGEST_RUN * max(SIZES) * WARP_SIZE)
         sources = {x for piece in pieces for step in piece.steps for x in step.sources}
         is_flat = sources.isdisjoint([Special("%tid.y"), Special("%tid.z")])
         strides = Strides(kernel.row_threads % WARP_SIZE == 0 if kernel.row_threads else is_flat)

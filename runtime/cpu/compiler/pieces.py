@@ -15,7 +15,7 @@ from .steps import Place, Step
 MAX_LOOP_NESTING = 100
 WAITS = ("bar", "warp.meet")
 _ENDS = ("bra", "brx", "exit", *WAITS)
-_WATCHING = {"volatile", "acquire", "relaxed", "cv", "cg", "mmio"}
+WATCHING = {"volatile", "acquire", "relaxed", "cv", "cg", "mmio"}
 
 
 @dataclass(eq=False)
@@ -105,7 +105,7 @@ def _order(root: Piece, inside: set[Piece], depth: int) -> list[Piece]:
 
 def _watches(step: Step) -> bool:
     if step.opcode == "ld":
-        return not _WATCHING.isdisjoint(step.modifiers)
+        return not WATCHING.isdisjoint(step.modifiers)
     return step.opcode in ("atom", "membar", "fence", "nanosleep")
 
 

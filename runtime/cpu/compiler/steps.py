@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from ....grammar.ptx.syntax import Number, PtxError
 
@@ -72,6 +73,14 @@ def walk(operand: Operand | None) -> Iterator[Operand]:
             yield FRAME
 
 
+class Run(NamedTuple):
+    """How often an access repeats, and how far apart the addresses and the source's lines are."""
+
+    length: int = 1
+    bytes: int = 0
+    lines: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     opcode: str
@@ -80,6 +89,7 @@ class Step:
     line: int
     guard: Register | None = None
     used_bytes: int = -1
+    run: Run = field(default_factory=Run)
 
     @property
     def _results(self) -> int:

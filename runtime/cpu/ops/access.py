@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..compiler.linear import linear_form
 from ..compiler.op import Op
 from ..compiler.steps import Memory, Operand, Register, Symbol
-from ..ir import I32, I64, PTR, Type, Value
+from ..ir import I64, PTR, Type, Value
 from ..native.layout import SITE_BYTES, WARP_SIZE, Access
 
 GENERIC = Access(0)
@@ -59,7 +59,7 @@ def _find_pattern(op: Op, values: Value, stride: int, group: int) -> _Pattern:
 
 
 class Site:
-    """An address operand, with the number of bytes that each lane moves."""
+    """An address operand, with the number of bytes that each lane moves in each access of a run."""
 
     def __init__(self, op: Op, operand: Operand, space: str, size: int, flags: Access) -> None:
         if not isinstance(operand, Memory):
@@ -78,7 +78,8 @@ class Site:
         self.op, self.size, self.flags, self.offset = op, size, flags, operand.offset
         self._key = (value.text, self.space, bool(flags & Access.WRITE))
         self.base = value.resize(32 if self.space in (Access.SHARED, Access.LOCAL) else 64)
-        self.lanes = op.lanes
+        self.lanes, self._run = op.lanes, op.step.run
+        self._offsets = [self.offset + n * self._run.bytes for n in range(self._run.length)]
         self.stride = op.running.strides.of(base) if value.type.lanes else 0
         self.group = op.running.strides.lanes(base)
         self._linear = linear_form(op, self.base)
@@ -97,16 +98,26 @@ class Site:
         site.stride = site._linear = None
         return site
 
-    def store_addresses(self) -> None:
-        base = self._linear.addresses() if self._linear else self.base
-        self.op.running.addresses.store((base + self.offset).resize(64).spread(WARP_SIZE))
+    def store_addresses(self, further: Value | None = None) -> None:
+        base = (self._linear.addresses() if self._linear else self.base) + self.offset
+        base = base if further is None else base + further.resize(base.type.bits)
+        self.op.running.addresses.store(base.resize(64).spread(WARP_SIZE))
 
     def call(self, function: str, *more: int) -> None:
         """Takes the general path, with the lanes' data side by side in the scratch space."""
-        self.store_addresses()
-        running, flags = self.op.running, int(self.flags | self.space)
-        arguments = (running.addresses, running.data, self.lanes, self.op.step.line, flags)
-        self.op.c.call_or_fault(function, *arguments, self.cache, *more)
+        b, running, line, run = self.op.b, self.op.running, self.op.step.line, self._run
+
+        def once(data: Value, line: Value | int) -> None:
+            arguments = (running.addresses, data, self.lanes, line, int(self.flags | self.space))
+            self.op.c.call_or_fault(function, *arguments, self.cache, *more)
+
+        if run.length == 1:
+            self.store_addresses()
+            once(running.data, line)
+            return
+        with b.count(b.constant(I64, run.length)) as n:
+            self.store_addresses(n * run.bytes)
+            once(running.data.at(n * (WARP_SIZE * self.size)), n.resize(32) * run.lines + line)
 
     def _pattern(self, stride: int) -> _Pattern:
         form = self._linear
@@ -139,8 +150,8 @@ class Site:
             usable = pattern.holds & (pattern.low_bits & self.size - 1).eq(0) & first.lt(limit)
             remembered[key] = usable.select(room, -(2**63)), first, pointers
         room, first, pointers = remembered[key]
-        fast = room.ge(self.offset, signed=True)
-        fast = fast & first.ge(-self.offset) if self.offset < 0 else fast
+        fast, least = room.ge(max(self._offsets), signed=True), min(self._offsets)
+        fast = fast & first.ge(-least) if least < 0 else fast
         if self.op.guard is not None and self.base.type.lanes:
             fast &= self.lanes.eq(-1)
         return fast, [pointer.at(self.offset) for pointer in pointers]
@@ -148,52 +159,63 @@ class Site:
     @property
     def _plain(self) -> bool:
         simple = self.space != Access.LOCAL and not self.flags & (Access.STRONG | Access.ASYNC)
-        return simple and self.offset % self.size == 0 and abs(self.offset) < 2**31
+        return simple and all(x % self.size == 0 and abs(x) < 2**31 for x in self._offsets)
 
-    def _group_pointers(self, general: str | None) -> tuple[Value | None, list[Value]]:
-        """Where each group's data is: in place on the fast path, or else in the scratch space."""
-        b, data = self.op.b, self.op.running.data
+    @property
+    def _scratch(self) -> list[Value]:
+        """For each access."""
+        data = self.op.running.data
+        return [data.at(n * WARP_SIZE * self.size) for n in range(self._run.length)]
+
+    def _group_pointers(self, general: str | None) -> tuple[Value | None, list[list[Value]]]:
+        """Where each access's groups have their data: in place, or else in the scratch space."""
+        b, data, run = self.op.b, self.op.running.data, self._run
         if not (self._plain and self.stride == self.size):
             if general:
                 self.call(general)
-            return None, [data]
-        scratch = [data.at(lane * self.size) for lane in range(0, WARP_SIZE, self.group)]
+            return None, [[x] for x in self._scratch]
         fast, pointers = self._fast(self.size)
         if general and self.space != Access.SHARED and len(pointers) == 1:
-            for line in range(0, WARP_SIZE * self.size, _CACHE_LINE):
-                b.call("llvm.prefetch.p0", None, pointers[0].at(_AHEAD + line), 0, _INTO_L2, 1)
+            lines = range(_AHEAD, _AHEAD + WARP_SIZE * self.size, _CACHE_LINE)
+            for ahead in (x + n * run.bytes for x in lines for n in range(run.length)):
+                b.call("llvm.prefetch.p0", None, pointers[0].at(ahead), 0, _INTO_L2, 1)
         chosen = [b.variable(pointer) for pointer in pointers]
         with b.when(~fast, likely=False):
             if general:
                 self.call(general)
-            for variable, pointer in zip(chosen, scratch, strict=True):
-                variable.set(pointer)
-        return fast, [variable.pointer.load(PTR) for variable in chosen]
+            for n, variable in enumerate(chosen):
+                variable.set(data.at(n * self.group * self.size))
+        found = [[variable.pointer.load(PTR) for variable in chosen]]
+        for _ in range(1, run.length):
+            step = fast.select(b.constant(I64, run.bytes), WARP_SIZE * self.size)
+            found.append([x.at(step) for x in found[-1]])
+        return fast, found
 
     def load(self, element: Type, count: int) -> list[Value]:
-        b, data, width = self.op.b, self.op.running.data, element.bits // 8
-        general = f"load{self.size}"
+        b, width, general = self.op.b, element.bits // 8, f"load{self.size}"
         # A generic address may be local, and then means another place in each lane.
         uniform = not self.base.type.lanes and self.space in (Access.GLOBAL, Access.SHARED)
 
         def from_scratch() -> list[Value]:
             self.call(general)
             if not uniform:
-                return _split([data], element, count)
-            mine = data.at((self.lanes.intrinsic("cttz") & WARP_SIZE - 1) * self.size)
-            return [mine.at(index * width).load(element) for index in range(count)]
+                return [x for data in self._scratch for x in _split([data], element, count)]
+            mine = (self.lanes.intrinsic("cttz") & WARP_SIZE - 1) * self.size
+            places = (data.at(mine + n * width) for data in self._scratch for n in range(count))
+            return [x.load(element) for x in places]
 
         if self.stride != 0:
-            return _split(self._group_pointers(general)[1], element, count)
+            accesses = self._group_pointers(general)[1]
+            return [x for pointers in accesses for x in _split(pointers, element, count)]
         if not self._plain:
             return from_scratch()
         fast, pointers = self._fast(0)
-        results = [b.variable(element.times(0 if uniform else WARP_SIZE)) for _ in range(count)]
+        places = [x - self.offset + n * width for x in self._offsets for n in range(count)]
+        results = [b.variable(element.times(0 if uniform else WARP_SIZE)) for _ in places]
         done = b.label()
         with b.when(fast, likely=True):
-            for index, result in enumerate(results):
-                values = [pointer.at(index * width).load(element) for pointer in pointers]
-                result.set(_repeated(values))
+            for place, result in zip(places, results, strict=True):
+                result.set(_repeated([pointer.at(place).load(element) for pointer in pointers]))
             b.jump(done)
         for result, value in zip(results, from_scratch(), strict=True):
             result.set(value)
@@ -201,19 +223,22 @@ class Site:
         return [result.get() for result in results]
 
     def store(self, values: list[Value]) -> None:
-        fast, pointers = self._group_pointers(None)
-        values = [value.spread(WARP_SIZE) for value in values]
-        group = WARP_SIZE // len(pointers)
-        for n, pointer in enumerate(pointers):
-            lanes = range(n * group, (n + 1) * group)
-            columns = _join([value.shuffle(lanes) for value in values])
-            order = (index * group + lane for lane in range(group) for index in range(len(values)))
-            pointer.store(columns.shuffle(order))
+        (fast, accesses), count = self._group_pointers(None), len(values) // self._run.length
+        for n, pointers in enumerate(accesses):
+            _interleave(pointers, [x.spread(WARP_SIZE) for x in values[n * count :][:count]])
         if fast is None:
             self.call(f"store{self.size}")
             return
         with self.op.b.when(~fast, likely=False):
             self.call(f"store{self.size}")
+
+
+def _interleave(pointers: list[Value], values: list[Value]) -> None:
+    group = WARP_SIZE // len(pointers)
+    for n, pointer in enumerate(pointers):
+        columns = _join([value.shuffle(range(n * group, (n + 1) * group)) for value in values])
+        order = (index * group + lane for lane in range(group) for index in range(len(values)))
+        pointer.store(columns.shuffle(order))
 
 
 def _repeated(values: list[Value]) -> Value:

@@ -61,7 +61,9 @@ def load(op: Op) -> None:
     else:
         values = Site(op, address, space, bits // 8 * count, flags).load(element, count)
     acquire(op, ordering)
-    for target, value in zip(op.items(op.operands[0], count), values, strict=True):
+    for target, value in zip(
+        op.items(op.operands[0], count * op.step.run.length), values, strict=True
+    ):
         op.write(target, value, extend=type_)
 
 
@@ -94,7 +96,8 @@ def store(op: Op) -> None:
     address = op.operands[0]
     if space == "const" or (isinstance(address, Memory) and _is_parameter(address)):
         raise op.error("constants and a kernel's parameters cannot be written")
-    values = [op.read(item, type_, wider=True) for item in op.items(op.operands[1], count)]
+    items = op.items(op.operands[1], count * op.step.run.length)
+    values = [op.read(item, type_, wider=True) for item in items]
     site = Site(op, address, space, TYPE_BITS[type_] // 8 * count, flags | Access.WRITE)
     release(op, ordering)
     site.store(values)
