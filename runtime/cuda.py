@@ -104,6 +104,8 @@ class CudaDevice(Device):
         self.multiprocessors, self.time_limit = card.multiprocessor_count, time_limit
         self.resident_threads = card.max_threads_per_multiprocessor
         self.hertz = 1000 * card.get_attribute(driver.device_attribute.CLOCK_RATE)
+        # Where ptxas puts a kernel's parameters in its constant bank.
+        self._parameters_start = 0x160 if self.arch < 90 else 0x210 if self.arch < 100 else 0
         self.redirected = threading.local()  # a thread's stream, if not the default
         self.max_shared = card.get_attribute(
             driver.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
@@ -221,9 +223,8 @@ class CudaDevice(Device):
         return int(memory.value), memory
 
     def _load(self, ptx: str) -> Module:
-        # Where ptxas puts a kernel's parameters in its constant bank.
-        start = 0x160 if self.arch < 90 else 0x210 if self.arch < 100 else 0
-        signatures = [Signature.of(entry, start) for entry in parse_ptx(ptx, bodies=False).entries]
+        entries = parse_ptx(ptx, bodies=False).entries
+        signatures = [Signature.of(entry, self._parameters_start) for entry in entries]
         # The driver takes ASCII only, even in comments.
         ptx = fitted(without_mark(ptx), self.arch, self.driver.get_driver_version())
         text = ptx.encode("ascii", errors="replace") + b"\0"

@@ -1,14 +1,18 @@
 import functools
 import os
+import re
 import signal
+import traceback
 from pathlib import Path
 
 import jinja2
 import pytest
 
-from ptxgym.runtime import DeviceError, open_device
+from ptxgym.runtime import DeviceError, PtxError, open_device
 from ptxgym.runtime.toolchain import find_tool
-from support import assembly
+from support import assembly, cards
+
+_WRITES_PTX = re.compile(r"(?<!tests)/(ptx_kernels|nn_ptx|envs|attention_sim|benchmarks)/")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each core has a worker, so more threads would only spin.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -16,6 +20,31 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Each core has a worker, so more threa
 
 def pytest_addoption(parser):
     parser.addoption("--keep-ptx", type=Path, metavar="DIR", help="save each template's variants")
+    parser.addoption("--as-card", type=int, metavar="ARCH", help="only the GPU's tests, as on it")
+
+
+def pytest_configure(config):
+    if arch := config.getoption("--as-card"):
+        cards.hold_to(pytest.MonkeyPatch(), arch)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--as-card"):
+        items[:] = [
+            x for x in items if "gpu" in x.fixturenames or "cuda" in x.name.partition("[")[2]
+        ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test whose own PTX is too new for the card is skipped. The product's must fit."""
+    try:
+        return (yield)
+    except PtxError as error:
+        files = (x.filename for x in traceback.extract_tb(error.__traceback__))
+        if "the card is sm_" in str(error) and not any(map(_WRITES_PTX.search, files)):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(scope="session")

@@ -184,3 +184,11 @@ def test_calls_that_multiply_without_end_are_refused(cpu, monkeypatch):
     functions = "".join(f".func f{n + 1}() {{ call f{n}; call f{n}; }}\n" for n in range(40))
     with pytest.raises(PtxError, match="5,000 instructions"):
         cpu.load(module("call f40;", ".func f0() { ret; }\n" + functions))
+
+
+@pytest.mark.parametrize("access", ["ld.global.u32 %r{}, {};", "st.global.u32 {1}, %r{0};"])
+def test_a_fault_in_a_run_of_accesses_names_its_own_line(cpu, access):
+    lines = [access.format(2 + n, f"[%mine+{128 * n}]") for n in range(4)]
+    body = "mov.b32 %r2, 0;\n" + "\n".join(lines)
+    with pytest.raises(LaunchError, match=f"line {line_of(module(body), lines[2])}\\b"):
+        run(cpu, body, size=64)

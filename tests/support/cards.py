@@ -1,12 +1,17 @@
 """Stand-ins for cards that the tests do not have."""
 
+import io
+
+from elftools.elf.elffile import ELFFile
+
 from ptxgym.grammar.ptx import parse_ptx
-from ptxgym.runtime import Kernel, Module
+from ptxgym.runtime import Kernel, Module, prepared
 from ptxgym.runtime.cpu import CpuDevice
+from ptxgym.runtime.cuda import CudaDevice
 from ptxgym.runtime.parameters import Signature
 from ptxgym.runtime.toolchain import assemble
 
-_SHARED_KIB = {75: 64, 80: 163, 86: 99, 90: 227, 120: 99}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 class _Idle(Kernel):
@@ -20,7 +25,7 @@ class _Assembled(Module):
 
     def _kernel(self, signature):
         kernel = _Idle(self, signature)
-        kernel.max_dynamic_shared = self.device.max_shared
+        kernel.max_dynamic_shared = self.device.max_shared - self.static_shared
         return kernel
 
 
@@ -32,12 +37,31 @@ class AssemblingCard(CpuDevice):
     def __init__(self, arch):
         super().__init__(1, False, None)
         self.arch, self.multiprocessors, self.launched = arch, 132, []
-        self.max_shared = _SHARED_KIB[arch] << 10
+        self.max_shared = SHARED_KIB[arch] << 10
 
     def tensor_map(self, array, box):
         assert array.pointer % 16 == array.shape[2] * array.dtype.itemsize % 16 == 0
         return bytes(128)
 
     def _load(self, ptx):
-        assemble(ptx, f"{self.arch}a" if "sm_90a" in ptx else self.arch)
-        return _Assembled(self, [Signature.of(x) for x in parse_ptx(ptx, bodies=False).entries])
+        cubin = assemble(ptx, f"{self.arch}a" if "sm_90a" in ptx else self.arch)
+        module = _Assembled(self, [Signature.of(x) for x in parse_ptx(ptx, bodies=False).entries])
+        sections = ELFFile(io.BytesIO(cubin)).iter_sections()
+        sizes = (x["sh_size"] for x in sections if x.name.startswith(".nv.shared."))
+        module.static_shared = max(sizes, default=0)
+        return module
+
+
+def hold_to(patch, arch):
+    """Has every real GPU keep to an older card's instructions and shared memory."""
+    held = {
+        CudaDevice: {"max_shared": SHARED_KIB[arch] << 10},
+        prepared.Card: {"has_clusters": False},
+    }
+    for type_, fields in held.items():
+
+        def opened(self, *arguments, real=type_.__init__, fields=fields):
+            real(self, *arguments)
+            vars(self).update(fields, arch=arch)
+
+        patch.setattr(type_, "__init__", opened)

@@ -14,7 +14,6 @@ from ptxgym.compiler import Rule
 from ptxgym.compiler.graph.expressions import Expr
 from ptxgym.nn_ptx.backend import FallbackWarning, accuracy, programs
 from ptxgym.nn_ptx.backend.operations import RULES, elementwise
-from ptxgym.runtime.toolchain import assemble, find_tool
 
 
 def compiled(function, **options):
@@ -219,18 +218,3 @@ def test_explain_shows_each_kernel_and_leaves_the_inputs_alone(place):
     assert any("sum" in x.operations and "reduce across" in x.schedule for x in found.kernels)
     assert all("OUTPUT" in x.sass and ".entry" in x.ptx for x in found.kernels)
     assert ("Floor" in str(found)) == ("Inductor" in found.seconds) == a.is_cuda
-
-
-@pytest.mark.skipif(not find_tool("ptxas"), reason="needs ptxas")
-@pytest.mark.parametrize("arch", [75, 90, 120])
-def test_kernels_assemble_for_old_and_new_cards(monkeypatch, arch):
-    def function(a, i):
-        return a.softmax(1), a.half().cumsum(0), a.double().sin().amax(), a.index_add(0, i, a)
-
-    monkeypatch.setattr(programs, "target_of", lambda _: programs.Target(arch, 80, arch >= 90))
-    layouts = [programs.Layout.of(x) for x in (randn(8, 40001).bfloat16(), torch.arange(8))]
-    module = torch.fx.experimental.proxy_tensor.make_fx(function, tracing_mode="fake")
-    graph = module(*(x.empty() for x in layouts))
-    kernels = programs._compiled(graph, layouts, programs.Options()).kernels
-    assert all(assemble(x.ptx, arch) for x in kernels)
-    assert any("cluster" in x.ptx for x in kernels) == (arch >= 90)
