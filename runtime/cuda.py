@@ -7,6 +7,7 @@ context is pushed around each call, because its stack belongs to a thread.
 import contextlib
 import ctypes
 import importlib
+import os
 import re
 import sys
 import threading
@@ -27,6 +28,7 @@ from .modules import Kernel, Module
 from .parameters import Signature
 
 _EXCLUSIVE_PROCESS = 3  # a compute mode
+_started_in: list[int] = []  # the process that started the driver
 
 
 def has_driver() -> bool:
@@ -37,7 +39,16 @@ def has_driver() -> bool:
     return True
 
 
+def _refuse_a_fork() -> None:
+    if _started_in and _started_in[0] != os.getpid():
+        raise DeviceError(
+            "a forked process cannot use the GPU that its parent opened: start it with spawn, "
+            'as in AsyncVectorEnv(..., context="spawn")'
+        )
+
+
 def _import_driver() -> Any:
+    _refuse_a_fork()
     if not has_driver():
         raise DeviceError(
             "no NVIDIA driver is installed (a GPU needs it, and PyCUDA: pip install '.[cuda]')"
@@ -50,6 +61,7 @@ def _import_driver() -> Any:
         driver.init()
     except driver.Error as error:
         raise DeviceError(f"the NVIDIA driver finds no usable GPU ({error})") from None
+    _started_in[:] = [os.getpid()]
     return driver
 
 
@@ -113,6 +125,7 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def current(self) -> Iterator[Any]:
+        _refuse_a_fork()
         try:
             self._context.push()
             try:
@@ -259,7 +272,7 @@ class _Handle:
 
 
 def _destroy(device: CudaDevice, box: list[Any]) -> None:
-    with contextlib.suppress(LaunchError), device.current():
+    with contextlib.suppress(LaunchError, DeviceError), device.current():
         box.clear()
 
 

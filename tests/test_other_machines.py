@@ -9,6 +9,7 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -21,7 +22,7 @@ from ptxgym.envs.tasks.loading import find_task
 from ptxgym.files import FileError, write_text
 from ptxgym.grammar import TABLE, Language, lower
 from ptxgym.nn_ptx.weights import load_weights
-from ptxgym.runtime import PtxError, open_device, toolchain
+from ptxgym.runtime import DeviceError, PtxError, open_device, toolchain
 from ptxgym.runtime.cards import newest_ptx
 from support import driver
 from support.kernels import module
@@ -46,6 +47,15 @@ def test_doctor_and_check_work_in_exclusive_mode(monkeypatch, capsys, tmp_path):
     for text, status in [("IABS R1, R0;", 0), ("INEG R1, R0;", 1)]:
         (path := tmp_path / "a.sass").write_text(text)
         assert main(["check", "abs", str(path), "--device", "cuda"]) == status
+
+
+def test_a_forked_environment_is_told_to_use_spawn(monkeypatch):
+    driver.install(monkeypatch, [80])
+    card = open_device("cuda")
+    monkeypatch.setattr(os, "getpid", lambda: 1)
+    for use in (lambda: card.zeros(1), lambda: gymnasium.make("Synthesis-v1", device="cuda")):
+        with pytest.raises(DeviceError, match='context="spawn"'):
+            use()
 
 
 def test_the_drivers_ptx_versions():

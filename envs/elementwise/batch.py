@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ...grammar import Program, mask
 from ...grammar.code import BLANK, RESULT, ROWS, decode
 from ...grammar.mask import ENDED, LENGTH
 from ...grammar.vocabulary import REGISTERS
+from ...runtime import DeviceArray
 from .closeness import NEAR_MISS, relate_all
 from .probes import LANES
 from .scorer import Candidate, Scorer
@@ -68,13 +70,16 @@ class SynthesisBatch:
         self._scores = self.relations, self.used, *progress
         episodes = self.cursors, self.codes, self.values, self.targets, self._windows
         self._state = *episodes, *self._scores
-        device = scorer.device
-        self._files = (
-            device.empty(self.values.shape, np.uint32)
-            if device.is_gpu
-            else device.share(self.values)
-        )
         self.restart()
+
+    @cached_property
+    def _files(self) -> DeviceArray:
+        device = self.scorer.device
+        return device.to_device(self.values) if device.is_gpu else device.share(self.values)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own register files."""
+        return {name: value for name, value in vars(self).items() if name != "_files"}
 
     def restart(self, which: np.ndarray | slice = slice(None)) -> None:
         """Starts empty programs, on the scorer's present probes."""

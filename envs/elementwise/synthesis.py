@@ -1,6 +1,7 @@
-"""The Gymnasium environment `Synthesis-v0`."""
+"""The Gymnasium environments `Synthesis-v0` and `Synthesis-v1`."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, cast
@@ -11,7 +12,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from ...grammar import TABLE, Instruction, Program
 from ...grammar.mask import MAX_LENGTH
-from ...runtime import Device
+from ...runtime import Device, open_device
+from ..environment import RenderModeError, TaskEnv
 from ..tasks.loading import TaskLike
 from .batch import Outcome, SynthesisBatch
 from .checker import CandidateChecker
@@ -22,7 +24,7 @@ Observation = dict[str, np.ndarray]
 _FROZEN_TABLE = TABLE[:93]  # Later rows reach this id only through `instructions`.
 
 
-class SynthesisEnv(gymnasium.Env[Observation, np.int64]):
+class SynthesisEnv(TaskEnv[Observation]):
     """An agent writes a straight-line program for a task, one token at a time.
 
     ## Actions
@@ -35,7 +37,7 @@ class SynthesisEnv(gymnasium.Env[Observation, np.int64]):
 
     | Key | Shape before flattening | Holds |
     |---|---|---|
-    | `values` | 39, 32 | the bits of R0 to R31 and P0 to P6 on each probe |
+    | `bits` (in v0, `values`) | 39, 32 | the bits of R0 to R31 and P0 to P6 on each probe |
     | `targets` | 8, 32 | the bits of each output on each probe |
     | `registers` | 32, 5 | (kind + 1) / 4, whether it was read, closeness, probes passed, shape |
     | `program` | 24, 11 | opcode + 1, guard, result, negation, 3 rows + 1, 3 immediates, table |
@@ -55,6 +57,7 @@ class SynthesisEnv(gymnasium.Env[Observation, np.int64]):
     narrows the mask. `reward` maps an `Outcome` to the whole return, which is then paid at the end.
     With `score_every_episode`, every finished program is compiled and verified, and on a GPU its
     cost is measured, so that a seed no longer fixes the reward.
+    `reset(options={"task": ...})` changes the task.
     """
 
     metadata = {"render_modes": ["ansi", "human"], "render_fps": 4}  # noqa: RUF012
@@ -71,24 +74,40 @@ class SynthesisEnv(gymnasium.Env[Observation, np.int64]):
         max_instructions: int = MAX_LENGTH,
         score_every_episode: bool = False,
         render_mode: str | None = "ansi",
+        version: int = 0,
     ) -> None:
         if render_mode not in (None, *self.metadata["render_modes"]):
-            raise ValueError(f"render_mode must be 'ansi' or 'human', not {render_mode!r}")
-        self.scorer = Scorer(
-            task,
-            device=device,
+            raise RenderModeError(f"render_mode must be 'ansi' or 'human', not {render_mode!r}")
+        self._scorer_for = functools.partial(
+            Scorer,
+            device=open_device(device),
             arch=arch,
             grammar=grammar,
-            instructions=instructions,
+            instructions=tuple(instructions),
             max_instructions=max_instructions,
             table=_FROZEN_TABLE,
         )
-        self.task, self.render_mode = self.scorer.task, render_mode
+        self.render_mode, self._reward, self._checks = render_mode, reward, score_every_episode
+        self._checker = None
+        self._take(task)
         self.tokens = tuple(word.text for word in self.scorer.words)
-        self._checker = check = CandidateChecker(self.scorer) if score_every_episode else None
-        self._batch = SynthesisBatch(self.scorer, 1, reward, check and (lambda x: check(x).cost))
         self.action_space = gymnasium.spaces.Discrete(len(self.tokens))
-        self.observation_space = cast(gymnasium.Space[Observation], observation_space())
+        parts = observation_space()
+        # Stock policies keep a module for each key, and PyTorch has a method named `values`.
+        self._keys = {x: "bits" if version and x == "values" else x for x in parts}
+        renamed = gymnasium.spaces.Dict([(self._keys[x], y) for x, y in parts.items()])
+        self.observation_space = cast(gymnasium.Space[Observation], renamed)
+
+    def _take(self, task: TaskLike) -> None:
+        self.scorer = scorer = self._scorer_for(task)
+        self.close()
+        self.task, self._checker = scorer.task, CandidateChecker(scorer) if self._checks else None
+        judge = (check := self._checker) and (lambda x: check(x).cost)
+        self._batch = SynthesisBatch(scorer, 1, self._reward, judge)
+
+    def _shared(self) -> list[Any]:
+        parts = ("task", "device", "language", "words", "rules", "model", "screen", "interpret")
+        return [self._scorer_for, self._checker, *map(vars(self.scorer).get, parts)]
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `make` sets the spec after the constructor, and only we know if rewards come from a clock.
@@ -104,13 +123,13 @@ class SynthesisEnv(gymnasium.Env[Observation, np.int64]):
         return self._batch.action_masks()[0]
 
     def _observe(self) -> Observation:
-        return {name: part[0] for name, part in observe(self._batch).items()}
+        return {self._keys[name]: part[0] for name, part in observe(self._batch).items()}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
-        super().reset(seed=seed)
-        if seed is not None:
+        self._begin(seed, options)
+        if seed is not None or options and "task" in options:
             self.scorer.seed(self.np_random)
         self._batch.restart()
         if self.render_mode == "human":

@@ -130,10 +130,18 @@ class Draft:
         self.text: list[str] = []
         self._prefix: Any = empty_prefix()
         self._count, self._registers, self._recent = 0, 0, [0, 0, 0]
-        self._script = self._write()
+        self._script, self._added = self._write(), list[int]()
         self.allowed: list[int] = next(self._script, [])
 
+    def __deepcopy__(self, _memo: Any) -> "Draft":
+        """A generator cannot be copied, so the copy is written again."""
+        other = Draft(self.rules)
+        for token in self._added:
+            other.add(token)
+        return other
+
     def add(self, token: int) -> None:
+        self._added.append(token)
         features, size = self.features, self._size
         for age, old in enumerate(self._recent):
             features[age * size + old] = 0

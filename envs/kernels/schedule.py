@@ -13,6 +13,7 @@ from ...grammar.kernels.program import GRID, UNROLLED, statements
 from ...grammar.program import SassError
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device, LaunchError, PtxError
+from ..environment import TaskEnv
 from ..tasks.loading import find_kernel_task
 from .sampling import first_right_kernel
 from .stopwatch import Stopwatch
@@ -89,7 +90,7 @@ def apply(
     return result
 
 
-class ScheduleEnv(gymnasium.Env[np.ndarray, np.int64]):
+class ScheduleEnv(TaskEnv[np.ndarray]):
     """An agent makes a right kernel faster, by rewrites that keep its meaning.
 
     ## Actions
@@ -124,19 +125,26 @@ class ScheduleEnv(gymnasium.Env[np.ndarray, np.int64]):
         max_rewrites: int = 12,
         render_mode: str | None = "ansi",
     ) -> None:
-
-        self.task, self.device = find_kernel_task(task), shared_device(device)
-        program = first_right_kernel(self.task, self.device) if program is None else program
-        self.start = self.kernel = parse_kernel(program) if isinstance(program, str) else program
-        self.render_mode, self.max_rewrites, self._steps = render_mode, max_rewrites, 0
-        check(self.start, self.task.shapes, self.task.sizes)
-        self.stopwatch = Stopwatch(self.task, self.device)
-        self.times: dict[Kernel, float | None] = {}
-        if (seconds := self.seconds(self.start)) is None:
-            raise ValueError(f"the kernel to start from is wrong for {self.task.name}")
-        self.first_seconds = self._seconds = seconds
+        self.device, self.render_mode = shared_device(device), render_mode
+        self.max_rewrites, self._steps = max_rewrites, 0
+        self._take(task, program)
         self.action_space = gymnasium.spaces.Discrete(len(ACTIONS))
         self.observation_space = gymnasium.spaces.Box(-1, 1, self._observe().shape, np.float32)
+
+    def _take(self, task: Any, program: Kernel | str | None = None) -> None:
+        task = find_kernel_task(task)
+        program = first_right_kernel(task, self.device) if program is None else program
+        start = parse_kernel(program) if isinstance(program, str) else program
+        check(start, task.shapes, task.sizes)
+        self.stopwatch = Stopwatch(task, self.device)
+        self.task, self.start, self.kernel = task, start, start
+        self.times: dict[Kernel, float | None] = {}
+        if (seconds := self.seconds(start)) is None:
+            raise ValueError(f"the kernel to start from is wrong for {task.name}")
+        self.first_seconds = self._seconds = seconds
+
+    def _shared(self) -> list[Any]:
+        return [self.task, self.device, self.stopwatch, self.times, self.start, self.kernel]
 
     def apply(self, kernel: Kernel, action: Action) -> Kernel | None:
         return apply(kernel, action, self.task.shapes, self.task.sizes)
@@ -178,7 +186,7 @@ class ScheduleEnv(gymnasium.Env[np.ndarray, np.int64]):
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
+        self._begin(seed, options)
         self.kernel, self._seconds, self._steps = self.start, self.first_seconds, 0
         return self._observe(), self._info()
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device
+from ..environment import TaskEnv
 from ..tasks.loading import find_kernel_task
 from .drafts import TOKENS, Draft, Rules
 from .scoring import Screen
@@ -20,7 +21,7 @@ def mask_of(draft: Draft) -> np.ndarray:
     return mask
 
 
-class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
+class KernelEnv(TaskEnv[np.ndarray]):
     """An agent writes a kernel for a `KernelTask`, token by token, a thread for each result.
 
     ## Actions
@@ -57,14 +58,20 @@ class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
         render_mode: str | None = "ansi",
         version: int = 0,
     ) -> None:
-
-        self.task, self.render_mode = find_kernel_task(task), render_mode
-        self._rules = Rules(self.task, max_instructions, version)
+        self.render_mode, self._device = render_mode, shared_device(device)
+        self._limits = max_instructions, version
+        self._take(task)
         self.tokens, features = self._rules.vocabulary.tokens, self._rules.vocabulary.features
-        self._screen = Screen(self._rules, shared_device(device), np.random.default_rng(0))
-        self._draft = Draft(self._rules)
         self.action_space = gymnasium.spaces.Discrete(len(self.tokens))
         self.observation_space = gymnasium.spaces.Box(0, 1, (features,), np.float32)
+
+    def _take(self, task: Any) -> None:
+        rules = Rules(find_kernel_task(task), *self._limits)
+        self._screen = Screen(rules, self._device, np.random.default_rng(0))
+        self.task, self._rules, self._draft = rules.task, rules, Draft(rules)
+
+    def _shared(self) -> list[Any]:
+        return [self.task, self._device, self._rules, self._screen]
 
     def action_masks(self) -> np.ndarray:
         return mask_of(self._draft)
@@ -72,7 +79,7 @@ class KernelEnv(gymnasium.Env[np.ndarray, np.int64]):
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
+        self._begin(seed, options)
         self._draft = Draft(self._rules)
         return self._draft.features.copy(), {"action_mask": self.action_masks()}
 

@@ -95,5 +95,6 @@ def install(monkeypatch, arches, version=13000, newest_ptx="9.0"):
         memset_d8=ctypes.memset,
     )
     monkeypatch.setitem(sys.modules, "pycuda.driver", driver)
+    monkeypatch.setattr(cuda, "_started_in", [])
     monkeypatch.setattr(cuda, "has_driver", lambda: True)
     monkeypatch.setattr(isolated, "is_unshared", isolated.is_unshared.__wrapped__)
