@@ -1,6 +1,7 @@
 """The docs' generated tables. `python -m ptxgym.benchmarks.tables PAGES` brings them up to date."""
 
 import re
+import statistics
 import sys
 from pathlib import Path
 
@@ -13,7 +14,12 @@ from .suites import by_choice, recorded, table
 def _results(name: str) -> str:
     results = recorded(name)
     layout = by_choice if name in ("conv", "gemm-tiles") else table
-    return f"{results['device']}:\n\n{layout(results)}"
+    about = results["device"]
+    if name == "fusion":
+        speedups = [x["speedup"] for x in results["rows"] if "/" not in x["case"]]
+        mean = statistics.geometric_mean(speedups)
+        about += f". The geometric mean of the first {len(speedups)} cases is {mean:.2f}"
+    return f"{about}:\n\n{layout(results)}"
 
 
 def _instructions() -> str:

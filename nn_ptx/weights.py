@@ -107,7 +107,12 @@ def _pytorch(path: Path) -> tuple[Arrays, str]:
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
             state = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise FileError(
+                f"{path} is in the format of before PyTorch 1.6, which this PyTorch cannot read "
+                "safely: load it and save it again with PyTorch 2.13 or earlier"
+            ) from None
         raise FileError(
             f"{path} is damaged, or holds objects other than tensors, which are never unpickled: "
             "save the model with torch.save(model.state_dict(), FILE)"

@@ -88,7 +88,9 @@ class Comparison:
             own = tolerance.relative * np.where(np.isfinite(x), abs(x), 0)
             # Where float64 itself ran out of range, a NaN or an infinity may be its own fault.
             unknown = ~np.isfinite(x) & bool(events)
-            self.allowances.append(np.where(unknown, np.inf, own + _FLUSHED))
+            # And so may a 0, if it divided by that infinity. The true quotient is below 1.
+            vanished = (x == 0) & any(kind == "overflow" for kind, _ in events) & tolerance.overflow
+            self.allowances.append(np.where(unknown, np.inf, own + _FLUSHED + vanished))
         self._atol, self._deviations = tolerance.atol, self._measured(tolerance)
 
     def wrong(self, number: int, got: np.ndarray) -> np.ndarray:

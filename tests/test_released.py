@@ -56,7 +56,8 @@ def test_every_module_imports_with_its_exported_names_and_their_parameters():
         importlib.import_module(module)
         now = interface.exported(module, [name for name in old if "." not in name])
         found += [f"{module}.{name} is gone" for name in old if name not in now]
-        for name in (x for x in old if x in now and old[x] is not None):
+        # An enum's parameters are Python's own, and change with it.
+        for name in (x for x in old if x in now and old[x] is not None and x != "Kind"):
             found += [f"{module}.{name}: {x}" for x in breaks(old[name], now[name])]
     assert not found, "\n".join(found)
 

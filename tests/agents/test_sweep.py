@@ -113,7 +113,7 @@ def test_a_job_that_kills_every_worker_is_given_up(monkeypatch):
 
 
 def test_each_gpu_gets_one_worker(monkeypatch):
-    monkeypatch.setattr(pool, "gpu_count", lambda: 3)
+    monkeypatch.setattr(pool, "usable_gpus", lambda: [0, 1, 2])
     for most, count in [(None, 3), (8, 3), (2, 2)]:
         with pool.local_workers("auto", 1, most) as (kind, workers):
             assert kind == "cuda"

@@ -83,6 +83,15 @@ def test_a_task_says_which_inputs_count(device):
             dataclasses.replace(clip, ranges=ranges)
 
 
+def test_a_zero_that_float64s_own_overflow_made_is_not_held_against_a_kernel():
+    x, tolerance = np.float32([711, 700]), Tolerance(1e-4, overflow=True)
+    found = Comparison(
+        lambda x: np.exp(x) / np.exp(x).sum(), [x], tolerance, np.random.default_rng(0)
+    )
+    assert not found.wrong(0, np.float32([1, 1.67e-5])).any()
+    assert found.wrong(0, np.float32([1, np.nan]))[1]
+
+
 def test_a_reference_may_refuse_hard_data_or_drop_the_array_type(device):
     def total(x):
         if not np.asarray(x).any():

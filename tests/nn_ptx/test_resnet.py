@@ -94,6 +94,10 @@ def test_the_command_reads_torchvisions_file(state, tmp_path, monkeypatch, capsy
     tensors = {name: torch.tensor(x) for name, x in state.items()}
     torch.save(tensors, "resnet18.pth", _use_new_zipfile_serialization=False)
     line = ["resnet", "photo.jpg", "--weights", "resnet18.pth", "--device", "cpu", "--json"]
+    if torch.__version__ >= "2.14" and main(line):  # Newer releases refuse the old format.
+        assert "before PyTorch 1.6" in capsys.readouterr().err
+        torch.save(tensors, "resnet18.pth")
+    capsys.readouterr()
     assert main([*line, "--validate"]) == 0
     fields = json.loads(capsys.readouterr().out)
     expected = resnet18()(torch.tensor(read_photo("photo.jpg"))[None])[0].topk(5).indices

@@ -89,7 +89,7 @@ INDEXING = {
     "gather": lambda a, i: a.gather(0, i[:, None]),
     "scatter": lambda a, i: a.index_add(0, i, a[:2]),
     "put": lambda a, i: a.index_put((i,), a[0]),
-    "one-hot": lambda a, i: functional.one_hot(i, 5),
+    "assertion": lambda a, i: torch._assert_async((i.abs() < 5).all(), "in range") or a + 1,
     "loss": lambda a, i: functional.cross_entropy(a[:2], i),
 }
 
