@@ -30,9 +30,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--as-card"):
-        items[:] = [
-            x for x in items if "gpu" in x.fixturenames or "cuda" in x.name.partition("[")[2]
-        ]
+        items[:] = filter(_runs_on_the_gpu, items)
+
+
+def _runs_on_the_gpu(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return "gpu" in item.fixturenames or "cuda" in (given.get("device"), given.get("any_device"))
 
 
 @pytest.hookimpl(wrapper=True)
