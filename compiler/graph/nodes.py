@@ -160,7 +160,7 @@ class Graph:
         reduced = [variables_of(space)[axis] for axis in axes]
         points = (digits(ZERO + n, lengths) for n in range(math.prod(lengths)))
         terms = (substitution(dict(zip(reduced, x, strict=True)))(value.widened) for x in points)
-        return self.map(shape, lambda _: functools.reduce(functools.partial(apply, op), terms))
+        return self.map(shape, lambda _: _in_pairs(op, list(terms)))
 
     def scan(self, op: str, space: Sequence[int], axis: int, body: Body) -> View:
         space, value = tuple(space), body(indices_of(space)).widened
@@ -195,6 +195,12 @@ class Graph:
 
     def __str__(self) -> str:
         return "\n".join(map(_described, self.nodes))
+
+
+def _in_pairs(op: str, terms: list[Expr]) -> Expr:
+    """A tree loses less to rounding than a chain does."""
+    half = len(terms) // 2
+    return apply(op, _in_pairs(op, terms[:half]), _in_pairs(op, terms[half:])) if half else terms[0]
 
 
 def _like(view: View) -> Shape:
