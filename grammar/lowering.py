@@ -6,7 +6,7 @@ from string import Template
 from .program import Immediate, Predicate, Program, Register, SassError, Source, Statement
 from .table import OLDEST_ARCH, Kind
 
-SCRATCH = ".reg .b32 %t<2>; .reg .b16 %h<2>; .reg .b64 %w;"
+SCRATCH = ".reg .b32 %t<2>; .reg .b16 %h<2>; .reg .b64 %w; .reg .pred %test;"
 # The oldest version of PTX that has all of a target's instructions in the table.
 _VERSIONS = {60: "7.0", 61: "7.0", 70: "7.0", 75: "7.0", 80: "7.0", 86: "7.1", 87: "7.4"}
 _VERSIONS |= {89: "8.1", 90: "7.8", 100: "8.6", 120: "8.7"}

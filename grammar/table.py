@@ -214,10 +214,13 @@ TABLE: tuple[Instruction, ...] = (
     _row("FLO.U32", _W, [_W], 8, "bfind.u32"),
     _row("CLZ", _W, [_W], 8, "clz.b32"),
     _row("BREV", _W, [_W], 8, "brev.b32"),
-    # Comparison and selection. ISET gives all ones for true.
+    # Comparison and selection. ISET gives all ones for true. It avoids PTX's `set`, whose result
+    # ptxas 13.0 takes for 1 when it is compared with 1.
     *(_row(f"ISETP.{name}", _P, [_W, _W], 2, f"setp.{ptx}") for name, ptx in _INTEGER_TESTS),
     *(
-        _row(f"ISET.{name}", _W, [_W, _W], 4, f"set.{ptx.replace('.', '.u32.')}")
+        _row(
+            f"ISET.{name}", _W, [_W, _W], 4, f"setp.{ptx} %test, $a, $b; selp.b32 $d, -1, 0, %test;"
+        )
         for name, ptx in _INTEGER_TESTS
         if name[0] != "G"
     ),

@@ -40,7 +40,7 @@ def _runs_on_the_gpu(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """A test whose own PTX is too new for the card is skipped. The product's must fit."""
+    """A test that itself asks for more than the card has is skipped. The product must fit."""
     try:
         return (yield)
     except PtxError as error:

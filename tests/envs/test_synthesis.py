@@ -7,7 +7,7 @@ from stable_baselines3.common.env_checker import check_env as check_for_sb3
 from ptxgym.envs import F32, U32, BF16x2, F16x2, SynthesisBatch, Task
 from ptxgym.envs.elementwise.probes import make_probes
 from ptxgym.envs.elementwise.scorer import Scorer
-from ptxgym.grammar import TABLE, Instruction, Kind, lower
+from ptxgym.grammar import TABLE, Instruction, Kind, Language, lower
 from ptxgym.grammar.language import GRAMMAR
 from ptxgym.grammar.mask import LENGTH, REGISTERS_SET
 
@@ -44,6 +44,7 @@ def wander(env, seed):
     return steps
 
 
+@pytest.mark.filterwarnings("ignore:.*Synthesis-v0 is out of date")
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("task", ["floor-average", "sigmoid", "u8x4-to-f16"])
 def test_both_checkers_pass(make, task):
@@ -148,6 +149,13 @@ def test_scoring_every_episode_catches_what_the_screen_misses(make):
     assert play(env, "MOV")[0] < 1
     assert 54321 in env.reset()[0]["values"][:32]
     env.close()
+
+
+def test_a_comparisons_ones_are_not_taken_for_1(device):
+    program = Language().parse("ISET.LT.U32 R1, 4, R0; ISET.NE R2, 1, R1;")
+    ptx, x, y = lower(program, 1, 1), np.arange(9, dtype=np.uint32), np.zeros(9, np.uint32)
+    device.load(ptx).kernel("apply")(x, y, 9, grid=1, block=32)
+    assert y.tolist() == [2**32 - 1] * 9 and " set." not in ptx
 
 
 def test_the_screen_computes_what_the_lowered_program_does(device):

@@ -23,6 +23,11 @@ def unchecked(device):
     return open_device(device.location)
 
 
+def skip_unless_it_fits(device, form, shared_bytes=0):
+    if form == "fused" and (device.arch < 80 or device.max_shared < shared_bytes):
+        pytest.skip("this card cannot take the fused form")
+
+
 def pair(device, widths, examples, dtype=torch.float64, form="auto", **settings):
     model = MLP.random(widths, 1, device)
     peer = TorchTrainer(model.state_dict(), examples, dtype=dtype, **settings)
@@ -61,6 +66,7 @@ def test_every_gradient_matches_autograd(device, form, widths, batch, length, lo
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("form", ["fused", "two-kernel"])
 def test_the_loss_follows_pytorchs_for_100_steps(unchecked, form, loss):
+    skip_unless_it_fits(unchecked, form, 135_632)
     examples, rng = made_up(train=1250).train, np.random.default_rng(0)
     ours, peer = pair(unchecked, (784, 128, 10), examples, form=form, learning_rate=0.02, loss=loss)
     orders = [rng.permutation(1250) for _ in range(5)]  # Each has 20 batches, the last one short.
@@ -89,6 +95,8 @@ def test_the_fused_form_is_chosen_where_it_fits(device):
     ("form", "layers"), [("fused", (64, 16, 10)), ("two-kernel", (64, 32, 24, 10))]
 )
 def test_a_network_learns_and_a_seed_repeats_it(unchecked, form, layers):
+    skip_unless_it_fits(unchecked, form)
+
     def weights(seed):
         recipe = mnist.Recipe(layers, epochs=30, seed=seed, form=form)
         model, _, history = mnist.train(made_up(side=8), recipe, device=unchecked)
@@ -118,6 +126,7 @@ def test_epochs_are_reshuffled_and_both_limits_stop_a_run():
 
 @pytest.mark.parametrize("form", ["fused", "two-kernel"])
 def test_a_loss_that_turns_nan_keeps_the_last_good_weights(unchecked, tmp_path, form):
+    skip_unless_it_fits(unchecked, form)
     (tmp_path / "w.npz").write_text("earlier")
     recipe = mnist.Recipe((64, 16, 10), "mse", learning_rate=1e6, batch_size=8, form=form)
     with pytest.raises(DivergedError, match=r"NaN.*learning rate 1e\+06"):

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from ptxgym.runtime import LaunchError
-from support import tensor_cores
+from ptxgym.runtime.toolchain import compile_cuda
+from support import fragments, tensor_cores
 from support.conformance import digest
-from support.kernels import HEADER, run
+from support.kernels import HEADER, needs_toolkit, run
 
 
 def test_every_form_gives_the_recorded_gpus_bits(device):
@@ -13,6 +14,41 @@ def test_every_form_gives_the_recorded_gpus_bits(device):
     recorded = tensor_cores.DIGESTS.read_json(tensor_cores.FIXTURE)["digests"]
     assert len(recorded) == 30
     assert {name: digest(x) for name, x in tensor_cores.answers(device).items()} == recorded
+
+
+@pytest.mark.parametrize("name", fragments.cases())
+def test_wmma_integer_mma_and_vector_calls_give_the_recorded_gpus_bits(device, name):
+    if device.arch != 90:
+        pytest.skip("other tensor cores lay out and round differently")
+    recorded = tensor_cores.DIGESTS.read_json(fragments.FIXTURE)["digests"]
+    assert digest(fragments.cases()[name](device)) == recorded[name]
+
+
+@needs_toolkit
+def test_nvccs_wmma_multiplies_in_shared_memory(device):
+    source = """#include <mma.h>
+    using namespace nvcuda::wmma;
+    extern "C" __global__ void k(const half* a, const half* b, float* c) {
+        __shared__ __align__(32) half tile[16 * 32];
+        for (int i = threadIdx.x; i < 512; i += 64) tile[i] = a[i];
+        __syncthreads();
+        fragment<matrix_a, 16, 16, 16, half, row_major> left;
+        fragment<matrix_b, 16, 16, 16, half, row_major> right;
+        fragment<accumulator, 16, 16, 16, float> sum;
+        fill_fragment(sum, 1.0f);
+        int column = threadIdx.x / 32 * 16;
+        for (int k = 0; k < 32; k += 16) {
+            load_matrix_sync(left, tile + k, 32);
+            load_matrix_sync(right, b + 32 * k + column, 32);
+            mma_sync(sum, left, right, sum);
+        }
+        for (int i = 0; i < sum.num_elements; i++) sum.x[i] *= 2;
+        store_matrix_sync(c + 16 * column, sum, 16, mem_col_major);
+    }"""
+    rng, c = np.random.default_rng(0), np.full((32, 16), np.nan, np.float32)
+    a, b = (rng.integers(-9, 9, x).astype(np.float16) for x in ((16, 32), (32, 32)))
+    device.load(compile_cuda(source, 75)).kernel("k")(a, b, c, grid=1, block=64)
+    np.testing.assert_array_equal(c.T, 2 * (a.astype(float) @ b + 1))
 
 
 def test_mma_follows_the_layout_in_the_isa(device):

@@ -118,9 +118,17 @@ def _multiply(op: Op) -> None:
     tall, wide = max(d.m, d.n, 16) // 16, min(d.m, d.n) // 8
     pairs = [(x, y) for x in _cut(a, tall) for y in _cut(b, wide)]
     tiles = zip(pairs, _cut(c, tall * wide), strict=True)
-    found = [x for pair, start in tiles for x in multiply_tile(op, types, *pair, start)]
+    found = [x for pair, start in tiles for x in _tile(op, types, *pair, start)]
     for target, value in zip(op.items(op.operands[0], d.registers), found, strict=True):
         op.write(target, value)
+
+
+def _tile(op: Op, types: Types, a: list[Value], b: list[Value], c: list[Value]) -> list[Value]:
+    """Hopper takes tf32 four steps of k at a time, and rounds after each."""
+    parts = 2 if types.a == "tf32" else 1
+    for left, right in zip(_cut(a, parts), _cut(b, parts), strict=True):
+        c = multiply_tile(op, types, left, right, c)
+    return c
 
 
 def _cut(registers: list[Value], count: int) -> list[list[Value]]:
