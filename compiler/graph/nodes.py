@@ -11,11 +11,12 @@ from typing import Any
 from .expressions import TRUE, Expr, apply, constant, identity
 from .indices import ZERO, Index, Indices, Variable, dense_strides, digits, flat
 from .terms import substitution, walk
-from .types import Type
+from .types import F32, F64, Type
 
 INPUT, MAP, REDUCE, SCAN = "input", "map", "reduce", "scan"
 SCATTER, WRITE, CALL, RESULT = "scatter", "write", "call", "result"
 UNROLLED_TERMS = 9  # A reduction of no more is written out, and fuses as a map does.
+_TINY = 1024  # terms in all
 
 Shape = tuple[int, ...]
 Body = Callable[[Indices], Expr]
@@ -160,7 +161,10 @@ class Graph:
         reduced = [variables_of(space)[axis] for axis in axes]
         points = (digits(ZERO + n, lengths) for n in range(math.prod(lengths)))
         terms = (substitution(dict(zip(reduced, x, strict=True)))(value.widened) for x in points)
-        return self.map(shape, lambda _: _in_pairs(op, list(terms)))
+        # In so little work the wider sum costs nothing, and its order no longer shows.
+        is_tiny = op == "add" and value.type.held is F32 and math.prod(space) <= _TINY
+        wide = [x.to(F64) if is_tiny else x for x in terms]
+        return self.map(shape, lambda _: _in_pairs(op, wide).to(value.type.held))
 
     def scan(self, op: str, space: Sequence[int], axis: int, body: Body) -> View:
         space, value = tuple(space), body(indices_of(space)).widened

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
 from ....compiler.graph import random
 from ....compiler.graph.expressions import (
@@ -206,3 +207,13 @@ def _between(x: torch.Tensor, low: float = 0, high: float = 1, **options: Any) -
 @composes("normal_functional")
 def _spread(x: torch.Tensor, mean: float = 0, std: float = 1, **options: Any) -> torch.Tensor:
     return torch.randn_like(x, **{k: v for k, v in options.items() if v}) * std + mean
+
+
+@composes("linspace")
+def _linspace(start: Any, end: Any, steps: int, **options: Any) -> torch.Tensor:
+    """For a result of integers PyTorch cuts the ends first, and its decomposition does not."""
+    dtype, spaced = options.get("dtype"), decomposition_table[torch.ops.aten.linspace.default]
+    if not dtype or dtype.is_floating_point:
+        return spaced(start, end, steps, **options)
+    start, end = (x.to(dtype) if isinstance(x, torch.Tensor) else int(x) for x in (start, end))
+    return spaced(start, end, steps, **options | {"dtype": torch.float64}).to(dtype)

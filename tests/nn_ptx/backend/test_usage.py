@@ -183,6 +183,10 @@ def test_attention_and_its_gradient_run_strictly(place):
     torch.testing.assert_close(ours, eager, atol=1e-4, rtol=1e-4)
 
 
+def test_a_linspace_of_integers_cuts_its_ends_first(agrees):
+    agrees(lambda a: a + torch.linspace(4.3, -3, 50, dtype=a.dtype, device=a.device), tensor(0))
+
+
 def test_lists_of_tensors(agrees):
     def function(a, b):
         torch._foreach_addcdiv_([a, b], [a, b], torch._foreach_pow(2.0, [a, b]), [0.5, 2])
