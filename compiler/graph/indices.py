@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .terms import Term
+from .terms import Term, walk
 
 
 class Atom(Term):
@@ -136,6 +136,10 @@ class Index(Term):
             if small.high < divisor:
                 return divisor, multiples, small
         return None
+
+    @property
+    def is_from_data(self) -> bool:
+        return any(isinstance(x, Gathered) for x in walk(self))
 
     def step(self, variable: Variable) -> int | None:
         """How far it moves with a variable, or None if that varies."""

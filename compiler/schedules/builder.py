@@ -4,9 +4,9 @@ from ...grammar.kernels import Affine, Kernel, Loop
 from ...grammar.kernels.program import ATOMIC, CLUSTER, GRID, REDUCE, SCAN, THREAD, Array, Body
 from ..graph.centred import KINDS
 from ..graph.expressions import TRUE, Expr, below, identity, where, within
-from ..graph.indices import Gathered, Index, Variable, dense_strides, flat
+from ..graph.indices import Index, Variable, dense_strides, flat
 from ..graph.nodes import SCATTER, Node
-from ..graph.terms import Term, substitution, walk
+from ..graph.terms import Term, substitution
 from ..graph.types import Type
 from .opcodes import opcode
 from .schedule import Schedule
@@ -62,8 +62,7 @@ class _Builder(Statements):
 
     def _as_vector(self, node: Node, offset: Index, mask: Expr) -> Index | None:
         """Of an access that a row's ragged ends would otherwise cut into single elements."""
-        from_data = any(isinstance(x, Gathered) for x in walk(offset))
-        if not self.is_ragged or mask is not TRUE or from_data:
+        if not self.is_ragged or mask is not TRUE or offset.is_from_data:
             return None
         fits = in_whole_vectors(node, self.lane.size)
         return aligned(offset, self.lane, self.start) if fits else None

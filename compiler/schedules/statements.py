@@ -11,7 +11,7 @@ from ..graph.expressions import TRUE, Expr
 from ..graph.functions import by_reciprocal
 from ..graph.indices import Atom, Gathered, Index, Quotient, Remainder, Variable
 from ..graph.nodes import Node
-from ..graph.terms import Term, walk
+from ..graph.terms import Term
 from ..graph.types import BOOL, F32, S32, S64, Type
 from .opcodes import conversion, opcode
 
@@ -192,8 +192,7 @@ class Statements:
         return quotient.arguments[0].number != 1 and not below.issuperset(above & {*self.tile})
 
     def load(self, node: Node, offset: Index, mask: Expr) -> Value:
-        from_data = any(isinstance(x, Gathered) for x in walk(offset))
-        inside = not from_data and offset.low >= 0 and offset.high < node.memory.span
+        inside = not offset.is_from_data and offset.low >= 0 and offset.high < node.memory.span
         element = self.element(node, offset, mask)
         return self.loaded(node, element, mask if inside else self.guarded(mask, offset))
 

@@ -3,9 +3,9 @@
 A row that starts within a vector is counted from that vector's start, and its ends are masked.
 """
 
-from ..graph.indices import ZERO, Gathered, Index, Variable
+from ..graph.indices import ZERO, Index, Variable
 from ..graph.nodes import Node
-from ..graph.terms import substitution, walk
+from ..graph.terms import substitution
 from .work import Access, Work, bytes_moved
 
 _LEAST_VECTORS = 16  # in a row, for the masks at its ends to pay
@@ -19,7 +19,7 @@ def in_whole_vectors(node: Node, width: int) -> bool:
 def row_start(work: Work, width: int) -> Index:
     """In the largest array, if its rows may be shifted to the vectors' edges. Otherwise zero."""
     node, offset = max(work.accesses, key=bytes_moved)
-    plain = offset.step(work.column) == 1 and not any(isinstance(x, Gathered) for x in walk(offset))
+    plain = offset.step(work.column) == 1 and not offset.is_from_data
     pays = work.column.size >= _LEAST_VECTORS * width and not work.scans
     return offset - work.column.index if plain and pays and in_whole_vectors(node, width) else ZERO
 

@@ -4,9 +4,7 @@ from ..compiler.op import Op, handles
 from ..ir import I16, I32, Value
 from ..native.layout import WARP_SIZE, Fault
 from .access import GENERIC, Site
-from .products import BITS, Types, multiply_tile, per_register
-
-_REGISTER = 4 * WARP_SIZE  # bytes
+from .products import BITS, REGISTER_BYTES, Types, multiply_tile, per_register
 
 
 def whole_warp(op: Op) -> None:
@@ -27,7 +25,7 @@ def load_matrices(op: Op) -> None:
     site.lanes &= (1 << 8 * count) - 1  # Each of these lanes names a row.
     site.call("load16")
     for index, target in enumerate(op.items(op.operands[0], count)):
-        matrix = op.running.data.at(index * _REGISTER).load(I16.times(64))
+        matrix = op.running.data.at(index * REGISTER_BYTES).load(I16.times(64))
         if transposed:
             matrix = matrix.shuffle(8 * (i % 8) + i // 8 for i in range(64))
         words = I32.times(WARP_SIZE)

@@ -16,6 +16,8 @@ from .formats import (
     FORMATS,
     SINGLE,
     canonical,
+    halves,
+    join_halves,
     magnitude,
     narrow,
     propagate_nan,
@@ -26,7 +28,7 @@ BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "f64": 64, "s32": 32}
 BITS |= {"s8": 8, "u8": 8, "s4": 4, "u4": 4}
 _ROWS, _COLUMNS = 16, 8
 _KEPT_BITS = 25
-_REGISTER = 4 * WARP_SIZE  # bytes
+REGISTER_BYTES = 4 * WARP_SIZE
 
 
 class Types(NamedTuple):
@@ -57,25 +59,25 @@ def multiply_tile(
 ) -> list[Value]:
     a, b, c = ([x.spread(WARP_SIZE) for x in registers] for registers in (a, b, c))
     if types.d in ("s32", "f64"):
-        halves = len(c) // 2
-        return [_exact(op, types, n % 2, x, a[n // 2 :: halves], b) for n, x in enumerate(c)]
+        rows = len(c) // 2
+        return [_exact(op, types, n % 2, x, a[n // 2 :: rows], b) for n, x in enumerate(c)]
     if types.c == "f16":
-        c = [widen((x >> shift).resize(16), F16).as_int() for x in c for shift in (0, 16)]
+        c = [widen(half, F16).as_int() for x in c for half in halves(x)]
     data, depth, is_half = (
         op.running.data,
         4 * per_register(types.a) * len(b),
         types[::3] == ("f16",) * 2,
     )
     for index, value in enumerate([*c, *a, *b]):
-        data.at(index * _REGISTER).store(value)
+        data.at(index * REGISTER_BYTES).store(value)
     name = f"mma_{types.a}_k{depth}_{is_half}"
     if name not in op.b.unit.functions:
         _define(op.b.unit.function(name, None, PTR), types.a, depth, is_half)
     op.b.call(name, None, data)
-    d = [data.at(index * _REGISTER).load(I32.times(WARP_SIZE)) for index in range(4)]
+    d = [data.at(index * REGISTER_BYTES).load(I32.times(WARP_SIZE)) for index in range(4)]
     if types.d == "f16":
-        d = [narrow(x.as_float(), F16).resize(32) for x in d]
-        return [d[0] | d[1] << 16, d[2] | d[3] << 16]
+        d = [narrow(x.as_float(), F16) for x in d]
+        return [join_halves(*d[:2]), join_halves(*d[2:])]
     return d
 
 
@@ -84,7 +86,7 @@ def _exact(op: Op, types: Types, column: int, c: Value, a: list[Value], b: list[
     name, given = f"mma_{'_'.join(map(str, types))}_{column}_{len(b)}", [c, *a, *b]
     if name not in op.b.unit.functions:
         own = op.b.unit.function(name, None, PTR)
-        data, size = own.arguments[0], _REGISTER * c.type.bits // 32
+        data, size = own.arguments[0], REGISTER_BYTES * c.type.bits // 32
         start, *rest = (data.at(n * size).load(c.type) for n in range(len(given)))
         pairs = [
             (
@@ -96,7 +98,7 @@ def _exact(op: Op, types: Types, column: int, c: Value, a: list[Value], b: list[
         ]
         data.store((_chained if types.d == "f64" else _dotted)(types, start, pairs))
     for index, value in enumerate(given):
-        op.running.data.at(index * _REGISTER * c.type.bits // 32).store(value)
+        op.running.data.at(index * REGISTER_BYTES * c.type.bits // 32).store(value)
     op.b.call(name, None, op.running.data)
     return op.running.data.load(c.type)
 
@@ -143,12 +145,12 @@ def _elements(pointer: Value, type_: str, count: int) -> tuple[Value, Value]:
 def _define(b: Builder, type_: str, depth: int, is_half: bool) -> None:
     """A function on the registers of C, A and B, side by side. It leaves D in the place of C."""
     data, width = b.arguments[0], 4 * per_register(type_)  # Four lanes hold `width` steps of k.
-    a_start, b_start = 4 * _REGISTER, (4 + 2 * depth // width) * _REGISTER
+    a_start, b_start = 4 * REGISTER_BYTES, (4 + 2 * depth // width) * REGISTER_BYTES
     left = [b.variable(x).pointer for x in _elements(data.at(a_start), type_, _ROWS * depth)]
     right = _elements(data.at(b_start), type_, _COLUMNS * depth)
     with b.count(b.constant(I32, _ROWS)) as row:
-        even = data.at((row >> 3) * 2 * _REGISTER + (row & 7) * 16)
-        odd, order = even.at(_REGISTER), [0, 4, 1, 5, 2, 6, 3, 7]
+        even = data.at((row >> 3) * 2 * REGISTER_BYTES + (row & 7) * 16)
+        odd, order = even.at(REGISTER_BYTES), [0, 4, 1, 5, 2, 6, 3, 7]
         start = even.load(I32.times(4)).shuffle(order, odd.load(I32.times(4))).as_float().resize(64)
         terms, units = [start], [_unit(start, 2.0 ** (-14 if is_half else -126))]
         for k in range(depth):
