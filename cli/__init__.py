@@ -22,6 +22,7 @@ _COMMANDS = (
     "sweep",
     "tasks",
     "pretrain",
+    "learn",
     "calibrate",
     "mnist",
     "resnet",

@@ -186,7 +186,7 @@ class CudaDevice(Device):
                 local.stream = None
                 order(ours.handle, stream)
 
-    def _encode(self, described: TensorMap, pointer: int) -> bytes:
+    def encode_map(self, described: TensorMap, pointer: int) -> bytes:
         with self.current():
             encoded = checked(described.for_gpu(import_bindings(), pointer), "a tensor map")
         return ctypes.string_at(encoded.getPtr(), 128)

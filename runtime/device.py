@@ -147,11 +147,12 @@ class Device(ABC):
         if box[1] * size != LINE:
             raise DeviceError(f"a box's rows must be {LINE} bytes long, not {box[1] * size}")
         strides = rows * columns * size, columns * size
-        return self._encode(
+        return self.encode_map(
             TensorMap(size, (len(array), rows, columns), strides, box[0]), array.pointer
         )
 
-    def _encode(self, described: TensorMap, pointer: int) -> bytes:
+    def encode_map(self, described: TensorMap, pointer: int) -> bytes:
+        """As `tensor_map`, for any description of the memory at an address."""
         raise DeviceError(f"{self.name} has no tensor maps")
 
     @abstractmethod

@@ -18,9 +18,8 @@ from typing import Any
 from ...files import write_text
 from ...runtime import DeviceError
 from ...runtime.device import usable_cores
-from .jobs import Job
 from .nodes import Node, Parcel, bring_back
-from .pool import TRIES, Lost, Worker, local_gpus
+from .pool import TRIES, Job, Lost, Worker, local_gpus
 
 _HOMES: tuple[str, ...] = ("HOME", "USERPROFILE")
 
@@ -152,7 +151,7 @@ class _Remote:
 
 @contextlib.contextmanager
 def ray_workers(
-    address: str, out: Path, device: str, threads: int, most: int | None
+    address: str, out: Path, device: str, threads: int, most: int | None, sharing: int = 1
 ) -> Iterator[tuple[str, list[Worker]]]:
     """As `local_workers`. If `most` is more than the cluster has room for, the rest wait."""
     if ":" in device:
@@ -161,11 +160,19 @@ def ray_workers(
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = 0 if device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
         kind = "cuda" if gpus or device == "cuda" else "cpu"
-        room = gpus if kind == "cuda" else sum(int(x.get("CPU", 0)) // threads for x in nodes)
+        room = (
+            gpus * sharing
+            if kind == "cuda"
+            else sum(int(x.get("CPU", 0)) // threads for x in nodes)
+        )
         if not (room or most):
             lacking = "GPU" if kind == "cuda" else f"node with {threads} cores"
             raise DeviceError(f"the cluster has no {lacking}; with --workers it would wait for one")
-        needs = {"num_gpus": 1, "num_cpus": 1} if kind == "cuda" else {"num_cpus": threads}
+        needs = (
+            {"num_gpus": 10_000 // sharing / 10_000, "num_cpus": 1}
+            if kind == "cuda"
+            else {"num_cpus": threads}
+        )
         actors = ray.remote(max_concurrency=2, scheduling_strategy="SPREAD", **needs)(Node)
         write_text(mark := out / ".mark", secrets.token_hex(16))
         try:

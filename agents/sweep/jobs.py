@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ...envs.tasks.base import BaseTask, digest
 from ...envs.tasks.sources.importing import SOURCE, file_of
@@ -26,10 +26,15 @@ class Job:
     conditions: Conditions
     task_name: str
     agent_name: str  # as the user gave it; a node may find its file elsewhere
+    module: ClassVar[str] = f"{__package__}.worker"
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Job":
         return cls(TaskSpec(**fields.pop("task")), **fields)
+
+    @property
+    def threads(self) -> int:
+        return self.conditions["sweep"]["threads"]
 
     def __str__(self) -> str:
         return f"{self.task_name}, {self.agent_name}, seed {self.options['seed']}"

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...files import write_bytes
-from .jobs import Job
-from .pool import Lost, Process
+from .pool import Job, Lost, Process
 from .records import FILE, LOCK
 
 Files = dict[str, bytes]

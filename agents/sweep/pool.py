@@ -7,16 +7,33 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 from ...runtime import DeviceError
 from ...runtime.children import Child
 from ...runtime.cuda import arch_of, gpu_count, usable_gpus
 from ...runtime.device import usable_cores
 from ...runtime.opening import parse_device
-from .jobs import Job
 
 TRIES = 3
+
+
+class Job(Protocol):
+    """A frozen dataclass of plain data. Its work leaves files in its `folder`."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    module: ClassVar[str]  # that a worker process runs
+
+    @property
+    def folder(self) -> str: ...
+
+    @property
+    def threads(self) -> int: ...
+
+    def with_paths(self, change: Callable[[str], str]) -> Self: ...
+
+
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class Lost(NamedTuple):
@@ -52,9 +69,9 @@ class Process:
             if self._stopped:
                 return Lost("it was interrupted")
             if not (self._child and self._child.is_alive):
-                threads = {"OMP_NUM_THREADS": str(job.conditions["sweep"]["threads"])}
+                threads = {"OMP_NUM_THREADS": str(job.threads)}
                 self._child = Child(
-                    f"{__package__}.worker",
+                    job.module,
                     self._location,
                     cwd=cwd,
                     env={**os.environ, **threads, **self._environment},
@@ -102,15 +119,15 @@ def local_gpus(device: str) -> list[int]:
 
 @contextlib.contextmanager
 def local_workers(
-    device: str, threads: int, most: int | None
+    device: str, threads: int, most: int | None, sharing: int = 1
 ) -> Iterator[tuple[str, list[Worker]]]:
-    """The kind of device, and a worker for each GPU, or else for each `threads` cores."""
+    """The kind of device, and `sharing` workers for each GPU, or else for each `threads` cores."""
     if ":" in device:
         # A context in this process would lock the worker out of a card in exclusive mode.
         arch_of(index := parse_device(device)[1] or 0)
-        locations = [f"cuda:{index}"]
+        locations = ([f"cuda:{index}"] * sharing)[:most]
     else:
-        locations = [f"cuda:{index}" for index in local_gpus(device)][:most]
+        locations = [f"cuda:{index}" for index in local_gpus(device) * sharing][:most]
     kind = "cuda" if locations else "cpu"
     yield (
         kind,
@@ -119,11 +136,11 @@ def local_workers(
 
 
 def run_jobs(
-    jobs: Sequence[Job], workers: Sequence[Worker], on_end: Callable[[Job, Lost | None], None]
+    jobs: Sequence[AnyJob], workers: Sequence[Worker], on_end: Callable[[AnyJob, Lost | None], None]
 ) -> None:
     """The first Ctrl-C waits for the running jobs to save their state. A second does not."""
-    waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-    ended: queue.SimpleQueue[tuple[Job, Lost | None] | Exception] = queue.SimpleQueue()
+    waiting: queue.SimpleQueue[AnyJob | None] = queue.SimpleQueue()
+    ended: queue.SimpleQueue[tuple[AnyJob, Lost | None] | Exception] = queue.SimpleQueue()
     running, losses, left = set[str](), collections.Counter[str](), len(jobs)
 
     def serve(worker: Worker) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 from ...files import FileError
 from ...runtime.opening import parse_device
 from ..common.folder import check_folder, claimed
-from .cluster import ray_workers
 from .jobs import Job
 from .plan import Names, plan, refuse_unlike
-from .pool import TRIES, Lost, local_workers, run_jobs
+from .pool import TRIES, Lost, run_jobs
 from .records import LOCK, Record, records_in
 from .summary import Summary, rows_of
+from .workers import opened_workers
 
 MAX_WORKERS = 4096
 
@@ -56,12 +56,7 @@ def sweep(
         pending, interrupted = _pending(jobs, records), False
         ledger = _Ledger(len(jobs), len(jobs) - len(pending), progress)
         if pending:
-            opened = (
-                local_workers(device, threads, workers)
-                if ray is None
-                else ray_workers(ray, out, device, threads, workers)
-            )
-            kind, pool = stack.enter_context(opened)
+            kind, pool = stack.enter_context(opened_workers(ray, out, device, threads, workers))
             pool = pool[: len(pending)]
             ledger.tell(
                 f"{len(pending):,} of {len(jobs):,} runs to go, {len(pool)} at a time on {kind}"

@@ -1,35 +1,26 @@
 """The process that runs a sweep's jobs, one after another."""
 
-import _thread
 import contextlib
-import functools
 import platform
-import queue
 import shutil
-import signal
-import sys
 import time
 import traceback
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from ...envs.tasks.base import BaseTask
-from ...runtime import Device, open_device
-from ...runtime.children import listen_to_parent
-from ...runtime.messages import Message, send
+from ...runtime import Device
 from ..train.run import kind_of, train
 from .jobs import Job, difference, option_conditions, task_conditions
 from .records import FILE, LOCK, Record, Result
+from .serving import open_once, serve
 
 _LOG = "log.txt"
 _COPIED = ("solved", "seconds", "episodes", "evaluations", "instructions", "evidence")
 _COPIED += ("estimated_cycles", "device")
-
-_open_once = functools.cache(open_device)
 
 
 def _clear(folder: Path) -> None:
@@ -91,7 +82,7 @@ def run_job(job: Job, location: str) -> None:
             contextlib.redirect_stderr(log),
         ):
             try:
-                device = _open_once(location, threads=job.conditions["sweep"]["threads"])
+                device = open_once(location, threads=job.threads)
                 record = replace(record, result=_search(job, device, goes_on))
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
@@ -99,22 +90,5 @@ def run_job(job: Job, location: str) -> None:
         record.save(folder)
 
 
-def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    jobs: queue.Queue[dict[str, Any]] = queue.Queue()
-
-    def on_message(message: Message) -> None:
-        jobs.put(message[0]) if message[0] else _thread.interrupt_main()
-
-    replies = listen_to_parent(on_message)
-    try:
-        while True:
-            run_job(Job.from_json(jobs.get()), sys.argv[1])
-            send(replies, {}, [])
-    except KeyboardInterrupt:
-        sys.exit("it was interrupted")
-
-
 if __name__ == "__main__":
-    main()
+    serve(lambda fields, location: run_job(Job.from_json(fields), location))

@@ -66,6 +66,7 @@ class Node:
     views: tuple[View, ...] = ()  # that a call reads
     detail: Any = None  # the caller's, of an input, a call or a result
     aligned: bool = True  # to 16 bytes
+    helps: Any = None  # what was tiled, if the node exists only because of that tiling
 
     @functools.cached_property
     def span(self) -> int:

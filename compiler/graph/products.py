@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .expressions import Expr, where
 from .indices import Index, Variable
-from .nodes import PRODUCT, Body, Graph, Shape, View
+from .nodes import PRODUCT, Body, Graph, Shape, View, permuted
 from .terms import substitution
 from .types import BF16, F16, F32, F64, Type
 
@@ -77,6 +77,37 @@ def product(graph: Graph, form: Product, a: Body, b: Body, strides: Shape) -> Vi
     body = Expr("operands", type, *(x(tuple(y.index for y in own)) for x, own in sides))
     layout = {"space": form.shape, "shape": form.shape, "strides": strides}
     return graph.add(PRODUCT, type, body=body, detail=form, **layout).view
+
+
+def matrix_product(graph: Graph, a: Body, b: Body, sizes: Shape, precision: str) -> View:
+    """Each side takes (batch, line, k). The result is [batch, line of a, line of b]."""
+    batch, m, n, k = sizes
+    form = Product(batch, 1, k, n, (Window(m, m),), precision)
+    sides = (lambda i: a((i[0], i[2], i[1]))), (lambda i: b(i[:3]))
+    return permuted(product(graph, form, *sides, (m * n, 1, n)), (0, 2, 1))
+
+
+def _goes_down(a: View, b: View) -> bool:
+    """Whether `a` gives the kernel's rows.
+
+    A tile can have few columns, and a float32 operand that gives the columns must be stored first.
+    """
+    rows, columns = a.shape[1], b.shape[1]
+    if min(rows, columns) <= 64:
+        return rows >= columns
+    if a.type is not F32:
+        return True
+    return rows * (1 + 2 * (a.strides[2] == 1)) >= columns * (1 + 2 * (b.strides[2] == 1))
+
+
+def matrices_multiplied(graph: Graph, a: View, b: View, precision: str) -> View:
+    """As `matrix_product`, with the side down the kernel's rows that suits it."""
+    (batch, m, k), n = a.shape, b.shape[1]
+    if _goes_down(a, b):
+        return matrix_product(graph, a.__getitem__, b.__getitem__, (batch, m, n, k), precision)
+    form = Product(batch, 1, k, m, (Window(n, n),), precision)
+    sides = (lambda i: b[i[0], i[2], i[1]]), (lambda i: a[i[:3]])
+    return product(graph, form, *sides, (m * n, n, 1))
 
 
 def exact_precision(type: Type) -> str:

@@ -1,17 +1,16 @@
 """The choices that a plan is made of, and two agents that make them: the rule, and chance."""
 
-import math
 import random
-from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..graph.attention import Attention
 from ..graph.products import Product
-from ..schedules.attention import Sweep
+from ..schedules.attention import Sweep, sweeps
 from ..schedules.schedule import Schedule, by_rule, parts_by_rule, schedules
 from ..schedules.tilings import Tiling
 from ..schedules.windows import Windows
 from ..schedules.work import Target, Work
+from .outcomes import Outcomes
 
 
 class Cut(NamedTuple):
@@ -24,10 +23,34 @@ class Cut(NamedTuple):
     loads: int
     bytes_read: int
     bytes_stored: int
+    is_operand: bool  # of a product
+
+
+class Handover(NamedTuple):
+    """An array that is stored for a convolution, and that the caller never sees."""
+
+    elements: int
+    size: int  # of an element
+    channels_last: bool
+    readers: int
+    maker: Product | None  # whose ending stores it
+    reader: Product
+
+
+class Rows(NamedTuple):
+    """Those of a reduction."""
+
+    rows: int
+    columns: int
+    along_columns: bool  # whether a row's elements lie side by side
+    size: int  # of an element
 
 
 class Rule:
     """Makes each choice by a plain rule. Another agent overrides any of its methods."""
+
+    def begin(self) -> None:
+        """Is called before each plan."""
 
     def stores(self, cut: Cut) -> bool:
         """A stored map that only its own kernel reads still stays in registers."""
@@ -43,32 +66,34 @@ class Rule:
         """Whether four-bit weights become floats by the search's routine."""
         return True
 
-    def parts(self, work: Work, target: Target) -> int:
-        """Into how many parts a reduction or a scan is cut, for different blocks."""
+    def turns(self, handover: Handover) -> bool:
+        """Whether its channels move from first to last, or from last to first."""
+        return False
+
+    def parts(self, work: Work, target: Target, is_spread: bool) -> int:
+        """Into how many parts a reduction or a scan is cut, for different blocks.
+
+        `is_spread` says whether its results go into a map over the whole rows, as in a softmax.
+        """
         return parts_by_rule(work, target)
 
     def fuses(self) -> bool:
         """Whether a node joins a kernel that it could join."""
         return True
 
+    def finishes(self, rows: Rows) -> bool:
+        """Whether a reduction's kernel goes on to a map over its whole rows."""
+        return True
+
     def schedule(self, work: Work, target: Target) -> Schedule:
         return by_rule(work, target)
 
-    def tiling(
-        self, form: Product, seconds: Mapping[Tiling, float], ending: Callable[[Tiling], float]
-    ) -> Tiling:
-        """One of those in `seconds`, which are estimates. `ending` gives the rest of each."""
-        best, least = next(iter(seconds)), math.inf
-        for tiling in sorted(seconds, key=seconds.__getitem__):
-            if seconds[tiling] >= least:
-                break
-            if (total := seconds[tiling] + ending(tiling)) < least:
-                best, least = tiling, total
-        return best
+    def tiling(self, outcomes: Outcomes) -> Tiling:
+        """One of `outcomes.tilings`, which maps each to an estimate of its seconds."""
+        return outcomes.tilings.at(outcomes.quickest())
 
-    def sweep(self, form: Attention, sweeps: Sequence[Sweep]) -> Sweep:
-        """One of `sweeps`, which are in the order of their estimated times."""
-        return sweeps[0]
+    def sweep(self, form: Attention, target: Target) -> Sweep:
+        return next(iter(sweeps(form, target)))
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
         """How many neighbours along each axis a thread computes, of a map whose loads overlap."""
@@ -84,23 +109,25 @@ class Chance(Rule):
     def stores(self, cut: Cut) -> bool:
         return self._random.random() < 0.3
 
-    def parts(self, work: Work, target: Target) -> int:
+    def turns(self, handover: Handover) -> bool:
+        return self._random.random() < 0.5
+
+    def parts(self, work: Work, target: Target, is_spread: bool) -> int:
         return self._random.choice([1, 1, 1, 2, 3, 8]) if work.column.size > 32 else 1
 
     def fuses(self) -> bool:
         return self._random.random() < 0.8
 
     def schedule(self, work: Work, target: Target) -> Schedule:
-        return self._random.choice(list(schedules(work, target)))
+        found = schedules(work.column.size, work.weight, work.scans, target)
+        return Schedule.of(self._random.choice(found.T))
 
-    def tiling(
-        self, form: Product, seconds: Mapping[Tiling, float], ending: Callable[[Tiling], float]
-    ) -> Tiling:
-        unit = self._random.choice(sorted({x.unit for x in seconds}))
-        return self._random.choice([x for x in seconds if x.unit == unit])
+    def tiling(self, outcomes: Outcomes) -> Tiling:
+        layouts = self._random.choice(outcomes.tilings.units).layouts
+        return layouts.one(self._random.randrange(len(layouts)))
 
-    def sweep(self, form: Attention, sweeps: Sequence[Sweep]) -> Sweep:
-        return self._random.choice(sweeps)
+    def sweep(self, form: Attention, target: Target) -> Sweep:
+        return self._random.choice(list(sweeps(form, target)))
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
         return self._random.choice(windows.blocks)

@@ -1,13 +1,26 @@
 """Puts nodes into kernels, in an order in which those can run."""
 
+import math
 from collections.abc import Sequence
 
-from ..graph.nodes import CALL, EXPORT, FUSED, INPUT, PART, RESULT, SCATTER, WRITE, Node
-from ..schedules.work import weight
-from .choices import Rule
-from .groups import Group, alone, sources
+from ..graph.nodes import CALL, EXPORT, FUSED, INPUT, PART, RESULT, SCAN, SCATTER, WRITE, Node
+from ..schedules.work import bytes_moved, weight
+from .choices import Rows, Rule
+from .groups import Group, alone, loads_of, reading_order, sources
 
 _MOST_MEMBERS, _MOST_WEIGHT, _MOST_TRIES = 48, 3000, 4
+
+
+def _may_join(node: Node, group: Group, agent: Rule) -> bool:
+    anchor = group.anchor
+    if not agent.fuses():
+        return False
+    is_whole = not node.axes and math.prod(node.space) == math.prod(anchor.space)
+    if not is_whole or not anchor.axes or anchor.kind == SCAN or anchor.helps:
+        return True
+    along = reading_order(anchor)[-1] in anchor.axes
+    size = max(loads_of(anchor), key=bytes_moved).node.type.size if loads_of(anchor) else 4
+    return agent.finishes(Rows(group.row.size, group.column.size, along, size))
 
 
 def grouped(nodes: list[Node], agent: Rule) -> list[Group | Node]:
@@ -39,7 +52,7 @@ def grouped(nodes: list[Node], agent: Rule) -> list[Group | Node]:
             if not isinstance(group, Group) or group.anchor.device != node.device:
                 continue
             has_room = len(group.members) < _MOST_MEMBERS and weights[n] + own <= _MOST_WEIGHT
-            if has_room and agent.fuses() and (joined := group.joined_by(node)):
+            if has_room and _may_join(node, group, agent) and (joined := group.joined_by(node)):
                 steps[n], at = joined, n
                 break
         else:

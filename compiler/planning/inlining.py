@@ -6,12 +6,23 @@ from collections.abc import Collection
 from typing import Any
 
 from ..graph.expressions import Expr
-from ..graph.indices import flat
-from ..graph.nodes import ATTENTION, CALL, MAP, PRODUCT, WRITE, Graph, Node, variables_of
+from ..graph.indices import digits, flat
+from ..graph.nodes import (
+    ATTENTION,
+    CALL,
+    MAP,
+    PRODUCT,
+    WRITE,
+    Graph,
+    Node,
+    indices_of,
+    variables_of,
+)
 from ..graph.terms import rewriter, substitution
 from ..schedules.work import bytes_moved, weight
 from .choices import Cut, Rule
 from .groups import loads_of, reads, sources
+from .layouts import other_layout, turned
 from .rewrites import rewrite
 
 _HEAVIEST = 400  # A heavier map is always stored, which bounds the work of putting it in.
@@ -47,7 +58,8 @@ def _endings(nodes: list[Node]) -> set[Node]:
 def stored_nodes(graph: Graph, outputs: Collection[Node], agent: Rule) -> list[Node]:
     """Changes the graph's nodes, whose reads become loads of the nodes that are returned."""
     nodes = needed(graph.nodes, outputs)
-    whole, readers, evaluations = {*outputs, *_endings(nodes)}, Counter[Node](), Counter[Node]()
+    whole, readers, evaluations = {*outputs}, Counter[Node](), Counter[Node]()
+    endings, operands = _endings(nodes), {y for x in nodes if x.kind == PRODUCT for y in sources(x)}
     for node in nodes:
         whole.update(sources(node) if node.kind == WRITE else (x.node for x in node.views))
         whole.update(filter(None, [node.base]))
@@ -72,13 +84,34 @@ def stored_nodes(graph: Graph, outputs: Collection[Node], agent: Rule) -> list[N
         taken = (origin for x in sources(node) if x in inlined for origin in x.origins)
         node.origins = tuple(dict.fromkeys([*taken, *node.origins]))
         node.body, node.place, node.guard = map(resolved, (node.body, node.place, node.guard))
-        if node.kind == MAP and node not in whole:
+        if node.kind == MAP and node not in whole and node not in endings:
             found, elements = loads_of(node), math.prod(node.shape)
             cost = weight(node.body), len(found), sum(map(bytes_moved, found))
-            cut = Cut(elements, evaluations[node], readers[node], *cost, elements * node.type.size)
+            cost += elements * node.type.size, node in operands
+            cut = Cut(elements, evaluations[node], readers[node], *cost)
             if cut.weight <= _HEAVIEST and not agent.stores(cut):
                 inlined.add(node)
                 continue
         rewrite(node, dequantises)
         kept.append(node)
-    return needed(kept, outputs)
+    kept = needed(kept, outputs)
+    _turn(kept, turned(kept, whole, agent))
+    return kept
+
+
+def _turn(nodes: list[Node], turning: set[Node]) -> None:
+    """Gives some of them their other layout, and mends the loads of those."""
+
+    def mended(term: Any) -> Any:
+        if getattr(term, "op", "") != "load" or term.arguments[0] not in turning:
+            return term
+        node, offset = term.arguments
+        indices = digits(offset, node.shape, node.strides)
+        return Expr("load", term.type, node, flat(indices, other_layout(node)))
+
+    mend = rewriter(mended)
+    for node in nodes if turning else ():
+        node.body, node.place, node.guard = map(mend, (node.body, node.place, node.guard))
+    for node in turning:
+        node.strides = other_layout(node)
+        node.place = flat(indices_of(node.shape), node.strides)

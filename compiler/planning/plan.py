@@ -1,15 +1,17 @@
 """From a graph to its steps: kernels and calls, in the order in which they run."""
 
+import math
+from collections import Counter
 from collections.abc import Collection
 
-from ..graph.nodes import FUSED, WRITE, Graph, Node
+from ..graph.nodes import FUSED, MAP, WRITE, Graph, Node
 from ..schedules.builder import build
 from ..schedules.windows import windows_of
 from ..schedules.work import Target
 from .attention import with_attention_fused
 from .choices import Rule
 from .grouping import grouped, stored_by
-from .groups import Group, alone
+from .groups import Group, alone, sources
 from .inlining import stored_nodes
 from .launches import Launch
 from .products import with_products_fused
@@ -20,6 +22,7 @@ def _launch(group: Group, stored: set[Node], agent: Rule, target: Target) -> Lau
     if not (work := group.work(stored)).stores:
         return None
     moved, note = work.bytes_moved, ""
+    agent = Rule() if group.anchor.helps else agent
     if group.is_one_map and (
         windows := windows_of(group.anchor.space, group.stores(stored, on_grid=False))
     ):
@@ -28,20 +31,35 @@ def _launch(group: Group, stored: set[Node], agent: Rule, target: Target) -> Lau
             note = f", in blocks of {' x '.join(str(x) for x in block if x > 1)}"
     schedule = agent.schedule(work, target)
     operations = list(dict.fromkeys(x for node in group.members for x in node.origins))
-    return Launch(*build(work, schedule), operations, schedule.describe(work) + note, moved)
+    about = operations, schedule.describe(work) + note, moved, group.anchor.helps or work
+    return Launch(*build(work, schedule), *about)
+
+
+def _in_parts(
+    graph: Graph, nodes: list[Node], agent: Rule, targets: dict[str, Target]
+) -> list[Node]:
+    widest, found = Counter[Node](), []  # the largest space that each one's results go into
+    for node in reversed(nodes):
+        for source in sources(node):
+            own = max(math.prod(node.space), widest[node] * (node.kind == MAP))
+            widest[source] = max(widest[source], own)
+    for node in nodes:
+        if node.axes and all(node.space):
+            work, is_spread = alone(node).work({node}), widest[node] >= math.prod(node.space)
+            parts = (Rule() if node.helps else agent).parts(work, targets[node.device], is_spread)
+            found += split(graph, node, parts) if parts > 1 else []
+        found.append(node)
+    return found
 
 
 def plan(
     graph: Graph, outputs: Collection[Node], agent: Rule, target: dict[str, Target]
 ) -> list[Launch | Node]:
     """A step that is a node is a call. `target` describes each device. The graph is used up."""
-    nodes, kept = [], stored_nodes(graph, outputs, agent)
-    kept = with_attention_fused(graph, kept, agent, target)
-    for node in with_products_fused(graph, kept, outputs, agent, target):
-        if node.axes and all(node.space):
-            parts = agent.parts(alone(node).work({node}), target[node.device])
-            nodes += split(graph, node, parts) if parts > 1 else []
-        nodes.append(node)
+    agent.begin()
+    nodes = with_attention_fused(graph, stored_nodes(graph, outputs, agent), agent, target)
+    nodes = with_products_fused(graph, nodes, outputs, agent, target)
+    nodes = _in_parts(graph, nodes, agent, target)
     nodes.sort(key=lambda node: node.kind == WRITE)  # All else sees the inputs as they came.
     steps = grouped(nodes, agent)
     stored, planned = stored_by(steps) | {x.memory for x in outputs}, list[Launch | Node]()

@@ -1,6 +1,5 @@
 """Makes each product one kernel with its loads and its ending."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -9,8 +8,9 @@ from ..graph.expressions import TRUE, Expr
 from ..graph.indices import Index, flat
 from ..graph.nodes import FUSED, PART, PRODUCT, REDUCE, SCATTER, Graph, Node, indices_of
 from ..graph.products import PRECISIONS, Product, at
-from ..schedules import estimates, streaming
-from ..schedules.estimates import BYTES_A_SECOND, LAUNCH_SECONDS, Facts, Side
+from ..schedules import streaming
+from ..schedules.estimates import BYTES_A_SECOND, LAUNCH_SECONDS, tilings
+from ..schedules.listing import Facts, Side, is_stored, resident
 from ..schedules.products import operands, staged_kernel
 from ..schedules.staging import Operand
 from ..schedules.tilings import TMA, Layout, Tiling
@@ -21,6 +21,7 @@ from .grouping import grouped, stored_by
 from .groups import Group, sources
 from .inlining import latest_products, needed
 from .launches import Launch
+from .outcomes import Outcome, Outcomes
 
 
 def _side(node: Node, number: int) -> Side:
@@ -47,7 +48,6 @@ class _Fusion:
         self.form: Product = node.detail
         self.fused = graph.add(FUSED, node.type)
         self.filters_last = node.strides[1] == 1 and node.shape[1] > 1
-        self._seconds: dict[object, float] = {}
 
     def facts(self) -> Facts:
         near = {self.node}
@@ -89,31 +89,24 @@ class _Fusion:
                 ending.export(member, axes, value, place if member is node else member.place)
         return ending
 
-    def ending_seconds(self, tiling: Tiling) -> float:
-        """For what it stores, and for reading that again. Most tilings agree on it."""
-        layout, combines = (
-            Layout(self.form, tiling),
-            any(x.axes or math.prod(x.space) < math.prod(self.node.shape) for x in self.followers),
-        )
-        sizes = zip(layout.block_counts, layout.tile_shape, strict=True)
-        key = [(count == 1, min(size, 16)) for count, size in sizes] * combines
-        key = (
-            *key,
-            tiling.unit == TMA,
-            tiling.parts,
-            tiling.stepped * self.form.transposed * combines,
-        )
-        if key not in self._seconds:
-            ending, total = self.ending(layout), 0
-            for target in (x.base for x in ending.nodes if x.base):
-                later = self.readers[target].intersection(self.followers) - ending.members.keys()
-                passes = 1 + bool(later or target.kind == PART) + any(x.axes for x in later) / 2
-                total += target.span * target.type.size * passes / BYTES_A_SECOND
-                total += LAUNCH_SECONDS * (passes > 1)
-            self._seconds[key] = total
-        return self._seconds[key]
+    def outcome(self, tiling: Tiling) -> Outcome:
+        """Of what its ending stores, and of reading that again."""
+        ending, stored, own, later = self.ending(Layout(self.form, tiling)), 0, 0, 0
+        for target in (x.base for x in ending.nodes if x.base):
+            size = target.span * target.type.size
+            left = self.readers[target].intersection(self.followers) - ending.members.keys()
+            stored, once = stored + size, size / BYTES_A_SECOND
+            own += once + (once + LAUNCH_SECONDS) * (target.kind == PART)
+            later += bool(left) * (once + LAUNCH_SECONDS) + any(x.axes for x in left) * once / 2
+        return Outcome(stored, own, later, len(ending.members) + len(ending.changes))
 
-    def finish(self, tiling: Tiling, facts: Facts, target: Target) -> None:
+    def outcomes(self, target: Target) -> Outcomes:
+        elements = math.prod(self.node.shape)
+        combines = any(x.axes or math.prod(x.space) < elements for x in self.followers)
+        return Outcomes(tilings(self.facts(), target), combines, work_out=self.outcome)
+
+    def finish(self, tiling: Tiling, outcomes: Outcomes) -> None:
+        facts, target = outcomes.tilings.facts, outcomes.tilings.target
         node, layout, start = self.node, Layout(self.form, tiling), len(self.graph.nodes)
         ending, maps = self.ending(layout), ()
         exports = [x for x in ending.nodes if x.base]
@@ -131,7 +124,7 @@ class _Fusion:
                 operands(layout, node, target.arch), (facts.a, facts.b), (False, True), strict=True
             )
             pair = [
-                x.stored(self.graph) if estimates.is_stored(layout, side, is_b) else x
+                x.stored(self.graph) if is_stored(layout, side, is_b) else x
                 for x, side, is_b in sides
             ]
             steps = [
@@ -139,27 +132,27 @@ class _Fusion:
             ]
             kept = stored_by(steps)
             works = [work for x in steps if (work := x.work(kept)).stores]
-            limits = target.arch >= 80, estimates.resident(layout, facts, target)
+            limits = target.arch >= 80, int(resident(layout, facts, target))
             kernel, arrays = staged_kernel(layout, pair, ending.tile, works, *limits)
             if kernel.shared_bytes > target.shared_bytes and self.followers:
                 # What an ending keeps beside the tile shows only once it is written.
                 self.followers = self.followers[: len(self.followers) // 2]
-                self.finish(tiling, facts, target)
+                self.finish(tiling, outcomes)
                 return
         for new in self.graph.nodes[start:]:
-            new.origins = node.origins
+            new.origins, new.helps = node.origins, outcomes
         made = [x.memory for x in exports]
         size = sum(x.span * x.type.size for x in made) + facts.a.bytes_read + facts.b.bytes_read
         about = list(dict.fromkeys([*node.origins, *ending.origins])), tiling.describe(), size
         work = self.form.multiplications, self.form.precision
-        self.fused.detail = Launch(kernel, arrays, *about, tuple(maps), *work)
+        self.fused.detail = Launch(kernel, arrays, *about, outcomes, tuple(maps), *work)
         # An array that is read may have been changed by a scatter, which must come first.
         scatters = (x for y in (node, *ending.nodes) for x in sources(y) if x.kind == SCATTER)
         self.fused.views = tuple(x.view for x in (*arrays, *scatters) if x not in made)
         for part in made:
             part.kind, part.base, part.body, part.axes = PART, self.fused, TRUE, ()
         for changed, fields in ending.changes.items():
-            vars(changed).update(fields)
+            vars(changed).update(fields, helps=outcomes)
 
 
 def with_products_fused(
@@ -185,10 +178,8 @@ def with_products_fused(
     for node in products:
         graph.device, target = node.device, targets[node.device]
         fusion = _Fusion(graph, node, followers[node] if agent.fuses() else [], readers)
-        facts = fusion.facts()
-        options = [estimates.tilings(facts, target, x) for x in estimates.units(facts.form, target)]
-        seconds = functools.reduce(dict.__or__, options)
-        fusion.finish(agent.tiling(facts.form, seconds, fusion.ending_seconds), facts, target)
+        outcomes = fusion.outcomes(target)
+        fusion.finish(agent.tiling(outcomes), outcomes)
     order: dict[Node, None] = {}
 
     def visit(node: Node) -> None:

@@ -62,5 +62,5 @@ def split(graph: Graph, node: Node, parts: int) -> list[Node]:
     else:
         node.body = _loaded(totals, arranged(row, column, zero))
     for new in graph.nodes[start:]:
-        new.origins = node.origins
+        new.origins, new.helps = node.origins, node.helps
     return graph.nodes[start:]

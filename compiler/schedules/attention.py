@@ -54,11 +54,11 @@ class _Sizes:
     form: Attention
     sweep: Sweep
 
-    @property
+    @functools.cached_property
     def precision(self) -> str:
         return precision_on(self.sweep.unit, self.form.precision)
 
-    @property
+    @functools.cached_property
     def type(self) -> Type:
         return PRECISIONS[self.precision]
 
@@ -70,15 +70,15 @@ class _Sizes:
     def held(self) -> int:
         return self.sweep.groups * ROWS
 
-    @property
+    @functools.cached_property
     def pieces(self) -> int:
         return ceil_div(max(self.form.widths), self.sweep.width)
 
-    @property
+    @functools.cached_property
     def widths(self) -> list[int]:
         return [round_up(ceil_div(x, self.pieces), 16) for x in self.form.widths]
 
-    @property
+    @functools.cached_property
     def swizzled(self) -> bool:
         return self.is_narrow and min(*self.form.depths, *self.widths) > 32
 
@@ -103,7 +103,7 @@ class _Sizes:
             stage += sum(map(self.room, self.widths)) * plane_bytes(lines)
         return held + self.sweep.stages * stage
 
-    @property
+    @functools.cached_property
     def registers(self) -> int:
         sums = sum(self.widths) + self.sweep.lines * len(self.form.depths)
         others = {"wgmma": 32, "mma": 64 if self.is_narrow else 110, "fma": 64}[self.sweep.unit]
@@ -123,14 +123,24 @@ def _units(form: Attention, target: Target) -> list[str]:
     return ["mma", "fma"] if target.is_gpu else ["fma", "mma"]
 
 
-def sweeps(form: Attention, target: Target) -> list[Sweep]:
+class SweepCost(NamedTuple):
+    cycles: float  # of one multiprocessor
+    blocks: int
+    resident: int
+    steps: float
+    registers: int
+    pieces: int
+
+
+@functools.lru_cache(maxsize=64)
+def sweeps(form: Attention, target: Target) -> dict[Sweep, SweepCost]:
     """All that fit on the card, the likeliest to be fast first."""
-    units, found = _units(form, target), dict[Sweep, tuple[int, float]]()
-    choices = units, (1, 2, 3, 4), (16, 32, 64, 128), (2, 3), (256, 128, 64, 32)
+    units, found = _units(form, target), dict[Sweep, SweepCost]()
+    widths = [x for x in (256, 128, 64, 32) if x == 32 or x < 2 * max(form.widths)]
+    choices = units, (1, 2, 3, 4), (16, 32, 64, 128), (2, 3), widths
     for sweep in itertools.starmap(Sweep, itertools.product(*choices)):
         sizes = _Sizes(form, sweep)
-        is_idle = sweep.width > 32 and sweep.width >= 2 * max(form.widths)
-        if not is_idle and (resident := sizes.resident(target)):
+        if resident := sizes.resident(target):
             blocks = form.images * form.heads * form.parts * ceil_div(form.held, sizes.held)
             waves = ceil_div(blocks * sizes.pieces, target.multiprocessors)
             # Cycles of a step on an H100: the products, and what only other blocks can hide.
@@ -138,8 +148,9 @@ def sweeps(form: Attention, target: Target) -> list[Sweep]:
             step += (3.3 * sweep.groups * sweep.lines + 700) / min(resident, waves)
             steps = ceil_div(form.streamed, form.parts * sweep.lines) + 1
             steps += sizes.held / sweep.lines * (form.last is not None)
-            found[sweep] = units.index(sweep.unit), waves * steps * step
-    return sorted(found, key=found.__getitem__)
+            about = blocks * sizes.pieces, resident, steps, sizes.registers, sizes.pieces
+            found[sweep] = SweepCost(waves * steps * step, *about)
+    return dict(sorted(found.items(), key=lambda x: (units.index(x[0].unit), x[1].cycles)))
 
 
 class _Writer:

@@ -22,7 +22,7 @@ _THREAD = "I9"
 
 
 def step_of(layout: Layout) -> Variable:
-    return Variable("I8", math.prod(layout.step_shape))
+    return Variable("I8", layout.steps)
 
 
 def operands(layout: Layout, node: Node, arch: int) -> tuple[Operand, Operand]:

@@ -1,8 +1,11 @@
 """A schedule is a record of choices. This file lists those that can be built, and has the rule."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from ..graph.indices import Variable
 from ..graph.nodes import PART
@@ -14,6 +17,7 @@ _MOST_INSTRUCTIONS = 6000  # in a thread's tile, beyond which assembling it take
 _MOST_ELEMENTS = 64  # that a thread keeps in registers
 _MOST_LOADED = 128  # elements in flight, beyond which a map's registers spill
 _EXCHANGED_BYTES = 16 << 10
+UNROLLS = (1, 2, 3, 4, 8)
 
 
 class Schedule(NamedTuple):
@@ -26,6 +30,11 @@ class Schedule(NamedTuple):
     column_threads: int = 1
     cluster: int = 1  # the blocks that share a row
 
+    @classmethod
+    def of(cls, numbers: Iterable[int]) -> "Schedule":
+        along, *rest = map(int, numbers)
+        return cls(bool(along), *rest)
+
     @property
     def columns_at_once(self) -> int:
         vector = self.width if self.along_columns else 1
@@ -33,7 +42,7 @@ class Schedule(NamedTuple):
 
     def steps(self, work: Work) -> int:
         width = self.width if self.along_columns else 1
-        return _ceil_div(_reach(work, width), self.columns_at_once)
+        return _ceil_div(reach(work, width), self.columns_at_once)
 
     def describe(self, work: Work) -> str:
         tile = f"{self.unroll} x {self.width} elements a thread"
@@ -50,7 +59,7 @@ class Schedule(NamedTuple):
         return ", ".join(parts)
 
 
-def _reach(work: Work, width: int) -> int:
+def reach(work: Work, width: int) -> int:
     """The columns, and those before a row in its first vector."""
     return work.column.size + (row_start(work, width) % width).high
 
@@ -67,30 +76,42 @@ def _power_below(x: float) -> int:
     return 1 << max(int(x), 1).bit_length() - 1
 
 
-def is_possible(schedule: Schedule, work: Work, target: Target) -> bool:
-    along, width, unroll, row_threads, column_threads, cluster = schedule
-    threads, tile = row_threads * column_threads, width * unroll
-    if not WARP <= threads <= MOST_THREADS or tile > 1 and tile * work.weight > _MOST_INSTRUCTIONS:
-        return False
-    if work.column.size == 1:
-        return not along and column_threads == cluster == 1
-    if cluster > 1 and not (target.has_clusters and along and row_threads == 1 and not work.scans):
-        return False
-    if along:
-        return tile <= _MOST_ELEMENTS
-    exchanged = threads // WARP * min(row_threads, WARP) * width * 8
-    return column_threads == 1 or not work.scans and exchanged <= _EXCHANGED_BYTES
-
-
-def schedules(work: Work, target: Target) -> Iterator[Schedule]:
-    """All that can be built, without those whose tiles are far larger than the work."""
+@functools.cache
+def _all_schedules(is_map: bool) -> np.ndarray:
+    """An unroll of 0 stands for as many vectors as hold a whole row."""
     powers = [1 << n for n in range(11)]
-    columns = [x for x in powers if x < 2 * work.column.size]
-    choices = (False, True), powers[:4], (1, 2, 3, 4, 8), powers, columns, powers[:4]
-    for schedule in itertools.starmap(Schedule, itertools.product(*choices)):
-        fits = work.column.size == 1 or schedule.columns_at_once < 4 * work.column.size
-        if fits and is_possible(schedule, work, target):
-            yield schedule
+    choices = (False, True), powers[:4], (0, *UNROLLS), powers, powers, powers[:4]
+    found = (
+        x
+        for x in itertools.starmap(Schedule, itertools.product(*choices))
+        if WARP <= x.row_threads * x.column_threads <= MOST_THREADS
+        and (x.along_columns or x.unroll and x.cluster == 1)
+        and (x.cluster == 1 or x.row_threads == 1)
+        and not (is_map and (x.along_columns or x.column_threads > 1))
+    )
+    return np.array(list(found), np.int32).T.copy()
+
+
+def schedules(columns: int, weight: int, scans: bool, target: Target, slack: int = 0) -> np.ndarray:
+    """All that can be built, by field, without those whose tiles are far larger than the work.
+
+    `slack` is by how many columns a row may start inside its first vector.
+    """
+    found = _all_schedules(columns == 1).copy()
+    along, width, unroll, row_threads, column_threads, cluster = found
+    vectors = (1 + along * (width - 1)) * column_threads * cluster
+    enough = _ceil_div(min(columns + slack, 1 << 24), vectors)  # pyright: ignore
+    is_new = (unroll > 0) | (enough > 4) & (enough != 8) & (enough <= 16)
+    unroll += enough * (unroll == 0)
+    tile = width * unroll
+    fits = is_new & ((tile == 1) | (tile <= _MOST_INSTRUCTIONS // max(weight, 1)))
+    if columns > 1:
+        few = min(columns, 1 << 24)
+        fits &= (column_threads < 2 * few) & (vectors * unroll < 4 * few) & (tile <= _MOST_ELEMENTS)
+        fits &= (cluster == 1) | (target.has_clusters and not scans)
+        exchanged = row_threads * column_threads // WARP * np.minimum(row_threads, WARP) * width * 8
+        fits &= (along == 1) | (column_threads == 1) | (exchanged <= _EXCHANGED_BYTES) & (not scans)
+    return found.compress(fits, 1)
 
 
 def _is_packed(access: Access, variable: Variable) -> bool:
@@ -115,7 +136,7 @@ def _widest_vector(work: Work, variable: Variable) -> int:
     return width
 
 
-def _streams(work: Work) -> int:
+def streams(work: Work) -> int:
     """The loads that differ for nearly every element, and at least 1."""
     reached = (bytes_moved(x) // x.node.type.size for x in work.accesses[: -len(work.stores)])
     return max(sum(2 * x >= work.row.size * work.column.size for x in reached), 1)
@@ -138,7 +159,7 @@ def by_rule(work: Work, target: Target) -> Schedule:
     if along:
         return _along(work, target, width, share, most)
     width = min(width, share, 8)
-    unroll = min(_power_below(most / width / _streams(work)), _power_below(columns), 8)
+    unroll = min(_power_below(most / width / streams(work)), _power_below(columns), 8)
     if work.scans:
         return Schedule(False, 1 if rows < 1 << 18 else width, unroll, 64)
     if width == 1 and rows >= 512 * target.multiprocessors and columns >= 256:
@@ -153,11 +174,11 @@ def by_rule(work: Work, target: Target) -> Schedule:
 def _along(work: Work, target: Target, width: int, share: int, most: int) -> Schedule:
     columns = work.column.size
     is_packed = _is_packed(max(work.accesses, key=bytes_moved), work.column)
-    held = _MOST_ELEMENTS if is_packed else 32 // _power_below(_streams(work))
+    held = _MOST_ELEMENTS if is_packed else 32 // _power_below(streams(work))
     wanted = max(width, min(share, most, held))
     width = min(width, _power_below(columns / WARP)) if columns < 256 and share < 8 else width
     threads = min(_power_above(columns / wanted), MOST_THREADS)
-    unroll = _ceil_div(_reach(work, width), threads * width)
+    unroll = _ceil_div(reach(work, width), threads * width)
     registers = held + width * (threads < MOST_THREADS)
     worth_keeping = columns <= 16384 or work.passes > 1 and work.row.size >= target.multiprocessors
     if unroll * width > min(most, registers, wanted * 2) or not worth_keeping:
@@ -170,8 +191,8 @@ def _long_rows(work: Work, target: Target, width: int, unroll: int) -> Schedule:
     """Rows that are read twice are spread widely, so that few are open and they stay in L2."""
     rows, columns = work.row.size, work.column.size
     if target.has_clusters and work.passes > 1 and not work.scans and width == 4:
-        vectors = _ceil_div(_reach(work, width), width * 512 * MOST_CLUSTER)
-        if 4 <= vectors <= unroll // _streams(work) and rows >= target.multiprocessors:
+        vectors = _ceil_div(reach(work, width), width * 512 * MOST_CLUSTER)
+        if 4 <= vectors <= unroll // streams(work) and rows >= target.multiprocessors:
             return Schedule(True, width, vectors, 1, 512, MOST_CLUSTER)  # in registers
         if vectors > 16 and rows * MOST_CLUSTER > target.multiprocessors:
             return Schedule(True, width, max(unroll // 2, 1), 1, MOST_THREADS, MOST_CLUSTER)

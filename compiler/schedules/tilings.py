@@ -115,6 +115,10 @@ class Patch(NamedTuple):
         return max(phases) + 1, self.size + max(shifts)
 
     @property
+    def taps(self) -> int:
+        return len(self.reads)
+
+    @property
     def spacing(self) -> int:
         """Of the results that a block holds."""
         return self.window.stride if self.transposed and self.is_stepped else 1
@@ -152,7 +156,7 @@ class Patch(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """The numbers that follow from a product and its tiling."""
+    """The numbers that follow from a product and its tiling. The formulas also take arrays."""
 
     form: Product
     tiling: Tiling
@@ -166,11 +170,11 @@ class Layout:
         """Of the operands in shared memory."""
         return PRECISIONS[self.precision]
 
-    @property
+    @functools.cached_property
     def threads(self) -> int:
         return GROUP * self.tiling.down * self.tiling.across
 
-    @property
+    @functools.cached_property
     def depth(self) -> int:
         """The channels in a step."""
         return self.tiling.chunks * CHUNK // self.type.size
@@ -210,7 +214,7 @@ class Layout:
     def part(self) -> Index:
         return block_variable(0, self.tiling.parts)
 
-    @property
+    @functools.cached_property
     def blocks(self) -> int:
         return self.tiling.parts * math.prod(self.block_counts)
 
@@ -220,14 +224,23 @@ class Layout:
         return own, *(x.steps for x in self.patches)
 
     @functools.cached_property
+    def steps(self) -> int:
+        return math.prod(self.step_shape)
+
+    @functools.cached_property
+    def term_count(self) -> int:
+        """The pairs of chunks that a step multiplies."""
+        return ceil_div(math.prod(self.tap_shape) * self.tiling.chunks, 2)
+
+    @functools.cached_property
     def patch_shape(self) -> tuple[int, ...]:
         return self.tiling.box[0], *(n for x in self.patches for n in x.shape)
 
     @functools.cached_property
     def tap_shape(self) -> tuple[int, ...]:
-        return tuple(len(x.reads) for x in self.patches)
+        return tuple(x.taps for x in self.patches)
 
-    @property
+    @functools.cached_property
     def phases(self) -> tuple[int, ...]:
         return tuple(x.result_phases for x in self.patches)
 
@@ -236,44 +249,44 @@ class Layout:
         """With one chunk of channels, taps go in pairs. One that is left over pairs with zeros."""
         return self.tiling.chunks == 1
 
-    @property
+    @functools.cached_property
     def a_lines(self) -> int:
         return math.prod(self.patch_shape)
 
-    @property
+    @functools.cached_property
     def b_lines(self) -> int:
         return (math.prod(self.tap_shape) + self.needs_zeros) * self.tiling.width
 
-    @property
+    @functools.cached_property
     def swizzled(self) -> bool:
         """Lines can be, unless a tap starts amid eight of them."""
-        is_deep = self.tiling.chunks == 8 and self.tiling.unit != "fma"
-        return is_deep and math.prod(self.tap_shape) == 1
+        is_deep = (self.tiling.chunks == 8) & (self.tiling.unit != "fma")
+        return is_deep & (math.prod(self.tap_shape) == 1)
 
     @property
     def line_bytes(self) -> int:
         return LINE if self.swizzled else CHUNK
 
-    @property
+    @functools.cached_property
     def shares_b(self) -> bool:
         """Whether so many blocks read B that it pays to lay it out for them first."""
         return self.block_counts[0] * math.prod(self.block_counts[2:]) >= 4
 
-    @property
+    @functools.cached_property
     def planes(self) -> tuple[int, int]:
         """The bytes that a chunk takes, of A and of B. Copies into aligned planes are faster."""
-        a = plane_bytes(self.a_lines, not self.swizzled)
-        return a, plane_bytes(self.b_lines, not (self.swizzled or self.shares_b))
+        a = plane_bytes(self.a_lines, self.swizzled ^ True)
+        return a, plane_bytes(self.b_lines, (self.swizzled | self.shares_b) ^ True)
 
     @property
     def a_bytes(self) -> int:
-        return round_up(max(self.tiling.chunks, 2) * self.planes[0], LINE)
+        return round_up((self.tiling.chunks + self.needs_zeros) * self.planes[0], LINE)
 
     @property
     def stage_bytes(self) -> int:
         return round_up(self.a_bytes + self.tiling.chunks * self.planes[1], LINE)
 
-    @property
+    @functools.cached_property
     def row_blocks(self) -> int:
         """For each warpgroup."""
         return math.prod(self.tiling.box) // ROWS // self.tiling.down
@@ -358,17 +371,22 @@ class Layout:
             self.precision, tiling.width, tiling.cluster, alternates=tiling.alternates
         )
 
-    @property
+    @functools.cached_property
     def tile_shape(self) -> tuple[int, ...]:
         """Of a block's results."""
         places = (x.size * x.result_phases for x in self.patches)
         return self.tiling.box[0], self.tiling.width, *places
 
-    def tile_strides(self, filters_last: bool) -> tuple[int, ...]:
-        """They are padded, so that the lanes' sums go to different banks."""
+    def pitch(self, filters_last: bool) -> int:
+        """Of the tile's lines. They are padded, so that the lanes' sums go to different banks."""
         images, width, *places = self.tile_shape
-        steps = dense_strides((images, *places))
         if filters_last:
-            first, *rest = (x * (round_up(width, 16) + 8) for x in steps)
-            return first, 1, *rest
-        return steps[0], round_up(images * steps[0], 16) + 4 * (self.type.held is F32), *steps[1:]
+            return round_up(width, 16) + 8
+        return round_up(images * math.prod(places), 16) + 4 * (self.type.held is F32)
+
+    def tile_strides(self, filters_last: bool) -> tuple[int, ...]:
+        images, _, *places = self.tile_shape
+        first, *rest = dense_strides((images, *places))
+        if filters_last:
+            return first * self.pitch(True), 1, *(x * self.pitch(True) for x in rest)
+        return first, self.pitch(False), *rest

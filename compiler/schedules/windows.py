@@ -3,6 +3,7 @@
 A thread computes a block of neighbours. Equal expressions are one, so it loads each element once.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ class Windows:
     def _steps(self, access: Access) -> list[int]:
         return [access.offset.step(x) or 0 for x in variables_of(self.space)]
 
-    @property
+    @functools.cached_property
     def blocks(self) -> list[tuple[int, ...]]:
         """Those along which some loads overlap."""
         sizes, cost = [], weight(*(x.value for x in self.stores))
@@ -59,9 +60,15 @@ class Windows:
         repeats = math.prod(-(-x // n) * n / x for x, n in zip(self.space, block, strict=True))
         return repeats * (total / math.prod(block) + sum(map(len, self.families.values())) / 2)
 
+    @functools.cached_property
+    def costs(self) -> dict[tuple[int, ...], float]:
+        return {x: self._cost(x) for x in self.blocks}
+
     def best_block(self, target: Target) -> tuple[int, ...]:
         most = math.prod(self.space) / (512 * target.multiprocessors) if target.is_gpu else 1
-        return min((x for x in self.blocks if math.prod(x) <= max(most, 1)), key=self._cost)
+        return min(
+            (x for x in self.blocks if math.prod(x) <= max(most, 1)), key=self.costs.__getitem__
+        )
 
     def in_blocks(self, block: Sequence[int], order: Sequence[int]) -> Work:
         """The last block along an axis overlaps the one before, so that none passes the edge."""

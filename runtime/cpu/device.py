@@ -41,7 +41,7 @@ class CpuDevice(Device):
         self.multiprocessors = threads or usable_cores()
         self.launcher = Launcher(self.multiprocessors, check)
 
-    def _encode(self, described: TensorMap, pointer: int) -> bytes:
+    def encode_map(self, described: TensorMap, pointer: int) -> bytes:
         return described.for_cpu(pointer)
 
     def record(self) -> Event:

@@ -39,7 +39,7 @@ class AssemblingCard(CpuDevice):
         self.arch, self.multiprocessors, self.launched = arch, 132, []
         self.max_shared = SHARED_KIB[arch] << 10
 
-    def _encode(self, described, pointer):
+    def encode_map(self, described, pointer):
         assert not any(x % 16 for x in (pointer, *described.strides))
         return bytes(128)
 

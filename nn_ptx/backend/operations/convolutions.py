@@ -9,9 +9,9 @@ from typing import Any
 from ....compiler.graph.expressions import TRUE, Expr, below, fma, masked, within
 from ....compiler.graph.indices import ZERO, Indices, dense_strides, digits, flat
 from ....compiler.graph.nodes import Body, View
-from ....compiler.graph.products import Product, Window, product
+from ....compiler.graph.products import Product, Window, matrix_product, product
 from .movement import padded
-from .products import LEAST_MULTIPLICATIONS, matrix_product, precision_of
+from .products import LEAST_MULTIPLICATIONS, precision_of
 from .table import Site, lowers
 from .windows import each_axis
 
@@ -149,7 +149,7 @@ class _Geometry:
             ]
 
         sizes = self.groups, math.prod(window), self.outputs, math.prod(over)
-        found = matrix_product(site, a, b, sizes, precision_of(site, wide, "conv"))
+        found = matrix_product(site.graph, a, b, sizes, precision_of(site, wide, "conv"))
         steps = dense_strides(window)
         return lambda i: found[i[0] // self.outputs, flat(i[1:], steps), i[0] % self.outputs]
 

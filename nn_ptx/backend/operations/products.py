@@ -10,7 +10,7 @@ from ....compiler.graph.attention import Heads
 from ....compiler.graph.expressions import Expr
 from ....compiler.graph.indices import Indices
 from ....compiler.graph.nodes import Body, View, permuted
-from ....compiler.graph.products import Product, Window, exact_precision, product
+from ....compiler.graph.products import exact_precision, matrices_multiplied
 from ....compiler.graph.types import F32
 from .table import Site, composes, lowers
 
@@ -28,29 +28,6 @@ def precision_of(site: Site, x: View, flag: str) -> str:
     return "tf32" if allows_tf32 else exact_precision(x.type)
 
 
-def _goes_down(a: View, b: View) -> bool:
-    """Whether `a` gives the kernel's rows. Both have k last.
-
-    A tile can have few columns, and a float32 operand that gives the columns must be stored first.
-    """
-    rows, columns = a.shape[1], b.shape[1]
-    if min(rows, columns) <= 64:
-        return rows >= columns
-    if a.type is not F32:
-        return True
-    return rows * (1 + 2 * (a.strides[2] == 1)) >= columns * (1 + 2 * (b.strides[2] == 1))
-
-
-def matrix_product(site: Site, a: Body, b: Body, sizes: tuple[int, ...], precision: str) -> View:
-    """Each side takes (batch, line, k). The result is [batch, line of a, line of b]."""
-    batch, m, n, k = sizes
-    form = Product(batch, 1, k, n, (Window(m, m),), precision)
-    found = product(
-        site.graph, form, lambda i: a((i[0], i[2], i[1])), lambda i: b(i[:3]), (m * n, 1, n)
-    )
-    return permuted(found, (0, 2, 1))
-
-
 def _with_batch(x: View) -> View:
     return x if x.shape[2:] else View(x.node, (1, *x.shape), (0, *x.strides), x.offset)
 
@@ -61,15 +38,7 @@ def _product(site: Site, a: View, b: View, *_: Any) -> Body:
     is_large = math.prod(a.shape) * n >= LEAST_MULTIPLICATIONS and m * n * k >= 512
     if a.type.is_float and is_large and min(m, n, k) >= _LEAST_SIDE:
         left, right = _with_batch(a), permuted(_with_batch(b), (0, 2, 1))
-        batch, precision = left.shape[0], precision_of(site, a, "matmul")
-        if _goes_down(left, right):
-            found = matrix_product(
-                site, left.__getitem__, right.__getitem__, (batch, m, n, k), precision
-            )
-        else:
-            form = Product(batch, 1, k, m, (Window(n, n),), precision)
-            sides = (lambda i: right[i[0], i[2], i[1]]), (lambda i: left[i[:3]])
-            found = product(site.graph, form, *sides, (m * n, n, 1))
+        found = matrices_multiplied(site.graph, left, right, precision_of(site, a, "matmul"))
         return lambda i: found[(*[0] * (not outer), *i)]
 
     def term(i: Indices) -> Expr:

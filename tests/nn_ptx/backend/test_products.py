@@ -20,8 +20,8 @@ class Using(Rule):
     def __init__(self, unit, **fields):
         self.wanted = {"unit": unit} | fields
 
-    def tiling(self, form, seconds, ending):
-        fitting = [x for x in seconds if self.wanted.items() <= x._asdict().items()]
+    def tiling(self, outcomes):
+        fitting = [x for x in outcomes.tilings if self.wanted.items() <= x._asdict().items()]
         return min(fitting, key=lambda x: math.prod(x.box) * x.width)
 
 
@@ -84,7 +84,7 @@ def test_an_ending_that_overflows_shared_memory_is_cut_short(agrees, place, monk
         return y.softmax(1) * y.softmax(3)
 
     class Fixed(Rule):
-        def tiling(self, form, seconds, ending):
+        def tiling(self, outcomes):
             return Tiling("fma", (1, 16, 16), 32, down=2, chunks=1, stepped=2)
 
     given, agent = (torch.randn(2, 4, 18, 18), torch.randn(32, 4, 3, 3)), Fixed()

@@ -1,0 +1,103 @@
+"""The process that times batches of tasks."""
+
+import math
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...compiler import Schedule, Work
+from ...compiler.choosing.works import WorkFacts, rows_in_block
+from ...compiler.graph.indices import Variable
+from ...compiler.graph.terms import substitution
+from ...compiler.schedules.work import bytes_moved
+from ...envs.compiling.timings import Timing, Timings
+from ...envs.compiling.trials import Plan, Step, Trials, WrongPlanError, target_of
+from ...files import write_text
+from ...runtime import Device
+from ..sweep.serving import open_once, serve
+from .explorers import Explorer
+
+FILE, FAULTS = "timings.npz", "faults.txt"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A job for a sweep's workers."""
+
+    folder: str
+    tasks: list[str]
+    plans: int  # for each task
+    until: float  # after which it does not begin, by the clock
+    learned: list[str]  # the files of a policy and a cost model, whose proposals are timed
+    module: ClassVar[str] = __spec__.name  # pyright: ignore[reportOptionalMemberAccess]
+    threads: ClassVar[int] = 1
+
+    def with_paths(self, change: Callable[[str], str]) -> "Batch":
+        return replace(self, learned=[*map(change, self.learned)])
+
+
+def _is_prefix(work: Work, rows: int) -> bool:
+    """Whether its first rows lie at the start of its largest array."""
+    offset = max(work.accesses, key=bytes_moved).offset
+    reached = substitution({work.row: Variable("row", rows).index})(offset).high
+    return reached <= 1.3 * offset.high * rows / work.row.size
+
+
+def _shorter(step: Step, shares: np.ndarray) -> Iterator[tuple[WorkFacts, int]]:
+    """The first blocks of a map or a reduction are the same kernel for fewer rows."""
+    if step.pick and isinstance(facts := step.pick.menu.facts, WorkFacts):
+        schedule = Schedule.of(step.pick.choice)
+        held = rows_in_block(facts, schedule)
+        for rows in {math.ceil(facts.rows * x) for x in shares} - {facts.rows}:
+            fewer, blocks = facts.of_first(rows), -(-rows // held)
+            is_exact = blocks * held <= 1.03 * rows and _is_prefix(step.launch.subject, rows)
+            if is_exact and fewer.bytes_read + fewer.bytes_written >= 1 << 17:
+                yield fewer, blocks * schedule.cluster
+
+
+def timings_of(trials: Trials, plans: list[Plan], shares: np.ndarray) -> list[Timing]:
+    trials.measure(plans)
+    whole, partial = {}, {}
+    for plan in plans:
+        totals, picks = Counter[int](), {id(x.pick): x.pick for x in plan.steps if x.pick}
+        for step in plan.steps:
+            totals[id(step.pick)] += trials.seconds[step.kernel]  # pyright: ignore
+            partial |= {(x, step.pick.choice): (step, grid) for x, grid in _shorter(step, shares)}  # pyright: ignore
+        whole |= {(x.menu.facts, x.choice): totals[key] for key, x in picks.items()}
+    shorter = zip(partial, trials.again(partial.values()), strict=True)
+    found = [Timing(trials.task, *key, seconds) for key, seconds in whole.items()]
+    return found + [Timing(trials.task, *key, seconds, False) for key, seconds in shorter]
+
+
+def _timed(task: str, batch: Batch, device: Device) -> list[Timing]:
+    rng = np.random.default_rng(zlib.crc32(f"{task} {Path(batch.folder).parent.name}".encode()))
+    agent, trials = Explorer(rng), Trials(task, device)
+    try:
+        plans = [trials.plan(agent) for _ in range(batch.plans)]
+        return timings_of(trials, plans, 2 ** -rng.uniform([0.7, 2, 3.5], [2, 3.5, 6]))
+    finally:
+        trials.close()
+
+
+def run_batch(fields: dict[str, Any], location: str) -> None:
+    batch, rows, faults = Batch(**fields), [], []
+    if time.time() > batch.until:
+        return
+    device = open_once(location, threads=1)
+    for task in batch.tasks:
+        try:
+            rows += _timed(task, batch, device)
+        except (WrongPlanError, MemoryError) as error:
+            faults.append(f"{error}\n")
+    write_text(Path(batch.folder, FAULTS), "".join(faults))
+    Timings(device.name, target_of(device), rows).save(Path(batch.folder, FILE))
+
+
+if __name__ == "__main__":
+    serve(run_batch)

@@ -1,0 +1,98 @@
+"""Times the plans of many generated graphs, on all the GPUs that it is given."""
+
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ...compiler.choosing.files import COSTS_FILE, POLICY_FILE
+from ...envs.compiling.tasks import SPLITS
+from ...envs.compiling.timings import Timings
+from ...envs.tasks.base import digest
+from ...files import check_writable, read_text
+from ..sweep.pool import Lost, run_jobs
+from ..sweep.workers import opened_workers
+from .batches import FAULTS, FILE, Batch
+
+_BATCH = 4  # tasks
+
+
+def _tasks(count: int | None) -> list[str]:
+    """Validation tasks come among the others, so that a short collection has some."""
+    both = [
+        (n / len(x), task)
+        for x in (SPLITS["train"], SPLITS["validation"])
+        for n, task in enumerate(x, 1)
+    ]
+    return [task for _, task in sorted(both)][:count]
+
+
+def collect(
+    out: Path,
+    device: str = "auto",
+    tasks: int | None = None,
+    plans: int = 16,
+    seconds: float | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
+    sharing: int = 4,
+) -> dict[str, Any]:
+    """Adds a round to `out`, or goes on with one. If `out` has a policy, it times its proposals.
+
+    `sharing` workers compile for each GPU, and take turns on it.
+    """
+    limits = {
+        "tasks": tasks,
+        "plans": plans,
+        "seconds": seconds,
+        "workers": workers,
+        "sharing": sharing,
+    }
+    for name, x in limits.items():
+        if x is not None and not 0 < x <= (math.inf if name in ("tasks", "seconds") else 4096):
+            raise ValueError(f"{name} must be above 0{' and at most 4,096' * (x > 0)}, not {x}")
+    check_writable(out / FILE)
+    learned = [out.absolute() / x for x in (POLICY_FILE, COSTS_FILE)] * (out / POLICY_FILE).exists()
+    name = f"policy-{digest(learned[0].read_bytes())[:8]}" if learned else "first"
+    until, names = time.time() + (seconds or 1e9), _tasks(tasks)
+    batches = [
+        Batch(
+            str(out.absolute() / "rounds" / name / f"{n}-{len(own)}"),
+            own,
+            plans,
+            until,
+            [*map(str, learned)],
+        )
+        for n in range(0, len(names), _BATCH)
+        if (own := names[n : n + _BATCH])
+    ]
+    pending, faults = [x for x in batches if not Path(x.folder, FILE).exists()], []
+
+    def on_end(batch: Batch, lost: Lost | None) -> None:
+        faults.extend([f"a worker died on {', '.join(batch.tasks)}: {lost.cause}"] if lost else [])
+        if Path(batch.folder, FILE).exists():
+            faults.extend(read_text(Path(batch.folder, FAULTS)).splitlines())
+            done = sum(Path(x.folder, FILE).exists() for x in batches)
+            print(f"\r{done:,} of {len(batches):,} batches", end="", file=sys.stderr, flush=True)
+
+    try:
+        if pending:
+            with opened_workers(ray, out, device, 1, workers, sharing) as (_, pool):
+                run_jobs(pending, pool[: len(pending)], on_end)
+    finally:
+        print(file=sys.stderr)
+        count = _merge(out)
+    left = sum(len(x.tasks) for x in batches if not Path(x.folder, FILE).exists())
+    return {"round": name, "timings": count, "tasks_left": left, "faults": faults}
+
+
+def _merge(out: Path) -> int:
+    """A kernel that has been timed in several rounds keeps each time."""
+    paths = [*out.glob(FILE), *sorted(out.glob(f"rounds/*/*/{FILE}"))]
+    if not paths:
+        return 0
+    found = Timings.joined([*map(Timings.load, paths)])
+    found.rows = list(dict.fromkeys(found.rows))
+    found.save(out / FILE)
+    return len(found.rows)

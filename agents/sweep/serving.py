@@ -1,0 +1,33 @@
+"""The loop of a worker process, whatever its jobs are."""
+
+import _thread
+import functools
+import queue
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ...runtime import open_device
+from ...runtime.children import listen_to_parent
+from ...runtime.messages import Message, send
+
+open_once = functools.cache(open_device)
+
+
+def serve(run: Callable[[dict[str, Any], str], None]) -> None:
+    """`run` takes a job's fields, and the device that the command line names."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    jobs: queue.Queue[dict[str, Any]] = queue.Queue()
+
+    def on_message(message: Message) -> None:
+        jobs.put(message[0]) if message[0] else _thread.interrupt_main()
+
+    replies = listen_to_parent(on_message)
+    try:
+        while True:
+            run(jobs.get(), sys.argv[1])
+            send(replies, {}, [])
+    except KeyboardInterrupt:
+        sys.exit("it was interrupted")

@@ -1,0 +1,144 @@
+"""An agent that is shown each choice as a menu. Training and compiling both go through it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..graph.attention import Attention
+from ..graph.nodes import SCATTER
+from ..graph.types import F64
+from ..planning.choices import Cut, Handover, Rows, Rule
+from ..planning.launches import Launch
+from ..planning.outcomes import Outcomes
+from ..schedules.attention import Sweep
+from ..schedules.schedule import Schedule
+from ..schedules.tilings import Tiling
+from ..schedules.windows import Windows
+from ..schedules.work import Target, Work
+from . import questions
+from .menus import Menu
+from .products import (
+    AttentionFacts,
+    ProductFacts,
+    attention_menu,
+    product_facts,
+    product_menu,
+    sweep_of,
+    tiling_of,
+)
+from .questions import Question, question_menu
+from .works import WorkFacts, facts_of, work_menu
+
+Facts = WorkFacts | ProductFacts | AttentionFacts | Question
+
+
+def menu_for(facts: Facts, target: Target) -> Menu:
+    if isinstance(facts, Question):
+        return question_menu(facts)
+    if isinstance(facts, WorkFacts):
+        return work_menu(facts, target)
+    make = product_menu if isinstance(facts, ProductFacts) else attention_menu
+    return make(facts, target)  # pyright: ignore[reportArgumentType]
+
+
+remembered_menu = functools.lru_cache(maxsize=32)(menu_for)
+
+
+class Pick(NamedTuple):
+    menu: Menu
+    row: int
+
+    @property
+    def choice(self) -> tuple[int, ...]:
+        return tuple(self.menu.choices[:, self.row].tolist())
+
+
+class Chooser(Rule):
+    """Override `pick`. Scatters and work in float64 are left to the rule."""
+
+    least_elements = 0  # Smaller kernels are left to the rule too.
+
+    def __init__(self) -> None:
+        self._answers: dict[Question, int] = {}
+        self._picks: dict[int, tuple[Any, Pick]] = {}
+
+    def pick(self, menu: Menu) -> int:
+        """A row of the menu."""
+        return menu.rule
+
+    def behind(self, launch: Launch) -> Pick | None:
+        """The pick that a kernel of the latest plan came from."""
+        return self._picks.get(id(launch.subject), (None, None))[1]
+
+    def begin(self) -> None:
+        self._answers, self._picks = {}, {}
+
+    def _answer(self, question: Question | None) -> int:
+        """The option's number. A question that comes again gets the same answer."""
+        if question is not None and question not in self._answers:
+            self._answers[question] = self.pick(question_menu(question))
+        return 0 if question is None else self._answers[question]
+
+    def _choice(self, subject: Any, facts: Facts, target: Target) -> tuple[int, ...]:
+        menu = remembered_menu(facts, target)
+        self._picks[id(subject)] = subject, (pick := Pick(menu, self.pick(menu)))
+        return pick.choice
+
+    def stores(self, cut: Cut) -> bool:
+        by_rule = super().stores(cut)
+        return by_rule != bool(self._answer(questions.about_cut(cut, by_rule)))
+
+    def turns(self, handover: Handover) -> bool:
+        return bool(self._answer(questions.about_layout(handover)))
+
+    def finishes(self, rows: Rows) -> bool:
+        return not self._answer(questions.about_finishing(rows))
+
+    def parts(self, work: Work, target: Target, is_spread: bool) -> int:
+        by_rule = super().parts(work, target, is_spread)
+        question = questions.about_parts(work, target, is_spread, by_rule)
+        return int(question.options[self._answer(question)][0]) if question else by_rule
+
+    def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
+        blocks = questions.blocks_to_try(windows, super().block(windows, target))
+        return blocks[self._answer(questions.about_block(windows, blocks, target))]
+
+    def schedule(self, work: Work, target: Target) -> Schedule:
+        is_odd = any(x.node.kind == SCATTER or x.node.type is F64 for x in work.accesses)
+        if is_odd or work.row.size * work.column.size < self.least_elements:
+            return super().schedule(work, target)
+        return Schedule.of(self._choice(work, facts_of(work, target), target))
+
+    def tiling(self, outcomes: Outcomes) -> Tiling:
+        form, target = outcomes.tilings.facts.form, outcomes.tilings.target
+        if (
+            not _is_modelled(form.precision, target)
+            or form.multiplications < 64 * self.least_elements
+        ):
+            return super().tiling(outcomes)
+        facts = product_facts(outcomes)
+        return tiling_of(facts, self._choice(outcomes, facts, target))
+
+    def sweep(self, form: Attention, target: Target) -> Sweep:
+        if (
+            not _is_modelled(form.precision, target)
+            or form.multiplications < 64 * self.least_elements
+        ):
+            return super().sweep(form, target)
+        return sweep_of(self._choice(form, AttentionFacts.of(form), target))
+
+
+def _is_modelled(precision: str, target: Target) -> bool:
+    """For exact float32, the rule gives the CPU device the kernels that it runs fastest."""
+    return precision != "f64" and (target.is_gpu or precision != "split")
+
+
+class Scripted(Chooser):
+    """Takes the rows that it is given for each menu's facts, and otherwise the rule's."""
+
+    def __init__(self, rows: Mapping[Any, int]) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def pick(self, menu: Menu) -> int:
+        return self._rows.get(menu.facts, menu.rule)

@@ -1,0 +1,1 @@
+POLICY_FILE, COSTS_FILE = "policy.npz", "costs.npz"

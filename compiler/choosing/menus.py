@@ -1,0 +1,122 @@
+"""A choice as a table of all its options, and the steps in which a policy narrows that to one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+KERNEL_KINDS = ("map", "reduce", "product", "attention")
+KINDS = (*KERNEL_KINDS, "cut", "layout", "parts", "finish", "block")
+ACTIONS, FIELDS, CONTEXT, FIGURES = 12, 14, 32, 44
+_OF_OPTION = 4  # what a step adds to an option's figures
+SHARED = FIELDS + CONTEXT  # what a step's options have in common
+OPTION = _OF_OPTION + FIGURES
+OBSERVATION = len(KINDS) + SHARED + ACTIONS * OPTION
+
+
+class Menu(NamedTuple):
+    """Its rows are in the order of a plain estimate. Arrays have the rows last."""
+
+    kind: str
+    facts: Any  # plain data, from which the menu can be made again
+    context: np.ndarray  # logarithms, as the figures are
+    figures: np.ndarray
+    choices: np.ndarray  # the numbers of each row's schedule
+    codes: np.ndarray  # each row's action for each field
+    seconds: np.ndarray  # the estimate for the kernel, and for those that only serve it
+    later_seconds: np.ndarray  # and for the kernels that it leaves work to
+    branches: np.ndarray  # Rows with the same number lead to the same later choices.
+    rule: int  # the rule's row
+
+    @property
+    def size(self) -> int:
+        return len(self.seconds)
+
+    def inputs(self, rows: Any) -> np.ndarray:
+        """What the cost model sees of each row."""
+        figures = self.figures[:, rows].T
+        return np.hstack(
+            [np.broadcast_to(self.context, (len(figures), len(self.context))), figures]
+        )
+
+
+def menu_of(
+    kind: str,
+    facts: Any,
+    context: Sequence[float],
+    columns: dict[str, Any],
+    rule: int,
+    order: np.ndarray,
+) -> Menu:
+    """Keeps the rows in `order`. `columns` has the fields of `Menu` that have rows."""
+    rest = {"later_seconds": np.zeros(1), "branches": np.zeros(1, int)} | columns
+    found = {name: np.take(x, order, -1, mode="clip") for name, x in rest.items()}
+    found["figures"] = np.log2(1 + found["figures"].astype(np.float32, copy=False))
+    found["codes"] = found["codes"].astype(np.int8)
+    numbers = np.log2(1 + np.array(context, np.float32))
+    return Menu(kind, facts, numbers, **found, rule=int((order == rule).argmax()))
+
+
+def stacked(count: int, *columns: Any) -> np.ndarray:
+    """Each is an array, or one number for all rows."""
+    found = np.empty((len(columns), count), np.float32)
+    for n, column in enumerate(columns):
+        found[n] = column
+    return found
+
+
+class Narrowing:
+    """The rows that are left. A step fixes the next field in which they differ.
+
+    An option is shown by the figures of its first row. It never changes: `after` gives a new one.
+    """
+
+    def __init__(self, menu: Menu, rows: np.ndarray | None = None, field: int = 0) -> None:
+        self.menu, self.rows = menu, np.arange(menu.size) if rows is None else rows
+        self.is_settled, self.field = True, field
+        for self.field in range(field, len(menu.codes) if len(self.rows) > 1 else 0):  # noqa: B020
+            self._codes = menu.codes[self.field].take(self.rows)
+            self._counts = np.bincount(self._codes, minlength=ACTIONS)
+            if self._counts[self._codes[0]] < len(self.rows):
+                self.is_settled = False
+                break
+
+    @property
+    def row(self) -> int:
+        return int(self.rows[0])
+
+    @property
+    def mask(self) -> np.ndarray:
+        return self._counts > 0
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """The first row of each allowed action."""
+        return self.rows[(self._codes == self._counts.nonzero()[0][:, None]).argmax(1)]
+
+    @property
+    def action_of_rule(self) -> int | None:
+        """None once the rule's row is gone."""
+        at = min(int(self.rows.searchsorted(self.menu.rule)), len(self.rows) - 1)
+        return int(self._codes[at]) if self.rows[at] == self.menu.rule else None
+
+    def after(self, action: int) -> "Narrowing":
+        return Narrowing(self.menu, self.rows[self._codes == action], self.field + 1)
+
+    def observation(self) -> np.ndarray:
+        """The kind, the field, the context, and then a row of `OPTION` numbers for each action."""
+        menu, found, start = self.menu, np.zeros(OBSERVATION, np.float32), len(KINDS) + FIELDS
+        found[KINDS.index(menu.kind)] = found[len(KINDS) + self.field] = 1
+        found[start : start + len(menu.context)] = menu.context
+        options, firsts = found[start + CONTEXT :].reshape(ACTIONS, OPTION), self.firsts
+        (actions,), total = (
+            self._counts.nonzero(),
+            menu.seconds[firsts] + menu.later_seconds[firsts],
+        )
+        options[actions, 0] = 1
+        options[actions, 2] = np.log2(total / total.min())
+        options[actions, 3] = np.log2(self._counts[actions])
+        options[actions, _OF_OPTION : _OF_OPTION + len(menu.figures)] = menu.figures[:, firsts].T
+        if (action := self.action_of_rule) is not None:
+            options[action, 1] = 1
+        return found

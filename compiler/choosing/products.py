@@ -1,0 +1,161 @@
+"""The menus of a product and of attention."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..graph.attention import Attention
+from ..graph.indices import ZERO
+from ..graph.products import PRECISIONS
+from ..planning.outcomes import IN_PARTS, Outcome, Outcomes
+from ..schedules import listing
+from ..schedules.attention import Sweep, sweeps
+from ..schedules.estimates import BYTES_A_SECOND, HERTZ, LAUNCH_SECONDS, Estimate, tilings
+from ..schedules.listing import WIDTHS, Facts, exponent
+from ..schedules.tilings import TMA, Tiling
+from ..schedules.work import Target
+from .menus import Menu, menu_of, stacked
+
+_UNITS = ("fma", "mma", "wgmma", TMA)
+_AXES = 4  # of a box, at most
+_SLOWEST, _MORE_OUTCOMES = 3, 3
+
+
+class ProductFacts(NamedTuple):
+    facts: Facts
+    combines: bool
+    outcomes: tuple[tuple[int, Outcome], ...]
+
+
+class AttentionFacts(NamedTuple):
+    images: int
+    heads: int
+    held: int
+    streamed: int
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+    precision: str
+    parts: int
+    has_softmax: bool
+    skips_first: bool
+    skips_last: bool
+
+    @classmethod
+    def of(cls, form: Attention) -> "AttentionFacts":
+        skips = form.first is not ZERO, form.last is not None
+        return cls(*form[:7], form.parts, bool(form.exponent), *skips)
+
+    @property
+    def form(self) -> Attention:
+        """One that has the same sweeps."""
+        more = {"exponent": self.has_softmax, "last": ZERO if self.skips_last else None}
+        return Attention(*self[:7], parts=self.parts, **more)
+
+
+def product_facts(outcomes: Outcomes) -> ProductFacts:
+    outcomes.quickest(_MORE_OUTCOMES)
+    return ProductFacts(outcomes.tilings.facts, outcomes.combines, (*outcomes.known.items(),))
+
+
+def tiling_of(facts: ProductFacts, numbers: Any) -> Tiling:
+    unit, *rest, alternates = map(int, numbers)
+    box = rest[0], *rest[_AXES - len(facts.facts.form.windows) : _AXES]
+    return Tiling(_UNITS[unit], box, *rest[_AXES:], alternates=bool(alternates))
+
+
+def sweep_of(numbers: Any) -> Sweep:
+    unit, *rest = map(int, numbers)
+    return Sweep(_UNITS[unit], *rest)
+
+
+def _of_unit(estimate: Estimate, facts: Facts, target: Target) -> np.ndarray:
+    """The choices, the waves of the parts, and then the figures."""
+    layout, cycles = estimate.layouts, estimate.cycles
+    unit, (images, *places), *numbers = layout.tiling
+    box, units = (images, *[1] * (_AXES - 1 - len(places)), *places), target.multiprocessors
+    is_staged, count = unit != TMA, np.ceil(cycles.tiles / units)
+    tile, form = math.prod(layout.tile_shape), facts.form
+    done = cycles.tiles * tile * (layout.depth * layout.step_shape[0] * layout.tiling.parts)
+    idle = done / (layout.tiling.parts * math.prod(form.shape) * form.channels) - 1
+    micro = estimate.seconds * 1e6
+    return stacked(
+        len(layout),
+        *(_UNITS.index(unit), *box, *numbers, estimate.waves),
+        *(*(unit == x for x in _UNITS), images, places[-1], math.prod(box), *numbers),
+        *(cycles.total / HERTZ * 16e6 / micro, estimate.before * 16e6 / micro),
+        *(estimate.reading * 16e6 / micro, *cycles[1:5], cycles.tiles / units, cycles.resident),
+        *((count * units / cycles.tiles - 1) * 16, np.ceil(count / cycles.resident), layout.steps),
+        *(idle.clip(0) * 16, layout.row_blocks, layout.sums, layout.swizzled),
+        *(listing.is_stored(layout, facts.a, False), listing.is_stored(layout, facts.b, True)),
+        listing.registers(layout, facts) if is_staged else 0,
+        listing.instructions(layout) if is_staged else 0,
+        layout.a_lines * layout.depth / layout.threads,
+        layout.block_counts[1],
+    )
+
+
+def product_menu(facts: ProductFacts, target: Target, is_whole: bool = False) -> Menu:
+    """Unless it `is_whole`, tilings with a far larger estimate than the least are left out."""
+    listed, (form, a, b, *flags) = tilings(facts.facts, target), facts.facts
+    outcomes = Outcomes(listed, facts.combines, dict(facts.outcomes))
+    table, outcome = (
+        np.hstack([_of_unit(x, listed.facts, target) for x in listed.units]),
+        outcomes.table(),
+    )
+    fields, in_parts = len(Tiling._fields) - 1 + _AXES, outcomes.keys == IN_PARTS
+    seconds = listed.seconds + outcome.seconds + LAUNCH_SECONDS
+    again = 1.5 * math.prod(form.shape) * PRECISIONS[form.precision].size / BYTES_A_SECOND
+    later = outcome.later_seconds + in_parts * facts.combines * (again + LAUNCH_SECONDS)
+    total, rule = seconds + later, outcomes.quickest()
+    order = np.flatnonzero(total <= (1e9 if is_whole else _SLOWEST * total[rule]))
+    unit, *box, width, down, across, chunks, stepped, stages, _, cluster, alternates, waves = table[
+        : fields + 1
+    ]
+    sizes = (math.prod(box), box[3], box[2], box[1], chunks, down)
+    codes = [unit, np.searchsorted(WIDTHS, width), stepped, *map(exponent, sizes)]
+    codes += [across, stages, cluster, alternates, waves]
+    micro = np.minimum(seconds, 1) * 1e6
+    more = outcome.stored_bytes / BYTES_A_SECOND * 16e6 / micro, later * 16e6 / micro, micro
+    columns = {"choices": table[:fields].astype(np.int16), "codes": np.array(codes)}
+    columns |= {
+        "figures": np.vstack([table[fields + 1 :], stacked(len(micro), *more, outcome.absorbed)])
+    }
+    columns |= {
+        "seconds": seconds,
+        "later_seconds": later,
+        "branches": outcome.absorbed.astype(int),
+    }  # pyright: ignore
+    last = form.windows[-1]
+    context = [
+        *(*form[:4], math.prod(x.length for x in form.windows), len(form.windows), last.length),
+        *(math.prod(x.taps for x in form.windows), last.stride, last.dilation, form.transposed),
+        *(form.precision == "tf32", form.precision == "split", form.is_matrix_product),
+        *(*a[1:], *b[1:], *flags, facts.combines, *(x & -x for x in (last.size, last.length))),
+        form.filters & -form.filters,
+    ]
+    return menu_of("product", facts, context, columns, rule, order[total[order].argsort()])
+
+
+def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False) -> Menu:
+    found = sweeps(facts.form, target)
+    choices = np.array([(_UNITS.index(x.unit), *x[1:]) for x in found]).T
+    cycles, blocks, resident, *rest = np.array([*found.values()]).T
+    (unit, groups, lines, stages, width), units = choices, target.multiprocessors
+    slower = np.array([16, 1.5 if "16" in facts.precision else 8, 1])[unit]
+    seconds, each = cycles * slower / HERTZ + LAUNCH_SECONDS, np.ceil(blocks / units)
+    idle = [
+        (-size % step) / size * 16
+        for size, step in ((facts.held, 64 * groups), (facts.streamed, lines))
+    ]
+    figures = stacked(
+        len(seconds),
+        *(unit == 0, unit == 1, *choices[1:], blocks / units, resident, *rest, *idle),
+        *((each * units / blocks - 1) * 16, np.ceil(each / resident), seconds * 1e6),
+    )
+    codes = np.array([unit, groups, exponent(lines), exponent(width), stages])
+    columns = {"figures": figures, "choices": choices, "codes": codes, "seconds": seconds}
+    order = np.flatnonzero(seconds <= (1e9 if is_whole else 2 * _SLOWEST * seconds[0]))
+    context = facts.images * facts.heads, *facts[2:4], sum(facts.depths), sum(facts.widths)
+    context += facts.widths[0] & -facts.widths[0], "16" in facts.precision, *facts[7:]
+    return menu_of("attention", facts, context, columns, 0, order[seconds[order].argsort()])

@@ -1,0 +1,94 @@
+"""The tasks: a kind of graph and a number, as in `softmax-17`, and their fixed splits."""
+
+import random
+from typing import NamedTuple
+
+from ...compiler import Rule, Target
+from ...compiler.graph.nodes import ATTENTION, PRODUCT, Graph, Node, View
+from ...compiler.planning.launches import Launch
+from ...compiler.planning.plan import plan
+from ..tasks.types import TaskError
+from .kinds import KINDS
+from .layers import Layers
+
+# How many graphs of each kind the training split has.
+_TRAINED = {
+    **{"activation": 90, "channel-affine": 40, "transpose": 60, "move": 40, "embedding": 20},
+    **{"pool": 70, "depthwise": 40, "row-sum": 70, "column-sum": 70, "image-mean": 50, "loss": 30},
+    **{"softmax": 80, "column-softmax": 40, "log-sum-exp": 40, "layer-norm": 70, "rms-norm": 60},
+    **{"rescale": 50, "argmax": 40, "matrix-vector": 60, "packed-matrix-vector": 20, "cumsum": 60},
+    **{"linear": 130, "batched-product": 50, "long-product": 40, "convolution": 190},
+    **{"grouped-convolution": 30, "transposed-convolution": 90, "attention": 50},
+    **{"attention-gradients": 20, "batch-norm": 40, "norm-gradients": 20, "two-readers": 30},
+    **{"mlp": 20, "norm-linear": 30, "linear-reduce": 40, "two-convolutions": 60},
+    **{"convolution-pool": 40, "convolution-reduce": 50},
+}
+HELD_OUT = tuple(x for x in KINDS if x not in _TRAINED)
+_TESTED = dict.fromkeys(KINDS, 1) | dict.fromkeys(HELD_OUT, 2)
+_TESTED |= dict.fromkeys(("linear", "convolution", "softmax", "norm-gradients", "two-readers"), 2)
+_TESTED |= dict.fromkeys(("mlp", "linear-reduce", "two-convolutions", "batch-norm"), 2)
+_TESTED |= {"norm-linear": 2, "loss": 2, "convolution-reduce": 2}
+_LARGEST_BYTES, _MOST_BYTES, _LEAST_BYTES = 1 << 28, 3 << 28, 1 << 17
+_MOST_MULTIPLICATIONS = {"tf32": 7e10, "split": 3e10}
+
+
+def _names(counts: dict[str, int], first: int) -> tuple[str, ...]:
+    """Each stretch of them has the kinds in the same shares."""
+    shares = (
+        (n / count, f"{kind}-{first + n}") for kind, count in counts.items() for n in range(count)
+    )
+    return tuple(name for _, name in sorted(shares))
+
+
+SPLITS = {
+    "train": _names(_TRAINED, 0),
+    "validation": _names({kind: -(-count // 25) for kind, count in _TRAINED.items()}, 1000),
+    "test": _names(_TESTED, 2000),
+}
+
+
+def kind_of(task: str) -> str:
+    kind, _, number = str(task).rpartition("-")
+    if kind not in KINDS or not (number.isascii() and number.isdigit() and len(number) < 10):
+        raise TaskError(f"unknown task {task!r}: use KIND-NUMBER, with one of {', '.join(KINDS)}")
+    return kind
+
+
+def _fits(graph: Graph, small: bool) -> bool:
+    sizes = [x.span * x.type.size for x in graph.nodes if x.kind != PRODUCT]
+    if min(min(x.shape, default=1) for x in graph.nodes) < 1:
+        return False
+    for form in (x.detail for x in graph.nodes if x.kind in (PRODUCT, ATTENTION)):
+        most = 1 << 22 if small else _MOST_MULTIPLICATIONS.get(form.precision, 1.4e11)
+        if not (0 if small else 1 << 22) <= form.multiplications <= most:
+            return False
+    given = sum(x.span * x.type.size for x in graph.nodes if x.kind == "input")
+    return (
+        max(sizes) <= 1 << 17
+        if small
+        else _LEAST_BYTES <= max(sizes) <= _LARGEST_BYTES and given <= _MOST_BYTES
+    )
+
+
+def graph_of(task: str, small: bool = False) -> tuple[Graph, list[Node]]:
+    """Also returns its results. Sizes are drawn until they fit the limits."""
+    kind, rng = KINDS[kind_of(task)], random.Random(task)
+    while True:
+        layers = Layers(rng, small)
+        results = kind(layers)
+        if _fits(layers.graph, small):
+            return layers.graph, [
+                x.node for x in ([results] if isinstance(results, View) else results)
+            ]
+
+
+class Planned(NamedTuple):
+    launches: list[Launch]
+    results: list[Node]
+
+
+def planned(task: str, agent: Rule, target: Target) -> Planned:
+    """The CPU device gets a small graph of the same kind."""
+    graph, results = graph_of(task, not target.is_gpu)
+    steps = plan(graph, results, agent, {graph.device: target})
+    return Planned([x for x in steps if isinstance(x, Launch)], results)

@@ -1,0 +1,75 @@
+"""Measured times of kernels, with the facts from which their menus can be made again."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...compiler import Target
+from ...compiler.choosing.menus import FIELDS
+from ...compiler.choosing.storing import as_json, from_json, whole
+from ...files import Format
+
+TIMINGS = Format("ptxgym-timings", 1)
+
+
+class Timing(NamedTuple):
+    task: str
+    facts: Any
+    choice: tuple[int, ...]  # the numbers of a schedule, a tiling or a sweep
+    seconds: float  # with the kernels that exist only because of that choice
+    is_whole: bool = True  # and not the first blocks of a larger kernel
+
+
+@dataclass
+class Timings:
+    device: str
+    target: Target
+    rows: list[Timing]
+
+    def save(self, path: Path) -> None:
+        tasks, facts = ({x[n]: None for x in self.rows} for n in range(2))
+        fields = {"device": self.device, "target": self.target, "tasks": [*tasks]}
+        choices = [(*x.choice, *[-1] * (FIELDS - len(x.choice))) for x in self.rows]
+        arrays = {
+            "task": _positions(tasks, (x.task for x in self.rows)),
+            "facts": _positions(facts, (x.facts for x in self.rows)),
+            "choices": np.array(choices, np.int16).reshape(-1, FIELDS).T.copy(),
+            "nanoseconds": np.array([round(x.seconds * 1e9) for x in self.rows], np.int64),
+            "is_whole": np.array([x.is_whole for x in self.rows], bool),
+        }
+        TIMINGS.write_arrays(path, fields | {"facts": [*map(as_json, facts)]}, arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> "Timings":
+        fields, arrays = TIMINGS.read_arrays(path)
+        with whole(path):
+            facts, names = (
+                [*map(from_json, fields["facts"])],
+                ("task", "facts", "nanoseconds", "is_whole"),
+            )
+            columns = *(arrays[x].tolist() for x in names), arrays["choices"].T.tolist()
+            rows = [
+                Timing(
+                    fields["tasks"][task],
+                    facts[n],
+                    tuple(x for x in choice if x >= 0),
+                    time / 1e9,
+                    flag,
+                )
+                for task, n, time, flag, choice in zip(*columns, strict=True)
+            ]
+            return cls(fields["device"], Target(*fields["target"]), rows)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Timings"]) -> "Timings":
+        if len(cards := sorted({x.device for x in parts})) > 1:
+            raise ValueError(f"the timings come from different devices: {' and '.join(cards)}")
+        return cls(parts[0].device, parts[0].target, [x for part in parts for x in part.rows])
+
+
+def _positions(distinct: Iterable[Any], values: Iterable[Any]) -> np.ndarray:
+    numbers = {x: n for n, x in enumerate(distinct)}
+    return np.array([numbers[x] for x in values], np.int32)
