@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ..compiler import Rule
+from ..compiler import Policy
 from ..files import announced
 from ..nn_ptx.backend import accuracy, compile_graph
 from ..nn_ptx.backend.explaining import floor_seconds, recording
@@ -25,12 +25,12 @@ from .suites import row
 _INDUCTORS = {"Inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class _Converting(Rule):
+class _Converting(Policy):
     def dequantises(self) -> bool:
         return False
 
 
-_VARIANTS = {"mish/atol": {"atol": 1e-3}, "int4-gemv/no-routine": {"agent": _Converting()}}
+_VARIANTS = {"mish/atol": {"atol": 1e-3}, "int4-gemv/no-routine": {"agent": _Converting}}
 Works = dict[str, Callable[[], Any]]
 
 
@@ -67,7 +67,8 @@ def _ways(
     torch.compiler.reset()
     compiled = functools.partial(torch.compile, function, dynamic=False, fullgraph=True)
     ours = compiled(backend=compile_graph, options={"strict": True, **options})
-    ways = {"ours": ours, "eager": function}
+    by_rule = compiled(backend=compile_graph, options={"strict": True, "agent": "rule"})
+    ways = {"ours": ours, "eager": function} | ({} if options else {"rule": by_rule})
     return ways | {name: compiled(mode=x) for name, x in _INDUCTORS.items() if device.is_gpu}
 
 
@@ -95,15 +96,20 @@ def compare(
     with recording() as ran:
         ours = works["ours"]()
     exact = accuracy.in_float64(function, inputs)
-    accuracy.check(ours, function(*inputs), exact, options.get("atol", 0))
+    accuracy.check(ours, eager := function(*inputs), exact, options.get("atol", 0))
+    if "rule" in works:
+        accuracy.check(works["rule"](), eager, exact)
     error = max(map(relative_error, _listed(ours), _listed(exact)))
     size = sum(x.nbytes for x in (*inputs, *_listed(ours)))
-    del ours, exact
+    del ours, eager, exact
     times = race(device, {}, works)
-    seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)
+    seconds, by_rule = times.pop("ours"), times.pop("rule", None)
+    peer = min(times, key=times.__getitem__)
     kernels = ran[0][0].kernels
     products = sum(x.multiplications for x in kernels), max(x.precision for x in kernels)
     more = {
+        "rule_seconds": by_rule,
+        "rule_speedup": by_rule and times[peer] / by_rule,
         "share_of_floor": floor_seconds(device.location, size, *products) / seconds
         if device.is_gpu
         else None,
@@ -129,7 +135,9 @@ def _host_time(device: Device) -> dict[str, Any]:
             found.append((time.perf_counter() - start) / 500)
             device.synchronize()
     ours, theirs = map(statistics.median, times.values())
-    blank = dict.fromkeys(("share_of_floor", "peak_bytes", "peer_peak_bytes"))
+    blank = dict.fromkeys(
+        ("rule_seconds", "rule_speedup", "share_of_floor", "peak_bytes", "peer_peak_bytes")
+    )
     return row(
         "small-call/host-time",
         ours,

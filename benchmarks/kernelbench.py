@@ -140,14 +140,17 @@ def run(
 def summary(results: dict[str, Any]) -> str:
     """By level. The compiler's rules were tuned on the odd-numbered problems alone."""
     speedups = {_order(x["case"]): x["speedup"] for x in results["rows"]}
+    by_rule = {_order(x["case"]): x["peer_seconds"] / x["rule_seconds"] for x in results["rows"]}
     cases, lines = [*speedups, *map(_order, results["failures"])], []
     for level in sorted({x for x, _ in cases}):
         for title, parities in {"all": (0, 1), "odd": (1,), "even": (0,)}.items():
             own = [x for x in cases if x[0] == level and x[1] % 2 in parities]
-            right = [speedups[x] for x in own if x in speedups]
-            mean = f"{statistics.geometric_mean(right):.2f}" if right else ""
-            faster = sum(x > 1 for x in right)
-            lines.append([str(level), title, f"{len(right)} of {len(own)}", mean, str(faster)])
-    table = markdown_table(["Level", "Problems", "Right", "Geometric mean", "Faster"], lines)
+            right = [x for x in own if x in speedups]
+            lines.append([str(level), title, f"{len(right)} of {len(own)}"])
+            for found in ([y[x] for x in right] for y in (speedups, by_rule)):
+                lines[-1] += [f"{statistics.geometric_mean(found):.2f}" if found else ""]
+                lines[-1] += [str(sum(x > 1 for x in found))]
+    titles = ["Level", "Problems", "Right", "Geometric mean", "Faster", "By the rule", "Faster"]
+    table = markdown_table(titles, lines)
     failures = "\n".join(f"- {case}: {why}" for case, why in results["failures"].items())
     return f"{table}\n\n{failures}".strip()

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from ..envs.tasks.loading import run_file
-from ..nn_ptx.backend.explaining import call_times
 from ..nn_ptx.backend.problems import IS_RANDOM, Problem, call
 from ..nn_ptx.backend.rehearsing import allow_warnings, hollow, rehearsed
+from ..nn_ptx.backend.timing import call_times
 from ..runtime.children import listen_to_parent
 from ..runtime.messages import Message, send
 from .suites import row
 
 
-def _checked(problem: Problem, ours: Any) -> float:
-    if (error := problem.error_of(ours)) is None:
+def _checked(problem: Problem, *ours: Any) -> float:
+    if (error := problem.error_of(*ours)) is None:
         raise ValueError(f"not checked: {IS_RANDOM}")
     return error
 
@@ -33,10 +33,11 @@ def _steps(case: str, path: Path, device: torch.device) -> Iterator[dict[str, An
     torch.compiler.reset()
     given = problem.model, *problem.inputs
     ways = {"ours": rehearsed(call, given, "ptxgym"), "eager": call}
+    ways |= {"rule": rehearsed(call, given, "ptxgym", agent="rule")}
     ways |= {"Inductor": rehearsed(call, given, "inductor")} if device.type == "cuda" else {}
     yield {}
     problem = Problem(module, device)
-    error = _checked(problem, ways["ours"])
+    error = _checked(problem, ways["ours"], ways["rule"])
     works = {x: functools.partial(way, problem.model, *problem.inputs) for x, way in ways.items()}
     torch.backends.cudnn.benchmark = True
     times = call_times(device, works)
@@ -47,8 +48,8 @@ def _steps(case: str, path: Path, device: torch.device) -> Iterator[dict[str, An
     _checked(problem, ways["ours"])
     problem = works = x = None
     torch.cuda.empty_cache()
-    seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)
-    yield row(case, seconds, peer, times[peer], error)
+    seconds, by_rule, peer = times.pop("ours"), times.pop("rule"), min(times, key=times.__getitem__)
+    yield row(case, seconds, peer, times[peer], error, rule_seconds=by_rule)
 
 
 @torch.no_grad()

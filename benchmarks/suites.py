@@ -10,6 +10,7 @@ from ..files import Format, duration, markdown_table
 
 RESULTS = Format("ptxgym-benchmark", 1)
 _EXTRAS = {  # columns that a suite may have
+    "rule_speedup": ("By the rule", ".2f"),
     "peer_error": ("Its error", ".1g"),
     "tflops": ("TFLOP/s", ".3g"),
     "share_of_peak": ("Of peak", ".0%"),
@@ -40,7 +41,7 @@ def commit() -> str | None:
 
 
 def run_suite(name: str, device: str | None = None, **options: Any) -> dict[str, Any]:
-    """Runs a suite, and returns its device, commit and rows. Only kernelbench has options."""
+    """Runs a suite, and returns its device, commit and rows. Two suites have options."""
     suite = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
     device_name, rows, *more = suite.run(device, **options)
     return {"device": device_name, "commit": commit(), "rows": rows} | dict(*more)

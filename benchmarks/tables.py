@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..files import markdown_table, read_text, write_text
 from ..grammar import TABLE, Kind
-from .kernelbench import summary
+from . import kernelbench, learning
 from .search_tables import TABLES
 from .suites import by_choice, recorded, table
 
@@ -15,11 +15,14 @@ from .suites import by_choice, recorded, table
 def _results(name: str) -> str:
     results = recorded(name)
     layout = by_choice if name in ("conv", "gemm-tiles") else table
-    layout, about = summary if name == "kernelbench" else layout, results["device"]
+    layout = {"kernelbench": kernelbench.summary, "learning": learning.summary}.get(name, layout)
+    about = results["device"]
     if name == "fusion":
-        speedups = [x["speedup"] for x in results["rows"] if "/" not in x["case"]]
-        mean = statistics.geometric_mean(speedups)
-        about += f". The geometric mean of the first {len(speedups)} cases is {mean:.2f}"
+        rows = [x for x in results["rows"] if "/" not in x["case"]]
+        ours, by_rule = (
+            statistics.geometric_mean(x[y] for x in rows) for y in ("speedup", "rule_speedup")
+        )
+        about += f". The geometric mean of the first {len(rows)} cases is {ours:.2f}, and {by_rule:.2f} by the rule"
     return f"{about}:\n\n{layout(results)}"
 
 

@@ -10,7 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="defines Model, get_inputs and get_init_inputs")
     add("--out", type=Path, metavar="DIR", help="for the kernels and a page (default runs/NAME)")
-    add("--agent", default="rule", help="rule, random or module:name (default rule)")
+    add("--agent", default="ppo", help="ppo, rule, random or module:name (default ppo)")
+    add("--measurements", type=int, default=0, metavar="N", help="proposals timed for a kernel")
     add("--atol", type=float, default=0.0, help="an absolute error that cheaper routines may make")
     add("--strict", action="store_true", help="an operation left to PyTorch is an error")
     add_device(parser)
@@ -22,7 +23,9 @@ def run(arguments: argparse.Namespace) -> Result:
     from ..nn_ptx.backend import Options
     from ..nn_ptx.backend.problems import PAGE, compile_problem, torch_device
 
-    options = {name: getattr(arguments, name) for name in ("agent", "atol", "strict")}
+    options = {
+        name: getattr(arguments, name) for name in ("agent", "measurements", "atol", "strict")
+    }
     folder = arguments.out or Path("runs", arguments.file.stem)
     Options.of(options)
     check_writable(folder / PAGE)

@@ -5,6 +5,7 @@ import gymnasium
 from ..files import serve_as_attributes
 from .checking.verdict import Evidence, Verdict
 from .checking.verifier import Verifier, score
+from .compiling.episodes import CompileEnv
 from .elementwise.batch import Outcome, SynthesisBatch
 from .elementwise.observations import observe
 from .elementwise.scorer import Scorer
@@ -19,6 +20,7 @@ gymnasium.register("Synthesis-v1", entry_point="ptxgym.envs:SynthesisEnv", kwarg
 gymnasium.register("Kernel-v0", entry_point="ptxgym.envs:KernelEnv")
 gymnasium.register("Kernel-v1", entry_point="ptxgym.envs:KernelEnv", kwargs={"version": 1})
 gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
+gymnasium.register("Compile-v0", entry_point="ptxgym.envs:CompileEnv")
 serve_as_attributes(__name__)
 serve_as_attributes(f"{__name__}.kernels")
 
@@ -31,6 +33,7 @@ __all__ = [
     "SUITES",
     "U32",
     "BF16x2",
+    "CompileEnv",
     "Evidence",
     "F16x2",
     "KernelEnv",

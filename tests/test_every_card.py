@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from ptxgym import ptx_kernels
 from ptxgym.attention_sim import simulate
-from ptxgym.compiler import Target
+from ptxgym.compiler import Policy, Target
 from ptxgym.grammar.kernels import lower_kernel, parse_kernel
 from ptxgym.grammar.kernels.opcodes import OPCODES
 from ptxgym.nn_ptx import MLP
-from ptxgym.nn_ptx.backend import Options, programs
+from ptxgym.nn_ptx.backend import programs
 from ptxgym.nn_ptx.backend.operations import TYPES
 from ptxgym.nn_ptx.backend.tracing import Layout
 from ptxgym.ptx_kernels.conv.algorithms import FAST_PATH
@@ -83,7 +83,7 @@ def test_the_compilers_kernels(monkeypatch, arch):
     for dtype in TYPES.keys() - {torch.uint16, torch.uint32}:  # PyTorch only casts those.
         inputs = torch.ones(8, 40001, dtype=dtype), torch.arange(8)
         graph = make_fx(each_family, tracing_mode="fake")(*inputs)
-        program = programs._compiled(graph, list(map(Layout.of, inputs)), Options())
+        program = programs._compiled(graph, list(map(Layout.of, inputs)), 0, Policy())[0]
         assert not program.fallbacks
         texts |= {x.ptx for x in program.kernels}
     with ThreadPoolExecutor(2) as pool:
@@ -103,7 +103,7 @@ def test_the_compilers_products(monkeypatch, arch, dtype):
     monkeypatch.setattr(programs, "target_of", lambda _: target)
     inputs = torch.ones(2, 24, 40, 32, dtype=dtype), torch.ones(16, 24, 3, 3, dtype=dtype)
     graph = make_fx(products, tracing_mode="fake")(*inputs)
-    program = programs._compiled(graph, list(map(Layout.of, inputs)), Options())
+    program = programs._compiled(graph, list(map(Layout.of, inputs)), 0, Policy())[0]
     assert sum(bool(x.multiplications) for x in program.kernels) == 3
     for kernel in program.kernels:
         assert assemble(kernel.ptx, arch) and kernel.shared <= target.shared_bytes

@@ -3,7 +3,6 @@
 import math
 import time
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,18 +11,19 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...compiler import Schedule, Work
+from ...compiler.choosing.policy import Policy, summed
 from ...compiler.choosing.works import WorkFacts, rows_in_block
 from ...compiler.graph.indices import Variable
 from ...compiler.graph.terms import substitution
 from ...compiler.schedules.work import bytes_moved
-from ...envs.compiling.timings import Timing, Timings
+from ...envs.compiling.timings import TIMINGS_FILE, Timing, Timings
 from ...envs.compiling.trials import Plan, Step, Trials, WrongPlanError, target_of
 from ...files import write_text
 from ...runtime import Device
 from ..sweep.serving import open_once, serve
-from .explorers import Explorer
+from .explorers import Explorer, Follower
 
-FILE, FAULTS = "timings.npz", "faults.txt"
+FAULTS = "faults.txt"
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _is_prefix(work: Work, rows: int) -> bool:
     return reached <= 1.3 * offset.high * rows / work.row.size
 
 
-def _shorter(step: Step, shares: np.ndarray) -> Iterator[tuple[WorkFacts, int]]:
+def _shorter(step: Step, shares: np.ndarray) -> Iterator[tuple[Any, int]]:
     """The first blocks of a map or a reduction are the same kernel for fewer rows."""
     if step.pick and isinstance(facts := step.pick.menu.facts, WorkFacts):
         schedule = Schedule.of(step.pick.choice)
@@ -58,18 +58,17 @@ def _shorter(step: Step, shares: np.ndarray) -> Iterator[tuple[WorkFacts, int]]:
             fewer, blocks = facts.of_first(rows), -(-rows // held)
             is_exact = blocks * held <= 1.03 * rows and _is_prefix(step.launch.subject, rows)
             if is_exact and fewer.bytes_read + fewer.bytes_written >= 1 << 17:
-                yield fewer, blocks * schedule.cluster
+                yield (fewer, step.pick.choice), blocks * schedule.cluster
 
 
 def timings_of(trials: Trials, plans: list[Plan], shares: np.ndarray) -> list[Timing]:
     trials.measure(plans)
     whole, partial = {}, {}
     for plan in plans:
-        totals, picks = Counter[int](), {id(x.pick): x.pick for x in plan.steps if x.pick}
+        picks = summed((x.pick, trials.seconds[x.kernel]) for x in plan.steps)
+        whole |= {(pick.menu.facts, pick.choice): seconds for pick, seconds in picks}
         for step in plan.steps:
-            totals[id(step.pick)] += trials.seconds[step.kernel]  # pyright: ignore
-            partial |= {(x, step.pick.choice): (step, grid) for x, grid in _shorter(step, shares)}  # pyright: ignore
-        whole |= {(x.menu.facts, x.choice): totals[key] for key, x in picks.items()}
+            partial |= {key: (step, grid) for key, grid in _shorter(step, shares)}
     shorter = zip(partial, trials.again(partial.values()), strict=True)
     found = [Timing(trials.task, *key, seconds) for key, seconds in whole.items()]
     return found + [Timing(trials.task, *key, seconds, False) for key, seconds in shorter]
@@ -77,10 +76,11 @@ def timings_of(trials: Trials, plans: list[Plan], shares: np.ndarray) -> list[Ti
 
 def _timed(task: str, batch: Batch, device: Device) -> list[Timing]:
     rng = np.random.default_rng(zlib.crc32(f"{task} {Path(batch.folder).parent.name}".encode()))
-    agent, trials = Explorer(rng), Trials(task, device)
+    agent = Follower(rng, Policy(Path(batch.learned[0]).parent)) if batch.learned else Explorer(rng)
+    trials = Trials(task, device)
     try:
         plans = [trials.plan(agent) for _ in range(batch.plans)]
-        return timings_of(trials, plans, 2 ** -rng.uniform([0.7, 2, 3.5], [2, 3.5, 6]))
+        return timings_of(trials, plans, 2 ** -rng.uniform([0.5, 1.5, 2.5, 4], [1.5, 2.5, 4, 6]))
     finally:
         trials.close()
 
@@ -96,7 +96,7 @@ def run_batch(fields: dict[str, Any], location: str) -> None:
         except (WrongPlanError, MemoryError) as error:
             faults.append(f"{error}\n")
     write_text(Path(batch.folder, FAULTS), "".join(faults))
-    Timings(device.name, target_of(device), rows).save(Path(batch.folder, FILE))
+    Timings(device.name, target_of(device), rows).save(Path(batch.folder, TIMINGS_FILE))
 
 
 if __name__ == "__main__":

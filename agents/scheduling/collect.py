@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...compiler.choosing.files import COSTS_FILE, POLICY_FILE
+from ...compiler.choosing.networks import COSTS_FILE, POLICY_FILE
 from ...envs.compiling.tasks import SPLITS
-from ...envs.compiling.timings import Timings
+from ...envs.compiling.timings import TIMINGS_FILE, Timings
 from ...envs.tasks.base import digest
 from ...files import check_writable, read_text
 from ..sweep.pool import Lost, run_jobs
 from ..sweep.workers import opened_workers
-from .batches import FAULTS, FILE, Batch
+from .batches import FAULTS, Batch
 
 _BATCH = 4  # tasks
 
@@ -52,10 +52,11 @@ def collect(
     for name, x in limits.items():
         if x is not None and not 0 < x <= (math.inf if name in ("tasks", "seconds") else 4096):
             raise ValueError(f"{name} must be above 0{' and at most 4,096' * (x > 0)}, not {x}")
-    check_writable(out / FILE)
+    check_writable(out / TIMINGS_FILE)
     learned = [out.absolute() / x for x in (POLICY_FILE, COSTS_FILE)] * (out / POLICY_FILE).exists()
     name = f"policy-{digest(learned[0].read_bytes())[:8]}" if learned else "first"
     until, names = time.time() + (seconds or 1e9), _tasks(tasks)
+    names = names[::-1] if learned else names  # A first round that was cut short lacks the last.
     batches = [
         Batch(
             str(out.absolute() / "rounds" / name / f"{n}-{len(own)}"),
@@ -67,13 +68,13 @@ def collect(
         for n in range(0, len(names), _BATCH)
         if (own := names[n : n + _BATCH])
     ]
-    pending, faults = [x for x in batches if not Path(x.folder, FILE).exists()], []
+    pending, faults = [x for x in batches if not Path(x.folder, TIMINGS_FILE).exists()], []
 
     def on_end(batch: Batch, lost: Lost | None) -> None:
         faults.extend([f"a worker died on {', '.join(batch.tasks)}: {lost.cause}"] if lost else [])
-        if Path(batch.folder, FILE).exists():
+        if Path(batch.folder, TIMINGS_FILE).exists():
             faults.extend(read_text(Path(batch.folder, FAULTS)).splitlines())
-            done = sum(Path(x.folder, FILE).exists() for x in batches)
+            done = sum(Path(x.folder, TIMINGS_FILE).exists() for x in batches)
             print(f"\r{done:,} of {len(batches):,} batches", end="", file=sys.stderr, flush=True)
 
     try:
@@ -83,16 +84,16 @@ def collect(
     finally:
         print(file=sys.stderr)
         count = _merge(out)
-    left = sum(len(x.tasks) for x in batches if not Path(x.folder, FILE).exists())
+    left = sum(len(x.tasks) for x in batches if not Path(x.folder, TIMINGS_FILE).exists())
     return {"round": name, "timings": count, "tasks_left": left, "faults": faults}
 
 
 def _merge(out: Path) -> int:
     """A kernel that has been timed in several rounds keeps each time."""
-    paths = [*out.glob(FILE), *sorted(out.glob(f"rounds/*/*/{FILE}"))]
+    paths = [*out.glob(TIMINGS_FILE), *sorted(out.glob(f"rounds/*/*/{TIMINGS_FILE}"))]
     if not paths:
         return 0
     found = Timings.joined([*map(Timings.load, paths)])
     found.rows = list(dict.fromkeys(found.rows))
-    found.save(out / FILE)
+    found.save(out / TIMINGS_FILE)
     return len(found.rows)

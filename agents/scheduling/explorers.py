@@ -4,6 +4,7 @@ import numpy as np
 
 from ...compiler.choosing.chooser import Chooser
 from ...compiler.choosing.menus import KERNEL_KINDS, Menu, Narrowing
+from ...compiler.choosing.policy import Policy
 
 _TRIES = 6
 
@@ -42,3 +43,28 @@ class Explorer(Chooser):
                 ]
             state = state.after(action)
         return state.row
+
+
+class Follower(Explorer):
+    """Takes what a policy proposes, and the rows that the cost model may be too hopeful about."""
+
+    def __init__(self, rng: np.random.Generator, policy: Policy) -> None:
+        super().__init__(rng)
+        self._policy, self._predicted = policy, {}
+
+    def _answer_to(self, menu: Menu) -> int:
+        return super()._answer_to(menu) if self.rng.random() < 0.5 else self._policy.pick(menu)
+
+    def _drawn(self, menu: Menu) -> int:
+        if self.rng.random() < 0.4:
+            fresh = (
+                x for x in self._policy.proposals(menu, 8) if (menu.facts, x) not in self._taken
+            )
+            return next(fresh, menu.rule)
+        if menu.facts not in self._predicted:
+            seconds = self._policy.costs.seconds(menu, slice(None)) + menu.later_seconds
+            self._predicted[menu.facts] = np.log(seconds)
+        costs = self.rng.choice(self._predicted[menu.facts])
+        return int(
+            (costs - self.rng.choice([0.01, 0.04]) * self.rng.gumbel(size=menu.size)).argmin()
+        )

@@ -1,7 +1,8 @@
 """An agent that is shown each choice as a menu. Training and compiling both go through it."""
 
 import functools
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..graph.attention import Attention
@@ -61,6 +62,7 @@ class Chooser(Rule):
     def __init__(self) -> None:
         self._answers: dict[Question, int] = {}
         self._picks: dict[int, tuple[Any, Pick]] = {}
+        self.picks: list[Pick] = []  # of the latest plan, in order
 
     def pick(self, menu: Menu) -> int:
         """A row of the menu."""
@@ -71,17 +73,20 @@ class Chooser(Rule):
         return self._picks.get(id(launch.subject), (None, None))[1]
 
     def begin(self) -> None:
-        self._answers, self._picks = {}, {}
+        self._answers, self._picks, self.picks = {}, {}, []
+
+    def _picked(self, menu: Menu) -> Pick:
+        self.picks.append(Pick(menu, self.pick(menu)))
+        return self.picks[-1]
 
     def _answer(self, question: Question | None) -> int:
         """The option's number. A question that comes again gets the same answer."""
         if question is not None and question not in self._answers:
-            self._answers[question] = self.pick(question_menu(question))
+            self._answers[question] = self._picked(question_menu(question)).row
         return 0 if question is None else self._answers[question]
 
     def _choice(self, subject: Any, facts: Facts, target: Target) -> tuple[int, ...]:
-        menu = remembered_menu(facts, target)
-        self._picks[id(subject)] = subject, (pick := Pick(menu, self.pick(menu)))
+        self._picks[id(subject)] = subject, (pick := self._picked(remembered_menu(facts, target)))
         return pick.choice
 
     def stores(self, cut: Cut) -> bool:
@@ -134,11 +139,18 @@ def _is_modelled(precision: str, target: Target) -> bool:
 
 
 class Scripted(Chooser):
-    """Takes the rows that it is given for each menu's facts, and otherwise the rule's."""
+    """Repeats picks. For a menu that none of them is from, it takes the rule's row."""
 
-    def __init__(self, rows: Mapping[Any, int]) -> None:
+    def __init__(self, picks: Iterable[Pick]) -> None:
         super().__init__()
-        self._rows = rows
+        self._picks_to_repeat = [(x.menu.facts, x.row) for x in picks]
+
+    def begin(self) -> None:
+        super().begin()
+        self._rows = defaultdict[Any, list[int]](list)
+        for facts, row in reversed(self._picks_to_repeat):
+            self._rows[facts].append(row)
 
     def pick(self, menu: Menu) -> int:
-        return self._rows.get(menu.facts, menu.rule)
+        rows = self._rows[menu.facts]
+        return rows.pop() if rows else menu.rule

@@ -1,13 +1,12 @@
 """A choice as a table of all its options, and the steps in which a policy narrows that to one."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 KERNEL_KINDS = ("map", "reduce", "product", "attention")
 KINDS = (*KERNEL_KINDS, "cut", "layout", "parts", "finish", "block")
-ACTIONS, FIELDS, CONTEXT, FIGURES = 12, 14, 32, 44
+ACTIONS, FIELDS, CONTEXT, FIGURES = 12, 14, 34, 52
 _OF_OPTION = 4  # what a step adds to an option's figures
 SHARED = FIELDS + CONTEXT  # what a step's options have in common
 OPTION = _OF_OPTION + FIGURES
@@ -19,7 +18,7 @@ class Menu(NamedTuple):
 
     kind: str
     facts: Any  # plain data, from which the menu can be made again
-    context: np.ndarray  # logarithms, as the figures are
+    context: np.ndarray  # as logarithms
     figures: np.ndarray
     choices: np.ndarray  # the numbers of each row's schedule
     codes: np.ndarray  # each row's action for each field
@@ -32,18 +31,21 @@ class Menu(NamedTuple):
     def size(self) -> int:
         return len(self.seconds)
 
+    def shown(self, rows: Any) -> np.ndarray:
+        """The logarithms of their figures, by row."""
+        return np.log2(1 + self.figures[:, rows].T)
+
     def inputs(self, rows: Any) -> np.ndarray:
         """What the cost model sees of each row."""
-        figures = self.figures[:, rows].T
-        return np.hstack(
-            [np.broadcast_to(self.context, (len(figures), len(self.context))), figures]
-        )
+        figures = self.shown(rows)
+        found = np.empty((len(figures), len(self.context) + len(self.figures)), np.float32)
+        found[:, : len(self.context)], found[:, len(self.context) :] = self.context, figures
+        return found
 
 
 def menu_of(
     kind: str,
     facts: Any,
-    context: Sequence[float],
     columns: dict[str, Any],
     rule: int,
     order: np.ndarray,
@@ -51,9 +53,8 @@ def menu_of(
     """Keeps the rows in `order`. `columns` has the fields of `Menu` that have rows."""
     rest = {"later_seconds": np.zeros(1), "branches": np.zeros(1, int)} | columns
     found = {name: np.take(x, order, -1, mode="clip") for name, x in rest.items()}
-    found["figures"] = np.log2(1 + found["figures"].astype(np.float32, copy=False))
     found["codes"] = found["codes"].astype(np.int8)
-    numbers = np.log2(1 + np.array(context, np.float32))
+    numbers = np.log2(1 + np.array(facts.context, np.float32))
     return Menu(kind, facts, numbers, **found, rule=int((order == rule).argmax()))
 
 
@@ -116,7 +117,7 @@ class Narrowing:
         options[actions, 0] = 1
         options[actions, 2] = np.log2(total / total.min())
         options[actions, 3] = np.log2(self._counts[actions])
-        options[actions, _OF_OPTION : _OF_OPTION + len(menu.figures)] = menu.figures[:, firsts].T
+        options[actions, _OF_OPTION : _OF_OPTION + len(menu.figures)] = menu.shown(firsts)
         if (action := self.action_of_rule) is not None:
             options[action, 1] = 1
         return found

@@ -27,6 +27,19 @@ class ProductFacts(NamedTuple):
     combines: bool
     outcomes: tuple[tuple[int, Outcome], ...]
 
+    @property
+    def context(self) -> list[Any]:
+        form, a, b, *flags = self.facts
+        last = form.windows[-1]
+        return [
+            *(*form[:4], math.prod(x.length for x in form.windows), len(form.windows), last.length),
+            *(math.prod(x.taps for x in form.windows), last.stride, last.dilation, form.transposed),
+            *(form.precision == "tf32", form.precision == "split", form.is_matrix_product),
+            *(*a[1:], *b[1:], *flags, self.combines, *(x & -x for x in (last.size, last.length))),
+            *(x & -x for x in (form.channels, form.filters)),
+            form.multiplications / (a.bytes_read + b.bytes_read + math.prod(form.shape)),
+        ]
+
 
 class AttentionFacts(NamedTuple):
     images: int
@@ -45,6 +58,12 @@ class AttentionFacts(NamedTuple):
     def of(cls, form: Attention) -> "AttentionFacts":
         skips = form.first is not ZERO, form.last is not None
         return cls(*form[:7], form.parts, bool(form.exponent), *skips)
+
+    @property
+    def context(self) -> tuple[Any, ...]:
+        context = self.images * self.heads, *self[2:4], sum(self.depths), sum(self.widths)
+        context += self.widths[0] & -self.widths[0], "16" in self.precision, *self[7:]
+        return context
 
     @property
     def form(self) -> Attention:
@@ -78,7 +97,8 @@ def _of_unit(estimate: Estimate, facts: Facts, target: Target) -> np.ndarray:
     tile, form = math.prod(layout.tile_shape), facts.form
     done = cycles.tiles * tile * (layout.depth * layout.step_shape[0] * layout.tiling.parts)
     idle = done / (layout.tiling.parts * math.prod(form.shape) * form.channels) - 1
-    micro = estimate.seconds * 1e6
+    micro, spans = estimate.seconds * 1e6, layout.tile_shape
+    edges = (form.filters, spans[1]), (form.shape[-1], spans[-1]), (form.channels, layout.depth)
     return stacked(
         len(layout),
         *(_UNITS.index(unit), *box, *numbers, estimate.waves),
@@ -88,16 +108,22 @@ def _of_unit(estimate: Estimate, facts: Facts, target: Target) -> np.ndarray:
         *((count * units / cycles.tiles - 1) * 16, np.ceil(count / cycles.resident), layout.steps),
         *(idle.clip(0) * 16, layout.row_blocks, layout.sums, layout.swizzled),
         *(listing.is_stored(layout, facts.a, False), listing.is_stored(layout, facts.b, True)),
-        listing.registers(layout, facts) if is_staged else 0,
+        cycles.registers,
         listing.instructions(layout) if is_staged else 0,
         layout.a_lines * layout.depth / layout.threads,
         layout.block_counts[1],
+        *(-size % each / size * 16 for size, each in edges),
+        layout.a_lines * 4 / math.prod(box),
+        layout.b_lines * layout.depth / layout.threads,
+        listing.shared_bytes(layout) / 1024 if is_staged else 0,
+        np.minimum(count, cycles.resident) * layout.threads / 128,
+        layout.tiling.width // layout.tiling.across,
     )
 
 
 def product_menu(facts: ProductFacts, target: Target, is_whole: bool = False) -> Menu:
     """Unless it `is_whole`, tilings with a far larger estimate than the least are left out."""
-    listed, (form, a, b, *flags) = tilings(facts.facts, target), facts.facts
+    listed, form = tilings(facts.facts, target), facts.facts.form
     outcomes = Outcomes(listed, facts.combines, dict(facts.outcomes))
     table, outcome = (
         np.hstack([_of_unit(x, listed.facts, target) for x in listed.units]),
@@ -124,17 +150,9 @@ def product_menu(facts: ProductFacts, target: Target, is_whole: bool = False) ->
     columns |= {
         "seconds": seconds,
         "later_seconds": later,
-        "branches": outcome.absorbed.astype(int),
+        "branches": np.int64(outcome.absorbed * facts.combines),
     }  # pyright: ignore
-    last = form.windows[-1]
-    context = [
-        *(*form[:4], math.prod(x.length for x in form.windows), len(form.windows), last.length),
-        *(math.prod(x.taps for x in form.windows), last.stride, last.dilation, form.transposed),
-        *(form.precision == "tf32", form.precision == "split", form.is_matrix_product),
-        *(*a[1:], *b[1:], *flags, facts.combines, *(x & -x for x in (last.size, last.length))),
-        form.filters & -form.filters,
-    ]
-    return menu_of("product", facts, context, columns, rule, order[total[order].argsort()])
+    return menu_of("product", facts, columns, rule, order[total[order].argsort()])
 
 
 def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False) -> Menu:
@@ -156,6 +174,4 @@ def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False
     codes = np.array([unit, groups, exponent(lines), exponent(width), stages])
     columns = {"figures": figures, "choices": choices, "codes": codes, "seconds": seconds}
     order = np.flatnonzero(seconds <= (1e9 if is_whole else 2 * _SLOWEST * seconds[0]))
-    context = facts.images * facts.heads, *facts[2:4], sum(facts.depths), sum(facts.widths)
-    context += facts.widths[0] & -facts.widths[0], "16" in facts.precision, *facts[7:]
-    return menu_of("attention", facts, context, columns, 0, order[seconds[order].argsort()])
+    return menu_of("attention", facts, columns, 0, order[seconds[order].argsort()])

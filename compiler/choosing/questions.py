@@ -30,7 +30,7 @@ def question_menu(question: Question) -> Menu:
     rows = np.arange(len(question.options))
     columns = {"figures": np.array(question.options).T, "choices": rows[None], "codes": rows[None]}
     columns |= {"seconds": np.ones(len(rows)), "branches": rows}
-    return menu_of(question.kind, question, question.context, columns, 0, rows)
+    return menu_of(question.kind, question, columns, 0, rows)
 
 
 def _yes_or_no(kind: str, context: Sequence[float], by_rule: bool) -> Question:

@@ -1,6 +1,7 @@
 """The menu of a map, a reduction or a scan."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,11 @@ class WorkFacts(NamedTuple):
     down: Lie
     along: Lie
     rule: Schedule
+
+    @property
+    def context(self) -> tuple[float, ...]:
+        *numbers, down, along, _ = self
+        return *numbers, *down, *along, self.rows & -self.rows, self.columns & -self.columns  # pyright: ignore[reportReturnType]
 
     def of_first(self, rows: int) -> "WorkFacts":
         """The same kernel does this work when only its first blocks are launched."""
@@ -129,10 +135,12 @@ def _estimated(
     return micro / 1e6, figures
 
 
-def work_menu(facts: WorkFacts, target: Target, only: np.ndarray | None = None) -> Menu:
+def work_menu(facts: WorkFacts, target: Target, only: Sequence[Sequence[int]] = ()) -> Menu:
     """With `only`, it has just those schedules, in their order."""
     rule = np.array(facts.rule, np.int32)[:, None]
-    if (table := only) is None:
+    if only:
+        table = np.array(only, np.int32).T
+    else:
         table = schedules(facts.columns, facts.weight, facts.scans, target, facts.slack)
         is_short = table[1] * table[2] <= max(_LONGEST_TILE // (facts.weight + facts.loads + 1), 1)
         # Threads across the elements that lie side by side pay only if there are few of those.
@@ -140,13 +148,11 @@ def work_menu(facts: WorkFacts, target: Target, only: np.ndarray | None = None) 
         table = np.hstack([rule, table.compress(is_short & is_apt & (table != rule).any(0), 1)])
     seconds, figures = _estimated(facts, table, target)
     order = np.arange(len(seconds))
-    if only is None:
+    if not only:
         order = order[(seconds <= _SLOWEST * seconds.min()) | (order == 0)]
         distance = np.abs(figures[:6] - figures[:6, :1]) / (figures[:6] + figures[:6, :1] + 1)
         order = order[(seconds * (1 + distance.sum(0) / 8))[order].argsort()]
     powers = exponent(table)
     codes = [table[0], powers[1], powers[4], powers[5], _UNROLL_CODES[table[2]], powers[3]]
     columns = {"figures": figures, "choices": table, "codes": np.array(codes), "seconds": seconds}
-    twos = (x & -x for x in facts[:2])
-    context = *facts[: WorkFacts._fields.index("down")], *facts.down, *facts.along, *twos
-    return menu_of("reduce" if facts.columns > 1 else "map", facts, context, columns, 0, order)
+    return menu_of("reduce" if facts.columns > 1 else "map", facts, columns, 0, order)

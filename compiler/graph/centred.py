@@ -65,6 +65,17 @@ class Squares:
         return fma(old - centre, fma(count, old - centre, distances * 2), squares)
 
 
+class Distances(Squares):
+    """Their sum shows by how much the centre, which was rounded, misses the mean."""
+
+    def term(self, centre: Expr, x: Expr) -> Expr:
+        return x - centre
+
+    def share(self, state: State, centre: Expr) -> Expr:
+        count, _, old, distances, _ = state
+        return fma(count, old - centre, distances)
+
+
 def matches(x: Expr, best: Expr) -> Expr:
     return x.eq(best) | f.is_nan(x) if x.type.is_float else x.to(best.type).eq(best)
 
@@ -91,7 +102,12 @@ class Positions(NamedTuple):
 
 
 KINDS: dict[str, Any] = {"exp": Exponentials(f.exp), "quick_exp": Exponentials(f.quick_exp)}
-KINDS |= {"square": Squares(), "max": Positions("max"), "min": Positions("min")}
+KINDS |= {
+    "square": Squares(),
+    "distance": Distances(),
+    "max": Positions("max"),
+    "min": Positions("min"),
+}
 
 
 def centred(kind: str, centre: Expr, *values: Expr) -> Expr:

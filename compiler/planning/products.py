@@ -10,7 +10,7 @@ from ..graph.nodes import FUSED, PART, PRODUCT, REDUCE, SCATTER, Graph, Node, in
 from ..graph.products import PRECISIONS, Product, at
 from ..schedules import streaming
 from ..schedules.estimates import BYTES_A_SECOND, LAUNCH_SECONDS, tilings
-from ..schedules.listing import Facts, Side, is_stored, resident
+from ..schedules.listing import Facts, Side, is_stored, registers, resident
 from ..schedules.products import operands, staged_kernel
 from ..schedules.staging import Operand
 from ..schedules.tilings import TMA, Layout, Tiling
@@ -132,7 +132,7 @@ class _Fusion:
             ]
             kept = stored_by(steps)
             works = [work for x in steps if (work := x.work(kept)).stores]
-            limits = target.arch >= 80, int(resident(layout, facts, target))
+            limits = target.arch >= 80, int(resident(layout, registers(layout, facts), target))
             kernel, arrays = staged_kernel(layout, pair, ending.tile, works, *limits)
             if kernel.shared_bytes > target.shared_bytes and self.followers:
                 # What an ending keeps beside the tile shows only once it is written.

@@ -132,24 +132,30 @@ class SweepCost(NamedTuple):
     pieces: int
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
+def _fitting(form: Attention, target: Target) -> list[tuple[_Sizes, int]]:
+    """Each comes with its resident blocks. Neither depends on the numbers of lines."""
+    widths = [x for x in (256, 128, 64, 32) if x == 32 or x < 2 * max(form.widths)]
+    choices = _units(form, target), (1, 2, 3, 4), (16, 32, 64, 128), (2, 3), widths
+    found = (_Sizes(form, Sweep(*x)) for x in itertools.product(*choices))
+    return [(x, resident) for x in found if (resident := x.resident(target))]
+
+
 def sweeps(form: Attention, target: Target) -> dict[Sweep, SweepCost]:
     """All that fit on the card, the likeliest to be fast first."""
     units, found = _units(form, target), dict[Sweep, SweepCost]()
-    widths = [x for x in (256, 128, 64, 32) if x == 32 or x < 2 * max(form.widths)]
-    choices = units, (1, 2, 3, 4), (16, 32, 64, 128), (2, 3), widths
-    for sweep in itertools.starmap(Sweep, itertools.product(*choices)):
-        sizes = _Sizes(form, sweep)
-        if resident := sizes.resident(target):
-            blocks = form.images * form.heads * form.parts * ceil_div(form.held, sizes.held)
-            waves = ceil_div(blocks * sizes.pieces, target.multiprocessors)
-            # Cycles of a step on an H100: the products, and what only other blocks can hide.
-            step = sizes.held * sweep.lines * (sum(form.depths) + sum(sizes.widths)) / 2048
-            step += (3.3 * sweep.groups * sweep.lines + 700) / min(resident, waves)
-            steps = ceil_div(form.streamed, form.parts * sweep.lines) + 1
-            steps += sizes.held / sweep.lines * (form.last is not None)
-            about = blocks * sizes.pieces, resident, steps, sizes.registers, sizes.pieces
-            found[sweep] = SweepCost(waves * steps * step, *about)
+    plain = Attention(1, 1, 1, 1, *form[4:7], exponent=bool(form.exponent))
+    for sizes, resident in _fitting(plain, target):
+        sweep, held = sizes.sweep, sizes.held
+        blocks = form.images * form.heads * form.parts * ceil_div(form.held, held) * sizes.pieces
+        waves = ceil_div(blocks, target.multiprocessors)
+        # Cycles of a step on an H100: the products, and what only other blocks can hide.
+        step = held * sweep.lines * (sum(form.depths) + sum(sizes.widths)) / 2048
+        step += (3.3 * sweep.groups * sweep.lines + 700) / min(resident, waves)
+        steps = ceil_div(form.streamed, form.parts * sweep.lines) + 1
+        steps += held / sweep.lines * (form.last is not None)
+        about = blocks, resident, steps, sizes.registers, sizes.pieces
+        found[sweep] = SweepCost(waves * steps * step, *about)
     return dict(sorted(found.items(), key=lambda x: (units.index(x[0].unit), x[1].cycles)))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops.staged import CHUNK
-from .listing import Facts, Layouts, instructions, is_stored, layouts, resident, units
+from .listing import Facts, Layouts, instructions, is_stored, layouts, registers, resident, units
 from .tilings import TMA, Layout, Tiling
 from .work import Target
 
@@ -59,6 +59,7 @@ class Cycles(NamedTuple):
     ending: Any
     tiles: Any  # on the whole card
     resident: Any
+    registers: Any = 0
 
 
 class Estimate(NamedTuple):
@@ -198,7 +199,7 @@ def _staged_cycles(layout: Layout, facts: Facts, target: Target) -> Cycles:
     alone += ending * np.maximum(1, _COSTS.threads / layout.threads)
     count, fitting = (
         ceil_div(layout.blocks, target.multiprocessors),
-        resident(layout, facts, target),
+        resident(layout, needed := registers(layout, facts), target),
     )
     total = count * np.hypot(busy, (alone - busy * _COSTS.overlap) / np.minimum(fitting, count))
-    return Cycles(total, multiplying, filling, fetching, ending, layout.blocks, fitting)
+    return Cycles(total, multiplying, filling, fetching, ending, layout.blocks, fitting, needed)

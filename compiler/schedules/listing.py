@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,11 +53,22 @@ def exponent(powers: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _patches(window: Window, transposed: bool, sizes: int) -> np.ndarray:
-    """By field, then by whether the patch is stepped, and then by its size's exponent."""
-    found = (Patch(window, transposed, 1 << n, x) for x in (False, True) for n in range(sizes))
-    rows = [(*x.shape, x.taps, x.steps, x.result_phases, x.spacing, x.blocks) for x in found]
-    return np.array(rows).T.copy()
+def _patches(window: Window, transposed: bool) -> np.ndarray:
+    """Of one place. By field, and then by whether the patch is stepped."""
+    found = (Patch(window, transposed, 1, x) for x in (False, True))
+    return np.array([(*x.shape, x.taps, x.steps, x.result_phases, x.spacing) for x in found]).T
+
+
+class _Patches(NamedTuple):
+    window: Window
+    size: Any
+    shape: tuple[Any, Any]
+    taps: Any
+    steps: Any
+    result_phases: Any
+    spacing: Any
+
+    blocks = Patch.blocks
 
 
 class Layouts(Layout):
@@ -66,15 +76,11 @@ class Layouts(Layout):
 
     @functools.cached_property
     def patches(self) -> list[Any]:
-        found = []
-        for n, (window, size) in enumerate(
-            zip(self.form.windows, self.tiling.box[1:], strict=True)
-        ):
-            sizes = int(np.max(size, initial=1)).bit_length()
-            at = (n < self.tiling.stepped) * sizes + exponent(size)
-            phases, length, *rest = _patches(window, self.form.transposed, sizes).take(at, 1)
-            fields = zip(("taps", "steps", "result_phases", "spacing", "blocks"), rest, strict=True)
-            found.append(SimpleNamespace(size=size, shape=(phases, length), **dict(fields)))
+        found, (_, *sizes) = [], self.tiling.box
+        for n, (window, size) in enumerate(zip(self.form.windows, sizes, strict=True)):
+            table = _patches(window._replace(size=1, length=1), self.form.transposed)
+            phases, length, *rest = table.take(n < self.tiling.stepped, 1)
+            found.append(_Patches(window, size, (phases, length + size - 1), *rest))
         return found
 
     @functools.cached_property
@@ -187,10 +193,9 @@ def registers(layout: Layout, facts: Facts) -> Any:
     return layout.sums * words + fetched + operands[layout.tiling.unit] + more + 36
 
 
-def resident(layout: Layout, facts: Facts, target: Target) -> Any:
-    """The blocks that fit on a multiprocessor."""
-    needed = round_up(registers(layout, facts), 8)
-    by_registers = 65536 // layout.threads // np.maximum(needed, 64)
+def resident(layout: Layout, needed: Any, target: Target) -> Any:
+    """The blocks that fit on a multiprocessor, if a thread needs so many registers."""
+    by_registers = 65536 // layout.threads // np.maximum(round_up(needed, 8), 64)
     return np.minimum(by_registers, target.shared_bytes // shared_bytes(layout))
 
 
@@ -211,8 +216,8 @@ def _fits(layout: Layout, facts: Facts, target: Target) -> Any:
         & (instructions(layout) <= _MOST_INSTRUCTIONS)
         & (padded * layout.type.held.size <= target.shared_bytes)
         & (layout.tiling.stages <= np.maximum(2, layout.steps))
-        & (registers(layout, facts) < 256)
-        & (resident(layout, facts, target) > 0)
+        & ((needed := registers(layout, facts)) < 256)
+        & (resident(layout, needed, target) > 0)
     )
 
 

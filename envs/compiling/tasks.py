@@ -13,15 +13,15 @@ from .layers import Layers
 
 # How many graphs of each kind the training split has.
 _TRAINED = {
-    **{"activation": 90, "channel-affine": 40, "transpose": 60, "move": 40, "embedding": 20},
-    **{"pool": 70, "depthwise": 40, "row-sum": 70, "column-sum": 70, "image-mean": 50, "loss": 30},
-    **{"softmax": 80, "column-softmax": 40, "log-sum-exp": 40, "layer-norm": 70, "rms-norm": 60},
-    **{"rescale": 50, "argmax": 40, "matrix-vector": 60, "packed-matrix-vector": 20, "cumsum": 60},
-    **{"linear": 130, "batched-product": 50, "long-product": 40, "convolution": 190},
-    **{"grouped-convolution": 30, "transposed-convolution": 90, "attention": 50},
-    **{"attention-gradients": 20, "batch-norm": 40, "norm-gradients": 20, "two-readers": 30},
-    **{"mlp": 20, "norm-linear": 30, "linear-reduce": 40, "two-convolutions": 60},
-    **{"convolution-pool": 40, "convolution-reduce": 50},
+    **{"activation": 140, "channel-affine": 70, "transpose": 100, "move": 70, "embedding": 40},
+    **{"pool": 130, "depthwise": 70, "row-sum": 120, "column-sum": 120, "image-mean": 90},
+    **{"loss": 50, "softmax": 150, "column-softmax": 70, "log-sum-exp": 70, "layer-norm": 130},
+    **{"rms-norm": 110, "rescale": 90, "argmax": 70, "matrix-vector": 110, "cumsum": 110},
+    **{"packed-matrix-vector": 40, "linear": 290, "batched-product": 110, "long-product": 80},
+    **{"convolution": 430, "grouped-convolution": 60, "transposed-convolution": 210},
+    **{"attention": 110, "attention-gradients": 40, "batch-norm": 70, "norm-gradients": 40},
+    **{"two-readers": 50, "mlp": 40, "norm-linear": 60, "linear-reduce": 80},
+    **{"two-convolutions": 130, "convolution-pool": 90, "convolution-reduce": 110},
 }
 HELD_OUT = tuple(x for x in KINDS if x not in _TRAINED)
 _TESTED = dict.fromkeys(KINDS, 1) | dict.fromkeys(HELD_OUT, 2)
@@ -42,7 +42,7 @@ def _names(counts: dict[str, int], first: int) -> tuple[str, ...]:
 
 SPLITS = {
     "train": _names(_TRAINED, 0),
-    "validation": _names({kind: -(-count // 25) for kind, count in _TRAINED.items()}, 1000),
+    "validation": _names({kind: -(-count // 40) for kind, count in _TRAINED.items()}, 1000),
     "test": _names(_TESTED, 2000),
 }
 

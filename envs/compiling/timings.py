@@ -12,7 +12,8 @@ from ...compiler.choosing.menus import FIELDS
 from ...compiler.choosing.storing import as_json, from_json, whole
 from ...files import Format
 
-TIMINGS = Format("ptxgym-timings", 1)
+TIMINGS, TIMINGS_FILE = Format("ptxgym-timings", 1), "timings.npz"
+SHIPPED_TIMINGS = Path(__file__).with_name(TIMINGS_FILE)  # behind the package's own policy
 
 
 class Timing(NamedTuple):

@@ -135,7 +135,7 @@ class Trials:
         self.seconds: dict[Lowered, float] = {}
         self._bench, self._modules, self._right = _workbench(device), dict[str, Module](), set()
         self._lowered: dict[str, Lowered] = {}
-        self.by_rule = self.plan(Chooser())
+        self.by_rule, self.largest_error = self.plan(Chooser()), 0.0
 
     def plan(self, agent: Rule) -> Plan:
         launches, results = planned(self.task, agent, self.target)
@@ -209,6 +209,7 @@ class Trials:
                 if not (error := bench.differences(*found)) <= tolerance:
                     about = "; ".join(x.launch.schedule for x in plan.steps)
                     raise WrongPlanError(f"{self.task} is off by {error:.2g} with {about}")
+                self.largest_error = max(self.largest_error, error)
             self._right.add(plan.kernels)
 
     def _timed(self, step: Step, grid: int) -> float:

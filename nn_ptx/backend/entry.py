@@ -51,7 +51,10 @@ class Compiled:
         described = [
             Layout.of(x, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x for x in inputs
         ]
-        start, program = time.perf_counter(), program_for(self._module, described, self._options)
+        start, program = (
+            time.perf_counter(),
+            program_for(self._module, described, self._options, inputs),
+        )
         self._options.report(program.fallbacks)
         run = program.load()
         if any(

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import statistics
-import timeit
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,18 +13,16 @@ from torch.utils._pytree import tree_leaves
 
 from ...files import duration, markdown_table
 from ...runtime import prepared
-from ..tensors import captured
 from . import entry
 from .accuracy import copies
-from .calls import stream_getter
 from .options import FallbackWarning
 from .programs import CompiledKernel, Program
+from .timing import call_times, kernel_seconds
 
 _REACHED = 0.9  # of the memory's peak, by the best copies
 # By one of an H100's multiprocessors in a second, in the fastest large products that we have timed.
 _MULTIPLICATIONS = {"f16": 2.84e12, "bf16": 2.84e12, "tf32": 1.31e12, "split": 4.85e11}
 _MULTIPLICATIONS |= {"f64": 2.4e11}
-_REPEATS, _ROUND_SECONDS = 10, 2e-3
 
 
 def _above_floor(kernel: CompiledKernel) -> float:
@@ -83,21 +79,6 @@ def recording(keep_inputs: bool = False) -> Iterator[list[tuple[Program, Any]]]:
         entry.listeners.remove(listener)
 
 
-def _seconds(device: str, work: Callable[[], Any]) -> float:
-    """In a CUDA graph, which leaves the host's time out."""
-    work()
-    with torch.cuda.device(device):
-        replay = captured(device, lambda: [work() and None for _ in range(_REPEATS)])
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
-        for event in events:
-            replay()
-            event.record()
-        events[-1].synchronize()
-    return (
-        statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3 / _REPEATS
-    )
-
-
 def floor_seconds(device: str, size: int, multiplications: int = 0, precision: str = "") -> float:
     """For moving so many bytes, or on Hopper for the multiplications, if those take longer."""
     card = prepared.card(torch.device(device).index)
@@ -107,9 +88,8 @@ def floor_seconds(device: str, size: int, multiplications: int = 0, precision: s
 
 def _timed(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
     def measured(_stream: int, *pointers: int) -> None:
-        current = stream_getter(kernel.device)
         work = kernel.bytes_moved, kernel.multiplications, kernel.precision
-        kernel.seconds = _seconds(kernel.device, lambda: launch(current(), *pointers))
+        kernel.seconds = kernel_seconds(kernel.device, launch, pointers)
         kernel.floor_seconds = floor_seconds(kernel.device, *work)
 
     return launch if kernel.device == "cpu" else measured
@@ -140,30 +120,3 @@ def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Expla
     fallbacks = dict.fromkeys(name for x in programs for name, _ in x.fallbacks)
     fallbacks |= dict.fromkeys(f"a graph break ({x})" for x in breaks)
     return Explanation([y for x in programs for y in x.kernels], list(fallbacks), seconds)
-
-
-def _call_seconds(device: torch.device, work: Callable[[], Any], count: int) -> float:
-    if device.type == "cpu":
-        return timeit.timeit(work, number=count) / count
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()  # While this runs, the host gets ahead.
-    start.record(torch.cuda.current_stream(device))
-    for _ in range(count):
-        work()
-    end.record(torch.cuda.current_stream(device))
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / count
-
-
-def call_times(device: torch.device, works: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    """With the host's time, since a whole call may wait for the card and so fit in no graph.
-
-    The sides take turns, so that none gets the card while it is cooler.
-    """
-    first = {name: _call_seconds(device, work, 1) for name, work in works.items()}
-    times: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(3 if sum(first.values()) > 10 * _ROUND_SECONDS else 5):
-        for name, work in works.items():
-            count = max(1, min(int(_ROUND_SECONDS / first[name]), _REPEATS))
-            times[name].append(_call_seconds(device, work, count))
-    return {name: statistics.median(found) for name, found in times.items()}

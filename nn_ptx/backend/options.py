@@ -1,16 +1,24 @@
 """What `torch.compile(options=...)` may say."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import pkgutil
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ...compiler.choosing.policy import Plugged, Policy, Proposer
 from ...compiler.planning.choices import Chance, Rule
 
-_AGENTS = {"rule": Rule, "random": Chance}
+_AGENTS = {"ppo": Policy, "rule": Rule, "random": Chance}
+MOST_MEASUREMENTS = 256
+_HOW = (
+    "use ppo, rule, random, or module:name of a MaskablePPO model, a function of an observation "
+    "and a mask, or a subclass of ptxgym.compiler.Rule"
+)
 
 
 class FallbackWarning(UserWarning):
@@ -23,14 +31,16 @@ class Options:
 
     strict: bool = False
     """an operation left to PyTorch is an error"""
-    agent: str | Rule = "rule"
-    """who chooses cuts and schedules: rule, random, or module:name of a subclass of `Rule`"""
+    agent: Any = "ppo"
+    """who chooses cuts, layouts and schedules: ppo, rule, random, or your own, as module:name"""
     atol: float = 0.0
     """an absolute error that the search's cheaper routines may make"""
     verify: bool = False
     """compares the first call at each size with eager PyTorch"""
     graphs: bool = False
     """replays the launches as a CUDA graph, as `mode="reduce-overhead"` does"""
+    measurements: int = 0
+    """so many of the agent's proposals are timed for each kernel, and the quickest is kept"""
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> "Options":
@@ -44,21 +54,36 @@ class Options:
             raise ValueError("the options strict, verify and graphs are True or False")
         if not isinstance(self.atol, int | float) or not 0 <= self.atol < math.inf:
             raise ValueError(f"the option atol must be a number, 0 or more, not {self.atol!r}")
-        self.new_agent()
+        if type(count := self.measurements) is not int or not 0 <= count <= MOST_MEASUREMENTS:
+            raise ValueError(
+                f"the option measurements is from 0 to {MOST_MEASUREMENTS}, not {count!r}"
+            )
+        if not isinstance(self.new_agent(), Proposer) and count:
+            raise ValueError(
+                f"the agent {self.agent!r} makes no proposals to measure: use ppo, or a subclass of "
+                "ptxgym.compiler.Proposer"
+            )
 
     def new_agent(self) -> Rule:
-        found = self.agent
+        """A `Rule`, or a function of an observation and a mask, or a model with `predict`."""
+        found: Any = self.agent
         if isinstance(found, str):
             try:
-                found = (_AGENTS.get(found) or pkgutil.resolve_name(found))()
-            except (ImportError, AttributeError, TypeError, ValueError):
-                found = None
-        if not isinstance(found, Rule):
-            raise ValueError(
-                f"unknown agent {self.agent!r}: use rule, random, or module:name of a subclass of "
-                "ptxgym.compiler.Rule"
+                found = _AGENTS.get(found) or pkgutil.resolve_name(found)
+            except (ImportError, AttributeError, ValueError) as error:
+                cause = f": {error}" * (":" in found)
+                raise ValueError(f"unknown agent {found!r}{cause}: {_HOW}") from None
+        found = found() if isinstance(found, type) else found
+        if isinstance(found, Rule):
+            return found
+        if hasattr(found, "predict"):
+            return Plugged(
+                lambda x, mask: found.predict(x, action_masks=mask, deterministic=True)[0]
             )
-        return found
+        with contextlib.suppress(TypeError, ValueError):
+            inspect.signature(found).bind("observation", "mask")
+            return Plugged(found)
+        raise ValueError(f"unknown agent {self.agent!r}: {_HOW}")
 
     @functools.cached_property
     def _warned(self) -> set[str]:

@@ -99,19 +99,27 @@ class Problem:
     def _through(self, function: Callable[..., Any]) -> Any:
         return function(copy.deepcopy(self.model), *accuracy.copies(self.inputs))
 
-    def error_of(self, compiled: Callable[..., Any], atol: float = 0) -> float | None:
-        """Of `call`, compiled. None if it draws random numbers. Raises `WrongResultError`."""
+    def error_of(self, *compiled: Callable[..., Any], atol: float = 0) -> float | None:
+        """The largest, of `call` compiled in some ways. Raises `WrongResultError`.
+
+        It is None if the model draws random numbers.
+        """
         exact = accuracy.in_float64(self.model, self.inputs)
-        before = _random_state(self.device)
+        before, errors = _random_state(self.device), [0.0]
         with self._in_eager(), accuracy.AsFlagsAllow():
             eager = self._through(call)
-        repeats, ours = torch.equal(before, _random_state(self.device)), self._through(compiled)
-        if not repeats:
-            return None
-        accuracy.check(ours, eager, exact, atol)
-        pairs = zip(tree_leaves(ours), tree_leaves(eager if exact is None else exact), strict=True)
-        errors = (accuracy.relative_error(*x) for x in pairs if isinstance(x[0], torch.Tensor))
-        return max(errors, default=0.0)
+        repeats = torch.equal(before, _random_state(self.device))
+        for way in compiled:
+            ours = self._through(way)
+            if not repeats:
+                return None
+            accuracy.check(ours, eager, exact, atol)
+            pairs = zip(
+                tree_leaves(ours), tree_leaves(eager if exact is None else exact), strict=True
+            )
+            errors += [accuracy.relative_error(*x) for x in pairs if isinstance(x[0], torch.Tensor)]
+            del ours, pairs
+        return max(errors)
 
 
 def call(model: Any, *inputs: Any) -> Any:
@@ -124,7 +132,7 @@ def compile_problem(module: ModuleType, device: torch.device, options: Any) -> P
     problem, right, verdict = Problem(module, device), None, f"not checked: {IS_RANDOM}"
     try:
         compiled = torch.compile(call, backend=compile_graph, options=options, dynamic=False)
-        if problem.error_of(compiled, options["atol"]) is not None:
+        if problem.error_of(compiled, atol=options["atol"]) is not None:
             right, verdict = True, "right: as near to float64 as twice eager PyTorch's own error"
     except accuracy.WrongResultError as error:
         right, verdict = False, f"wrong: {error}"

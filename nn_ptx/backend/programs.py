@@ -14,7 +14,9 @@ from typing import Any
 import torch
 
 from ... import compiler, grammar
-from ...compiler import Target
+from ...compiler import Rule, Target
+from ...compiler.choosing.chooser import Chooser, Pick
+from ...compiler.choosing.policy import Proposer, proposing, quickest
 from ...compiler.graph.nodes import INPUT, WRITE, View
 from ...compiler.planning.launches import Launch
 from ...compiler.planning.plan import plan
@@ -27,8 +29,10 @@ from ...runtime import LaunchError, prepared
 from ...runtime.device import usable_cores
 from ...runtime.tensor_maps import TensorMap
 from . import calls
+from .accuracy import copies
 from .operations.products import tf32_flags
 from .options import Options
+from .timing import kernel_seconds
 from .tracing import NAMESPACES, Layout, Tracer
 from .wrapper import write_wrapper
 
@@ -78,6 +82,15 @@ class CompiledKernel:
         return checked
 
 
+def _loaded(kernels: Sequence[CompiledKernel]) -> list[prepared.Launch]:
+    on_gpu = any(x.device != "cpu" for x in kernels)
+    distinct = {(x.ptx, x.device): x for x in kernels}.values()
+    with ThreadPoolExecutor(usable_cores() if on_gpu else 1) as pool:
+        first = dict(zip(map(id, distinct), pool.map(CompiledKernel.load, distinct), strict=True))
+    # The others come afterwards, and so find their machine code ready.
+    return [first.get(id(x)) or x.load() for x in kernels]
+
+
 @dataclasses.dataclass
 class Program:
     source: str
@@ -97,14 +110,7 @@ class Program:
         self, around: Callable[[CompiledKernel, Any], Any] | None = None
     ) -> Callable[..., Any]:
         """The function takes a list of inputs, which it empties so that they can be freed."""
-        on_gpu = any(x.device != "cpu" for x in self.kernels)
-        distinct = {(x.ptx, x.device): x for x in self.kernels}.values()
-        with ThreadPoolExecutor(usable_cores() if on_gpu else 1) as pool:
-            first = dict(
-                zip(map(id, distinct), pool.map(CompiledKernel.load, distinct), strict=True)
-            )
-        # The others come afterwards, and so find their machine code ready.
-        launches = [first.get(id(x)) or x.load() for x in self.kernels]
+        launches = _loaded(self.kernels)
         launches = list(map(around, self.kernels, launches)) if around else launches
         names: dict[str, Any] = {**vars(calls), "kernels": launches}
         exec(compile(self.source, "<ptxgym wrapper>", "exec"), names)
@@ -129,13 +135,16 @@ def fingerprint() -> str:
         x
         for folder in folders
         for x in sorted(folder.rglob("*"))
-        if x.suffix in (".py", ".lark", ".json", ".jinja")
+        if x.suffix in (".py", ".lark", ".json", ".jinja", ".npz")
     )
     return hashlib.sha256(b"".join(x.read_bytes() for x in files)).hexdigest()
 
 
-def _compiled(module: Callable[..., Any], inputs: Sequence[Any], options: Options) -> Program:
-    tracer = Tracer(options.atol)
+def _compiled(
+    module: Callable[..., Any], inputs: Sequence[Any], atol: float, agent: Rule
+) -> tuple[Program, list[Pick | None]]:
+    """Also returns the pick behind each kernel."""
+    tracer = Tracer(atol)
     outputs, graph = tracer.trace(module, inputs), tracer.graph
     targets = {
         x: target_of(x)
@@ -144,9 +153,7 @@ def _compiled(module: Callable[..., Any], inputs: Sequence[Any], options: Option
     }
     given = {node.detail: node for node in graph.nodes if node.kind == INPUT}
     changed = sorted({x.memory.detail for x in graph.nodes if x.kind == WRITE})
-    steps = plan(
-        graph, [x.node for x in outputs if isinstance(x, View)], options.new_agent(), targets
-    )
+    steps = plan(graph, [x.node for x in outputs if isinstance(x, View)], agent, targets)
     kernels, lowered = [], {}
     for step in (x for x in steps if isinstance(x, Launch)):
         device, sizes = step.arrays[-1].device, [x.span * x.type.size for x in step.arrays]
@@ -165,18 +172,64 @@ def _compiled(module: Callable[..., Any], inputs: Sequence[Any], options: Option
         )
         kernels.append(CompiledKernel(*about, device, sizes, *more))
     source = write_wrapper([given.get(n) for n in range(len(inputs))], steps, outputs)
-    return Program(source, kernels, tracer.fallbacks, devices=sorted(targets), changed=changed)
+    launches = (x for x in steps if isinstance(x, Launch))
+    picks = [agent.behind(x) if isinstance(agent, Chooser) else None for x in launches]
+    return Program(
+        source, kernels, tracer.fallbacks, devices=sorted(targets), changed=changed
+    ), picks
 
 
-def program_for(module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options) -> Program:
-    """`inputs` are layouts and numbers. The rule's plans are cached on disk."""
+def _measured(
+    compiled: Callable[[Rule], tuple[Program, list[Pick | None]]],
+    proposer: Proposer,
+    count: int,
+    given: Sequence[Any],
+) -> Rule:
+    """Runs the graph once with each kernel's first proposal, once with its second, and so on."""
+    plans = [compiled(x) for x in proposing(proposer, count)]
+    _loaded([x for program, _ in plans for x in program.kernels if x.device != "cpu"])
+    seconds, timed = dict[tuple[str, int], float](), []
+    wanted = {
+        (x.ptx, x.grid)
+        for y, picks in plans
+        for x, pick in zip(y.kernels, picks, strict=True)
+        if pick
+    }
+
+    def around(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
+        def measure(stream: int, *pointers: int) -> None:
+            if (key := (kernel.ptx, kernel.grid)) in wanted and key not in seconds:
+                seconds[key] = kernel_seconds(kernel.device, launch, pointers)
+            else:
+                launch(stream, *pointers)
+
+        return measure
+
+    for program, picks in plans:
+        keys = [(x.ptx, x.grid) for x in program.kernels]
+        if wanted.intersection(keys) - seconds.keys():
+            with torch.random.fork_rng([x for x in program.devices if x != "cpu"]):
+                program.load(around)(copies(given))
+        timed.append([(pick, seconds.get(key, 0)) for key, pick in zip(keys, picks, strict=True)])
+    return quickest(proposer, timed)
+
+
+def program_for(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options, given: Sequence[Any] = ()
+) -> Program:
+    """`inputs` are the layouts and numbers of what is `given`. Our own agents' plans are cached."""
 
     def build() -> bytes:
         with _ONE_AT_A_TIME:
             limit = sys.getrecursionlimit()
             sys.setrecursionlimit(max(limit, _DEEPEST))
             try:
-                return json.dumps(dataclasses.asdict(_compiled(module, inputs, options))).encode()
+                compiled = functools.partial(_compiled, module, inputs, options.atol)
+                if options.measurements and isinstance(agent := options.new_agent(), Proposer):
+                    program, _ = compiled(_measured(compiled, agent, options.measurements, given))
+                else:
+                    program, _ = compiled(options.new_agent())
+                return json.dumps(dataclasses.asdict(program)).encode()
             finally:
                 sys.setrecursionlimit(limit)
 
@@ -189,7 +242,8 @@ def program_for(module: torch.fx.GraphModule, inputs: Sequence[Any], options: Op
     settings = (
         torch.__version__,
         torch.get_default_dtype(),
-        options.atol,
+        (options.atol, options.agent, options.measurements),
+        [torch.cuda.get_device_name(x) for x in devices if options.measurements],
         tf32_flags(),
         [*map(target_of, devices)],
     )
@@ -197,6 +251,6 @@ def program_for(module: torch.fx.GraphModule, inputs: Sequence[Any], options: Op
     # Another library's operator may announce other results tomorrow.
     own = all(getattr(x.target, "namespace", "aten") in NAMESPACES for x in module.graph.nodes)
     fields = json.loads(
-        cached_bytes("plans", key, build) if own and options.agent == "rule" else build()
+        cached_bytes("plans", key, build) if own and options.agent in ("ppo", "rule") else build()
     )
     return Program(**fields | {"kernels": [CompiledKernel(**x) for x in fields["kernels"]]})

@@ -32,7 +32,9 @@ def hollow(model: torch.nn.Module, inputs: Sequence[Any]) -> None:
     torch.cuda.empty_cache()
 
 
-def rehearsed(function: Callable[..., Any], given: Sequence[Any], backend: str) -> Any:
+def rehearsed(
+    function: Callable[..., Any], given: Sequence[Any], backend: str, **options: Any
+) -> Any:
     """The function as one graph, by "inductor", or strictly by "ptxgym". It has not run yet."""
     stops = [_stop]
 
@@ -40,7 +42,7 @@ def rehearsed(function: Callable[..., Any], given: Sequence[Any], backend: str) 
         run = torch._dynamo.lookup_backend("inductor")(graph, inputs)
         return lambda *given: (stops[0] if stops else run)(*given)
 
-    ours: dict[str, Any] = {"backend": entry.compile_graph, "options": {"strict": True}}
+    ours: dict[str, Any] = {"backend": entry.compile_graph, "options": {"strict": True, **options}}
     chosen: dict[str, Any] = ours if backend == "ptxgym" else {"backend": inductor}
     compiled = torch.compile(function, fullgraph=True, dynamic=False, **chosen)
     entry.listeners.append(_stop)

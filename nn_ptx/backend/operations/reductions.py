@@ -62,7 +62,16 @@ def moments(site: Site, x: View, axes: Sequence[int], correction: float = 0) -> 
     """The variance and the mean. Summing distances from the mean keeps the variance stable."""
     mean = mean_of(site, x, axes, x.__getitem__)
     squares = reduced(site, "add", x, axes, lambda i: centred("square", mean[i], x[i]))
-    return then(site, squares, lambda y: y / max(count_of(x, axes) - correction, 0)), mean
+    count, divisor = count_of(x, axes), max(count_of(x, axes) - correction, 0)
+    if x.type.bits == 16 or not site.graph.origin.startswith(("var", "std")):
+        return then(site, squares, lambda y: y / divisor), mean
+    # A norm subtracts the rounded mean anyway. A variance that is asked for can do better.
+    missed = reduced(site, "add", x, axes, lambda i: centred("distance", mean[i], x[i]))
+
+    def variance(i: Indices) -> Expr:
+        return (squares[i] - missed[i] * missed[i] / max(count, 1)).max(0) / divisor
+
+    return site.graph.map(squares.shape, variance), mean
 
 
 @lowers("var_mean.correction")

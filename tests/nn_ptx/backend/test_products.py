@@ -8,8 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from ptxgym.benchmarks.fusion_cases import CASES, int4_gemv, unpacked
-from ptxgym.compiler import Rule, Target, Tiling
-from ptxgym.nn_ptx.backend import Options, accuracy, programs
+from ptxgym.compiler import Policy, Rule, Target, Tiling
+from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.tracing import Layout
 from support import layers
 
@@ -167,5 +167,5 @@ def test_only_windows_that_overlap_are_computed_in_blocks(monkeypatch, case, has
     function, shapes, dtype = CASES[case]
     inputs = [torch.empty(x, dtype=dtype) for x in shapes]
     graph = make_fx(function, tracing_mode="fake")(*inputs)
-    (kernel,) = programs._compiled(graph, list(map(Layout.of, inputs)), Options()).kernels
+    (kernel,) = programs._compiled(graph, list(map(Layout.of, inputs)), 0, Policy())[0].kernels
     assert ("in blocks" in kernel.schedule) == has_blocks

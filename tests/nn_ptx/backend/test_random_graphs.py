@@ -118,7 +118,7 @@ def test_rows_that_start_or_end_within_a_vector(agrees, name, seed):
 
 
 def test_odd_rows_still_move_in_vectors(agrees):
-    (kernel,) = agrees(lambda a: a.softmax(1), torch.randn(8, 1021))
+    (kernel,) = agrees(lambda a: a.softmax(1), torch.randn(8, 1021), agent="rule")
     assert "ld.global.nc.v4" in kernel.ptx and "st.global.v4" in kernel.ptx
 
 

@@ -1,0 +1,136 @@
+"""What the policy is compared with: chance, evolution, the nearest task, and the cost model."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ...compiler.choosing.chooser import Chooser, Pick
+from ...compiler.choosing.menus import KERNEL_KINDS, Menu, Narrowing
+from ...compiler.choosing.networks import CostModel
+from ...compiler.choosing.policy import Policy, Proposer, ranked
+from ...envs.compiling.outlines import Fork, Outlines
+from ...envs.compiling.tasks import SPLITS
+from ...envs.compiling.timings import Timings
+
+_AT_ONCE = 128  # rows that a timed search scores
+
+
+class Uniform(Chooser):
+    """Takes any action that the mask allows."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        super().__init__()
+        self.rng = rng
+
+    def pick(self, menu: Menu) -> int:
+        state = Narrowing(menu)
+        while not state.is_settled:
+            state = state.after(self.rng.choice(state.mask.nonzero()[0]))
+        return state.row
+
+
+class Mutant(Uniform):
+    """Moves one or two fields of each of a parent's schedules, and seldom changes a cut."""
+
+    def __init__(self, rng: np.random.Generator, parent: Iterable[Pick]) -> None:
+        super().__init__(rng)
+        self._parent = {x.menu.facts: x.row for x in parent}
+
+    def pick(self, menu: Menu) -> int:
+        row = self._parent.get(menu.facts, menu.rule)
+        if menu.kind not in KERNEL_KINDS:
+            return super().pick(menu) if self.rng.random() < 0.25 else row
+        distances = np.sqrt(np.abs(menu.codes - menu.codes[:, row, None]), dtype=float).sum(0)
+        distances[row] = 99
+        return int((distances - 0.4 * self.rng.gumbel(size=menu.size)).argmin())
+
+
+class Greedy(Policy):
+    """The policy's likeliest action at each step, with no beam and no cost model."""
+
+    def proposals(self, menu: Menu, count: int) -> list[int]:
+        return self.beam(menu, 1)
+
+
+class Nearest(Proposer):
+    """Takes the quickest timed schedules of the training kernels whose facts are nearest."""
+
+    def __init__(self, timings: Timings) -> None:
+        super().__init__()
+        tasks, best = set(SPLITS["train"]), dict[Any, Any]()
+        for row in sorted(timings.rows, key=lambda x: -x.seconds):
+            best |= {row.facts: row.choice} if row.task in tasks else {}
+        found = defaultdict[type, list[Any]](list)
+        for facts, choice in best.items():
+            found[type(facts)].append((facts.context, choice))
+        self._known = {
+            kind: (np.log2(1 + np.array([x for x, _ in own], float)), [x for _, x in own])
+            for kind, own in found.items()
+        }
+
+    def proposals(self, menu: Menu, count: int) -> list[int]:
+        if type(menu.facts) not in self._known:
+            return [menu.rule]
+        contexts, choices = self._known[type(menu.facts)]
+        distances = np.square((contexts - menu.context) / contexts.std(0).clip(0.25)).sum(1)
+        rows = {tuple(x): n for n, x in enumerate(menu.choices.T.tolist())}
+        found = (rows[choices[n]] for n in distances.argsort()[:2000] if choices[n] in rows)
+        return [*dict.fromkeys([*found, menu.rule])][:count]
+
+
+class Hurried(Proposer):
+    """Scores rows in the order of their plain estimates, for as long as a policy takes on them.
+
+    That leaves no time to plan the graph twice, so its cuts and layouts are the rule's.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self._policy, self._proposed = policy, {}
+
+    def proposals(self, menu: Menu, count: int) -> list[int]:
+        if menu.kind not in KERNEL_KINDS:
+            return [menu.rule]
+        if (menu.facts, count) not in self._proposed:
+            start = time.thread_time()
+            self._policy.searched(menu, count)
+            now = time.thread_time()
+            until, rows = now + (now - start), 0
+            while rows < menu.size and time.thread_time() < until:
+                self._policy.costs.seconds(menu, slice(rows, rows := rows + _AT_ONCE))
+            found = ranked(self._policy.costs, menu, range(min(rows, menu.size)))
+            self._proposed[menu.facts, count] = found[:count]
+        return self._proposed[menu.facts, count]
+
+
+class Exhaustive(Proposer):
+    """Scores every row of every menu, on every way through one task."""
+
+    def __init__(self, costs: CostModel, outlines: Outlines, task: str) -> None:
+        super().__init__()
+        self._costs, self._outlines, self._orders = costs, outlines, dict[Any, list[int]]()
+        self._least: dict[int, float] = {}
+        self._solve(outlines[task])
+
+    def _solve(self, fork: Fork | None) -> float:
+        if fork and id(fork) not in self._least:
+            menu, rest = self._outlines.menu(fork), {x: self._solve(y) for x, y in fork.after}
+            later = np.array([rest[x] for x in menu.branches.tolist()])
+            own = self._costs.seconds(menu, slice(None)).mean(0)
+            if menu.kind in KERNEL_KINDS:
+                order = ranked(
+                    self._costs, menu._replace(later_seconds=later - later.min()), range(menu.size)
+                )
+            else:
+                order = later.argsort(kind="stable").tolist()
+            self._orders.setdefault(menu.facts, order)
+            self._least[id(fork)] = own[order[0]] + later[order[0]]
+        return self._least[id(fork)] if fork else 0
+
+    def proposals(self, menu: Menu, count: int) -> list[int]:
+        if menu.facts not in self._orders:
+            self._orders[menu.facts] = ranked(self._costs, menu, range(menu.size))
+        return self._orders[menu.facts][:count]

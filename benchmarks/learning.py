@@ -1,0 +1,198 @@
+"""The policy against the rule and other searches, on the test graphs, by measured times alone.
+
+A score is the geometric mean, over the graphs, of the best known time over the time reached.
+"""
+
+import json
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..agents.sweep.pool import Lost, local_workers, run_jobs
+from ..compiler.choosing.networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
+from ..envs.compiling.tasks import HELD_OUT, SPLITS, graph_of, kind_of
+from ..envs.compiling.timings import SHIPPED_TIMINGS, TIMINGS_FILE
+from ..envs.tasks.base import digest
+from ..files import cache_folder, markdown_table, read_text, write_figure
+from ..runtime import DeviceError
+from ..runtime.device import usable_cores
+from .learning_worker import FILE, Contest
+from .suites import commit, row
+
+DEFAULT, SEEDS, MEASUREMENTS = "ppo", 3, 500
+TRIES = {
+    "proposals": [0, 2, 4, 8, 16],
+    "random": [1, 2, 4, 8, 16, 32, 64],
+    "evolution": [2, 4, 8, 16, 32],
+}
+TITLES = {
+    "ppo": "PPO",
+    "ppo-alone": "PPO, with no beam or cost model",
+    "model-search": "Cost model, in PPO's time",
+    "model-search-100x": "Cost model, in 100 times that",
+    "nearest": "Nearest training task",
+    "evolution": "Evolution",
+    "random": "Random search",
+    "rule": "The rule",
+}
+_MOST_WORKERS, _RESAMPLES = 18, 2000  # Each keeps 3.5 GB on the card.
+
+
+def _files(folder: Path | None) -> tuple[list[Path], Path, Path]:
+    """Each seed has a policy that was trained with that seed."""
+    own, others = (folder, folder) if folder else (SHIPPED, Path(__file__).with_name("policies"))
+    policies = [own / POLICY_FILE, *(others / f"policy-{n}.npz" for n in range(1, SEEDS))]
+    CostModel(own / COSTS_FILE)
+    for path in policies:
+        PolicyNetwork(path)
+    return policies, own / COSTS_FILE, folder / TIMINGS_FILE if folder else SHIPPED_TIMINGS
+
+
+def _effort(task: str) -> int:
+    """The longest jobs go first."""
+    return sum(len(x.terms) + 300 * bool(x.detail) for x in graph_of(task)[0].nodes)
+
+
+def run(
+    device_name: str | None, folder: Path | None = None, only: Sequence[str] = ()
+) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
+    """What is done is saved after each graph and seed."""
+    if unknown := set(only).difference(SPLITS["test"]):
+        raise ValueError(f"{min(unknown)} is no test graph: name them as in {SPLITS['test'][0]}")
+    tasks, (policies, *files) = only or SPLITS["test"], _files(folder and folder.absolute())
+    settings = repr((device_name, commit(), TRIES, MEASUREMENTS)).encode()
+    saved = (
+        cache_folder()
+        / "learning"
+        / digest(settings, *(x.read_bytes() for x in (*policies, *files)))
+    )
+    shared = *map(str, files), TRIES, -(-MEASUREMENTS // SEEDS)
+    contests = [
+        Contest(str(saved / f"{task}-{seed}"), task, seed, SEEDS, str(policy), *shared)
+        for task in sorted(tasks, key=_effort, reverse=True)
+        for seed, policy in enumerate(policies)
+    ]
+    pending = [x for x in contests if not Path(x.folder, FILE).exists()]
+    failures, ended = [], iter(range(len(contests) - len(pending) + 1, len(contests) + 1))
+
+    def on_end(contest: Contest, lost: Lost | None) -> None:
+        failures.extend([f"{contest.task}: {lost.cause}"] if lost else [])
+        print(
+            f"[{next(ended)}/{len(contests)}] {contest.task}, seed {contest.seed}", file=sys.stderr
+        )
+
+    with local_workers(device_name or "auto", 1, None, min(usable_cores() + 2, _MOST_WORKERS)) as (
+        _,
+        pool,
+    ):
+        run_jobs(pending, pool, on_end)
+    if failures:
+        raise DeviceError(f"a worker died on {failures[0]}; the rest is saved")
+    found = scored(saved, tasks)
+    shutil.rmtree(saved)
+    return found
+
+
+def _best_known(results: list[dict[str, Any]]) -> float:
+    parts = dict(sorted((x for y in results for x in y["parts"]), key=lambda x: -x[1]))
+    whole = (sum(parts[key] for key in shape) for x in results for shape in x["shapes"])
+    return min(*whole, *(seconds for x in results for *_, seconds in x["entries"]))
+
+
+def scored(saved: Path, tasks: Sequence[str]) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
+    """Intervals hold 95% of the scores when graphs and seeds are drawn again, with replacement."""
+    logs, rows, device = defaultdict[tuple[str, int], Any](lambda: defaultdict(list)), [], ""
+    for task in tasks:
+        results = [json.loads(read_text(saved / f"{task}-{n}" / FILE)) for n in range(SEEDS)]
+        best, first, device = _best_known(results), results[0], results[0]["device"]
+        for name, count, seconds in (x for y in results for x in y["entries"]):
+            logs[name, count][task].append(np.log(best / seconds))
+        ours, rule = (best / np.exp(np.mean(logs[x, 0][task])) for x in (DEFAULT, "rule"))
+        more = {x: sum(y[x] for y in results) for x in ("measurements", "different")}
+        more |= {"best_seconds": best, "kernels": first["kernels"], "kinds": first["kinds"]}
+        rows.append(
+            row(task, float(ours), "rule", float(rule), max(x["error"] for x in results), **more)
+        )
+    groups = {
+        "held out": [kind_of(x["case"]) in HELD_OUT for x in rows],
+        "several kernels": [x["kernels"] > 1 for x in rows],
+        **{
+            y: [x["kinds"] == [y] and x["kernels"] == 1 for x in rows]
+            for y in ("map", "reduce", "product")
+        },
+    }
+    found: dict[str, Any] = {
+        x: defaultdict(dict) for x in ("scores", "intervals", "seeds", "groups")
+    }
+    for (name, count), own in logs.items():
+        table, rng = np.array([own[x] for x in tasks]), np.random.default_rng(0)
+        graphs, seeds = (rng.integers(x, size=(_RESAMPLES, x)) for x in table.shape)
+        drawn = table[graphs[..., None], seeds[:, None]].mean((1, 2))
+        figures = {
+            "scores": table.mean(),
+            "intervals": np.percentile(drawn, [2.5, 97.5]),
+            "seeds": table.mean(0),
+        }
+        for key, x in figures.items():
+            found[key][name][str(count)] = np.exp(x).round(4).tolist()
+        chosen = {title: table[x] for title, x in groups.items() if any(x)}
+        found["groups"][name][str(count)] = {
+            x: round(float(np.exp(y.mean())), 4) for x, y in chosen.items()
+        }
+    for own in found.values():
+        own["default"] = own[DEFAULT]
+    return device, rows, {key: dict(x) for key, x in found.items()} | {"default": DEFAULT}
+
+
+def summary(results: dict[str, Any]) -> str:
+    counts, rows = ("0", "2", "8", "32", "64"), []
+    for name, title in TITLES.items():
+        scores, intervals = results["scores"][name], results["intervals"][name]
+        cells = (
+            "{:.3f} ({:.3f} to {:.3f})".format(scores[x], *intervals[x]) if x in scores else ""
+            for x in counts
+        )
+        rows.append([title, *cells])
+    groups = {
+        f"{TITLES[x]}, {n}": results["groups"][x].get(n)
+        for x, n in [("rule", "0"), ("ppo", "0"), ("ppo", "8")]
+    }
+    parts = [[title, *(f"{y:.3f}" for y in x.values())] for title, x in groups.items() if x]
+    titles = ["Method, measurements", *map(str.capitalize, results["groups"]["rule"]["0"])]
+    return f"{markdown_table(['Measurements', *counts], rows)}\n\n{markdown_table(titles, parts)}"
+
+
+def figure(results: dict[str, Any]) -> Any:
+    """The score against the measurements."""
+    from matplotlib.figure import Figure
+
+    axes = (found := Figure(figsize=(8, 5), layout="constrained")).subplots()
+    for name, title in TITLES.items():
+        counts, scores = [*map(int, results["scores"][name])], [*results["scores"][name].values()]
+        (line,) = axes.plot(counts, scores, "o-", label=title, markersize=4)
+        axes.fill_between(
+            counts,
+            *zip(*results["intervals"][name].values(), strict=True),
+            color=line.get_color(),
+            alpha=0.12,
+        )
+    axes.axhline(results["scores"]["rule"]["0"], color="grey", linestyle=":")
+    axes.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
+    axes.set_xticks(ticks := [0, *TRIES["random"]], map(str, ticks))
+    axes.set(
+        xlabel="Measurements of each kernel",
+        ylabel="Share of the best known speed",
+        xlim=(-0.2, 80),
+    )
+    axes.set(ylim=(0.7, 1), title=f"{len(results['rows'])} test graphs on {results['device']}")
+    axes.legend(loc="lower right")
+    return found
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    write_figure(path, figure(results))

@@ -1,1 +1,0 @@
-POLICY_FILE, COSTS_FILE = "policy.npz", "costs.npz"
