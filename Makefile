@@ -8,7 +8,7 @@ HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(n
 # Without bytecode, each of the many processes that the tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-models test-operators test-oldest test-newest lint docs sanitize
+.PHONY: demo test test-long test-models test-operators test-oldest test-newest lint docs outlines sanitize
 
 demo: .venv/installed
 	$(BIN)/ptxgym train isolate-lowest-one --seconds 20 --show-ptx
@@ -71,6 +71,10 @@ sanitize: .venv/installed-for-tests
 docs: .venv/installed
 	$(BIN)/python -m ptxgym.benchmarks.tables docs/*.md
 	cd tests && ../$(BIN)/python -m support.api
+
+# The choices in each of Compile-v0's graphs. It takes about 7 minutes.
+outlines: .venv/installed
+	$(BIN)/python -c 'import ptxgym.envs.compiling.outlines as x; x.renew_shipped()'
 
 # PyCUDA builds from source. If that fails, everything still runs on the CPU device.
 define install

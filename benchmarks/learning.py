@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..agents.sweep.pool import Lost, local_workers, run_jobs
+from ..compiler import Target
 from ..compiler.choosing.networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
 from ..envs.compiling.tasks import HELD_OUT, SPLITS, graph_of, kind_of
 from ..envs.compiling.timings import SHIPPED_TIMINGS, TIMINGS_FILE
@@ -26,7 +27,7 @@ from .suites import commit, row
 
 DEFAULT, SEEDS, MEASUREMENTS = "ppo", 3, 500
 TRIES = {
-    "proposals": [0, 2, 4, 8, 16],
+    "proposals": [0, 2, 4, 8],
     "random": [1, 2, 4, 8, 16, 32, 64],
     "evolution": [2, 4, 8, 16, 32],
 }
@@ -55,7 +56,7 @@ def _files(folder: Path | None) -> tuple[list[Path], Path, Path]:
 
 def _effort(task: str) -> int:
     """The longest jobs go first."""
-    return sum(len(x.terms) + 300 * bool(x.detail) for x in graph_of(task)[0].nodes)
+    return sum(len(x.terms) + 300 * bool(x.detail) for x in graph_of(task, Target())[0].nodes)
 
 
 def run(
@@ -64,14 +65,14 @@ def run(
     """What is done is saved after each graph and seed."""
     if unknown := set(only).difference(SPLITS["test"]):
         raise ValueError(f"{min(unknown)} is no test graph: name them as in {SPLITS['test'][0]}")
-    tasks, (policies, *files) = only or SPLITS["test"], _files(folder and folder.absolute())
+    tasks, (policies, costs, timings) = only or SPLITS["test"], _files(folder and folder.absolute())
     settings = repr((device_name, commit(), TRIES, MEASUREMENTS)).encode()
     saved = (
         cache_folder()
         / "learning"
-        / digest(settings, *(x.read_bytes() for x in (*policies, *files)))
+        / digest(settings, *(x.read_bytes() for x in (*policies, costs, timings)))
     )
-    shared = *map(str, files), TRIES, -(-MEASUREMENTS // SEEDS)
+    shared = str(costs), str(timings), TRIES, -(-MEASUREMENTS // SEEDS)
     contests = [
         Contest(str(saved / f"{task}-{seed}"), task, seed, SEEDS, str(policy), *shared)
         for task in sorted(tasks, key=_effort, reverse=True)
@@ -175,12 +176,8 @@ def figure(results: dict[str, Any]) -> Any:
     for name, title in TITLES.items():
         counts, scores = [*map(int, results["scores"][name])], [*results["scores"][name].values()]
         (line,) = axes.plot(counts, scores, "o-", label=title, markersize=4)
-        axes.fill_between(
-            counts,
-            *zip(*results["intervals"][name].values(), strict=True),
-            color=line.get_color(),
-            alpha=0.12,
-        )
+        low, high = zip(*results["intervals"][name].values(), strict=True)
+        axes.fill_between(counts, low, high, color=line.get_color(), alpha=0.12)
     axes.axhline(results["scores"]["rule"]["0"], color="grey", linestyle=":")
     axes.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
     axes.set_xticks(ticks := [0, *TRIES["random"]], map(str, ticks))

@@ -22,7 +22,7 @@ from ..envs.compiling.trials import Plan, Step, Trials
 from ..files import write_text
 
 FILE = "result.json"
-_GENERATION, _RETIMED, _RETIMINGS = 8, 3, 3
+_GENERATION, _FAVOURITES, _RETIMED, _RETIMINGS = 8, 120, 3, 3
 Steps = list[Step]
 
 
@@ -37,12 +37,10 @@ class Contest:
     policy: str  # a file, as are the next two
     costs: str
     timings: str
-    tries: dict[
-        str, list[int]
-    ]  # the numbers of measurements at which each kind of method is scored
+    tries: dict[str, list[int]]  # the numbers of measurements at which methods are scored
     least: int  # of the kernels that it times
     module: ClassVar[str] = __spec__.name  # pyright: ignore[reportOptionalMemberAccess]
-    threads: ClassVar[int] = 1
+    threads: int = 1
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
         return self
@@ -105,10 +103,9 @@ class _Arena:
         return self.measured(searches.Mutant(self.rng, picks) for _ in range(_GENERATION))
 
     def proposed(self, proposer: Proposer, count: int) -> Steps:
-        if count:
-            plans = self.measured(proposing(proposer, count))
-            timed = ([(x.pick, self.trials.seconds[x.kernel]) for x in y.steps] for y in plans)
-        return self.measured([quickest(proposer, timed) if count else proposer])[0].steps  # pyright: ignore[reportPossiblyUnboundVariable]
+        plans = self.measured(proposing(proposer, count))
+        timed = ([(x.pick, self.trials.seconds[x.kernel]) for x in y.steps] for y in plans)
+        return self.measured([quickest(proposer, timed)])[0].steps
 
     def entries(self) -> Iterator[tuple[str, int, Steps]]:
         """Those that draw nothing at random are shared out among the seeds."""
@@ -136,15 +133,15 @@ class _Arena:
         self._fill(exhaustive)
 
     def _fill(self, exhaustive: Proposer) -> None:
-        """Looks for the best plan: among the cost model's favourites, and around the best so far."""
-        contest, least = self.contest, self.contest.least
-        favourites = proposing(exhaustive, least * contest.seeds)[contest.seed :: contest.seeds]
-        for start in range(0, least, _GENERATION):
-            self.measured(favourites[start : start + _GENERATION])
+        """Looks among the cost model's favourites, and around the best plan so far."""
+        contest = self.contest
+        favourites = proposing(exhaustive, _FAVOURITES)[contest.seed :: contest.seeds]
+        while True:
+            before, own, favourites = self.count, favourites[:_GENERATION], favourites[_GENERATION:]
+            self.measured(own)
             self.mutants(self.plans)
-            if self.count >= least or self.count == getattr(self, "_before", 0):
-                break
-            self._before = self.count
+            if self.count >= contest.least or self.count == before:
+                return
 
     @property
     def count(self) -> int:

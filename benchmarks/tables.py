@@ -22,7 +22,8 @@ def _results(name: str) -> str:
         ours, by_rule = (
             statistics.geometric_mean(x[y] for x in rows) for y in ("speedup", "rule_speedup")
         )
-        about += f". The geometric mean of the first {len(rows)} cases is {ours:.2f}, and {by_rule:.2f} by the rule"
+        about += f". The geometric mean of the first {len(rows)} cases is {ours:.2f}"
+        about += f", and {by_rule:.2f} by the rule"
     return f"{about}:\n\n{layout(results)}"
 
 

@@ -10,10 +10,14 @@ import numpy as np
 
 from ptxgym import agents
 from ptxgym.agents.learned.network import Policy, load_policy
+from ptxgym.agents.scheduling.fit import timed_menus
 from ptxgym.agents.sweep.summary import SUMMARY
 from ptxgym.benchmarks import RESULTS, table
 from ptxgym.benchmarks.gallery import gallery
+from ptxgym.compiler import Policy as SchedulingPolicy
 from ptxgym.envs import Scorer
+from ptxgym.envs.compiling.outlines import Outlines
+from ptxgym.envs.compiling.timings import Timings
 from ptxgym.envs.speed.calibration import read_costs
 from ptxgym.grammar.kernels import lower_kernel, parse_kernel
 from ptxgym.nn_ptx.backend.problems import COMPILED
@@ -63,6 +67,17 @@ def test_a_policy_loads():
 def test_a_compiled_problems_kernels_still_lower():
     (kernel,) = COMPILED.read_json(FIXTURES / "compiled_v1.json")["kernels"]
     assert lower_kernel(parse_kernel(kernel["sass"])).block == kernel["block"]
+
+
+def test_what_the_scheduling_policy_learned_from_and_is_made_of_loads():
+    folder = FIXTURES / "learning_v1"
+    timings, outlines = Timings.load(folder / "timings.npz"), Outlines.load(folder / "outlines.npz")
+    policy, menus = SchedulingPolicy(folder), [*timed_menus(timings, "train")]
+    assert {x.menu.kind for x in menus} == {"map", "reduce", "product", "attention"}
+    for _, menu, rows, seconds in menus:
+        np.testing.assert_allclose(policy.costs.seconds(menu, rows)[0], seconds, rtol=0.2)
+        assert 0 <= policy.pick(menu) < menu.size
+    assert "linear-0" in outlines and outlines.menu(outlines["linear-0"]).kind == "product"
 
 
 def test_results_load():

@@ -20,6 +20,7 @@ PRINTED = {
     "07": "T = 1.073959217",
     "08": "FFMA",
     "09": "REDUCE.FADD",
+    "10": "| Random search |",
 }
 
 

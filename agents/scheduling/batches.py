@@ -36,7 +36,7 @@ class Batch:
     until: float  # after which it does not begin, by the clock
     learned: list[str]  # the files of a policy and a cost model, whose proposals are timed
     module: ClassVar[str] = __spec__.name  # pyright: ignore[reportOptionalMemberAccess]
-    threads: ClassVar[int] = 1
+    threads: int = 1
 
     def with_paths(self, change: Callable[[str], str]) -> "Batch":
         return replace(self, learned=[*map(change, self.learned)])
@@ -70,8 +70,8 @@ def timings_of(trials: Trials, plans: list[Plan], shares: np.ndarray) -> list[Ti
         for step in plan.steps:
             partial |= {key: (step, grid) for key, grid in _shorter(step, shares)}
     shorter = zip(partial, trials.again(partial.values()), strict=True)
-    found = [Timing(trials.task, *key, seconds) for key, seconds in whole.items()]
-    return found + [Timing(trials.task, *key, seconds, False) for key, seconds in shorter]
+    found = [Timing(trials.task, x, y, seconds) for (x, y), seconds in whole.items()]
+    return found + [Timing(trials.task, x, y, seconds, False) for (x, y), seconds in shorter]
 
 
 def _timed(task: str, batch: Batch, device: Device) -> list[Timing]:

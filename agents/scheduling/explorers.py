@@ -41,7 +41,7 @@ class Explorer(Chooser):
                 action = state.mask.nonzero()[0][
                     (costs - heat * self.rng.gumbel(size=len(costs))).argmin()
                 ]
-            state = state.after(action)
+            state = state.after(int(action))
         return state.row
 
 

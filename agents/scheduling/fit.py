@@ -37,9 +37,9 @@ class Timed(NamedTuple):
 def _menu_with(facts: Any, choices: list[tuple[int, ...]], target: Target) -> Menu:
     if isinstance(facts, WorkFacts):
         return work_menu(facts, target, [*dict.fromkeys([facts.rule, *choices])])
-    return (product_menu if isinstance(facts, ProductFacts) else attention_menu)(
-        facts, target, True
-    )  # pyright: ignore[reportArgumentType]
+    if isinstance(facts, ProductFacts):
+        return product_menu(facts, target, is_whole=True)
+    return attention_menu(facts, target, is_whole=True)
 
 
 def timed_menus(timings: Timings, split: str, whole_only: bool = False) -> Iterator[Timed]:

@@ -101,8 +101,8 @@ class Hurried(Proposer):
             until, rows = now + (now - start), 0
             while rows < menu.size and time.thread_time() < until:
                 self._policy.costs.seconds(menu, slice(rows, rows := rows + _AT_ONCE))
-            found = ranked(self._policy.costs, menu, range(min(rows, menu.size)))
-            self._proposed[menu.facts, count] = found[:count]
+            found = ranked(self._policy.costs, menu, range(min(rows, menu.size)), count)
+            self._proposed[menu.facts, count] = found
         return self._proposed[menu.facts, count]
 
 
@@ -111,26 +111,24 @@ class Exhaustive(Proposer):
 
     def __init__(self, costs: CostModel, outlines: Outlines, task: str) -> None:
         super().__init__()
-        self._costs, self._outlines, self._orders = costs, outlines, dict[Any, list[int]]()
-        self._least: dict[int, float] = {}
+        self._costs, self._outlines, self._least = costs, outlines, dict[int, float]()
+        self._later, self._proposed = dict[Any, np.ndarray](), dict[Any, list[int]]()
         self._solve(outlines[task])
 
     def _solve(self, fork: Fork | None) -> float:
         if fork and id(fork) not in self._least:
             menu, rest = self._outlines.menu(fork), {x: self._solve(y) for x, y in fork.after}
             later = np.array([rest[x] for x in menu.branches.tolist()])
-            own = self._costs.seconds(menu, slice(None)).mean(0)
-            if menu.kind in KERNEL_KINDS:
-                order = ranked(
-                    self._costs, menu._replace(later_seconds=later - later.min()), range(menu.size)
-                )
-            else:
-                order = later.argsort(kind="stable").tolist()
-            self._orders.setdefault(menu.facts, order)
-            self._least[id(fork)] = own[order[0]] + later[order[0]]
+            self._later.setdefault(menu.facts, later - later.min())
+            row = self.pick(menu)
+            self._least[id(fork)] = self._costs.seconds(menu, [row]).mean() + later[row]
         return self._least[id(fork)] if fork else 0
 
     def proposals(self, menu: Menu, count: int) -> list[int]:
-        if menu.facts not in self._orders:
-            self._orders[menu.facts] = ranked(self._costs, menu, range(menu.size))
-        return self._orders[menu.facts][:count]
+        if (key := (menu.facts, count)) not in self._proposed:
+            later = self._later.get(menu.facts, menu.later_seconds)
+            if menu.kind not in KERNEL_KINDS:
+                return [int(later.argmin())]
+            menu = menu._replace(later_seconds=later)
+            self._proposed[key] = ranked(self._costs, menu, range(menu.size), count)
+        return self._proposed[key]

@@ -16,7 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from ...compiler.choosing.menus import KINDS
-from ...compiler.choosing.networks import POLICY, POLICY_FILE, SHIPPED, PolicyNetwork
+from ...compiler.choosing.networks import POLICY, POLICY_FILE, PolicyNetwork
 from ...envs.compiling.episodes import CompileEnv
 from ...envs.compiling.outlines import OUTLINES_FILE, Fork
 from ...files import announced, check_writable
@@ -170,8 +170,7 @@ def train(out: Path, steps: int = STEPS, seed: int = 0, tasks: int | None = None
     return fields
 
 
-def load_policy(folder: str | os.PathLike[str] = SHIPPED, env: Any = None) -> MaskablePPO:
-    """A stored policy as a `MaskablePPO`, to use or to train further. Nothing is unpickled."""
+def stored_model(folder: str | os.PathLike[str], env: Any) -> MaskablePPO:
     PolicyNetwork(path := Path(folder, POLICY_FILE))
     model = _model(CompileEnv(folder=folder) if env is None else env, None)
     model.policy.load_state_dict(

@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .chooser import Chooser, Pick
-from .menus import KERNEL_KINDS, Menu, Narrowing
+from .menus import ACTIONS, KERNEL_KINDS, Menu, Narrowing
 from .networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
 
 _Network = TypeVar("_Network")
-_LEAST_BEAM = 8
+_BEAM = 8  # for each proposal
+_FIELD_ERROR, _ROW_ERROR = 0.025, 0.03  # about what the validation split shows
+_CANDIDATES, _DRAWS = 256, 1024
 _CAUTION, _RULE_BONUS = 0.5, 0.01  # standard deviations of the members, and a share of the time
 
 
@@ -31,13 +33,28 @@ class Proposer(Chooser):
         return self.proposals(menu, 1)[0]
 
 
-def ranked(costs: CostModel, menu: Menu, rows: Iterable[int]) -> list[int]:
-    """With the rule's row, which gives way only to rows that the members agree are faster."""
+def ranked(costs: CostModel, menu: Menu, rows: Iterable[int], count: int = 1) -> list[int]:
+    """The rule's row joins them, and stays first unless the members agree on a faster one.
+
+    Each later row is the one that should most lower the least measured time. Rows that share a
+    field share some of the model's error, so near copies of an earlier row gain little.
+    """
     found = np.array([*dict.fromkeys([menu.rule, *rows])])
     times = np.log(costs.seconds(menu, found) + menu.later_seconds[found])
     gains = times - times[:, :1]
     scores = gains.mean(0) + _CAUTION * gains.std(0) + _RULE_BONUS * (found != menu.rule)
-    return found[scores.argsort(kind="stable")].tolist()
+    best = scores.argsort(kind="stable")[: max(_CANDIDATES, count) if count > 1 else 1]
+    found, chosen = found[best], [0]
+    if len(found) > 1:
+        rng, codes = np.random.default_rng(0), menu.codes[:, found]
+        of_fields = rng.normal(0, _FIELD_ERROR, (len(codes), ACTIONS, _DRAWS))
+        draws = of_fields[np.arange(len(codes))[:, None], codes].sum(0) + scores[best, None]
+        draws += rng.normal(0, _ROW_ERROR, draws.shape)
+        while len(chosen) < min(count, len(found)):
+            least = np.minimum(draws, draws[chosen].min(0)).mean(1)
+            least[chosen] = math.inf
+            chosen.append(int(least.argmin()))
+    return found[chosen].tolist()
 
 
 @functools.lru_cache(maxsize=8)
@@ -84,7 +101,7 @@ class Policy(Proposer):
             ]
 
     def searched(self, menu: Menu, count: int) -> list[int]:
-        return ranked(self.costs, menu, self.beam(menu, max(_LEAST_BEAM, 4 * count)))[:count]
+        return ranked(self.costs, menu, self.beam(menu, _BEAM * count), count)
 
     def proposals(self, menu: Menu, count: int) -> list[int]:
         if menu.kind not in KERNEL_KINDS:

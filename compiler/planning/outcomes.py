@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,10 @@ IN_PARTS = -1  # the key of a product that is cut into parts, whose ending only 
 
 
 class Outcome(NamedTuple):
-    stored_bytes: float
-    seconds: float  # for storing, and for combining the blocks' shares
-    later_seconds: float  # for the followers that need kernels of their own
-    absorbed: int  # how many nodes it does, wholly or in shares
+    stored_bytes: Any
+    seconds: Any  # for storing, and for combining the blocks' shares
+    later_seconds: Any  # for the followers that need kernels of their own
+    absorbed: Any  # how many nodes it does, wholly or in shares
 
 
 def _keys(layout: Layouts, combines: bool) -> np.ndarray:

@@ -107,7 +107,7 @@ class Layouts(Layout):
 
 def _layouts(form: Product, unit: str, box: Any, **fields: Any) -> Layouts:
     count = len(fields["width"])
-    others = {name: np.full(count, x) for name, x in Tiling._field_defaults.items()}
+    others: Any = {name: np.full(count, x) for name, x in Tiling._field_defaults.items()}
     return Layouts(form, Tiling(unit, tuple(box), **others | fields))
 
 

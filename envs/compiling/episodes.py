@@ -70,7 +70,7 @@ class CompileEnv(TaskEnv[np.ndarray]):
             target = self.costs.target
         self.outlines = outlines_for(target, path.parent)
         self.action_space = spaces.Discrete(ACTIONS)
-        self.observation_space = spaces.Box(0, _LARGEST, (OBSERVATION,), np.float32)
+        self.observation_space = spaces.Box(-1, _LARGEST, (OBSERVATION,), np.float32)
         if task is not None:
             kind_of(task)
             self.tasks = (task,)

@@ -1,4 +1,4 @@
-"""The kinds of generated graph. Each function builds one at random sizes, and returns its results."""
+"""The kinds of generated graph. Each function builds one, and returns its results."""
 
 from collections.abc import Callable, Sequence
 
@@ -192,7 +192,8 @@ def argmax(g: Layers) -> View:
 @_kind
 def matrix_vector(g: Layers) -> View:
     weights = g.rows(64, 1 << 16)
-    (rows, columns), vector = weights.shape, g.input(weights.shape[1])
+    rows, columns = weights.shape
+    vector = g.input(columns)
     if g.chance(0.3):
         weights = g.input(rows, columns, order=(1, 0))
     return g.mean(weights, [1], Expr.__mul__, vector)

@@ -17,10 +17,11 @@ from ...compiler.choosing.questions import Question
 from ...compiler.choosing.storing import as_json, from_json, whole
 from ...compiler.choosing.works import WorkFacts, work_menu
 from ...files import Format
-from .tasks import planned
+from .tasks import SPLITS, planned
 
 OUTLINES = Format("ptxgym-outlines", 1)
 OUTLINES_FILE = "outlines.npz"
+_SHIPPED = Path(__file__).with_name(OUTLINES_FILE)
 
 
 class Fork(NamedTuple):
@@ -121,6 +122,10 @@ class Outlines:
 @functools.cache
 def outlines_for(target: Target, folder: Path | None = None) -> Outlines:
     """A folder's, or else the package's, if they are for this target."""
-    paths = (x / OUTLINES_FILE for x in (folder, Path(__file__).parent) if x)
+    paths = (x / OUTLINES_FILE for x in (folder, _SHIPPED.parent) if x)
     stored = (Outlines.load(x) for x in paths if x.exists())
     return next((x for x in stored if x.target == target), None) or Outlines(target)
+
+
+def renew_shipped() -> None:
+    Outlines(Outlines.load(_SHIPPED).target).save(_SHIPPED, (x for y in SPLITS.values() for x in y))

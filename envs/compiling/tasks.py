@@ -7,22 +7,23 @@ from ...compiler import Rule, Target
 from ...compiler.graph.nodes import ATTENTION, PRODUCT, Graph, Node, View
 from ...compiler.planning.launches import Launch
 from ...compiler.planning.plan import plan
+from ...compiler.schedules.attention import sweeps
 from ..tasks.types import TaskError
 from .kinds import KINDS
 from .layers import Layers
 
 # How many graphs of each kind the training split has.
 _TRAINED = {
-    **{"activation": 140, "channel-affine": 70, "transpose": 100, "move": 70, "embedding": 40},
-    **{"pool": 130, "depthwise": 70, "row-sum": 120, "column-sum": 120, "image-mean": 90},
-    **{"loss": 50, "softmax": 150, "column-softmax": 70, "log-sum-exp": 70, "layer-norm": 130},
-    **{"rms-norm": 110, "rescale": 90, "argmax": 70, "matrix-vector": 110, "cumsum": 110},
-    **{"packed-matrix-vector": 40, "linear": 290, "batched-product": 110, "long-product": 80},
-    **{"convolution": 430, "grouped-convolution": 60, "transposed-convolution": 210},
-    **{"attention": 110, "attention-gradients": 40, "batch-norm": 70, "norm-gradients": 40},
-    **{"two-readers": 50, "mlp": 40, "norm-linear": 60, "linear-reduce": 80},
-    **{"two-convolutions": 130, "convolution-pool": 90, "convolution-reduce": 110},
-}
+    "activation": 140, "channel-affine": 70, "transpose": 100, "move": 70, "embedding": 40,
+    "pool": 130, "depthwise": 70, "row-sum": 120, "column-sum": 120, "image-mean": 90,
+    "loss": 50, "softmax": 150, "column-softmax": 70, "log-sum-exp": 70, "layer-norm": 130,
+    "rms-norm": 110, "rescale": 90, "argmax": 70, "matrix-vector": 110, "cumsum": 110,
+    "packed-matrix-vector": 40, "linear": 290, "batched-product": 110, "long-product": 80,
+    "convolution": 430, "grouped-convolution": 60, "transposed-convolution": 210,
+    "attention": 110, "attention-gradients": 40, "batch-norm": 70, "norm-gradients": 40,
+    "two-readers": 50, "mlp": 40, "norm-linear": 60, "linear-reduce": 80,
+    "two-convolutions": 130, "convolution-pool": 90, "convolution-reduce": 110,
+}  # fmt: skip
 HELD_OUT = tuple(x for x in KINDS if x not in _TRAINED)
 _TESTED = dict.fromkeys(KINDS, 1) | dict.fromkeys(HELD_OUT, 2)
 _TESTED |= dict.fromkeys(("linear", "convolution", "softmax", "norm-gradients", "two-readers"), 2)
@@ -54,7 +55,8 @@ def kind_of(task: str) -> str:
     return kind
 
 
-def _fits(graph: Graph, small: bool) -> bool:
+def _fits(graph: Graph, target: Target) -> bool:
+    small = not target.is_gpu
     sizes = [x.span * x.type.size for x in graph.nodes if x.kind != PRODUCT]
     if min(min(x.shape, default=1) for x in graph.nodes) < 1:
         return False
@@ -62,6 +64,8 @@ def _fits(graph: Graph, small: bool) -> bool:
         most = 1 << 22 if small else _MOST_MULTIPLICATIONS.get(form.precision, 1.4e11)
         if not (0 if small else 1 << 22) <= form.multiplications <= most:
             return False
+    if not all(sweeps(x.detail, target) for x in graph.nodes if x.kind == ATTENTION):
+        return False
     given = sum(x.span * x.type.size for x in graph.nodes if x.kind == "input")
     return (
         max(sizes) <= 1 << 17
@@ -70,13 +74,13 @@ def _fits(graph: Graph, small: bool) -> bool:
     )
 
 
-def graph_of(task: str, small: bool = False) -> tuple[Graph, list[Node]]:
+def graph_of(task: str, target: Target) -> tuple[Graph, list[Node]]:
     """Also returns its results. Sizes are drawn until they fit the limits."""
     kind, rng = KINDS[kind_of(task)], random.Random(task)
     while True:
-        layers = Layers(rng, small)
+        layers = Layers(rng, not target.is_gpu)
         results = kind(layers)
-        if _fits(layers.graph, small):
+        if _fits(layers.graph, target):
             return layers.graph, [
                 x.node for x in ([results] if isinstance(results, View) else results)
             ]
@@ -89,6 +93,6 @@ class Planned(NamedTuple):
 
 def planned(task: str, agent: Rule, target: Target) -> Planned:
     """The CPU device gets a small graph of the same kind."""
-    graph, results = graph_of(task, not target.is_gpu)
+    graph, results = graph_of(task, target)
     steps = plan(graph, results, agent, {graph.device: target})
     return Planned([x for x in steps if isinstance(x, Launch)], results)

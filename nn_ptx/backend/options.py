@@ -60,8 +60,8 @@ class Options:
             )
         if not isinstance(self.new_agent(), Proposer) and count:
             raise ValueError(
-                f"the agent {self.agent!r} makes no proposals to measure: use ppo, or a subclass of "
-                "ptxgym.compiler.Proposer"
+                f"the agent {self.agent!r} makes no proposals to measure: use ppo, or a "
+                "subclass of ptxgym.compiler.Proposer"
             )
 
     def new_agent(self) -> Rule:

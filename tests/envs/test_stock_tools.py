@@ -18,10 +18,11 @@ TASKS |= dict.fromkeys(("Kernel-v0", "Kernel-v1"), ("matmul-4x4", "vector-add"))
 pytestmark = pytest.mark.filterwarnings("ignore:.*(rgb_array|out of date)")
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", [*TASKS, "Compile-v0"])
 @pytest.mark.parametrize("method", [PPO, MaskablePPO])
 def test_stock_agents_train(name, method):
-    env = make_vec_env(name, 2, seed=0, env_kwargs={"task": TASKS[name][0], "device": "cpu"})
+    options = {"task": TASKS[name][0], "device": "cpu"} if name in TASKS else {}
+    env = make_vec_env(name, 2, seed=0, env_kwargs=options)
     policy = "MultiInputPolicy" if "Synthesis" in name else "MlpPolicy"
     agent = method(policy, env, n_steps=2, batch_size=4, n_epochs=1, seed=0, device="cpu")
     before = agent.policy.value_net.bias.detach().clone()

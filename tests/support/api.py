@@ -10,7 +10,8 @@ from ptxgym.files import markdown_table
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 MARK = "<!-- The rest is generated from the docstrings by `make docs`. -->\n"
-PACKAGES = """envs agents nn_ptx nn_ptx.backend nn_ptx.mnist nn_ptx.resnet nn_ptx.slices compiler
+PACKAGES = """envs agents agents.scheduling
+nn_ptx nn_ptx.backend nn_ptx.mnist nn_ptx.resnet nn_ptx.slices compiler
 ptx_kernels attention_sim runtime grammar grammar.kernels benchmarks""".split()
 OTHERS = """agents.common.search:Agent benchmarks.mlp_infer:plot benchmarks.mnist_race:race
 benchmarks.torch_training:train_in_torch envs.kernels.schedule:Action grammar.mask:sample

@@ -1,0 +1,128 @@
+"""`ptxgym learn`, and the policy that comes with the package."""
+
+import json
+import shutil
+import statistics
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from sb3_contrib import MaskablePPO
+
+from ptxgym.agents.scheduling import load_policy
+from ptxgym.agents.scheduling.fit import validated
+from ptxgym.benchmarks import learning, run_suite
+from ptxgym.cli import main
+from ptxgym.compiler import Policy, Target
+from ptxgym.compiler.choosing.menus import KINDS
+from ptxgym.compiler.choosing.networks import SHIPPED
+from ptxgym.envs.compiling.tasks import SPLITS, planned
+from ptxgym.envs.compiling.timings import SHIPPED_TIMINGS, Timings
+from ptxgym.envs.compiling.trials import lowered
+
+
+def returns(act, **options):
+    env = gymnasium.make("Compile-v0", **options)
+    for task in env.unwrapped.tasks[:40]:
+        observation, ended = env.reset(seed=0, options={"task": task})[0], False
+        while not ended:
+            observation, reward, ended, *_ = env.step(
+                act(observation, env.unwrapped.action_masks())
+            )
+        yield reward
+
+
+def test_the_shipped_policy_is_a_maskable_ppo_that_numpy_agrees_with():
+    model, network = load_policy(), Policy().network
+    assert type(model) is MaskablePPO and sum(x.stat().st_size for x in SHIPPED.glob("*.npz")) < 5e6
+
+    def act(observation, mask):
+        kind = KINDS[observation[: len(KINDS)].argmax()]
+        theirs = model.policy.get_distribution(torch.tensor(observation[None]), mask).distribution
+        ours = np.exp(network.log_probabilities(kind, observation[None]))
+        np.testing.assert_allclose(ours, theirs.probs.detach(), atol=1e-3)
+        return model.predict(observation, action_masks=mask, deterministic=True)[0]
+
+    assert statistics.mean(returns(act, split="validation")) > 0.03
+
+
+def test_the_shipped_cost_model_beats_the_rule_on_times_that_it_has_not_seen():
+    found = validated(Policy().costs, Timings.load(SHIPPED_TIMINGS))
+    assert all(found[x]["model"] > found[x]["rule"] for x in ("map", "reduce", "product"))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        Target(75, 40, False, 64 << 10),
+        Target(86, 82, False, 99 << 10),
+        Target(120, 170, True, 99 << 10),
+    ],
+    ids=str,
+)
+def test_the_policy_keeps_within_another_card(target):
+    for task in SPLITS["validation"][:38:3]:
+        for launch in planned(task, Policy(), target).launches:
+            ptx = lowered(launch, target).ptx
+            assert launch.kernel.shared_bytes <= target.shared_bytes and "wgmma" not in ptx
+            assert target.has_clusters or "cluster" not in ptx
+
+
+def learn(capsys, out, *arguments):
+    status = main(["learn", *map(str, arguments), "--out", str(out), "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def test_collecting_goes_on_and_the_policy_then_proposes(tmp_path, capsys):
+    collect = "collect", "--device", "cpu", "--tasks", 1, "--plans", 4
+    assert learn(capsys, tmp_path, *collect, "--seconds", 1e-9)[1]["tasks_left"] == 1
+    status, first = learn(capsys, tmp_path, *collect)
+    assert (status, first["tasks_left"], first["faults"]) == (0, 0, []) and first["timings"] >= 4
+    assert learn(capsys, tmp_path, *collect)[1] == first
+    assert learn(capsys, tmp_path, "fit", "--epochs", 20)[1]["timings"] == first["timings"]
+    assert learn(capsys, tmp_path, "train", "--steps", 1, "--tasks", 1)[1]["steps"] > 0
+    _, second = learn(capsys, tmp_path, *collect)
+    assert second["round"].startswith("policy") and second["timings"] > first["timings"]
+    assert not Policy(tmp_path).costs.target.is_gpu
+
+
+@pytest.mark.long
+def test_collecting_on_ray(tmp_path, capsys):
+    arguments = "collect", "--device", "cpu", "--tasks", 5, "--plans", 2, "--ray", "local"
+    status, found = learn(capsys, tmp_path, *arguments)
+    assert (status, found["tasks_left"]) == (0, 0) and found["timings"] >= 10
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["fit"], "`ptxgym learn collect` makes it"),
+        (["train"], "`ptxgym learn fit` makes it"),
+        (["collect", "--plans", 0], "plans must be above 0"),
+        (["train", "--steps", -1], "1 or more"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, capsys, arguments, cause):
+    status, found = learn(capsys, tmp_path, *arguments)
+    assert status == 2 and cause in found["error"]
+
+
+def test_a_damaged_policy_is_named(tmp_path):
+    shutil.copy(SHIPPED / "costs.npz", tmp_path)
+    (tmp_path / "policy.npz").write_bytes((SHIPPED / "policy.npz").read_bytes()[:9999])
+    with pytest.raises(ValueError, match=r"policy\.npz is truncated"):
+        Policy(tmp_path)
+
+
+@pytest.mark.long
+def test_the_suite_scores_every_method(monkeypatch, tmp_path):
+    tries = {"proposals": [0, 8], "random": [1, 3], "evolution": [2]}
+    monkeypatch.setattr(learning, "TRIES", tries)
+    monkeypatch.setattr(learning, "MEASUREMENTS", 6)
+    results = run_suite("learning", "cpu", only=["loss-2000"])
+    assert results["scores"].keys() == {*learning.TITLES, "default"}
+    assert all(0 < y <= 1 for x in results["scores"].values() for y in x.values())
+    assert results["rows"][0]["measurements"] >= 6 and "| The rule |" in learning.summary(results)
+    learning.plot(results, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size > 1000

@@ -1,0 +1,130 @@
+"""The learned agent in the backend, measured proposals, layouts, and a researcher's own policy."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from ptxgym.compiler import Policy, Proposer, Rule
+from ptxgym.nn_ptx.backend import Options, programs
+
+
+def last_allowed(_, mask):
+    return np.flatnonzero(mask)[-1]
+
+
+def test_the_policy_is_the_default_and_has_schedules_of_its_own(agrees):
+    def schedules(**options):
+        torch.compiler.reset()
+        shapes = (40, 2000), (3000, 50), (5, 30001)
+        return [
+            agrees(lambda a: a.softmax(1), torch.randn(x), **options)[0].schedule for x in shapes
+        ]
+
+    assert Options().agent == "ppo"
+    assert schedules() == schedules(agent=Policy()) != schedules(agent="rule")
+
+
+def test_compiling_imports_no_environment_or_trainer():
+    program = """
+import sys, torch
+torch.compile(lambda x: x.exp().sum(1), backend="ptxgym")(torch.ones(90, 100))
+print([x for x in sys.modules if x.startswith(("ptxgym.envs", "ptxgym.agents", "stable_b"))])"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_the_quickest_of_different_proposals_is_kept(agrees, monkeypatch):
+    timed, seconds = [], programs.kernel_seconds
+
+    def third_is_quickest(device, launch, pointers):
+        timed.append(seconds(device, launch, pointers))
+        return 1 + (len(timed) != 3)
+
+    class Third(Policy):
+        def pick(self, menu):
+            return self.proposals(menu, 4)[2 if menu.kind == "reduce" else 0]
+
+    def function(a):
+        return a.square().sum(1)
+
+    x = torch.randn(70, 900)
+    monkeypatch.setattr(programs, "kernel_seconds", third_is_quickest)
+    (kept,) = agrees(function, x, agent=Policy(), measurements=4)
+    assert len(timed) == 4 and min(timed) > 0
+    assert kept.schedule == agrees(function, x, agent=Third())[0].schedule
+
+
+def test_measuring_changes_no_input_and_draws_no_number(place):
+    def function(a):
+        return a.mul_(2) + torch.rand_like(a)
+
+    found = []
+    for count in (0, 3):
+        torch.manual_seed(0)
+        x = torch.ones(100, 100, device=place)
+        found += [torch.compile(function, backend="ptxgym", options={"measurements": count})(x)]
+        assert (x == 2).all()
+    assert torch.equal(*found)
+
+
+def test_a_researchers_policy_plugs_in(agrees, monkeypatch):
+    class Model:
+        def predict(self, observation, action_masks, deterministic):
+            return np.array(last_allowed(observation, action_masks)), None
+
+    class Two(Proposer):
+        def proposals(self, menu, count):
+            return [menu.size - 1, menu.rule][:count]
+
+    x, module = torch.randn(9, 300), type(sys)("my_policies")
+    module.act, module.model = last_allowed, Model()
+    monkeypatch.setitem(sys.modules, "my_policies", module)
+    agents = "my_policies:act", "my_policies:model", "rule"
+    found = [agrees(lambda a: a.amax(1), x, agent=agent)[0].schedule for agent in agents]
+    assert found[0] == found[1] != found[2]
+    agrees(lambda a: a.amax(1), x, agent=Two, measurements=2)
+    with pytest.raises(ValueError, match="chose 99, and the mask allows"):
+        agrees(lambda a: a.amax(1), x, agent=lambda *_: 99)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"measurements": x} for x in (-1, 2.0, True, 10**6)] + [{"measurements": 2, "agent": "rule"}],
+    ids=str,
+)
+def test_bad_measurements_are_named(options):
+    with pytest.raises(ValueError, match="measure"):
+        Options.of(options)
+
+
+class Turning(Rule):
+    turned = 0
+
+    def turns(self, handover):
+        self.turned += 1
+        return True
+
+
+def _residual(x, a, b):
+    y = functional.conv2d(x, a, padding=1).relu()
+    return functional.conv2d(y, b, padding=1) + y
+
+
+def _pooled(x, a, b):
+    y = functional.conv2d(x, a, stride=2).tanh()
+    pooled = functional.max_pool2d(y, 3, 1, 1)
+    return functional.conv2d(y, b[..., :1, :1]), pooled, y[:, 1:3].flatten(1).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("function", "layout"), [(_residual, torch.contiguous_format), (_pooled, torch.channels_last)]
+)
+def test_an_array_between_convolutions_can_take_the_other_layout(agrees, function, layout):
+    x = torch.randn(2, 8, 17, 13).contiguous(memory_format=layout)
+    agrees(
+        function, x, torch.randn(24, 8, 3, 3), torch.randn(24, 24, 3, 3), agent=(agent := Turning())
+    )
+    assert agent.turned == 1
