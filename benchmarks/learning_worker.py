@@ -15,7 +15,8 @@ import numpy as np
 from ..agents.scheduling import searches
 from ..agents.sweep.serving import open_once, serve
 from ..compiler.choosing.chooser import Chooser, Pick
-from ..compiler.choosing.policy import Policy, Proposer, proposing, quickest
+from ..compiler.choosing.measuring import Kernels, Taking, measured
+from ..compiler.choosing.policy import Policy, Proposer, Search
 from ..envs.compiling.outlines import outlines_for
 from ..envs.compiling.timings import Timings
 from ..envs.compiling.trials import Plan, Step, Trials
@@ -102,10 +103,15 @@ class _Arena:
         ]
         return self.measured(searches.Mutant(self.rng, picks) for _ in range(_GENERATION))
 
+    def _timer(self, agents: Iterable[Chooser]) -> list[Kernels]:
+        plans = self.measured(agents)
+        return [[(x.pick, self.trials.seconds[x.kernel]) for x in y.steps] for y in plans]
+
     def proposed(self, proposer: Proposer, count: int) -> Steps:
-        plans = self.measured(proposing(proposer, count))
-        timed = ([(x.pick, self.trials.seconds[x.kernel]) for x in y.steps] for y in plans)
-        return self.measured([quickest(proposer, timed)])[0].steps
+        """As the backend does it."""
+        return self.measured([measured(proposer, count, self._timer) if count else proposer])[
+            0
+        ].steps
 
     def entries(self) -> Iterator[tuple[str, int, Steps]]:
         """Those that draw nothing at random are shared out among the seeds."""
@@ -117,7 +123,7 @@ class _Arena:
         yield "ppo-alone", 0, self.proposed(searches.Greedy(folder, Path(contest.policy)), 0)
         yield from (("ppo", n, self.proposed(policy, n)) for n in tries["proposals"])
         others = {
-            "model-search": lambda: searches.Hurried(policy),
+            "model-search": lambda: Search(folder),
             "model-search-100x": lambda: exhaustive,
             "nearest": lambda: _nearest(contest.timings),
         }
@@ -135,7 +141,8 @@ class _Arena:
     def _fill(self, exhaustive: Proposer) -> None:
         """Looks among the cost model's favourites, and around the best plan so far."""
         contest = self.contest
-        favourites = proposing(exhaustive, _FAVOURITES)[contest.seed :: contest.seeds]
+        ranks = range(contest.seed, _FAVOURITES, contest.seeds)
+        favourites = [Taking(exhaustive, _FAVOURITES, x) for x in ranks]
         while True:
             before, own, favourites = self.count, favourites[:_GENERATION], favourites[_GENERATION:]
             self.measured(own)

@@ -1,6 +1,6 @@
 """The fusing compiler: from a graph of array operations to kernels. It never imports PyTorch."""
 
-from .choosing.policy import Policy, Proposer
+from .choosing.policy import Policy, Proposer, Search
 from .planning.choices import Chance, Cut, Rule
 from .schedules.attention import Sweep
 from .schedules.schedule import Schedule
@@ -14,6 +14,7 @@ __all__ = [
     "Proposer",
     "Rule",
     "Schedule",
+    "Search",
     "Sweep",
     "Target",
     "Tiling",

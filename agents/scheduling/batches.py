@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...compiler import Schedule, Work
-from ...compiler.choosing.policy import Policy, summed
+from ...compiler.choosing.measuring import summed
+from ...compiler.choosing.policy import Policy
 from ...compiler.choosing.works import WorkFacts, rows_in_block
 from ...compiler.graph.indices import Variable
 from ...compiler.graph.terms import substitution

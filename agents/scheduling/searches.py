@@ -1,6 +1,5 @@
 """What the policy is compared with: chance, evolution, the nearest task, and the cost model."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -14,8 +13,6 @@ from ...compiler.choosing.policy import Policy, Proposer, ranked
 from ...envs.compiling.outlines import Fork, Outlines
 from ...envs.compiling.tasks import SPLITS
 from ...envs.compiling.timings import Timings
-
-_AT_ONCE = 128  # rows that a timed search scores
 
 
 class Uniform(Chooser):
@@ -51,7 +48,7 @@ class Mutant(Uniform):
 class Greedy(Policy):
     """The policy's likeliest action at each step, with no beam and no cost model."""
 
-    def proposals(self, menu: Menu, count: int) -> list[int]:
+    def searched(self, menu: Menu, count: int) -> list[int]:
         return self.beam(menu, 1)
 
 
@@ -71,7 +68,7 @@ class Nearest(Proposer):
             for kind, own in found.items()
         }
 
-    def proposals(self, menu: Menu, count: int) -> list[int]:
+    def searched(self, menu: Menu, count: int) -> list[int]:
         if type(menu.facts) not in self._known:
             return [menu.rule]
         contexts, choices = self._known[type(menu.facts)]
@@ -81,38 +78,13 @@ class Nearest(Proposer):
         return [*dict.fromkeys([*found, menu.rule])][:count]
 
 
-class Hurried(Proposer):
-    """Scores rows in the order of their plain estimates, for as long as a policy takes on them.
-
-    That leaves no time to plan the graph twice, so its cuts and layouts are the rule's.
-    """
-
-    def __init__(self, policy: Policy) -> None:
-        super().__init__()
-        self._policy, self._proposed = policy, {}
-
-    def proposals(self, menu: Menu, count: int) -> list[int]:
-        if menu.kind not in KERNEL_KINDS:
-            return [menu.rule]
-        if (menu.facts, count) not in self._proposed:
-            start = time.thread_time()
-            self._policy.searched(menu, count)
-            now = time.thread_time()
-            until, rows = now + (now - start), 0
-            while rows < menu.size and time.thread_time() < until:
-                self._policy.costs.seconds(menu, slice(rows, rows := rows + _AT_ONCE))
-            found = ranked(self._policy.costs, menu, range(min(rows, menu.size)), count)
-            self._proposed[menu.facts, count] = found
-        return self._proposed[menu.facts, count]
-
-
 class Exhaustive(Proposer):
     """Scores every row of every menu, on every way through one task."""
 
     def __init__(self, costs: CostModel, outlines: Outlines, task: str) -> None:
         super().__init__()
         self._costs, self._outlines, self._least = costs, outlines, dict[int, float]()
-        self._later, self._proposed = dict[Any, np.ndarray](), dict[Any, list[int]]()
+        self._later: dict[Any, np.ndarray] = {}
         self._solve(outlines[task])
 
     def _solve(self, fork: Fork | None) -> float:
@@ -124,11 +96,8 @@ class Exhaustive(Proposer):
             self._least[id(fork)] = self._costs.seconds(menu, [row]).mean() + later[row]
         return self._least[id(fork)] if fork else 0
 
-    def proposals(self, menu: Menu, count: int) -> list[int]:
-        if (key := (menu.facts, count)) not in self._proposed:
-            later = self._later.get(menu.facts, menu.later_seconds)
-            if menu.kind not in KERNEL_KINDS:
-                return [int(later.argmin())]
-            menu = menu._replace(later_seconds=later)
-            self._proposed[key] = ranked(self._costs, menu, range(menu.size), count)
-        return self._proposed[key]
+    def searched(self, menu: Menu, count: int) -> list[int]:
+        later = self._later.get(menu.facts, menu.later_seconds)
+        if menu.kind not in KERNEL_KINDS:
+            return [int(later.argmin())]
+        return ranked(self._costs, menu._replace(later_seconds=later), range(menu.size), count)

@@ -57,7 +57,7 @@ class Pick(NamedTuple):
 class Chooser(Rule):
     """Override `pick`. Scatters and work in float64 are left to the rule."""
 
-    least_elements = 0  # Smaller kernels are left to the rule too.
+    least_elements = 0  # Smaller kernels are left to the rule too, and more on the CPU device.
 
     def __init__(self) -> None:
         self._answers: dict[Question, int] = {}
@@ -74,6 +74,9 @@ class Chooser(Rule):
 
     def begin(self) -> None:
         self._answers, self._picks, self.picks = {}, {}, []
+
+    def _is_small(self, elements: int, target: Target) -> bool:
+        return elements < self.least_elements * (1 if target.is_gpu else 16)
 
     def _picked(self, menu: Menu) -> Pick:
         self.picks.append(Pick(menu, self.pick(menu)))
@@ -110,24 +113,22 @@ class Chooser(Rule):
 
     def schedule(self, work: Work, target: Target) -> Schedule:
         is_odd = any(x.node.kind == SCATTER or x.node.type is F64 for x in work.accesses)
-        if is_odd or work.row.size * work.column.size < self.least_elements:
+        if is_odd or self._is_small(work.row.size * work.column.size, target):
             return super().schedule(work, target)
         return Schedule.of(self._choice(work, facts_of(work, target), target))
 
     def tiling(self, outcomes: Outcomes) -> Tiling:
         form, target = outcomes.tilings.facts.form, outcomes.tilings.target
-        if (
-            not _is_modelled(form.precision, target)
-            or form.multiplications < 64 * self.least_elements
+        if not _is_modelled(form.precision, target) or self._is_small(
+            form.multiplications // 64, target
         ):
             return super().tiling(outcomes)
         facts = product_facts(outcomes)
         return tiling_of(facts, self._choice(outcomes, facts, target))
 
     def sweep(self, form: Attention, target: Target) -> Sweep:
-        if (
-            not _is_modelled(form.precision, target)
-            or form.multiplications < 64 * self.least_elements
+        if not _is_modelled(form.precision, target) or self._is_small(
+            form.multiplications // 64, target
         ):
             return super().sweep(form, target)
         return sweep_of(self._choice(form, AttentionFacts.of(form), target))

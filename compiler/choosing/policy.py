@@ -1,33 +1,45 @@
-"""The learned agent, the timing of its proposals, and a researcher's own policy."""
+"""The learned agent, the search of the cost model, and a researcher's own policy."""
 
 import functools
 import math
-import operator
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .chooser import Chooser, Pick
+from .chooser import Chooser
 from .menus import ACTIONS, KERNEL_KINDS, Menu, Narrowing
 from .networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
 
 _Network = TypeVar("_Network")
-_BEAM = 8  # for each proposal
+_BEAM, _SCORED = 8, 384  # for each proposal
+_SURE = 2  # the log-odds against the rule's cut or layout at which the policy's own is taken
 _FIELD_ERROR, _ROW_ERROR = 0.025, 0.03  # about what the validation split shows
 _CANDIDATES, _DRAWS = 256, 1024
 _CAUTION, _RULE_BONUS = 0.5, 0.01  # standard deviations of the members, and a share of the time
 
 
 class Proposer(Chooser):
-    """An agent that can offer several rows of a kernel's menu, so that they can be timed."""
+    """An agent that can offer several rows of a kernel's menu, so that they can be timed.
 
-    def proposals(self, menu: Menu, count: int) -> list[int]:
+    Override `searched`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._proposed: dict[Any, list[int]] = {}
+
+    def searched(self, menu: Menu, count: int) -> list[int]:
         """At most so many different rows, the likeliest to be fast first."""
         raise NotImplementedError
+
+    def proposals(self, menu: Menu, count: int) -> list[int]:
+        """A model's layers repeat their menus, so each is searched once."""
+        if (key := (menu.facts, menu.size, count)) not in self._proposed:
+            self._proposed[key] = self.searched(menu, count)
+        return self._proposed[key]
 
     def pick(self, menu: Menu) -> int:
         return self.proposals(menu, 1)[0]
@@ -74,7 +86,7 @@ class Policy(Proposer):
     `weights` names another policy's file.
     """
 
-    least_elements = 1 << 12
+    least_elements = 256
 
     def __init__(
         self, folder: str | os.PathLike[str] = SHIPPED, weights: Path | None = None
@@ -82,7 +94,6 @@ class Policy(Proposer):
         super().__init__()
         self.network = loaded(PolicyNetwork, weights or Path(folder, POLICY_FILE))
         self.costs = loaded(CostModel, Path(folder, COSTS_FILE))
-        self._proposed: dict[Any, list[int]] = {}
 
     def beam(self, menu: Menu, width: int) -> list[int]:
         """The rows that the likeliest ways through the menu end in, the likeliest first."""
@@ -101,53 +112,28 @@ class Policy(Proposer):
             ]
 
     def searched(self, menu: Menu, count: int) -> list[int]:
-        return ranked(self.costs, menu, self.beam(menu, _BEAM * count), count)
-
-    def proposals(self, menu: Menu, count: int) -> list[int]:
-        if menu.kind not in KERNEL_KINDS:
-            return self.beam(menu, 1)
-        if (key := (menu.facts, menu.size, count)) not in self._proposed:
-            self._proposed[key] = self.searched(menu, count)
-        return self._proposed[key]
+        if menu.kind in KERNEL_KINDS:
+            return ranked(self.costs, menu, self.beam(menu, _BEAM * count), count)
+        (odds,) = self.network.log_probabilities(menu.kind, Narrowing(menu).observation()[None])
+        return [int(odds.argmax()) if odds.max() - odds[menu.rule] > _SURE else menu.rule]
 
 
-class _Taking(Chooser):
-    """Takes a `settled` row, or else the proposal of one rank."""
+class Search(Proposer):
+    """The agent "search": the rule's cuts, and the cost model over each kernel's likeliest rows.
 
-    def __init__(self, proposer: Proposer, count: int, rank: int, settled: dict[Any, int]) -> None:
+    It scores as many rows as it can in about the time that the policy takes.
+    """
+
+    least_elements = Policy.least_elements
+
+    def __init__(self, folder: str | os.PathLike[str] = SHIPPED) -> None:
         super().__init__()
-        self._proposer, self._count, self._rank, self._settled = proposer, count, rank, settled
-        self.least_elements = proposer.least_elements
+        self.costs = loaded(CostModel, Path(folder, COSTS_FILE))
 
-    def pick(self, menu: Menu) -> int:
+    def searched(self, menu: Menu, count: int) -> list[int]:
         if menu.kind not in KERNEL_KINDS:
-            return self._proposer.pick(menu)
-        if menu.facts in self._settled:
-            return self._settled[menu.facts]
-        found = self._proposer.proposals(menu, self._count)
-        return found[min(self._rank, len(found) - 1)]
-
-
-def proposing(proposer: Proposer, count: int) -> list[Chooser]:
-    """Agent n takes each kernel's proposal n."""
-    return [_Taking(proposer, count, rank, {}) for rank in range(count)]
-
-
-def summed(kernels: Iterable[tuple[Pick | None, float]]) -> list[tuple[Pick, float]]:
-    """Of one plan: each pick, with the seconds of all the kernels that came from it."""
-    picks, totals = dict[int, Pick](), Counter[int]()
-    for pick, seconds in kernels:
-        if pick:
-            picks[id(pick)] = pick
-            totals.update({id(pick): seconds})
-    return [(pick, totals[key]) for key, pick in picks.items()]
-
-
-def quickest(proposer: Proposer, plans: Iterable[Iterable[tuple[Pick | None, float]]]) -> Chooser:
-    """An agent that takes each kernel's quickest proposal. `plans` have their kernels' seconds."""
-    timed = [(x + pick.menu.later_seconds[pick.row], pick) for y in plans for pick, x in summed(y)]
-    slowest_first = sorted(timed, key=operator.itemgetter(0), reverse=True)
-    return _Taking(proposer, 1, 0, {x.menu.facts: x.row for _, x in slowest_first})
+            return [menu.rule]
+        return ranked(self.costs, menu, range(min(_SCORED * count, menu.size)), count)
 
 
 class Plugged(Chooser):

@@ -10,14 +10,14 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...compiler.choosing.policy import Plugged, Policy, Proposer
+from ...compiler.choosing.policy import Plugged, Policy, Proposer, Search
 from ...compiler.planning.choices import Chance, Rule
 
-_AGENTS = {"ppo": Policy, "rule": Rule, "random": Chance}
+_AGENTS = {"ppo": Policy, "search": Search, "rule": Rule, "random": Chance}
 MOST_MEASUREMENTS = 256
 _HOW = (
-    "use ppo, rule, random, or module:name of a MaskablePPO model, a function of an observation "
-    "and a mask, or a subclass of ptxgym.compiler.Rule"
+    "use ppo, search, rule, random, or module:name of a MaskablePPO model, a function of an "
+    "observation and a mask, or a subclass of ptxgym.compiler.Rule"
 )
 
 
@@ -32,7 +32,7 @@ class Options:
     strict: bool = False
     """an operation left to PyTorch is an error"""
     agent: Any = "ppo"
-    """who chooses cuts, layouts and schedules: ppo, rule, random, or your own, as module:name"""
+    """who chooses cuts, layouts and schedules: ppo, search, rule, random, or module:name"""
     atol: float = 0.0
     """an absolute error that the search's cheaper routines may make"""
     verify: bool = False

@@ -16,13 +16,15 @@ import torch
 from ... import compiler, grammar
 from ...compiler import Rule, Target
 from ...compiler.choosing.chooser import Chooser, Pick
-from ...compiler.choosing.policy import Proposer, proposing, quickest
+from ...compiler.choosing.measuring import Kernels, Timer, measured
+from ...compiler.choosing.policy import Proposer
 from ...compiler.graph.nodes import INPUT, WRITE, View
 from ...compiler.planning.launches import Launch
 from ...compiler.planning.plan import plan
 from ...files import cached_bytes
 from ...grammar.kernels import lower_kernel
 from ...grammar.kernels.lowering import ENTRY, FAILED_ASSERTION
+from ...grammar.kernels.program import ATOMIC
 from ...ptx_kernels import loops
 from ...ptx_kernels.launching import shared_device
 from ...runtime import LaunchError, prepared
@@ -179,39 +181,35 @@ def _compiled(
     ), picks
 
 
-def _measured(
-    compiled: Callable[[Rule], tuple[Program, list[Pick | None]]],
-    proposer: Proposer,
-    count: int,
-    given: Sequence[Any],
-) -> Rule:
-    """Runs the graph once with each kernel's first proposal, once with its second, and so on."""
-    plans = [compiled(x) for x in proposing(proposer, count)]
-    _loaded([x for program, _ in plans for x in program.kernels if x.device != "cpu"])
-    seconds, timed = dict[tuple[str, int], float](), []
-    wanted = {
-        (x.ptx, x.grid)
-        for y, picks in plans
-        for x, pick in zip(y.kernels, picks, strict=True)
-        if pick
-    }
+def _timer(
+    compiled: Callable[[Rule], tuple[Program, list[Pick | None]]], given: Sequence[Any]
+) -> Timer:
+    """It runs each plan that has a new kernel, on copies of the inputs."""
+    seconds: dict[tuple[str, int], float] = {}
 
     def around(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
         def measure(stream: int, *pointers: int) -> None:
-            if (key := (kernel.ptx, kernel.grid)) in wanted and key not in seconds:
-                seconds[key] = kernel_seconds(kernel.device, launch, pointers)
-            else:
+            key = kernel.ptx, kernel.grid
+            if key in seconds or f"{ATOMIC}." in kernel.sass:  # Atomics must run only once.
+                seconds.setdefault(key, 0)
                 launch(stream, *pointers)
+            else:
+                seconds[key] = kernel_seconds(kernel.device, launch, pointers)
 
         return measure
 
-    for program, picks in plans:
-        keys = [(x.ptx, x.grid) for x in program.kernels]
-        if wanted.intersection(keys) - seconds.keys():
-            with torch.random.fork_rng([x for x in program.devices if x != "cpu"]):
-                program.load(around)(copies(given))
-        timed.append([(pick, seconds.get(key, 0)) for key, pick in zip(keys, picks, strict=True)])
-    return quickest(proposer, timed)
+    def timer(agents: Sequence[Chooser]) -> list[Kernels]:
+        plans, found = [*map(compiled, agents)], []
+        _loaded([x for program, _ in plans for x in program.kernels if x.device != "cpu"])
+        for program, picks in plans:
+            keys = [(x.ptx, x.grid) for x in program.kernels]
+            if set(keys) - seconds.keys():
+                with torch.random.fork_rng([x for x in program.devices if x != "cpu"]):
+                    program.load(around)(copies(given))
+            found.append([(pick, seconds[key]) for key, pick in zip(keys, picks, strict=True)])
+        return found
+
+    return timer
 
 
 def program_for(
@@ -226,7 +224,9 @@ def program_for(
             try:
                 compiled = functools.partial(_compiled, module, inputs, options.atol)
                 if options.measurements and isinstance(agent := options.new_agent(), Proposer):
-                    program, _ = compiled(_measured(compiled, agent, options.measurements, given))
+                    program, _ = compiled(
+                        measured(agent, options.measurements, _timer(compiled, given))
+                    )
                 else:
                     program, _ = compiled(options.new_agent())
                 return json.dumps(dataclasses.asdict(program)).encode()
@@ -251,6 +251,8 @@ def program_for(
     # Another library's operator may announce other results tomorrow.
     own = all(getattr(x.target, "namespace", "aten") in NAMESPACES for x in module.graph.nodes)
     fields = json.loads(
-        cached_bytes("plans", key, build) if own and options.agent in ("ppo", "rule") else build()
+        cached_bytes("plans", key, build)
+        if own and options.agent in ("ppo", "search", "rule")
+        else build()
     )
     return Program(**fields | {"kernels": [CompiledKernel(**x) for x in fields["kernels"]]})

@@ -57,6 +57,25 @@ def test_the_quickest_of_different_proposals_is_kept(agrees, monkeypatch):
     assert kept.schedule == agrees(function, x, agent=Third())[0].schedule
 
 
+@pytest.mark.parametrize(("apart", "kernels"), [(0.2, 2), (0.7, 1)])
+def test_a_cut_of_the_agents_own_stays_only_if_it_is_quicker(agrees, monkeypatch, apart, kernels):
+    class Apart(Policy):
+        def pick(self, menu):
+            return super().pick(menu) if menu.kind in ("map", "reduce") else menu.kind == "finish"
+
+    def fixed(device, launch, pointers):
+        launch(0, *pointers)
+        times.append(apart if len(times) < 2 else 1)
+        return times[-1]
+
+    times = []
+    monkeypatch.setattr(programs, "kernel_seconds", fixed)
+    found = agrees(
+        lambda a: a / a.amax(1, True), torch.rand(17, 4096), agent=Apart(), measurements=1
+    )
+    assert len(found) == kernels and len(times) == 3
+
+
 def test_measuring_changes_no_input_and_draws_no_number(place):
     def function(a):
         return a.mul_(2) + torch.rand_like(a)
@@ -76,7 +95,7 @@ def test_a_researchers_policy_plugs_in(agrees, monkeypatch):
             return np.array(last_allowed(observation, action_masks)), None
 
     class Two(Proposer):
-        def proposals(self, menu, count):
+        def searched(self, menu, count):
             return [menu.size - 1, menu.rule][:count]
 
     x, module = torch.randn(9, 300), type(sys)("my_policies")

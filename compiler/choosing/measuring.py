@@ -1,0 +1,70 @@
+"""Times an agent's proposals, and keeps the quickest."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .chooser import Chooser, Pick
+from .menus import KERNEL_KINDS, Menu
+from .policy import Proposer
+
+Kernels = Sequence[tuple[Pick | None, float]]  # of one plan: the pick behind each, and its seconds
+Timer = Callable[[Sequence[Chooser]], Sequence[Kernels]]  # plans with each agent
+
+
+class Taking(Chooser):
+    """Takes each kernel's `settled` row, or else its proposal of one rank."""
+
+    def __init__(
+        self, proposer: Proposer, count: int, rank: int, cuts_by_rule: bool = False
+    ) -> None:
+        super().__init__()
+        self._proposer, self._count, self._rank = proposer, count, rank
+        self._cuts_by_rule, self.least_elements = cuts_by_rule, proposer.least_elements
+        self.settled: dict[Any, int] = {}
+
+    def pick(self, menu: Menu) -> int:
+        if menu.kind not in KERNEL_KINDS:
+            return menu.rule if self._cuts_by_rule else self._proposer.pick(menu)
+        if menu.facts in self.settled:
+            return self.settled[menu.facts]
+        found = self._proposer.proposals(menu, self._count)
+        return found[min(self._rank, len(found) - 1)]
+
+
+def summed(kernels: Iterable[tuple[Pick | None, float]]) -> list[tuple[Pick, float]]:
+    """Each pick, with the seconds of all the kernels that came from it."""
+    picks, totals = dict[int, Pick](), Counter[int]()
+    for pick, seconds in kernels:
+        if pick:
+            picks[id(pick)] = pick
+            totals.update({id(pick): seconds})
+    return [(pick, totals[key]) for key, pick in picks.items()]
+
+
+def _quickest(
+    proposer: Proposer, count: int, timer: Timer, cuts_by_rule: bool
+) -> tuple[Chooser, bool]:
+    """Also returns whether any cut or layout was not the rule's."""
+    agents = [Taking(proposer, count, rank, cuts_by_rule) for rank in range(count)]
+    timed = [
+        (x + y.menu.later_seconds[y.row], y) for plan in timer(agents) for y, x in summed(plan)
+    ]
+    slowest_first = sorted(timed, key=operator.itemgetter(0), reverse=True)
+    agents[0].settled = {x.menu.facts: x.row for _, x in slowest_first}
+    cuts = (x for agent in agents for x in agent.picks if x.menu.kind not in KERNEL_KINDS)
+    return agents[0], any(x.row != x.menu.rule for x in cuts)
+
+
+def measured(proposer: Proposer, count: int, timer: Timer) -> Chooser:
+    """An agent that takes the quickest of `count` proposals for each kernel.
+
+    If the proposer's cuts or layouts are not the rule's, the graph is tried both ways.
+    """
+    own, differs = _quickest(proposer, count, timer, cuts_by_rule=False)
+    if not differs:
+        return own
+    both = own, _quickest(proposer, count, timer, cuts_by_rule=True)[0]
+    totals = [sum(seconds for _, seconds in plan) for plan in timer(both)]
+    return both[totals[1] < totals[0]]
