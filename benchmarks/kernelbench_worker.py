@@ -1,7 +1,6 @@
 """The process that takes one of KernelBench's problems after another through its three steps."""
 
 import functools
-import queue
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,12 +9,12 @@ from typing import Any
 import torch
 
 from ..envs.tasks.loading import run_file
+from ..nn_ptx.backend import compile_graph
 from ..nn_ptx.backend.problems import IS_RANDOM, Problem, call
-from ..nn_ptx.backend.rehearsing import allow_warnings, hollow, rehearsed
+from ..nn_ptx.backend.rehearsing import NOT_STRICT, allow_warnings, hollow, rehearsed
 from ..nn_ptx.backend.timing import call_times
-from ..runtime.children import listen_to_parent
-from ..runtime.messages import Message, send
 from .suites import row
+from .workers import Outcome, cause_of, serve
 
 
 def _checked(problem: Problem, *ours: Any) -> float:
@@ -24,17 +23,33 @@ def _checked(problem: Problem, *ours: Any) -> float:
     return error
 
 
-def _steps(case: str, path: Path, device: torch.device) -> Iterator[dict[str, Any]]:
+def _ways(problem: Problem, is_strict: bool) -> dict[str, Any]:
+    """The strict ones are compiled now. The others run PyTorch's kernels, and so must wait."""
+    torch.compiler.reset()
+
+    def compiled(backend: str, **options: Any) -> Any:
+        if is_strict:
+            return rehearsed(call, (problem.model, *problem.inputs), backend, **options)
+        chosen = compile_graph if backend == "ptxgym" else backend
+        return torch.compile(call, backend=chosen, options=options, dynamic=False)
+
+    ways = {"ours": compiled("ptxgym"), "eager": call, "rule": compiled("ptxgym", agent="rule")}
+    return ways | ({"Inductor": compiled("inductor")} if problem.device.type == "cuda" else {})
+
+
+@torch.no_grad()
+def _steps(device: torch.device, case: str, path: str, may_help: bool) -> Iterator[Outcome]:
     """Only the first and the last use the card."""
-    module = run_file(path)
+    module, more = run_file(Path(path)), {}
     problem = Problem(module, device)
     hollow(problem.model, problem.inputs)
     yield {}
-    torch.compiler.reset()
-    given = problem.model, *problem.inputs
-    ways = {"ours": rehearsed(call, given, "ptxgym"), "eager": call}
-    ways |= {"rule": rehearsed(call, given, "ptxgym", agent="rule")}
-    ways |= {"Inductor": rehearsed(call, given, "inductor")} if device.type == "cuda" else {}
+    try:
+        ways = _ways(problem, is_strict=True)
+    except NOT_STRICT as error:
+        if not may_help:
+            raise
+        ways, more = _ways(problem, is_strict=False), {"help": cause_of(error)}
     yield {}
     problem = Problem(module, device)
     error = _checked(problem, ways["ours"], ways["rule"])
@@ -49,25 +64,10 @@ def _steps(case: str, path: Path, device: torch.device) -> Iterator[dict[str, An
     problem = works = x = None
     torch.cuda.empty_cache()
     seconds, by_rule, peer = times.pop("ours"), times.pop("rule"), min(times, key=times.__getitem__)
-    yield row(case, seconds, peer, times[peer], error, rule_seconds=by_rule)
-
-
-@torch.no_grad()
-def _serve(device: torch.device) -> None:
-    requests: queue.Queue[Message] = queue.Queue()
-    replies, steps = listen_to_parent(requests.put), iter(())
-    torch.ones(1, device=device)
-    allow_warnings()
-    send(replies, {}, ())
-    while True:
-        request, _ = requests.get()
-        steps = _steps(request["case"], Path(request["path"]), device) if request else steps
-        try:
-            send(replies, next(steps), ())
-        except Exception as error:
-            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-            send(replies, {"failure": cause or type(error).__name__}, ())
+    yield row(case, seconds, peer, times[peer], error, rule_seconds=by_rule, **more)
 
 
 if __name__ == "__main__":
-    _serve(torch.device(sys.argv[1]))
+    torch.ones(1, device=sys.argv[1])
+    allow_warnings()
+    serve(functools.partial(_steps, torch.device(sys.argv[1])))

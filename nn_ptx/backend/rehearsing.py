@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 from torch.utils._pytree import tree_leaves
 
 from . import entry
+
+# Work for PyTorch, found on a call or before it, or a graph break.
+NOT_STRICT = (NotImplementedError, BackendCompilerFailed, Unsupported)
 
 
 class _CompiledError(Exception):

@@ -58,6 +58,17 @@ def test_a_failure_costs_one_row_and_an_interrupted_run_goes_on(tmp_path):
     assert any(x.startswith("|1|even|1of2|") for x in lines)
 
 
+@pytest.mark.long
+def test_only_a_whole_network_may_get_help(tmp_path):
+    inverse = "torch.linalg.inv(x[:, :4] + 4 * torch.eye(4))", ""
+    problems = {"level2/1_a": inverse, "level3/1_a": inverse, "level3/2_b": ("x * 2", "")}
+    results = json.loads(started(checkout(tmp_path, problems)).communicate()[0])
+    helped, strict = results["rows"]
+    assert "cannot run in PTX" in helped["help"] and "help" not in strict
+    assert list(results["failures"]) == ["level2-1"]
+    assert "|3|all|1of2|" in summary(results).replace(" ", "")
+
+
 def test_a_hang_is_ended(tmp_path):
     checkout(tmp_path, {"level2/7_hang": ("x", "time.sleep(999)")})
     results = json.loads(started(tmp_path, "--limit", "0.5").communicate()[0])

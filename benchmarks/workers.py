@@ -1,0 +1,74 @@
+"""Worker processes that take a case through its steps. A crash or a hang costs only that case."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ..runtime.children import Child, listen_to_parent
+from ..runtime.messages import Message, send
+
+_STARTING_SECONDS = 300
+Outcome = dict[str, Any]  # of a step: a row, a `failure`, or nothing yet
+
+
+class Workers:
+    """Each runs `module`, which calls `serve`. One step may take `limit` seconds."""
+
+    def __init__(self, module: str, device: str, limit: float) -> None:
+        if not 0 < limit < threading.TIMEOUT_MAX:
+            raise ValueError(f"the limit must be a positive number of seconds, not {limit}")
+        self._command, self._limit = (module, device), limit
+        self._all, self.is_stopped = list[Child](), False
+
+    def started(self, environment: Mapping[str, str] | None = None) -> Child:
+        """Inductor gets one core in it."""
+        variables = {**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1", **(environment or {})}
+        # In a session of its own it does not hear Ctrl-C, which would count as a crash.
+        self._all.append(child := Child(*self._command, env=variables, start_new_session=True))
+        if failure := self._reply(child, _STARTING_SECONDS).get("failure"):
+            raise OSError(f"a worker cannot start: {failure}")
+        return child
+
+    def step(self, child: Child, **case: Any) -> Outcome:
+        """The first of a new case, or else the next. A worker that fails is stopped."""
+        child.send(case)
+        return self._reply(child, self._limit)
+
+    def _reply(self, child: Child, limit: float) -> Outcome:
+        try:
+            reply = child.replies.get(timeout=limit)
+            found = reply[0] if reply else {"failure": f"it crashed: {child.last_words()}"}
+        except queue.Empty:
+            found = {"failure": f"it hung for {limit:g} s"}
+        if "failure" in found:
+            child.stop()  # The card may refuse all its later work.
+        return found
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.is_stopped = True
+        for child in self._all:
+            child.process.kill()
+
+
+def cause_of(error: Exception) -> str:
+    text = str(getattr(error, "inner_exception", error)).strip()
+    return text.partition("\n")[0] or type(error).__name__
+
+
+def serve(steps_of: Callable[..., Iterator[Outcome]]) -> None:
+    """`steps_of` gets a case's fields as keywords."""
+    requests: queue.Queue[Message] = queue.Queue()
+    replies, steps = listen_to_parent(requests.put), iter(())
+    send(replies, {}, ())
+    while True:
+        case, _ = requests.get()
+        steps = steps_of(**case) if case else steps
+        try:
+            send(replies, next(steps), ())
+        except Exception as error:
+            send(replies, {"failure": cause_of(error)}, ())
