@@ -22,6 +22,7 @@ from .tensor_maps import TensorMap
 
 Launch = Callable[..., None]  # takes the stream's handle, and then the pointers
 _LOG_BYTES, _BYTE = 4096, np.dtype(np.uint8)
+_REMEMBERED_STREAMS = 4
 _REMEMBERED_MAPS = 16  # for each argument. An allocator soon repeats its addresses.
 
 
@@ -30,6 +31,7 @@ class Shape(NamedTuple):
     block: int
     shared: int = 0
     maps: Sequence[tuple[int, TensorMap]] = ()  # the first arguments, each of one of the arrays
+    overlaps: bool = False  # It may start early, and waits with `griddepcontrol.wait`.
 
 
 def on_cpu(device: Device, ptx: str, shape: Shape, sizes: Sequence[int]) -> Launch:
@@ -106,10 +108,27 @@ class Card:
         found = self._in_context(lambda: described.for_gpu(self._api, pointer))
         return checked(found, "describing an array to the copy engine")
 
+    def _starter(self, function: Any, shape: Shape) -> Callable[..., Any]:
+        """It takes the stream, and then what the driver's own functions end with."""
+        api, sizes = self._api, (shape.grid, 1, 1, shape.block, 1, 1, shape.shared)
+        if not shape.overlaps:
+            return functools.partial(api.cuLaunchKernel, function, *sizes)
+
+        @functools.lru_cache(_REMEMBERED_STREAMS)
+        def settings(stream: int) -> Any:
+            early, found = api.CUlaunchAttribute(), api.CUlaunchConfig()
+            early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            found.gridDimX, found.gridDimY, found.gridDimZ = sizes[:3]
+            found.blockDimX, found.blockDimY, found.blockDimZ, found.sharedMemBytes = sizes[3:]
+            found.hStream, found.attrs, found.numAttrs = api.CUstream(stream), [early], 1
+            return found
+
+        return lambda stream, *rest: api.cuLaunchKernelEx(settings(stream), function, *rest)
+
     def prepare(self, ptx: str, entry: str, shape: Shape, arrays: int) -> Launch:
         function = self._in_context(lambda: self._function(ptx, entry, shape.shared))
-        sizes = shape.grid, 1, 1, shape.block, 1, 1, shape.shared
-        start = functools.partial(self._api.cuLaunchKernel, function, *sizes)
+        start = self._starter(function, shape)
         types = (None,) * len(shape.maps) + (ctypes.c_void_p,) * arrays
         remembered = functools.lru_cache(_REMEMBERED_MAPS)
         maps = [(n, remembered(functools.partial(self._encoded, x))) for n, x in shape.maps]

@@ -42,7 +42,7 @@ class Node:
 
     - A map stores it. A reduction combines the values along `axes` by `op`, and a scan does so for
       each prefix of its one axis.
-    - A scatter changes the map `base`, where `guard` holds, and a write changes the input `base`.
+    - A scatter changes the array `base`, where `guard` holds, and a write changes the input `base`.
     - A call runs other code, whose arrays are the results that have it as their `base`.
     - A product is described in products.py, and attention in attention.py. Planning makes each a
       fused node, which is one kernel. Its arrays are the parts that have it as their `base`.
@@ -80,6 +80,10 @@ class Node:
     def memory(self) -> Node:
         """The node that owns its array."""
         return self.base.memory if self.base and self.kind in (SCATTER, WRITE, EXPORT) else self
+
+    @property
+    def changes_an_input(self) -> bool:
+        return self.kind != INPUT and self.memory.kind == INPUT
 
     @property
     def terms(self) -> list[Any]:

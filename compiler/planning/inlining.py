@@ -31,7 +31,7 @@ _HEAVIEST = 400  # A heavier map is always stored, which bounds the work of putt
 def needed(nodes: list[Node], outputs: Collection[Node]) -> list[Node]:
     live = set(outputs)
     for node in reversed(nodes):
-        if node in live or node.kind in (WRITE, CALL):
+        if node in live or node.kind == CALL or node.changes_an_input:
             live.update([node, *sources(node)])
     return [x for x in nodes if x in live]
 

@@ -6,6 +6,8 @@ from ...grammar.kernels import Kernel
 from ...runtime.tensor_maps import TensorMap
 from ..graph.nodes import Node
 
+_SHORT_BYTES, _SHORT_MULTIPLICATIONS = 48e6, 4e9  # about ten times a launch's gap on an H100
+
 
 class Launch(NamedTuple):
     kernel: Kernel
@@ -17,3 +19,12 @@ class Launch(NamedTuple):
     maps: tuple[tuple[Node, TensorMap], ...] = ()  # its first arguments
     multiplications: int = 0  # of a product
     precision: str = ""
+
+    @property
+    def device(self) -> str:
+        return self.arrays[-1].device
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the gap before it counts beside its own time."""
+        return self.bytes_moved < _SHORT_BYTES and self.multiplications < _SHORT_MULTIPLICATIONS

@@ -12,6 +12,7 @@ from .attention import with_attention_fused
 from .choices import Rule
 from .grouping import grouped, stored_by
 from .groups import Group, alone, sources
+from .in_place import scatter_in_place
 from .inlining import stored_nodes
 from .launches import Launch
 from .products import with_products_fused
@@ -57,6 +58,7 @@ def plan(
 ) -> list[Launch | Node]:
     """A step that is a node is a call. `target` describes each device. The graph is used up."""
     agent.begin()
+    scatter_in_place(graph, outputs)
     nodes = with_attention_fused(graph, stored_nodes(graph, outputs, agent), agent, target)
     nodes = with_products_fused(graph, nodes, outputs, agent, target)
     nodes = _in_parts(graph, nodes, agent, target)

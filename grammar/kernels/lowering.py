@@ -5,13 +5,14 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
-from ..lowering import SCRATCH, header
+from ..lowering import SCRATCH
 from ..program import SassError
 from .checks import check
 from .collectives import CLUSTER_ARRIVAL, Collectives
 from .declared import check_declared, nested
+from .entries import ENTRY as ENTRY
+from .entries import FAILURE, MAX_STATIC_BYTES, Entry, Lowered
 from .memory import Memory
 from .opcodes import MORE_SCRATCH, OPCODES
 from .program import (
@@ -39,32 +40,10 @@ from .program import (
     Statement,
 )
 from .routines import Routine
-from .writer import ONCHIP_START, Scope, Writer
+from .writer import Scope, Writer
 
 Routines = Mapping[str, Callable[..., Routine]]
-ENTRY, _PLAIN_BLOCK, _MAX_SHARED_BYTES = "kernel", 256, 48 << 10
-FAILED_ASSERTION = "index out of range"
-_ASSERTING = (
-    ".extern .func __assertfail(.param .b64 message, .param .b64 file, .param .b32 line, "
-    ".param .b64 function, .param .b64 size);\n"
-    f".global .b8 failure[] = {{{', '.join(map(str, FAILED_ASSERTION.encode()))}, 0}};\n"
-    f".global .b8 source[] = {{{', '.join(map(str, b'ptxgym'))}, 0}};\n"
-)
-_FAILURE = [
-    "failed: { .param .b64 message, file, function, size; .param .b32 line;",
-    "cvta.global.u64 %w, failure; st.param.b64 [message], %w; cvta.global.u64 %w, source;",
-    "st.param.b64 [file], %w; st.param.b64 [function], %w; st.param.b32 [line], 0;",
-    "st.param.b64 [size], 1; call __assertfail, (message, file, line, function, size); }",
-    "trap;",
-]
-
-
-class Lowered(NamedTuple):
-    """PTX whose entry `kernel` takes 16-byte aligned pointers to the inputs, then the outputs."""
-
-    ptx: str
-    grid: int
-    block: int
+_PLAIN_BLOCK = 256
 
 
 class _Lowering(Writer):
@@ -200,6 +179,16 @@ def lower_kernel(
     An instruction that a card of `arch` lacks becomes several that it has, where there are such.
     `routines` are those that a `USE` may name, such as `ptx_kernels.loops.ROUTINES`.
     """
+    return entry_of(kernel, shapes, sizes, arch, routines).lowered()
+
+
+def entry_of(
+    kernel: Kernel,
+    shapes: Shapes | None = None,
+    sizes: Mapping[str, int] | None = None,
+    arch: int | None = None,
+    routines: Routines | None = None,
+) -> Entry:
     sizes = sizes or {}
     if shapes is None:
         check_declared(kernel)
@@ -217,8 +206,8 @@ def lower_kernel(
         grid, block = -(-grid // _PLAIN_BLOCK), _PLAIN_BLOCK
     counts = writer.decode(number, across + cluster) | writer.decode("%thread", within)
     writer.body(bound[-1].body if bound else kernel.body, Scope(counts, threads=tuple(within)))
-    if sum(writer.shared.values()) > _MAX_SHARED_BYTES:
-        raise SassError(f"its collectives pass the limit of {_MAX_SHARED_BYTES:,} shared bytes")
+    if sum(writer.shared.values()) > MAX_STATIC_BYTES:
+        raise SassError(f"its collectives pass the limit of {MAX_STATIC_BYTES:,} shared bytes")
 
     made, held = writer.made, [x for x in kernel.arrays if x.space == REGISTERS]
     arrays = shapes.arrays if shapes else [x.name for x in kernel.arrays if x.space == GLOBAL]
@@ -226,7 +215,6 @@ def lower_kernel(
     asserts = any(x.opcode == ASSERT for x in kernel.statements)
     together = writer.collectives.uses_cluster
     lines = [
-        *(f".shared .align 16 .b8 shared_{name}[{size}];" for name, size in writer.shared.items()),
         f".reg .b32 {', '.join(words)}, %t_<{made['t'] + 1}>;",
         f".reg .b64 {', '.join(f'%array_{name}' for name in arrays)}, %a_<{made['a'] + 1}>;",
         f".reg .pred %p_<{made['p'] + 1}>; {SCRATCH} {MORE_SCRATCH}",
@@ -236,22 +224,19 @@ def lower_kernel(
         *[CLUSTER_ARRIVAL] * together,
         *writer.lines,
         "ret;",
-        *_FAILURE * asserts,
+        *FAILURE * asserts,
     ]
-    maps = (f".param .align 64 .b8 {name}[128]" for x in writer.used for name in x.maps)
-    parameters = ", ".join([*maps, *(f".param .u64 pointer_{name}" for name in arrays)])
-    text = "".join(f"    {line}\n" for line in lines)
-    about = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-    limits = f".maxntid {block}" + (
-        f"\n.reqnctapercluster {cluster[0].count(sizes)}" if together else ""
-    )
-    limits += "".join(f"\n{x.directives}" for x in writer.used if x.directives)
-    start = header(writer.needed_arch, "8.0" * (together or writer.is_for_hopper))
-    start = start.replace("sm_90", "sm_90a") if writer.is_for_hopper else start
-    start += f".extern .shared .align 1024 .b8 {ONCHIP_START}[];\n" * bool(kernel.shared_bytes)
-    return Lowered(
-        f"// grid: {grid}, block: {block}\n// {about}\n{start}\n"
-        f"{_ASSERTING * asserts}.visible .entry {ENTRY}({parameters})\n{limits}\n{{\n{text}}}\n",
+    directives = [f".reqnctapercluster {x.count(sizes)}" for x in cluster[:1] if together]
+    return Entry(
+        lines,
+        [name for x in writer.used for name in x.maps],
+        [f"pointer_{name}" for name in arrays],
+        {f"shared_{name}": size for name, size in writer.shared.items()},
+        kernel.shared_bytes,
         grid,
         block,
+        directives + [x.directives for x in writer.used if x.directives],
+        writer.needed_arch,
+        writer.is_for_hopper,
+        ", ".join(f"{name} = {size}" for name, size in sizes.items()),
     )

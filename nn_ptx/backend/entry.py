@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
@@ -27,9 +28,21 @@ listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 
 
 class Compiled:
-    """A graph of operators. Unless its layouts are `fixed`, it looks at them in each call."""
+    """A graph of operators. Unless its layouts are `fixed`, it looks at them in each call.
 
-    def __init__(self, module: GraphModule, options: Options, fixed: bool) -> None:
+    The results after the first `shown` are only saved for the backward pass.
+    """
+
+    def __init__(
+        self,
+        module: GraphModule,
+        options: Options,
+        fixed: bool,
+        shown: int | None = None,
+        is_backward: bool = False,
+    ) -> None:
+        # A backward pass reads what is lent by a graph, which may be recorded once or twice.
+        self._replaying = shown, 2 * is_backward
         self._constants = _constants_as_inputs(module)
         self._module, self._options, self._fixed = module, options, fixed
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
@@ -65,7 +78,7 @@ class Compiled:
         if self._options.verify:
             verified(self._module, run, inputs, self._options.atol)
         if self._options.graphs and program.can_be_replayed:
-            run = Replayed(run, program.devices[0], program.changed)
+            run = Replayed(run, program.devices[0], program.changed, *self._replaying)
         self._known[key] = program, run
         return program, run
 
@@ -178,7 +191,9 @@ def compile_graph(
         if any(map(_unplannable, module.graph.nodes)):
             return _in_pieces(module, settings)
         plain = (isinstance(x, Tensor) and not x._has_symbolic_sizes_strides for x in inputs)  # pyright: ignore[reportAttributeAccessIssue]
-        return Compiled(module, settings, fixed=all(plain) and not is_backward)
+        about = None if is_backward else TracingContext.get().fw_metadata
+        shown = about.num_forward if about else None
+        return Compiled(module, settings, all(plain) and not is_backward, shown, is_backward)
 
     backend = aot_autograd(
         fw_compiler=compiler,

@@ -15,8 +15,9 @@ from ...files import duration, markdown_table
 from ...runtime import prepared
 from . import entry
 from .accuracy import copies
+from .kernels import CompiledKernel
 from .options import FallbackWarning
-from .programs import CompiledKernel, Program
+from .programs import Program
 from .timing import call_times, kernel_seconds
 
 _REACHED = 0.9  # of the memory's peak, by the best copies

@@ -7,7 +7,6 @@ import json
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +17,17 @@ from ...compiler import Rule, Target
 from ...compiler.choosing.chooser import Chooser, Pick
 from ...compiler.choosing.measuring import Kernels, Timer, measured
 from ...compiler.choosing.policy import Proposer
-from ...compiler.graph.nodes import INPUT, WRITE, View
+from ...compiler.graph.nodes import INPUT, View
+from ...compiler.planning.joining import joined
 from ...compiler.planning.launches import Launch
 from ...compiler.planning.plan import plan
 from ...files import cached_bytes
-from ...grammar.kernels import lower_kernel
-from ...grammar.kernels.lowering import ENTRY, FAILED_ASSERTION
 from ...grammar.kernels.program import ATOMIC
 from ...ptx_kernels import loops
-from ...ptx_kernels.launching import shared_device
-from ...runtime import LaunchError, prepared
-from ...runtime.device import usable_cores
-from ...runtime.tensor_maps import TensorMap
+from ...runtime import prepared
 from . import calls
 from .accuracy import copies
+from .kernels import CompiledKernel, Lowering, loaded
 from .operations.products import tf32_flags
 from .options import Options
 from .timing import kernel_seconds
@@ -40,57 +36,6 @@ from .wrapper import write_wrapper
 
 _DEEPEST = 20_000  # Expressions are walked by recursion.
 _ONE_AT_A_TIME = threading.RLock()
-
-
-class IndexOutOfRangeError(IndexError, RuntimeError):
-    """A kernel on the CPU device met an index out of range. PyTorch raises either kind."""
-
-
-@dataclasses.dataclass
-class CompiledKernel:
-    operations: list[str]
-    schedule: str
-    sass: str
-    ptx: str
-    grid: int
-    block: int
-    device: str
-    sizes: list[int]  # of its arrays, in bytes
-    bytes_moved: int
-    shared: int = 0  # bytes of dynamic shared memory
-    maps: Sequence[tuple[int, TensorMap]] = ()  # each with its array's position
-    multiplications: int = 0  # of a product
-    precision: str = ""
-    seconds: float | None = None
-    floor_seconds: float | None = None
-
-    def load(self) -> prepared.Launch:
-        maps = [(array, TensorMap(*fields)) for array, fields in self.maps]
-        shape = prepared.Shape(self.grid, self.block, self.shared, maps)
-        if self.device != "cpu":
-            card = prepared.card(torch.device(self.device).index)
-            return card.prepare(self.ptx, ENTRY, shape, len(self.sizes))
-        launch = prepared.on_cpu(shared_device("cpu"), self.ptx, shape, self.sizes)
-
-        def checked(*arguments: int) -> None:
-            try:
-                launch(*arguments)
-            except LaunchError as error:
-                if "assertion" not in str(error):
-                    raise
-                cause = f"{FAILED_ASSERTION} in the kernel of {', '.join(self.operations)}"
-                raise IndexOutOfRangeError(cause) from None
-
-        return checked
-
-
-def _loaded(kernels: Sequence[CompiledKernel]) -> list[prepared.Launch]:
-    on_gpu = any(x.device != "cpu" for x in kernels)
-    distinct = {(x.ptx, x.device): x for x in kernels}.values()
-    with ThreadPoolExecutor(usable_cores() if on_gpu else 1) as pool:
-        first = dict(zip(map(id, distinct), pool.map(CompiledKernel.load, distinct), strict=True))
-    # The others come afterwards, and so find their machine code ready.
-    return [first.get(id(x)) or x.load() for x in kernels]
 
 
 @dataclasses.dataclass
@@ -112,7 +57,7 @@ class Program:
         self, around: Callable[[CompiledKernel, Any], Any] | None = None
     ) -> Callable[..., Any]:
         """The function takes a list of inputs, which it empties so that they can be freed."""
-        launches = _loaded(self.kernels)
+        launches = loaded(self.kernels)
         launches = list(map(around, self.kernels, launches)) if around else launches
         names: dict[str, Any] = {**vars(calls), "kernels": launches}
         exec(compile(self.source, "<ptxgym wrapper>", "exec"), names)
@@ -143,9 +88,14 @@ def fingerprint() -> str:
 
 
 def _compiled(
-    module: Callable[..., Any], inputs: Sequence[Any], atol: float, agent: Rule
+    module: Callable[..., Any],
+    inputs: Sequence[Any],
+    atol: float,
+    agent: Rule,
+    joins: bool = True,
+    for_graphs: bool = False,
 ) -> tuple[Program, list[Pick | None]]:
-    """Also returns the pick behind each kernel."""
+    """Also returns the pick behind each kernel, in the order that they have without `joins`."""
     tracer = Tracer(atol)
     outputs, graph = tracer.trace(module, inputs), tracer.graph
     targets = {
@@ -154,31 +104,17 @@ def _compiled(
         if x.startswith(("cpu", "cuda"))
     }
     given = {node.detail: node for node in graph.nodes if node.kind == INPUT}
-    changed = sorted({x.memory.detail for x in graph.nodes if x.kind == WRITE})
-    steps = plan(graph, [x.node for x in outputs if isinstance(x, View)], agent, targets)
-    kernels, lowered = [], {}
-    for step in (x for x in steps if isinstance(x, Launch)):
-        device, sizes = step.arrays[-1].device, [x.span * x.type.size for x in step.arrays]
-        text, arch = str(step.kernel), targets[device].arch
-        if (text, arch) not in lowered:  # A model's layers repeat their kernels.
-            lowered[text, arch] = lower_kernel(step.kernel, arch=arch, routines=loops.ROUTINES)
-        ptx, grid, block = lowered[text, arch]
-        about = step.operations, step.schedule, text, ptx, grid, block
-        maps = [(step.arrays.index(array), x) for array, x in step.maps]
-        more = (
-            step.bytes_moved,
-            step.kernel.shared_bytes,
-            maps,
-            step.multiplications,
-            step.precision,
-        )
-        kernels.append(CompiledKernel(*about, device, sizes, *more))
+    changed = sorted({x.memory.detail for x in graph.nodes if x.changes_an_input})
+    planned = plan(graph, [x.node for x in outputs if isinstance(x, View)], agent, targets)
+    lowering = Lowering(targets, for_graphs)
+    steps = [[x] if isinstance(x, Launch) else x for x in planned]
+    steps = joined(planned, lowering.entry, targets, for_graphs) if joins else steps
+    kernels = [lowering.kernel(x) for x in steps if isinstance(x, list)]
+    launches = (x for x in planned if isinstance(x, Launch))
     source = write_wrapper([given.get(n) for n in range(len(inputs))], steps, outputs)
-    launches = (x for x in steps if isinstance(x, Launch))
     picks = [agent.behind(x) if isinstance(agent, Chooser) else None for x in launches]
-    return Program(
-        source, kernels, tracer.fallbacks, devices=sorted(targets), changed=changed
-    ), picks
+    program = Program(source, kernels, tracer.fallbacks, devices=sorted(targets), changed=changed)
+    return program, picks
 
 
 def _timer(
@@ -200,7 +136,7 @@ def _timer(
 
     def timer(agents: Sequence[Chooser]) -> list[Kernels]:
         plans, found = [*map(compiled, agents)], []
-        _loaded([x for program, _ in plans for x in program.kernels if x.device != "cpu"])
+        loaded([x for program, _ in plans for x in program.kernels if x.device != "cpu"])
         for program, picks in plans:
             keys = [(x.ptx, x.grid) for x in program.kernels]
             if set(keys) - seconds.keys():
@@ -223,12 +159,11 @@ def program_for(
             sys.setrecursionlimit(max(limit, _DEEPEST))
             try:
                 compiled = functools.partial(_compiled, module, inputs, options.atol)
-                if options.measurements and isinstance(agent := options.new_agent(), Proposer):
-                    program, _ = compiled(
-                        measured(agent, options.measurements, _timer(compiled, given))
-                    )
-                else:
-                    program, _ = compiled(options.new_agent())
+                agent = options.new_agent()
+                if options.measurements and isinstance(agent, Proposer):
+                    timer = _timer(functools.partial(compiled, joins=False), given)
+                    agent = measured(agent, options.measurements, timer)
+                program, _ = compiled(agent, for_graphs=options.graphs)
                 return json.dumps(dataclasses.asdict(program)).encode()
             finally:
                 sys.setrecursionlimit(limit)
@@ -242,7 +177,7 @@ def program_for(
     settings = (
         torch.__version__,
         torch.get_default_dtype(),
-        (options.atol, options.agent, options.measurements),
+        (options.atol, options.agent, options.measurements, options.graphs),
         [torch.cuda.get_device_name(x) for x in devices if options.measurements],
         tf32_flags(),
         [*map(target_of, devices)],

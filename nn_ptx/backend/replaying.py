@@ -2,10 +2,12 @@
 
 A graph holds addresses. An input that stays where it is, such as a weight, is read there. One that
 has ever moved is copied into a buffer of the graph's. Results are copied out, so that no later
-call overwrites them.
+call overwrites them. What is saved for the backward pass is only lent: while any of it is in use,
+calls do without the graph.
 """
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from ..tensors import captured
 from .accuracy import flattened
-from .calls import stream_getter
+from .calls import stream_getter, view_of
 
 Run = Callable[[list[Any]], list[Any]]
 
@@ -42,7 +44,9 @@ def _recorded(device: str, run: Run, inputs: list[Any]) -> tuple[Callable[[], No
 
 
 class _Graph:
-    def __init__(self, device: str, run: Run, inputs: list[Any], moving: Collection[int]) -> None:
+    def __init__(
+        self, device: str, run: Run, inputs: list[Any], moving: Collection[int], shown: int | None
+    ) -> None:
         self._buffers = {n: torch.empty_like(flattened(inputs[n])) for n in moving}
         given = [
             self._buffers[n].as_strided(x.shape, x.stride()) if n in moving else x
@@ -61,8 +65,20 @@ class _Graph:
             return _Result(base, x.shape, x.stride(), offset)
 
         self._results = [described(x) if isinstance(x, Tensor) else x for x in results]
+        copied = {_start(x) for x in results[:shown] if isinstance(x, Tensor)}
+        self._lent = {x: x.untyped_storage() for start, x in arrays.items() if start not in copied}
+        self._own_uses: list[int] = []
+
+    def _uses(self) -> list[int]:
+        return [torch._C._storage_Use_Count(x._cdata) for x in self._lent.values()]
+
+    @property
+    def is_free(self) -> bool:
+        """Whether all that it has lent is back."""
+        return self._uses() == self._own_uses
 
     def __call__(self, inputs: list[Any], changed: Collection[int]) -> list[Any]:
+        self._own_uses = self._own_uses or self._uses()
         for n, buffer in self._buffers.items():
             buffer.copy_(flattened(inputs[n]))
         self._replay()
@@ -74,9 +90,9 @@ class _Graph:
 
         def result(x: _Result) -> Tensor:
             if isinstance(x.base, Tensor) and x.base not in copies:
-                copies[x.base] = x.base.clone()
+                copies[x.base] = x.base if x.base in self._lent else x.base.clone()
             base = copies[x.base] if isinstance(x.base, Tensor) else inputs[x.base]
-            return base.as_strided(x.shape, x.strides, base.storage_offset() + x.offset)
+            return view_of(base, x.shape, x.strides, x.offset)
 
         return [result(x) if isinstance(x, _Result) else x for x in self._results]
 
@@ -85,15 +101,22 @@ class _OnOneStream:
     """The first call launches the kernels one by one, and shows where the inputs lie."""
 
     def __init__(self, inputs: list[Any]) -> None:
-        self.addresses, self.moving = _addresses(inputs), set[int]()
+        self.addresses, self.moves, self.moving = _addresses(inputs), Counter[int](), set[int]()
         self.graph: _Graph | None = None
 
 
 class Replayed:
-    """Takes the place of `run`. `changed` are the positions of the inputs that it writes to."""
+    """Takes the place of `run`. `changed` are the positions of the inputs that it writes to.
 
-    def __init__(self, run: Run, device: str, changed: Collection[int]) -> None:
+    The caller sees the first `shown` results. An input is copied once it has moved more than
+    `patience` times.
+    """
+
+    def __init__(
+        self, run: Run, device: str, changed: Collection[int], shown: int | None, patience: int
+    ) -> None:
         self._run, self._device, self._changed = run, device, changed
+        self._shown, self._patience = shown, patience
         self._stream, self._streams = stream_getter(device), dict[int, _OnOneStream]()
         self._lock = threading.Lock()  # Threads on one stream share the graph's buffers.
 
@@ -104,11 +127,15 @@ class Replayed:
             if (own := self._streams.get(self._stream())) is None:
                 self._streams[self._stream()] = _OnOneStream(inputs)
                 return self._run(inputs)
-            pairs = enumerate(zip(_addresses(inputs), own.addresses, strict=True))
+            if own.graph and not own.graph.is_free:
+                return self._run(inputs)
+            pairs = enumerate(zip(addresses := _addresses(inputs), own.addresses, strict=True))
             moved = {n for n, (now, before) in pairs if now != before} - own.moving
             if moved or own.graph is None:
-                own.moving, own.graph = own.moving | moved, None
-                own.graph = _Graph(self._device, self._run, inputs, own.moving)
+                own.moves.update(moved)
+                own.moving = {n for n, count in own.moves.items() if count > self._patience}
+                own.addresses, own.graph = addresses, None
+                own.graph = _Graph(self._device, self._run, inputs, own.moving, self._shown)
             results = own.graph(inputs, self._changed)
         inputs.clear()
         return results

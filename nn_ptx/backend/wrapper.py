@@ -28,14 +28,14 @@ def _spelled(x: Any, layouts: dict[Node, View]) -> str:
     raise NotImplementedError(f"an argument of {type(x).__name__} cannot be handed to PyTorch")
 
 
-def _arrays(step: Launch | Node) -> list[Node]:
-    if isinstance(step, Launch):
-        return step.arrays
+def _arrays(step: list[Launch] | Node) -> list[Node]:
+    if isinstance(step, list):
+        return [x for part in step for x in part.arrays]
     return [*(view.node.memory for view in step.views), *filter(None, step.detail.results)]
 
 
 def write_wrapper(
-    inputs: Sequence[Node | None], steps: Sequence[Launch | Node], outputs: Sequence[Any]
+    inputs: Sequence[Node | None], steps: Sequence[list[Launch] | Node], outputs: Sequence[Any]
 ) -> str:
     """`run` takes the inputs, and kernel n is `kernels[n]`."""
     views = [x for x in outputs if isinstance(x, View)]
@@ -64,9 +64,9 @@ def write_wrapper(
     for step in steps:
         for array in _arrays(step):
             allocate(array)
-        if isinstance(step, Launch):
-            number = devices.setdefault(step.arrays[-1].device, len(devices))
-            pointers = "".join(f", {array}.data_ptr()" for array in step.arrays)
+        if isinstance(step, list):
+            number = devices.setdefault(step[0].device, len(devices))
+            pointers = "".join(f", {array}.data_ptr()" for array in _arrays(step))
             lines.append(f"kernels[{launches}](stream{number}{pointers})")
             launches += 1
         else:

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from ptxgym.compiler import Chance
-from ptxgym.nn_ptx.backend import accuracy, programs
+from ptxgym.nn_ptx.backend import accuracy, kernels
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.runtime import open_device
 
@@ -120,7 +120,7 @@ def check(seed, place):
 def check_seeds(check, case):
     """Those on the command line."""
     checking, failures = open_device("cpu", check=True, time_limit=60), 0
-    programs.shared_device = lambda _: checking
+    kernels.shared_device = lambda _: checking
     for number in range(*map(int, sys.argv[1:3])):
         try:
             check(number, *sys.argv[3:] or ["cpu"])

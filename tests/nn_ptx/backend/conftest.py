@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from ptxgym.grammar.kernels import lower_kernel, parse_kernel
+from ptxgym.grammar.kernels import parse_kernel
+from ptxgym.grammar.kernels.entries import side_by_side
+from ptxgym.grammar.kernels.lowering import entry_of
 from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.ptx_kernels.loops import ROUTINES
@@ -10,7 +12,7 @@ from ptxgym.ptx_kernels.loops import ROUTINES
 @pytest.fixture(autouse=True)
 def fresh(cpu, monkeypatch):
     """CPU tensors run in the checking mode."""
-    monkeypatch.setattr(programs, "shared_device", lambda _: cpu)
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.kernels.shared_device", lambda _: cpu)
     torch.compiler.reset()
     torch.manual_seed(0)
 
@@ -34,9 +36,11 @@ def agrees(place):
             accuracy.check_call(function, compiled, inputs, options.get("atol", 0))
         kernels = [kernel for program, _ in ran for kernel in program.kernels]
         for kernel in kernels * reparse:
-            parsed, arch = parse_kernel(kernel.sass), programs.target_of(place).arch
-            assert str(parsed) == kernel.sass
-            assert lower_kernel(parsed, arch=arch, routines=ROUTINES).ptx == kernel.ptx
+            texts, arch = kernel.sass.split("\n\n"), programs.target_of(place).arch
+            parsed = [*map(parse_kernel, texts)]
+            assert "\n".join(map(str, parsed)) == kernel.sass
+            entries = [entry_of(x, arch=arch, routines=ROUTINES) for x in parsed]
+            assert side_by_side(entries).lowered().ptx == kernel.ptx
         return kernels
 
     return check

@@ -38,7 +38,7 @@ def test_neither_direction_stores_the_scores(place):
     with recording() as ran:
         accuracy.check_call(*map(heads.with_gradients, (causal, ours)), inputs)
     kernels = [x for program, _ in ran for x in program.kernels]
-    assert len(fused_in(kernels)) == 3
+    assert sum(x.schedule.count("attention by") for x in kernels) == 3
     assert max(size for x in kernels for size in x.sizes) < 130 * 130 * 2
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face models, unedited and strictly. Those with real weights are `make test-models`."""
+"""Hugging Face and timm models, unedited and strictly. `make test-models` runs them all."""
 
 import copy
 import functools
@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from ptxgym.nn_ptx.backend import programs
+from ptxgym.nn_ptx.backend import kernels
 from ptxgym.ptx_kernels.launching import shared_device
 
 transformers = pytest.importorskip("transformers")
@@ -21,7 +21,7 @@ strictly = functools.partial(
 @pytest.fixture
 def unchecked(fresh, monkeypatch):
     """The checking mode is too slow for a whole network."""
-    monkeypatch.setattr(programs, "shared_device", shared_device)
+    monkeypatch.setattr(kernels, "shared_device", shared_device)
 
 
 def with_real_weights(test):
@@ -96,6 +96,29 @@ def test_llama_trains_in_bfloat16(place, autocast):
     assert ours == pytest.approx(eager, rel=0.01) and ours[-1] < ours[0] - 0.5
 
 
+def test_a_small_llamas_loss_follows_eagers_for_200_steps(place):
+    if place == "cpu":
+        pytest.skip("it takes too long on the CPU device")
+    sizes = SMALL | {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 1}
+    start = tiny("LlamaForCausalLM", vocab_size=100, **sizes).train().to(place)
+    batches = torch.randint(1, 5, (200, 16, 64), device=place).cumsum(2) % 100
+
+    def losses(way):
+        model = copy.deepcopy(start)
+        optimiser, forward = torch.optim.AdamW(model.parameters(), 1e-3), way(model)
+        for tokens in batches:
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = forward(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            yield loss.item()
+
+    replayed = functools.partial(strictly, options={"strict": True, "graphs": True})
+    ours, eager = list(losses(replayed)), list(losses(lambda x: x))
+    assert ours == pytest.approx(eager, rel=0.02) and ours[-1] < 0.4 * ours[0]
+
+
 @with_real_weights
 def test_smollm2_generates_the_same_twenty_tokens(place):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -119,7 +142,7 @@ def test_minilm_gives_the_same_embeddings(place):
 @with_real_weights
 @torch.no_grad()
 def test_resnet50_gives_the_same_top_five(place):
-    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    model = pytest.importorskip("timm").create_model("resnet50.a1_in1k", pretrained=True).eval()
     x = torch.nn.functional.interpolate(torch.randn(1, 3, 14, 14), 224, mode="bicubic").to(place)
-    ours, eager = (way(x).logits.topk(5).indices for way in (strictly(model.to(place)), model))
+    ours, eager = (way(x).topk(5).indices for way in (strictly(model.to(place)), model))
     assert ours.tolist() == eager.tolist()

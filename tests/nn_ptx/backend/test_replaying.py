@@ -7,20 +7,31 @@ import pytest
 import torch
 
 from ptxgym.nn_ptx.backend import accuracy, programs, replaying
+from ptxgym.nn_ptx.backend.explaining import recording
+
+
+def by_address(x):
+    """The same memory, which it does not keep alive."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    own = x.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), x.device, own.nbytes())
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 def stand_in(_device, run, inputs):
     """Like a graph, it keeps to its addresses, and recording it changes nothing."""
     saved = accuracy.copies(inputs)
     results = run(list(inputs))
+    inputs, places = [*map(by_address, inputs)], [*map(by_address, results)]
     for x, before in zip(inputs, saved, strict=True):
         if isinstance(x, torch.Tensor):
-            accuracy.flattened(x.data).copy_(accuracy.flattened(before))
+            accuracy.flattened(x).copy_(accuracy.flattened(before))
 
     def replay():
-        for x, new in zip(results, run(list(inputs)), strict=True):
+        for x, new in zip(places, run(list(inputs)), strict=True):
             if isinstance(x, torch.Tensor):
-                accuracy.flattened(x.data).copy_(accuracy.flattened(new))
+                accuracy.flattened(x).copy_(accuracy.flattened(new))
 
     return replay, results
 
@@ -78,6 +89,49 @@ def test_training_follows_eager_with_two_passes_before_one_backward(place):
             optimiser.step()
             optimiser.zero_grad()
     torch.testing.assert_close(other.state_dict(), model.state_dict())
+
+
+def test_what_is_saved_for_the_backward_pass_is_lent_and_never_overwritten(place):
+    def function(x, weight):
+        return (x @ weight).tanh() @ weight
+
+    weight = torch.randn(8, 8, device=place, requires_grad=True)
+    ours, x, addresses, kept = replayed(function), torch.empty(4, 8, device=place), [], []
+
+    def saved():
+        found = ours(x.normal_(), weight)
+        given = {y.untyped_storage().data_ptr() for y in (x, weight)}
+        addresses.append({y.data_ptr() for y in found.grad_fn.saved_tensors} - given)
+        return found
+
+    for _ in range(5):
+        kept.append((found := saved(), function(x, weight)))
+        gradients = [torch.autograd.grad(y.square().sum(), weight) for y in kept[-1]]
+        torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+    assert addresses[-1] and addresses[-1] == addresses[-2] == addresses[-3]
+    found = saved()
+    before = [y.clone() for y in found.grad_fn.saved_tensors if y.data_ptr() in addresses[-1]]
+    saved()
+    after = [y for y in found.grad_fn.saved_tensors if y.data_ptr() in addresses[-2]]
+    assert addresses[-2] == addresses[-3] and addresses[-1].isdisjoint(addresses[-2])
+    torch.testing.assert_close(after, before)
+    torch.testing.assert_close(*zip(*kept, strict=True), atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_chain_of_short_kernels_overlaps_on_hopper_and_stays_in_order(place):
+    def function(x, weights):
+        for weight in weights:
+            x = torch.softmax(x @ weight, 1) * 40 - x
+        return x
+
+    weights = [torch.randn(256, 256, device=place) / 16 for _ in range(6)]
+    ours, target = replayed(function), programs.target_of(place)
+    with recording() as ran:
+        for x in torch.randn(30 if target.is_gpu else 3, 1, 256, device=place):
+            torch.testing.assert_close(ours(x, weights), function(x, weights), atol=0.02, rtol=0.01)
+    overlaps = {(x.overlaps, "griddepcontrol" in x.ptx) for x in ran[0][0].kernels}
+    assert overlaps == {(target.is_gpu and target.arch >= 90,) * 2}
 
 
 def test_each_replay_draws_new_random_numbers(place):
