@@ -10,8 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-models test-operators test-oldest test-newest lint docs outlines sanitize
 
+GELU = $(if $(shell command -v nvcc),examples/gelu.cu:gelu,examples/gelu.ptx:gelu --types f32,f32)
 demo: .venv/installed
-	$(BIN)/ptxgym train isolate-lowest-one --seconds 20 --show-ptx
+	$(BIN)/ptxgym compile examples/block.py --strict
+	$(BIN)/ptxgym train $(GELU) --range -8:8 --atol 1e-3 --seconds 20
 
 test: .venv/installed-for-tests lint
 	$(BIN)/python $(PYTEST) -m 'not long'
@@ -19,9 +21,9 @@ test: .venv/installed-for-tests lint
 test-long: .venv/installed-for-tests
 	$(BIN)/python $(PYTEST) -m 'long and not weights'
 
-# Downloads about 500 MB from Hugging Face.
-test-models: .venv/installed-for-tests
-	$(BIN)/python $(PYTEST) -m weights
+# Downloads about 500 MB from Hugging Face. timm needs a torchvision, which picks its own PyTorch.
+test-models: build/models/installed
+	build/models/bin/python $(PYTEST) tests/nn_ptx/backend/test_models.py tests/benchmarks/test_bench_models.py
 
 # All of PyTorch's operator samples. OPTIONS may be, say, "--backward --dtype bfloat16 --device cuda".
 test-operators: .venv/installed-for-tests
@@ -39,6 +41,11 @@ build/oldest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	grep -oE '"[a-z0-9-]+>=[0-9.]+"' $< | grep -v setuptools | tr -d '"' | tr '>' = > $(@D)/lowest.txt
 	$(@D)/bin/python -m pip install --quiet --no-compile -c $(@D)/lowest.txt --editable '.[dev]'
+	touch $@
+
+build/models/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable '.[dev,models]'
 	touch $@
 
 build/newest/installed: pyproject.toml

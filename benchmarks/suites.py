@@ -41,7 +41,7 @@ def commit() -> str | None:
 
 
 def run_suite(name: str, device: str | None = None, **options: Any) -> dict[str, Any]:
-    """Runs a suite, and returns its device, commit and rows. Two suites have options."""
+    """Runs a suite, and returns its device, commit and rows. Some suites have options."""
     suite = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
     device_name, rows, *more = suite.run(device, **options)
     return {"device": device_name, "commit": commit(), "rows": rows} | dict(*more)

@@ -7,10 +7,11 @@ from pathlib import Path
 from .common import Result, add_device
 
 _SUITES = ["discovery", "functions", "kernels", "mlp-train", "mlp-infer", "gemm", "conv", "resnet"]
-_SUITES += ["resnet-devices", "fusion", "kernelbench", "learning", "particles", "slice", "cpu"]
-_PASSED = dict.fromkeys(("folder", "only"), ("kernelbench", "learning")) | {
-    "limit": ("kernelbench",)
-}
+_SUITES += ["resnet-devices", "fusion", "kernelbench", "models", "learning", "particles", "slice"]
+_SUITES += ["cpu"]
+_SUMMED_UP = ("kernelbench", "models", "learning")
+_PASSED = {"folder": ("kernelbench", "learning"), "only": _SUMMED_UP}
+_PASSED |= {"limit": ("kernelbench", "models")}
 _PLOTTED = ("mlp-infer", "learning")
 
 
@@ -28,9 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         nargs="+",
         metavar="CASE",
-        help="as in level1, level2-17, or for learning softmax-2000",
+        help="as in level1 or level2-17; for models bert-1x128; for learning softmax-2000",
     )
-    add("--limit", type=float, metavar="S", help="for kernelbench: of one step (default 300)")
+    add(
+        "--limit",
+        type=float,
+        metavar="S",
+        help="of one step, for kernelbench (default 300) and models (900)",
+    )
     add("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
     add("--tiles", action="store_true", help="for gemm: every tile, side by side")
     add("--plot", type=Path, metavar="FILE", help="for mlp-infer and learning (default SUITE.png)")
@@ -60,7 +66,7 @@ def run(arguments: argparse.Namespace) -> Result:
     suite = importlib.import_module(
         f"..benchmarks.{arguments.suite.replace('-', '_')}", __package__
     )
-    if arguments.suite in ("kernelbench", "learning"):
+    if arguments.suite in _SUMMED_UP:
         text += f"\n\n{suite.summary(results)}"
     if arguments.suite in _PLOTTED:
         suite.plot(results, picture)

@@ -1,0 +1,101 @@
+"""Whole networks, against the better of eager PyTorch and Inductor's `reduce-overhead`.
+
+Each is compiled in a process with empty caches, and again in a new one that finds them filled.
+The processes compile side by side, each on one core, and afterwards take turns on the card.
+"""
+
+import queue
+import statistics
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ..files import markdown_table
+from ..runtime.children import Child
+from ..runtime.device import usable_cores
+from .workers import Outcome, Workers
+
+_CACHES = ("PTXGYM_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+
+
+def _prepared(
+    workers: Workers, cores: queue.SimpleQueue[int], folder: Path, name: str
+) -> tuple[Child, Outcome]:
+    """A worker that is ready to time the case, and what compiling took."""
+    caches, core = {x: str(folder / name / x) for x in _CACHES}, cores.get()
+    try:
+        if "failure" in (
+            cold := workers.step(child := workers.started(caches), name=name, core=core)
+        ):
+            return child, cold
+        child.stop()
+        if "failure" in (
+            warm := workers.step(child := workers.started(caches), name=name, core=core)
+        ):
+            return child, warm
+    finally:
+        cores.put(core)
+    found = {
+        "compile_seconds": cold.pop("ours"),
+        "peer_compile_seconds": cold.pop("Inductor", None),
+    }
+    found |= {"warm_seconds": warm["ours"], "peer_warm_seconds": warm.get("Inductor")}
+    return child, found | cold
+
+
+def run(
+    device_name: str | None, only: Sequence[str] = (), limit: float = 900
+) -> tuple[str, list[Outcome], dict[str, Any]]:
+    from ..nn_ptx.backend import problems as backend
+    from .model_cases import CASES
+
+    if unknown := set(only).difference(CASES):
+        raise ValueError(f"there is no case {min(unknown)}: use {', '.join(CASES)}")
+    device, names = backend.torch_device(device_name or "auto"), [*dict.fromkeys(only or CASES)]
+    cores, pool = queue.SimpleQueue[int](), ThreadPoolExecutor(usable_cores())
+    for core in range(usable_cores()):
+        cores.put(core)
+    rows, failures = [], {}
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        Workers(f"{__name__}_worker", str(device), limit) as workers,
+    ):
+        try:
+            ready = [*pool.map(lambda x: _prepared(workers, cores, Path(folder), x), names)]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        for number, (name, (child, found)) in enumerate(zip(names, ready, strict=True), 1):
+            if "failure" in (found := found if "failure" in found else workers.step(child) | found):
+                failures[name] = found["failure"]
+            else:
+                rows.append(found)
+                child.stop()
+            news = found.get("failure") or f"{found['speedup']:.2f} times {found['peer']}"
+            print(f"[{number}/{len(names)}] {name}: {news}", file=sys.stderr)
+    return backend.device_name(device), rows, {"failures": failures}
+
+
+def summary(results: dict[str, Any]) -> str:
+    """What compiling takes. A case with a slash in its name is in no mean."""
+    keys = "compile_seconds", "peer_compile_seconds", "warm_seconds", "peer_warm_seconds"
+    lines = [
+        [x["case"], str(x["launches"]), *(f"{x[y]:.1f}" if x[y] else "" for y in keys)]
+        + [f"{x['compile_bytes'] / 1e6:.0f}"]
+        for x in results["rows"]
+    ]
+    titles = ["Case", "Launches", "Cold, s", "Inductor's", "Warm, s", "Inductor's", "Host MB"]
+    rows, notes = [x for x in results["rows"] if "/" not in x["case"]], []
+    ratios = {
+        "speed-up": [x["speedup"] for x in rows],
+        "cold time over Inductor's": [x[keys[0]] / x[keys[1]] for x in rows if x[keys[1]]],
+    }
+    for title, found in ratios.items():
+        if found:
+            notes.append(
+                f"- {title}, in the geometric mean: {statistics.geometric_mean(found):.2f}"
+            )
+    notes += [f"- {case}: {why}" for case, why in results["failures"].items()]
+    return "\n".join([markdown_table(titles, lines), "", *notes]).strip()
