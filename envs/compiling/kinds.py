@@ -245,8 +245,9 @@ def long_product(g: Layers) -> View:
 def _convolved(g: Layers, x: View | None = None) -> View:
     g.elements /= 1 if x else 2
     x = x or g.images(3 if g.chance(0.4) else 16, 1024 if g.chance(0.5) else 64)
+    channels = x.shape[1]
     taps = g.rng.choice([1, 1, 3, 3, 3, 3, 3, 5, 7][: 7 if len(x.shape) > 4 else 9])
-    filters = g.size(max(8, x.shape[1] // 4), max(128, min(4 * x.shape[1], 2048)))
+    filters = g.size(max(8, channels // 4), max(128, min(4 * channels, 2048)))
     return g.convolution(x, filters, taps, 2 if g.chance(0.2) else 1)
 
 
