@@ -112,17 +112,19 @@ def summary(results: dict[str, Any]) -> str:
     helped = {x["case"]: x["help"] for x in results["rows"] if x.get("help")}
     rows = {_order(x["case"]): x for x in results["rows"] if x["case"] not in helped}
     speedups = {key: x["speedup"] for key, x in rows.items()}
-    by_rule = {key: x["peer_seconds"] / x["rule_seconds"] for key, x in rows.items()}
+    columns, titles = [speedups], ["Level", "Problems", "Right", "Geometric mean", "Faster"]
+    if all("rule_seconds" in x for x in rows.values()):
+        columns += [{key: x["peer_seconds"] / x["rule_seconds"] for key, x in rows.items()}]
+        titles += ["By the rule", "Faster"]
     cases, lines = [*rows, *map(_order, (*helped, *results["failures"]))], []
     for level in sorted({x for x, _ in cases}):
         for title, parities in {"all": (0, 1), "odd": (1,), "even": (0,)}.items():
             own = [x for x in cases if x[0] == level and x[1] % 2 in parities]
             right = [x for x in own if x in speedups]
             lines.append([str(level), title, f"{len(right)} of {len(own)}"])
-            for found in ([y[x] for x in right] for y in (speedups, by_rule)):
+            for found in ([y[x] for x in right] for y in columns):
                 lines[-1] += [f"{statistics.geometric_mean(found):.2f}" if found else ""]
                 lines[-1] += [str(sum(x > 1 for x in found))]
-    titles = ["Level", "Problems", "Right", "Geometric mean", "Faster", "By the rule", "Faster"]
     table = markdown_table(titles, lines)
     notes = {x: f"right with PyTorch's help: {why}" for x, why in helped.items()}
     listed = "\n".join(f"- {case}: {why}" for case, why in (notes | results["failures"]).items())

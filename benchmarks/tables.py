@@ -11,6 +11,8 @@ from . import kernelbench, learning
 from .search_tables import TABLES
 from .suites import by_choice, recorded, table
 
+_MEANS = {"speedup": "", "rule_speedup": " by the rule"}
+
 
 def _results(name: str) -> str:
     results = recorded(name)
@@ -19,11 +21,9 @@ def _results(name: str) -> str:
     about = results["device"]
     if name == "fusion":
         rows = [x for x in results["rows"] if "/" not in x["case"]]
-        ours, by_rule = (
-            statistics.geometric_mean(x[y] for x in rows) for y in ("speedup", "rule_speedup")
-        )
-        about += f". The geometric mean of the first {len(rows)} cases is {ours:.2f}"
-        about += f", and {by_rule:.2f} by the rule"
+        means = {x: statistics.geometric_mean(y[x] for y in rows) for x in _MEANS if x in rows[0]}
+        about += f". The geometric mean of the first {len(rows)} cases is "
+        about += ", and ".join(f"{mean:.2f}{_MEANS[x]}" for x, mean in means.items())
     return f"{about}:\n\n{layout(results)}"
 
 
