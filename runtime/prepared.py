@@ -23,6 +23,7 @@ from .tensor_maps import TensorMap
 Launch = Callable[..., None]  # takes the stream's handle, and then the pointers
 _LOG_BYTES, _BYTE = 4096, np.dtype(np.uint8)
 _REMEMBERED_STREAMS = 4
+_CAPTURES_OVERLAPS = 12030  # the first driver whose CUDA graphs can hold such a launch
 _REMEMBERED_MAPS = 16  # for each argument. An allocator soon repeats its addresses.
 
 
@@ -111,7 +112,7 @@ class Card:
     def _starter(self, function: Any, shape: Shape) -> Callable[..., Any]:
         """It takes the stream, and then what the driver's own functions end with."""
         api, sizes = self._api, (shape.grid, 1, 1, shape.block, 1, 1, shape.shared)
-        if not shape.overlaps:
+        if not shape.overlaps or self._driver < _CAPTURES_OVERLAPS:
             return functools.partial(api.cuLaunchKernel, function, *sizes)
 
         @functools.lru_cache(_REMEMBERED_STREAMS)

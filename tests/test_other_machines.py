@@ -89,6 +89,7 @@ def test_an_old_nvcc_on_windows_serves_a_new_card(monkeypatch, tmp_path):
     assert ".target sm_86\n" in find_task(f"{source}:f", device=card).origin.body.header
 
 
+@pytest.mark.long
 def test_a_run_from_the_cpu_goes_on_with_an_older_card(monkeypatch, tmp_path):
     options = {"out": tmp_path, "first": True, "agent": "random"}
     assert agents.train("abs", 60, device="cpu", **options).settings.arch == 90

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -47,6 +48,7 @@ def run_commands(commands, small):
 def test_the_readmes_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_files(README)
+    shutil.copytree(Path(__file__).parents[1] / "examples", "examples")
     Path("my.cu").write_text("__device__ float f(float x) { return x * x / 2 + x; }")
     Path("fast.cu").write_text("__device__ float g(float x) { return x + x * x / 2; }")
     Path("problem.py").write_text(PROBLEM)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...grammar.kernels.entries import MAX_STATIC_BYTES, Entry
+from ...ptx_kernels.launching import round_up
 from ..graph.nodes import Node
 from ..schedules.work import Target
 from .launches import Launch
@@ -42,7 +43,7 @@ def _gains(first: _Step, second: _Step, target: Target, any_small: bool) -> bool
         return False
     block, shared = max(x.block for x in entries), max(x.shared for x in entries)
     static = sum(sum(x.static.values()) for x in entries)
-    if static > MAX_STATIC_BYTES or shared + static > target.shared_bytes:
+    if static > MAX_STATIC_BYTES or shared + round_up(static, 1024) > target.shared_bytes:
         return False
     resident = min(_THREADS // block, target.shared_bytes // (shared + 1))
     resident = min([resident, *(x.resident * x.block // block for x in entries if x.resident)])

@@ -170,6 +170,7 @@ def test_pretraining_writes_a_policy_that_a_seed_repeats(tmp_path, monkeypatch, 
         train(GRAY, policy=paths[1])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("task", "agent", "evaluations"),
     [

@@ -44,6 +44,7 @@ def trained(task, device="cpu", **options):
     return agents.train(task, out="run", device=device, progress=False, **options)
 
 
+@pytest.mark.long
 def test_a_numpy_reference_is_lifted_on_request():
     pytest.importorskip("z3")
     task = Task(lambda x: x % 3, [U32()], [U32()])
@@ -53,6 +54,7 @@ def test_a_numpy_reference_is_lifted_on_request():
         agents.train("gelu", lift=True, device="cpu")
 
 
+@pytest.mark.long
 @needs_toolkit
 def test_a_loop_becomes_one_instruction_and_the_header_can_be_checked(device, tmp_path, capsys):
     report = trained("mine.cu:count", device, agent="enumerate", evaluations=100_000)

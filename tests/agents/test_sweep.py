@@ -53,6 +53,7 @@ def test_the_command_runs_tasks_of_both_kinds_on_any_device(device, capsys):
         assert (report["solved"], report["device"]) == (True, device.name)
 
 
+@pytest.mark.long
 def test_a_sweep_grows_and_unlike_runs_are_never_pooled(ran):
     sweep()
     summary = sweep("mine.py,abs", seeds=2)

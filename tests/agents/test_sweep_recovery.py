@@ -55,6 +55,7 @@ def survives_kills(sweep, victim):
     assert (sweep.out / "solved.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_a_killed_worker_and_a_killed_sweep_lose_nothing_and_repeat_nothing(tmp_path):
     survives_kills(HeldSweep(tmp_path, "--workers=2"), lambda start: start.pid)
 

@@ -127,7 +127,7 @@ def test_scoring_every_episode_verifies_wrong_programs_too(tmp_path, monkeypatch
     assert {verdict.status for verdict in verdicts} == {"wrong"}
 
 
-@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize("ending", [pytest.param("SIGKILL", marks=pytest.mark.long), "SIGINT"])
 def test_a_run_goes_on_after_a_kill_or_ctrl_c(tmp_path, ending):
     command = [sys.executable, "-m", "ptxgym.agents.train", HARD, "--seconds=600", "--seed=7"]
     child = subprocess.Popen(

@@ -69,6 +69,7 @@ def test_only_a_whole_network_may_get_help(tmp_path):
     assert "|3|all|1of2|" in summary(results).replace(" ", "")
 
 
+@pytest.mark.long
 def test_a_hang_is_ended(tmp_path):
     checkout(tmp_path, {"level2/7_hang": ("x", "time.sleep(999)")})
     results = json.loads(started(tmp_path, "--limit", "0.5").communicate()[0])

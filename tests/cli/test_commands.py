@@ -79,6 +79,9 @@ def test_check_says_right_or_gives_a_counterexample(ptxgym):
 )
 def test_bad_input_gives_one_line_and_exit_2(ptxgym, tmp_path, command, cause):
     status, out, errors = ptxgym(command)
+    errors = errors.removeprefix(
+        "ptxgym: preparing the search; the first run compiles for a minute\n"
+    )
     assert (status, out, errors.count("\n")) == (2, "", 1)
     assert cause in errors
     assert not (tmp_path / "runs").exists()

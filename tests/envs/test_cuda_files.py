@@ -147,6 +147,7 @@ def test_single_halves_arrays_and_eight_bit_floats(device):
     assert exported_and_checked(task, device).right
 
 
+@pytest.mark.long
 def test_a_rare_store_is_an_output_and_stays_rare(device):
     task = find_task("effects.cu:flags", device=device)
     assert [values(task, x, 9) for x in (999, 1000)] == [[1000, 9], [1001, 1]]

@@ -15,10 +15,12 @@ from ptxgym.envs import TaskError
 
 TASKS = {"Synthesis-v1": ("abs", "sigmoid"), "Schedule-v0": ("vector-add", "matmul-4x4")}
 TASKS |= dict.fromkeys(("Kernel-v0", "Kernel-v1"), ("matmul-4x4", "vector-add"))
+# Each step of Schedule-v0 compiles a kernel.
+NAMES = [pytest.param(x, marks=[pytest.mark.long] * (x == "Schedule-v0")) for x in TASKS]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(rgb_array|out of date)")
 
 
-@pytest.mark.parametrize("name", [*TASKS, "Compile-v0"])
+@pytest.mark.parametrize("name", [*NAMES, "Compile-v0"])
 @pytest.mark.parametrize("method", [PPO, MaskablePPO])
 def test_stock_agents_train(name, method):
     options = {"task": TASKS[name][0], "device": "cpu"} if name in TASKS else {}
@@ -38,7 +40,7 @@ def walk(env, seed, count):
     return steps
 
 
-@pytest.mark.parametrize("name", [*TASKS, "Synthesis-v0"])
+@pytest.mark.parametrize("name", [*NAMES, "Synthesis-v0"])
 def test_a_copy_goes_on_alone_and_the_task_can_change(device, name):
     first, second = TASKS.get(name, TASKS["Synthesis-v1"])
     env = gymnasium.make(name, task=first, device=device)

@@ -192,6 +192,7 @@ def test_nvccs_code_fits_the_same_harness(sigmoid, options):
     Timer(sigmoid).check_chain(body)
 
 
+@pytest.mark.long
 @needs_toolkit
 def test_every_baseline_computes_its_task(cpu):
     source = (

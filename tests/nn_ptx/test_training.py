@@ -63,6 +63,7 @@ def test_every_gradient_matches_autograd(device, form, widths, batch, length, lo
         )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("form", ["fused", "two-kernel"])
 def test_the_loss_follows_pytorchs_for_100_steps(unchecked, form, loss):

@@ -52,11 +52,11 @@ def test_llama_generates_with_a_static_cache(place):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("BertModel", SMALL),
         ("ResNetModel", {"depths": [1, 1], "hidden_sizes": [32, 64], "embedding_size": 16}),
         *(
             pytest.param(*x, marks=pytest.mark.long)
             for x in (
+                ("BertModel", SMALL),
                 ("ViTModel", {"image_size": 32, **SMALL}),
                 ("ConvNextModel", {"depths": [1, 1, 1, 1], "hidden_sizes": [8, 16, 16, 32]}),
             )

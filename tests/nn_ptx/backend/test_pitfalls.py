@@ -129,6 +129,7 @@ def test_a_returned_view_shares_its_inputs_memory(place):
     assert not whole[3:].any() and whole[:3].all() and double.all()
 
 
+@pytest.mark.long
 def test_a_new_size_needs_no_new_tracing(place):
     def function(a, n):
         filled = torch.full((a.shape[0],), n, device=a.device)

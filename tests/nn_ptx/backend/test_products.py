@@ -78,6 +78,7 @@ def test_split_is_as_exact_as_float32_and_keeps_what_is_not_finite(place, hopper
     torch.testing.assert_close(ours(a, b), a @ b, equal_nan=True, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.long
 def test_an_ending_that_overflows_shared_memory_is_cut_short(agrees, place, monkeypatch):
     def function(x, weight):
         y = functional.conv2d(x, weight)

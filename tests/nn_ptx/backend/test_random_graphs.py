@@ -72,13 +72,13 @@ def check(agrees, seed):
     agrees(random_function(rng, x), x, agent=Chance(seed) if seed % 4 else "rule", reparse=seed < 8)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_random_graph_agrees_with_eager(agrees, seed):
     check(agrees, seed)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(40, 500))
+@pytest.mark.parametrize("seed", range(16, 500))
 def test_many_random_graphs_agree_with_eager(agrees, seed):
     check(agrees, seed)
 

@@ -146,6 +146,7 @@ def test_a_sort_is_stable(agrees, dtype):
     agrees(lambda a: (a.sort(stable=True, descending=True), a.topk(2, 0)[0]), a)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("length", "k"), [(5003, 1), (20000, 50), (4500, 1000)])
 def test_topk_of_long_rows(agrees, length, k):
     a = randn(2, length)
