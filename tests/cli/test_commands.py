@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -79,9 +80,7 @@ def test_check_says_right_or_gives_a_counterexample(ptxgym):
 )
 def test_bad_input_gives_one_line_and_exit_2(ptxgym, tmp_path, command, cause):
     status, out, errors = ptxgym(command)
-    errors = errors.removeprefix(
-        "ptxgym: preparing the search; the first run compiles for a minute\n"
-    )
+    errors = re.sub(r"ptxgym: preparing the search;.*\n", "", errors)  # with a cold cache
     assert (status, out, errors.count("\n")) == (2, "", 1)
     assert cause in errors
     assert not (tmp_path / "runs").exists()
