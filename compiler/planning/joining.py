@@ -18,16 +18,20 @@ class _Step(NamedTuple):
     entries: list[Entry]
     read: set[Node]
     written: set[Node]
+    origins: set[Node]  # what it reads, and for a product what that was laid out from
 
     @classmethod
-    def of(cls, launch: Launch, entry: Entry) -> "_Step":
+    def of(cls, launch: Launch, entry: Entry, made_from: Mapping[Node, set[Node]]) -> "_Step":
         described = zip(launch.arrays, launch.kernel.arrays, strict=False)
         written = {x for x, y in described if y.is_output}
-        return cls([launch], [entry], set(launch.arrays) - written, written)
+        read = set(launch.arrays) - written
+        earlier = (made_from.get(x, ()) for x in read if x.helps and launch.multiplications)
+        return cls([launch], [entry], read, written, read.union(*earlier))
 
     def __or__(self, other: "_Step") -> "_Step":
         lists = self.parts + other.parts, self.entries + other.entries
-        return _Step(*lists, self.read | other.read, self.written | other.written)
+        sets = self.read | other.read, self.written | other.written, self.origins | other.origins
+        return _Step(*lists, *sets)
 
     def conflicts(self, other: "_Step") -> bool:
         return bool(self.written & (other.read | other.written) or self.read & other.written)
@@ -48,7 +52,7 @@ def _gains(first: _Step, second: _Step, target: Target, any_small: bool) -> bool
     resident = min(_THREADS // block, target.shared_bytes // (shared + 1))
     resident = min([resident, *(x.resident * x.block // block for x in entries if x.resident)])
     fits = sum(x.grid for x in entries) <= max(resident, 1) * target.multiprocessors
-    if first.read.isdisjoint(second.read):
+    if first.origins.isdisjoint(second.origins):
         return any_small and fits and not shared and all(x.is_short for x in parts)
     # The copy engine's loop moves registers between its threads, and so needs its own limits.
     if fits and all(x.block == block for x, y in zip(entries, parts, strict=True) if y.maps):
@@ -80,7 +84,7 @@ def joined(
     any_small: bool = False,
 ) -> list[list[Launch] | Node]:
     """Kernels join if they share an input, or with `any_small` if they are small."""
-    found, waiting = list[list[Launch] | Node](), list[_Step]()
+    found, waiting, made_from = list[list[Launch] | Node](), list[_Step](), dict[Node, set[Node]]()
 
     def gains(first: _Step, second: _Step) -> bool:
         device, other = (x.parts[0].device for x in (first, second))
@@ -88,7 +92,8 @@ def joined(
 
     for step in steps:
         if isinstance(step, Launch):
-            _add(waiting, _Step.of(step, entry_of(step)), gains)
+            _add(waiting, new := _Step.of(step, entry_of(step), made_from), gains)
+            made_from |= dict.fromkeys(new.written, new.read)
         else:  # Nothing passes a call.
             found, waiting = [*found, *(x.parts for x in waiting), step], []
     return [*found, *(x.parts for x in waiting)]

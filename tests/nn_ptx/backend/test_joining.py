@@ -25,6 +25,15 @@ def test_products_that_share_an_input_are_one_launch(agrees, rows, depth, widths
     assert max(parts(agrees(function, *inputs))) == 3
 
 
+def test_products_share_a_launch_though_each_has_its_own_copy_of_the_input(agrees):
+    def function(x, *weights):
+        normed = functional.rms_norm(x, x.shape[1:], weights[0][0])
+        return [functional.linear(normed, y) for y in weights]
+
+    inputs = [torch.randn(128, 128, dtype=torch.bfloat16) for _ in range(4)]
+    assert sum(bool(x.multiplications) for x in agrees(function, *inputs)) == 1
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("sizes", [(2048, 768, 768), (128, 768, 768), (4096, 512, 2048)])
 def test_large_products_share_a_launch_on_the_copy_engine(agrees, sizes):
