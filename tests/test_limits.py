@@ -9,6 +9,7 @@ import pytest
 PROGRESS = "ptxgym: checking, which may take twice --proof-seconds\n"
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_input_past_a_limit_is_refused_under_a_cap_on_memory(tmp_path):
     from support.oversized import CASES

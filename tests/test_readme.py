@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 from PIL import Image
 
@@ -60,6 +61,7 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     run_commands(commands, SMALL)
 
 
+@pytest.mark.long
 def test_the_tutorials_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_files(TUTORIAL)

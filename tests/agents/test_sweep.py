@@ -44,6 +44,7 @@ def sweep(tasks="mine.py", names="agent.py:search", seeds=1, **options):
     return agents.sweep(tasks, names, seeds, **OPTIONS | options)
 
 
+@pytest.mark.long
 def test_the_command_runs_tasks_of_both_kinds_on_any_device(device, capsys):
     command = "sweep --tasks abs,vector-add --agents random --seeds 1 --seed 5 --seconds 200"
     assert main([*command.split(), "--first", f"--device={device.location}", "--workers=1"]) == 0

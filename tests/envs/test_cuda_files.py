@@ -189,6 +189,7 @@ def test_any_other_effect_is_refused_by_name(name, cause):
         find_task(f"effects.cu:{name}", device="cpu")
 
 
+@pytest.mark.long
 def test_a_users_own_version_is_proved_or_refuted(device):
     pytest.importorskip("z3")
     with Verifier(

@@ -158,6 +158,7 @@ def test_a_comparisons_ones_are_not_taken_for_1(device):
     assert y.tolist() == [2**32 - 1] * 9 and " set." not in ptx
 
 
+@pytest.mark.long
 def test_the_screen_computes_what_the_lowered_program_does(device):
     """Both forms of the screen, on every instruction; and dropping dead code changes nothing."""
     scorer = Scorer(
