@@ -26,24 +26,24 @@ def _prepared(
 ) -> tuple[Child, Outcome]:
     """A worker that is ready to time the case, and what compiling took."""
     caches, core = {x: str(folder / name / x) for x in _CACHES}, cores.get()
+
+    def compiled() -> tuple[Child, Outcome]:
+        child = workers.started(caches)
+        return child, workers.step(child, name=name, core=core)
+
     try:
-        if "failure" in (
-            cold := workers.step(child := workers.started(caches), name=name, core=core)
-        ):
+        child, cold = compiled()
+        if "failure" in cold:
             return child, cold
         child.stop()
-        if "failure" in (
-            warm := workers.step(child := workers.started(caches), name=name, core=core)
-        ):
-            return child, warm
+        child, warm = compiled()
     finally:
         cores.put(core)
-    found = {
-        "compile_seconds": cold.pop("ours"),
-        "peer_compile_seconds": cold.pop("Inductor", None),
-    }
-    found |= {"warm_seconds": warm["ours"], "peer_warm_seconds": warm.get("Inductor")}
-    return child, found | cold
+    if "failure" in warm:
+        return child, warm
+    found = {"compile_seconds": cold.pop("ours"), "warm_seconds": warm["ours"]}
+    found["peer_compile_seconds"] = cold.pop("Inductor", None)
+    return child, found | {"peer_warm_seconds": warm.get("Inductor")} | cold
 
 
 def run(
@@ -68,7 +68,9 @@ def run(
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         for number, (name, (child, found)) in enumerate(zip(names, ready, strict=True), 1):
-            if "failure" in (found := found if "failure" in found else workers.step(child) | found):
+            if "failure" not in found:
+                found = workers.step(child) | found
+            if "failure" in found:
                 failures[name] = found["failure"]
             else:
                 rows.append(found)

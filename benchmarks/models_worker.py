@@ -88,7 +88,7 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
     torch.backends.cudnn.benchmark, ways["eager"] = True, case.forward
     ours, eager = (case.results(ways[x]) for x in ("ours", "eager"))
     accuracy.check(ours, eager, exact)
-    error, peer_error = (accuracy.relative_error(x[0], exact[0]) for x in (ours, eager))
+    error, eager_error = (accuracy.relative_error(x[0], exact[0]) for x in (ours, eager))
     first = {way: _seconds(case, x, 1) for way, x in ways.items()}
     counts = {way: max(2, min(int(_ROUND_SECONDS / x), _MOST_CALLS)) for way, x in first.items()}
     rounds = [
@@ -98,7 +98,7 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
     times = {way: statistics.median(x[way] for x in rounds) for way in ways}
     seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)
     more = {"peak_bytes": peaks.get("ours"), "peer_peak_bytes": peaks.get("Inductor")}
-    yield row(name, seconds, peer, times[peer], error, eager_error=peer_error, **more)
+    yield row(name, seconds, peer, times[peer], error, eager_error=eager_error, **more)
 
 
 if __name__ == "__main__":

@@ -104,8 +104,7 @@ def test_the_compilers_products(monkeypatch, arch, dtype):
     inputs = torch.ones(2, 24, 40, 32, dtype=dtype), torch.ones(16, 24, 3, 3, dtype=dtype)
     graph = make_fx(products, tracing_mode="fake")(*inputs)
     program = programs._compiled(graph, list(map(Layout.of, inputs)), 0, Policy())[0]
-    assert (
-        sum(x.schedule.count(" by ") - x.schedule.count(" by side") for x in program.kernels) == 3
-    )
+    schedules = [y for x in program.kernels for y in x.schedule.split("; beside ")]
+    assert sum(x.startswith(("product by", "attention by")) for x in schedules) == 3
     for kernel in program.kernels:
         assert assemble(kernel.ptx, arch) and kernel.shared <= target.shared_bytes

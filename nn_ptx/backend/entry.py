@@ -30,7 +30,7 @@ listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 class Compiled:
     """A graph of operators. Unless its layouts are `fixed`, it looks at them in each call.
 
-    The results after the first `shown` are only saved for the backward pass.
+    `shown` and `patience` are those of `Replayed`.
     """
 
     def __init__(
@@ -39,10 +39,9 @@ class Compiled:
         options: Options,
         fixed: bool,
         shown: int | None = None,
-        is_backward: bool = False,
+        patience: int = 0,
     ) -> None:
-        # A backward pass reads what is lent by a graph, which may be recorded once or twice.
-        self._replaying = shown, 2 * is_backward
+        self._shown, self._patience = shown, patience
         self._constants = _constants_as_inputs(module)
         self._module, self._options, self._fixed = module, options, fixed
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
@@ -78,7 +77,7 @@ class Compiled:
         if self._options.verify:
             verified(self._module, run, inputs, self._options.atol)
         if self._options.graphs and program.can_be_replayed:
-            run = Replayed(run, program.devices[0], program.changed, *self._replaying)
+            run = Replayed(run, program.devices[0], program.changed, self._shown, self._patience)
         self._known[key] = program, run
         return program, run
 
@@ -190,10 +189,11 @@ def compile_graph(
     def compiler(module: GraphModule, inputs: Sequence[Any], is_backward: bool = False) -> Any:
         if any(map(_unplannable, module.graph.nodes)):
             return _in_pieces(module, settings)
+        if is_backward:  # It reads what a graph lends, and that may be recorded once or twice.
+            return Compiled(module, settings, fixed=False, patience=2)
         plain = (isinstance(x, Tensor) and not x._has_symbolic_sizes_strides for x in inputs)  # pyright: ignore[reportAttributeAccessIssue]
-        about = None if is_backward else TracingContext.get().fw_metadata
-        shown = about.num_forward if about else None
-        return Compiled(module, settings, all(plain) and not is_backward, shown, is_backward)
+        about = TracingContext.get().fw_metadata
+        return Compiled(module, settings, all(plain), about.num_forward if about else None)
 
     backend = aot_autograd(
         fw_compiler=compiler,

@@ -107,8 +107,10 @@ def _compiled(
     changed = sorted({x.memory.detail for x in graph.nodes if x.changes_an_input})
     planned = plan(graph, [x.node for x in outputs if isinstance(x, View)], agent, targets)
     lowering = Lowering(targets, for_graphs)
-    steps = [[x] if isinstance(x, Launch) else x for x in planned]
-    steps = joined(planned, lowering.entry, targets, for_graphs) if joins else steps
+    if joins:
+        steps = joined(planned, lowering.entry, targets, for_graphs)
+    else:
+        steps = [[x] if isinstance(x, Launch) else x for x in planned]
     kernels = [lowering.kernel(x) for x in steps if isinstance(x, list)]
     launches = (x for x in planned if isinstance(x, Launch))
     source = write_wrapper([given.get(n) for n in range(len(inputs))], steps, outputs)

@@ -1,7 +1,7 @@
 """Replays a program's launches as a CUDA graph, which saves the host's time for each kernel.
 
 A graph holds addresses. An input that stays where it is, such as a weight, is read there. One that
-has ever moved is copied into a buffer of the graph's. Results are copied out, so that no later
+keeps moving is copied into a buffer of the graph's. Results are copied out, so that no later
 call overwrites them. What is saved for the backward pass is only lent: while any of it is in use,
 calls do without the graph.
 """
