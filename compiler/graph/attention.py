@@ -200,13 +200,13 @@ def _node(
 def _joined(
     graph: Graph, form: Attention, results: View, largests: View, totals: View
 ) -> tuple[Body, ...]:
-    """Of the parts, in a fixed order."""
-    largest = graph.reduce("max", largests.shape, [0], largests.__getitem__)
+    """Of the parts, in a fixed order. Each element finds its row's sums, so one kernel does all."""
+    largest = graph.reduce("max", results.shape, [0], largests.__getitem__)
 
     def share(i: Indices) -> Expr:
         return totals[i] * f.exp(largests[i] - largest[i])
 
-    total = graph.reduce("add", totals.shape, [0], share)
+    total = graph.reduce("add", results.shape, [0], share)
     result = graph.reduce("add", results.shape, [0], lambda i: results[i] * share(i))
     bodies: list[Callable[[Indices], Expr]] = [
         lambda i: result[i] * inverse_or_zero(total[i]),

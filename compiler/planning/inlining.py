@@ -52,7 +52,13 @@ def _endings(nodes: list[Node]) -> set[Node]:
         if product and node.kind == MAP and math.prod(node.shape) == math.prod(product.shape):
             if all(x is product or x in found for x in sources(node) if latest[x] is product):
                 found.add(node)
-    return found
+    return {x for x in found if not _only_widens(x)}
+
+
+def _only_widens(node: Node) -> bool:
+    """Its readers had better read the narrow numbers."""
+    given = node.body.arguments[0] if node.body.op == "cast" else node.body
+    return given.op == "read" and given.type.size < node.type.size
 
 
 def stored_nodes(graph: Graph, outputs: Collection[Node], agent: Rule) -> list[Node]:

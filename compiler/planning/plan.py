@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
-from ..graph.nodes import FUSED, MAP, WRITE, Graph, Node
+from ..graph.nodes import FUSED, INPUT, MAP, WRITE, Graph, Node
 from ..schedules.builder import build
 from ..schedules.windows import windows_of
 from ..schedules.work import Target
@@ -17,6 +17,8 @@ from .inlining import stored_nodes
 from .launches import Launch
 from .products import with_products_fused
 from .splitting import split
+
+_COEFFICIENT_USES = 64
 
 
 def _launch(group: Group, stored: set[Node], agent: Rule, target: Target) -> Launch | None:
@@ -36,14 +38,30 @@ def _launch(group: Group, stored: set[Node], agent: Rule, target: Target) -> Lau
     return Launch(*build(work, schedule), *about)
 
 
-def _in_parts(
-    graph: Graph, nodes: list[Node], agent: Rule, targets: dict[str, Target]
-) -> list[Node]:
-    widest, found = Counter[Node](), []  # the largest space that each one's results go into
+def _widest(nodes: list[Node]) -> Counter[Node]:
+    """The largest space that each one's results go into."""
+    widest = Counter[Node]()
     for node in reversed(nodes):
         for source in sources(node):
             own = max(math.prod(node.space), widest[node] * (node.kind == MAP))
             widest[source] = max(widest[source], own)
+    return widest
+
+
+def _coefficients_first(nodes: list[Node]) -> list[Node]:
+    """Left in place, those of a batch norm would part a kernel from the map that follows it."""
+    widest, early = _widest(nodes), dict[Node, None]()
+    for node in nodes:
+        is_small = node.kind == MAP and math.prod(node.space) * _COEFFICIENT_USES <= widest[node]
+        if node.kind == INPUT or is_small and all(x in early for x in sources(node)):
+            early[node] = None
+    return [*(early | dict.fromkeys(nodes))]
+
+
+def _in_parts(
+    graph: Graph, nodes: list[Node], agent: Rule, targets: dict[str, Target]
+) -> list[Node]:
+    widest, found = _widest(nodes), []
     for node in nodes:
         if node.axes and all(node.space):
             work, is_spread = alone(node).work({node}), widest[node] >= math.prod(node.space)
@@ -61,7 +79,7 @@ def plan(
     scatter_in_place(graph, outputs)
     nodes = with_attention_fused(graph, stored_nodes(graph, outputs, agent), agent, target)
     nodes = with_products_fused(graph, nodes, outputs, agent, target)
-    nodes = _in_parts(graph, nodes, agent, target)
+    nodes = _in_parts(graph, _coefficients_first(nodes), agent, target)
     nodes.sort(key=lambda node: node.kind == WRITE)  # All else sees the inputs as they came.
     steps = grouped(nodes, agent)
     stored, planned = stored_by(steps) | {x.memory for x in outputs}, list[Launch | Node]()

@@ -9,6 +9,7 @@ from .writer import ONCHIP_START
 
 ENTRY, FAILED_ASSERTION = "kernel", "index out of range"
 MAX_STATIC_BYTES = 48 << 10
+_FETCHING_BLOCKS, _PIECE_BYTES = 128, 4096
 _ASSERTING = (
     ".extern .func __assertfail(.param .b64 message, .param .b64 file, .param .b32 line, "
     ".param .b64 function, .param .b64 size);\n"
@@ -64,7 +65,8 @@ class Entry(NamedTuple):
         maps = (f".param .align 64 .b8 {name}[128]" for name in self.maps)
         parameters = ", ".join([*maps, *(f".param .u64 {name}" for name in self.pointers)])
         limits = "\n".join([f".maxntid {self.block}", *self.directives])
-        start = header(self.arch, "8.0" * (self.cluster > 1 or self.is_for_hopper))
+        is_recent = self.cluster > 1 or self.is_for_hopper or "cp.async.bulk" in text
+        start = header(self.arch, "8.0" * is_recent)
         start = start.replace("sm_90", "sm_90a") if self.is_for_hopper else start
         start += f".extern .shared .align 1024 .b8 {ONCHIP_START}[];\n" * bool(self.shared)
         return Lowered(
@@ -75,15 +77,38 @@ class Entry(NamedTuple):
             self.block,
         )
 
-    def overlapping(self) -> "Entry":
-        """For a launch that may start before the one ahead of it ends, from sm_90 on.
+    def overlapping(self, ready: Sequence[int] = ()) -> "Entry":
+        """For a launch that may start before those ahead of it end, from sm_90 on.
 
-        It waits before its first access, and then lets the next launch start. Its inputs are still
-        being written while it waits, so it may not load them as read-only.
+        It lets the next launch start, and waits before its first access. Its inputs are still being
+        written while it waits, so it may not load them as read-only. `ready` says for each array
+        how many of its first bytes the cache is to fetch meanwhile.
         """
         lines = [x.replace("ld.global.nc", "ld.global") for x in self.lines]
-        wait = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
-        return self._replace(lines=[wait, *lines], arch=max(self.arch, 90))
+        arrays = {name: size // 16 * 16 for name, size in zip(self.pointers, ready, strict=False)}
+        fetching = _fetching({x: y for x, y in arrays.items() if y}, self.grid, self.block)
+        start = ["griddepcontrol.launch_dependents;", *fetching, "griddepcontrol.wait;"]
+        return self._replace(lines=start + lines, arch=max(self.arch, 90))
+
+
+def _fetching(sizes: dict[str, int], grid: int, block: int) -> list[str]:
+    """The first warp of each of the first blocks asks for pieces of the arrays."""
+    blocks, threads = min(grid, _FETCHING_BLOCKS), min(block, 32)
+    lines = [
+        "{ .reg .b32 %block, %piece, %left; .reg .b64 %from; .reg .pred %asks;",
+        "mov.u32 %block, %ctaid.x; mov.u32 %piece, %tid.x;",
+        f"setp.lt.u32 %asks, %block, {blocks}; setp.lt.and.u32 %asks, %piece, {threads}, %asks;",
+        f"@!%asks bra fetched; mad.lo.u32 %piece, %piece, {blocks}, %block;",
+    ]
+    for name, size in sizes.items():
+        piece = (size // (blocks * threads * _PIECE_BYTES) + 1) * _PIECE_BYTES
+        lines += [
+            f"ld.param.u64 %from, [{name}]; mad.wide.u32 %from, %piece, {piece}, %from;",
+            f"mad.lo.s32 %left, %piece, -{piece}, {size}; min.s32 %left, %left, {piece};",
+            "setp.gt.s32 %asks, %left, 0;",
+            "@%asks cp.async.bulk.prefetch.L2.global [%from], %left;",
+        ]
+    return [*lines, "fetched: }"] if sizes else []
 
 
 def _as_part(entry: Entry, number: int, first: int, block: int) -> list[str]:

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import math
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -23,6 +25,9 @@ from .tracing import Layout
 
 Tensor = torch.Tensor
 _BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+# Whole, these would keep log-probabilities of twice the logits' size for the backward pass.
+_LOSSES = ["_log_softmax", "_log_softmax_backward_data", "nll_loss_forward", "nll_loss_backward"]
+_RECOMPUTED = get_decompositions([getattr(torch.ops.aten, x) for x in (*_LOSSES, "detach")])
 Listener = Callable[[Program, Sequence[Any]], None]
 listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 
@@ -51,7 +56,8 @@ class Compiled:
     def __call__(self, inputs: list[Any]) -> Any:
         inputs += self._constants
         if self._fixed:
-            key = tuple([x.data_ptr() % 16 == 0 for x in inputs])
+            is_aligned = math.gcd(16, *map(Tensor.data_ptr, inputs)) == 16  # as is usual
+            key = is_aligned or tuple([x.data_ptr() % 16 == 0 for x in inputs])
         else:
             key = tuple([_signature(x) for x in inputs])
         program, run = self._known.get(key) or self._first_call(key, inputs)
@@ -195,9 +201,12 @@ def compile_graph(
         about = TracingContext.get().fw_metadata
         return Compiled(module, settings, all(plain), about.num_forward if about else None)
 
+    trains = any(getattr(x, "requires_grad", False) for x in example_inputs)
+    trains &= torch.is_grad_enabled()
     backend = aot_autograd(
         fw_compiler=compiler,
         bw_compiler=lambda module, inputs: compiler(module, inputs, is_backward=True),
+        decompositions=dict(_RECOMPUTED) if trains else {},
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )

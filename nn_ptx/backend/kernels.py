@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from ...compiler import Target
-from ...compiler.graph.nodes import Node
+from ...compiler.graph.nodes import INPUT, Node
 from ...compiler.planning.launches import Launch
 from ...grammar.kernels.entries import ENTRY, FAILED_ASSERTION, Entry, Lowered, side_by_side
 from ...grammar.kernels.lowering import entry_of
@@ -16,6 +16,8 @@ from ...ptx_kernels.launching import shared_device
 from ...runtime import LaunchError, prepared
 from ...runtime.device import usable_cores
 from ...runtime.tensor_maps import TensorMap
+
+_MOST_FETCHED = 12 << 20  # for one launch: a quarter of an H100's L2 cache
 
 
 class IndexOutOfRangeError(IndexError, RuntimeError):
@@ -70,13 +72,25 @@ def loaded(kernels: Sequence[CompiledKernel]) -> list[prepared.Launch]:
     return [first.get(id(x)) or x.load() for x in kernels]
 
 
+def _ready_bytes(parts: Sequence[Launch]) -> tuple[int, ...]:
+    """For each array. Those that count are the graph's inputs that a kernel reads whole."""
+    found, left = [], _MOST_FETCHED
+    for part in parts:
+        for array in part.arrays:
+            size = array.span * array.type.size
+            counts = array.kind == INPUT and array.aligned and size <= part.bytes_moved
+            found.append(min(size, left) * counts)
+            left -= found[-1]
+    return tuple(found)
+
+
 class Lowering:
     """Equal kernels are lowered once, since a model's layers repeat theirs."""
 
     def __init__(self, targets: dict[str, Target], for_graphs: bool) -> None:
         self._targets, self._for_graphs = targets, for_graphs
         self._texts, self._entries = dict[int, str](), dict[tuple[str, str], Entry]()
-        self._whole: dict[tuple[str, str, bool], Lowered] = {}
+        self._whole: dict[tuple[str, str, bool, tuple[int, ...]], Lowered] = {}
 
     def entry(self, launch: Launch) -> Entry:
         if id(launch) not in self._texts:
@@ -91,9 +105,10 @@ class Lowering:
         text, target = "\n".join(self._texts[id(x)] for x in parts), self._targets[device]
         overlaps = self._for_graphs and target.is_gpu and target.arch >= 90
         overlaps = overlaps and all(x.is_short for x in parts)
-        if (key := (text, device, overlaps)) not in self._whole:
+        ready = _ready_bytes(parts) if overlaps else ()
+        if (key := (text, device, overlaps, ready)) not in self._whole:
             whole = side_by_side(entries)
-            self._whole[key] = (whole.overlapping() if overlaps else whole).lowered()
+            self._whole[key] = (whole.overlapping(ready) if overlaps else whole).lowered()
         arrays, maps = list[Node](), []
         for part in parts:
             maps += [(len(arrays) + part.arrays.index(array), x) for array, x in part.maps]

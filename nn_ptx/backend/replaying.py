@@ -34,10 +34,6 @@ def _start(x: Tensor) -> int:
     return x.untyped_storage().data_ptr()
 
 
-def _addresses(inputs: list[Any]) -> list[int]:
-    return [x.data_ptr() if isinstance(x, Tensor) else 0 for x in inputs]
-
-
 def _recorded(device: str, run: Run, inputs: list[Any]) -> tuple[Callable[[], None], list[Any]]:
     found: list[Any] = []
     return captured(device, lambda: found.extend(run(list(inputs))), warm_up=False), found
@@ -67,6 +63,8 @@ class _Graph:
         self._results = [described(x) if isinstance(x, Tensor) else x for x in results]
         copied = {_start(x) for x in results[:shown] if isinstance(x, Tensor)}
         self._lent = {x: x.untyped_storage() for start, x in arrays.items() if start not in copied}
+        bases = dict.fromkeys(x.base for x in self._results if isinstance(x, _Result))
+        self._copied = [x for x in bases if isinstance(x, Tensor) and x not in self._lent]
         self._own_uses: list[int] = []
 
     def _uses(self) -> list[int]:
@@ -86,12 +84,12 @@ class _Graph:
             inputs[n].detach().copy_(
                 self._buffers[n].as_strided(inputs[n].shape, inputs[n].stride())
             )
-        copies: dict[Tensor, Tensor] = {}
+        copies = {x: torch.empty_like(x) for x in self._copied}
+        if copies:  # in one launch, since a backward pass has hundreds of results
+            torch._foreach_copy_([*copies.values()], self._copied)
 
         def result(x: _Result) -> Tensor:
-            if isinstance(x.base, Tensor) and x.base not in copies:
-                copies[x.base] = x.base if x.base in self._lent else x.base.clone()
-            base = copies[x.base] if isinstance(x.base, Tensor) else inputs[x.base]
+            base = copies.get(x.base, x.base) if isinstance(x.base, Tensor) else inputs[x.base]
             return view_of(base, x.shape, x.strides, x.offset)
 
         return [result(x) if isinstance(x, _Result) else x for x in self._results]
@@ -101,8 +99,12 @@ class _OnOneStream:
     """The first call launches the kernels one by one, and shows where the inputs lie."""
 
     def __init__(self, inputs: list[Any]) -> None:
-        self.addresses, self.moves, self.moving = _addresses(inputs), Counter[int](), set[int]()
+        self.steady = [n for n, x in enumerate(inputs) if isinstance(x, Tensor)]
+        self.addresses, self.moves = self.addresses_of(inputs), Counter[int]()
         self.graph: _Graph | None = None
+
+    def addresses_of(self, inputs: list[Any]) -> list[int]:
+        return [*map(Tensor.data_ptr, map(inputs.__getitem__, self.steady))]
 
 
 class Replayed:
@@ -129,13 +131,13 @@ class Replayed:
                 return self._run(inputs)
             if own.graph and not own.graph.is_free:
                 return self._run(inputs)
-            pairs = enumerate(zip(addresses := _addresses(inputs), own.addresses, strict=True))
-            moved = {n for n, (now, before) in pairs if now != before} - own.moving
-            if moved or own.graph is None:
-                own.moves.update(moved)
-                own.moving = {n for n, count in own.moves.items() if count > self._patience}
-                own.addresses, own.graph = addresses, None
-                own.graph = _Graph(self._device, self._run, inputs, own.moving, self._shown)
+            if (addresses := own.addresses_of(inputs)) != own.addresses or own.graph is None:
+                pairs = zip(own.steady, addresses, own.addresses, strict=True)
+                own.moves.update(n for n, now, before in pairs if now != before)
+                moving = {n for n, count in own.moves.items() if count > self._patience}
+                own.steady = [n for n in own.steady if n not in moving]
+                own.addresses, own.graph = own.addresses_of(inputs), None
+                own.graph = _Graph(self._device, self._run, inputs, moving, self._shown)
             results = own.graph(inputs, self._changed)
         inputs.clear()
         return results

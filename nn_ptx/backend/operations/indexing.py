@@ -17,7 +17,7 @@ from ....compiler.graph.expressions import (
     where,
 )
 from ....compiler.graph.indices import ZERO, Index, Indices
-from ....compiler.graph.nodes import Body, View
+from ....compiler.graph.nodes import MAP, Body, View
 from ....compiler.graph.types import BOOL, S32, S64, U8, Type
 from .table import RULES, TYPES, Site, composes, element, lowers, with_index
 
@@ -124,6 +124,15 @@ def _scatter(site: Site, x: View, dim: int, index: View, source: Any, reduce: st
 
     if not all(index.shape):
         return site.map(x.__getitem__)
+    is_constant = x.node.kind == MAP and not x.node.body.variables
+    if is_constant and not reduce and x.shape and index.shape == with_index(x.shape, dim, 1):
+
+        def marked(i: Indices) -> Expr:
+            """One element of each line, as in a loss's gradient. As a map it need not be stored."""
+            place, value, _ = update(with_index(i, dim, ZERO))
+            return where(value_of(place[dim]).eq(value_of(i[dim])), value, x[i])
+
+        return site.map(marked)
     return scattered(site, _OPS.get(reduce, ""), x.__getitem__, index.shape, update)
 
 

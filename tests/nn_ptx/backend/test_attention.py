@@ -43,7 +43,7 @@ def test_neither_direction_stores_the_scores(place):
 
 
 def test_one_query_splits_the_keys(agrees):
-    (kernel,) = fused_in(agrees(lambda *x: attend(*x), *operands(1, 1100), reparse=True))
+    kernel, _joining = agrees(lambda *x: attend(*x), *operands(1, 1100), reparse=True)
     assert "parts" in kernel.schedule
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from ptxgym.benchmarks.fusion_cases import CASES, int4_gemv, unpacked
 from ptxgym.compiler import Policy, Rule, Target, Tiling
 from ptxgym.nn_ptx.backend import accuracy, programs
+from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.tracing import Layout
 from support import layers
 
@@ -170,3 +171,43 @@ def test_only_windows_that_overlap_are_computed_in_blocks(monkeypatch, case, has
     graph = make_fx(function, tracing_mode="fake")(*inputs)
     (kernel,) = programs._compiled(graph, list(map(Layout.of, inputs)), 0, Policy())[0].kernels
     assert ("in blocks" in kernel.schedule) == has_blocks
+
+
+def test_a_batch_norm_stays_in_the_kernel_of_a_depthwise_convolution(agrees):
+    class Storing(Rule):
+        def stores(self, cut):
+            return cut.elements == 8 or super().stores(cut)
+
+    def function(x, weight, mean, variance):
+        found = functional.conv2d(x, weight, padding=1, groups=8)
+        return functional.batch_norm(found, mean, variance).relu()
+
+    inputs = torch.randn(2, 8, 9, 9), torch.randn(8, 1, 3, 3), torch.randn(8), torch.rand(8) + 1
+    assert {"convolution", "relu"} <= {*agrees(function, *inputs, agent=Storing())[-1].operations}
+
+
+@pytest.mark.parametrize("settings", [{}, {"weight": True, "label_smoothing": 0.1}])
+def test_a_loss_stores_nothing_wider_than_its_logits(place, settings):
+    def function(x, weight, labels):
+        return functional.cross_entropy((x @ weight.T).float(), labels, **settings)
+
+    x, weight = (torch.randn(n, 16, device=place).half().requires_grad_() for n in (24, 301))
+    settings = settings | {"weight": torch.rand(301, device=place) if settings else None}
+    labels = torch.randint(301, (24,), device=place).index_fill(0, x.new_ones(1).long(), -100)
+    ours = torch.compile(function, backend="ptxgym", options={"strict": True, "agent": "rule"})
+    with recording() as ran:
+        found = [torch.autograd.grad(f(x, weight, labels), (x, weight)) for f in (ours, function)]
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-2)
+    assert 4 * 24 * 301 not in {y for program, _ in ran for x in program.kernels for y in x.sizes}
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_one_mark_in_each_line_is_a_map_that_checks_its_index(agrees, place, dim):
+    def function(at, values):
+        return torch.full((7, 7), 2.0, device=at.device).scatter(dim, at, values) + 1
+
+    at, values = torch.randint(7, (7,)).unsqueeze(dim), torch.randn(8, 8)
+    assert len(agrees(function, at, values)) == 1
+    if place == "cpu":
+        with pytest.raises(IndexError):
+            torch.compile(function, backend="ptxgym")(at + 7, values)

@@ -1,13 +1,17 @@
 """`mode="reduce-overhead"`. On the CPU device a stand-in takes the CUDA graph's place."""
 
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from ptxgym.compiler import Rule, Target
 from ptxgym.nn_ptx.backend import accuracy, programs, replaying
 from ptxgym.nn_ptx.backend.explaining import recording
+from ptxgym.nn_ptx.backend.tracing import Layout
+from ptxgym.runtime import toolchain
 
 
 def by_address(x):
@@ -132,6 +136,21 @@ def test_a_chain_of_short_kernels_overlaps_on_hopper_and_stays_in_order(place):
             torch.testing.assert_close(ours(x, weights), function(x, weights), atol=0.02, rtol=0.01)
     overlaps = {(x.overlaps, "griddepcontrol" in x.ptx) for x in ran[0][0].kernels}
     assert overlaps == {(target.is_gpu and target.arch >= 90,) * 2}
+
+
+@pytest.mark.skipif(not toolchain.find_tool("ptxas"), reason="needs ptxas")
+def test_a_waiting_kernel_fetches_its_weights_but_no_table_that_it_picks_from(monkeypatch):
+    def function(table, at, weight):
+        return [table[at] @ weight.T]
+
+    monkeypatch.setattr(programs, "target_of", lambda _: Target(90, 132, True))
+    given = torch.empty(5000, 100), torch.tensor([3]), torch.empty(301, 100)
+    program, _ = programs._compiled(function, [*map(Layout.of, given)], 0, Rule(), for_graphs=True)
+    (kernel,) = program.kernels
+    before, after = kernel.ptx.split("griddepcontrol.wait")
+    assert re.findall(r"mad.lo.s32 %left, %piece, -\d+, (\d+)", before) == [str(301 * 400)]
+    assert not re.search(r"\b(ld|st).global", before) and "ld.global.nc" not in after
+    assert toolchain.assemble(kernel.ptx, 90)
 
 
 def test_each_replay_draws_new_random_numbers(place):
