@@ -24,6 +24,7 @@ from .explaining import Explanation, explain
 PAGE, COMPILED = "report.html", Format("ptxgym-compiled", 1)
 IS_RANDOM = "it draws random numbers, and ours are not PyTorch's"
 _NEEDED = ("Model", "get_inputs", "get_init_inputs")
+_FORGOTTEN = 1e-3  # the relative error of tf32
 
 
 @dataclasses.dataclass
@@ -73,6 +74,12 @@ def _random_state(device: torch.device) -> torch.Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
 
 
+def _largest_error(results: Any, exact: Any) -> float:
+    pairs = zip(tree_leaves(results), tree_leaves(exact), strict=True)
+    tensors = (x for x in pairs if isinstance(x[0], torch.Tensor))
+    return max((accuracy.relative_error(*x) for x in tensors), default=0.0)
+
+
 class Problem:
     """A model and its inputs, made the same each time."""
 
@@ -102,23 +109,22 @@ class Problem:
     def error_of(self, *compiled: Callable[..., Any], atol: float = 0) -> float | None:
         """The largest, of `call` compiled in some ways. Raises `WrongResultError`.
 
-        It is None if the model draws random numbers.
+        It is None if the results depend on random numbers.
         """
         exact = accuracy.in_float64(self.model, self.inputs)
         before, errors = _random_state(self.device), [0.0]
         with self._in_eager(), accuracy.AsFlagsAllow():
             eager = self._through(call)
         repeats = torch.equal(before, _random_state(self.device))
+        # A long recurrence forgets its random start, and then two draws give one result.
+        repeats = repeats or exact is not None and _largest_error(eager, exact) < _FORGOTTEN
         for way in compiled:
             ours = self._through(way)
             if not repeats:
                 return None
             accuracy.check(ours, eager, exact, atol)
-            pairs = zip(
-                tree_leaves(ours), tree_leaves(eager if exact is None else exact), strict=True
-            )
-            errors += [accuracy.relative_error(*x) for x in pairs if isinstance(x[0], torch.Tensor)]
-            del ours, pairs
+            errors.append(_largest_error(ours, eager if exact is None else exact))
+            del ours
         return max(errors)
 
 

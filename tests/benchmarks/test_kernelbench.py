@@ -59,6 +59,14 @@ def test_a_failure_costs_one_row_and_an_interrupted_run_goes_on(tmp_path):
 
 
 @pytest.mark.long
+def test_random_numbers_prevent_the_check_only_if_they_show(tmp_path):
+    problems = {f"level1/{n}_a": (f"x + torch.rand_like(x) * 1e-{n}", "") for n in (1, 9)}
+    results = json.loads(started(checkout(tmp_path, problems)).communicate()[0])
+    assert [x["case"] for x in results["rows"]] == ["level1-9"]
+    assert "not checked" in results["failures"]["level1-1"]
+
+
+@pytest.mark.long
 def test_only_a_whole_network_may_get_help(tmp_path):
     inverse = "torch.linalg.inv(x[:, :4] + 4 * torch.eye(4))", ""
     problems = {"level2/1_a": inverse, "level3/1_a": inverse, "level3/2_b": ("x * 2", "")}
