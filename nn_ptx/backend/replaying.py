@@ -86,7 +86,7 @@ class _Graph:
             )
         copies = {x: torch.empty_like(x) for x in self._copied}
         if copies:  # in one launch, since a backward pass has hundreds of results
-            torch._foreach_copy_([*copies.values()], self._copied)
+            torch._foreach_copy_([*copies.values()], self._copied)  # pyright: ignore[reportPrivateImportUsage]
 
         def result(x: _Result) -> Tensor:
             base = copies.get(x.base, x.base) if isinstance(x.base, Tensor) else inputs[x.base]

@@ -9,7 +9,6 @@ import torch
 
 from ....compiler.graph import types
 from ....compiler.graph.expressions import Expr, constant
-from ....compiler.graph.indices import Indices
 from ....compiler.graph.nodes import Body, Graph, View
 from ....compiler.graph.types import Type
 
@@ -90,5 +89,5 @@ def count_of(x: View, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def with_index(indices: Indices, axis: int, index: Any) -> Indices:
+def with_index(indices: tuple[Any, ...], axis: int, index: Any) -> tuple[Any, ...]:
     return tuple(index if n == axis % len(indices) else x for n, x in enumerate(indices))
