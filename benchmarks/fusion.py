@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ..compiler import Policy
+from ..compiler.choosing.policy import Search
 from ..files import announced
 from ..nn_ptx.backend import accuracy, compile_graph
 from ..nn_ptx.backend.explaining import floor_seconds, recording
@@ -25,7 +25,7 @@ from .suites import row
 _INDUCTORS = {"Inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class _Converting(Policy):
+class _Converting(Search):
     def dequantises(self) -> bool:
         return False
 

@@ -25,7 +25,7 @@ from ..runtime.device import usable_cores
 from .learning_worker import FILE, Contest
 from .suites import commit, row
 
-DEFAULT, SEEDS, MEASUREMENTS = "ppo", 3, 500
+DEFAULT, SEEDS, MEASUREMENTS = "model-search", 3, 500
 TRIES = {
     "proposals": [0, 2, 4, 8],
     "random": [1, 2, 4, 8, 16, 32, 64],

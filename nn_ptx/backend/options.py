@@ -31,7 +31,7 @@ class Options:
 
     strict: bool = False
     """an operation left to PyTorch is an error"""
-    agent: Any = "ppo"
+    agent: Any = "search"
     """who chooses cuts, layouts and schedules: ppo, search, rule, random, or module:name"""
     atol: float = 0.0
     """an absolute error that the search's cheaper routines may make"""
