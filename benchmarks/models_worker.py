@@ -42,22 +42,21 @@ def _host_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10 * (sys.platform != "darwin")
 
 
-def _settled(case: Case, forward: Callable[..., Any], others: int) -> tuple[int, int]:
-    """The most bytes that it takes from the card once its graphs are recorded, and those it keeps.
+def _kept_bytes(case: Case) -> int:
+    """Reserved bytes count, since a graph's arrays are not among the allocated ones."""
+    case.model.zero_grad()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
-    Reserved bytes count, since a graph's arrays are not among the allocated ones.
-    """
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
+
+def _peak_bytes(case: Case, forward: Callable[..., Any]) -> int:
+    """Once its graphs are recorded."""
     _seconds(case, forward, _SETTLING_CALLS)
-    torch.cuda.empty_cache()
+    _kept_bytes(case)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
         case.call(forward)
-    peak = torch.cuda.max_memory_reserved() - others
-    case.model.zero_grad()
-    torch.cuda.empty_cache()
-    return peak, torch.cuda.memory_reserved() - before
+    return torch.cuda.max_memory_reserved()
 
 
 def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
@@ -65,7 +64,7 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
     is_gpu, cores = device.type == "cuda", getattr(os, "sched_getaffinity", lambda _: ())(0)
     if cores:
         os.sched_setaffinity(0, [sorted(cores)[core]])
-    case, ways, found = case_of(name, device), {}, {}
+    case, ways, found, kept = case_of(name, device), {}, {}, 0
     for way in ("ours", "Inductor")[: 1 + is_gpu]:
         _compiled(lambda x: x + 1, way)(torch.ones(8, device=device))  # Imports are not timed.
         ways[way], before = _compiled(case.forward, way), _host_bytes()
@@ -74,14 +73,14 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
         if way == "ours":
             found["launches"] = sum(len(x.kernels) for x, _ in ran)
             found["compile_bytes"] = _host_bytes() - before
+            kept = _kept_bytes(case)
     yield found
     if cores:
         os.sched_setaffinity(0, cores)
-    case.model.zero_grad()
-    peaks, kept = {}, 0
-    for way in ways if is_gpu else ():
-        peaks[way], more = _settled(case, ways[way], kept)
-        kept += more
+    peaks = {}
+    if is_gpu:  # Inductor keeps a pool from its first call on, and ours has no graph yet.
+        peaks["Inductor"], its_pool = _peak_bytes(case, ways["Inductor"]), _kept_bytes(case) - kept
+        peaks["ours"] = _peak_bytes(case, ways["ours"]) - its_pool
     wide = case_of(name, device, torch.float32)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = wide.results(wide.forward)

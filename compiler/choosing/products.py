@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph.attention import Attention
-from ..graph.indices import ZERO
 from ..graph.products import PRECISIONS
 from ..planning.outcomes import IN_PARTS, Outcome, Outcomes
 from ..schedules import listing
@@ -56,8 +55,7 @@ class AttentionFacts(NamedTuple):
 
     @classmethod
     def of(cls, form: Attention) -> "AttentionFacts":
-        skips = form.first is not ZERO, form.last is not None
-        return cls(*form[:7], form.parts, bool(form.exponent), *skips)
+        return cls(*form[:7], form.parts, bool(form.exponent), form.skips_first, form.skips_last)
 
     @property
     def context(self) -> tuple[Any, ...]:
@@ -68,7 +66,7 @@ class AttentionFacts(NamedTuple):
     @property
     def form(self) -> Attention:
         """One that has the same sweeps."""
-        more = {"exponent": self.has_softmax, "last": ZERO if self.skips_last else None}
+        more = {"exponent": self.has_softmax, "skips_last": self.skips_last}
         return Attention(*self[:7], parts=self.parts, **more)
 
 

@@ -6,23 +6,27 @@ pair of lines it computes scores, turns those into weights, and sums the streame
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import functions as f
-from .expressions import TRUE, Expr, apply, below, constant, where
+from .expressions import TRUE, Expr, apply, below, constant, fma, value_of, where
 from .indices import ZERO, Index, Indices, Variable, dense_strides, flat
+from .masks import packed
 from .nodes import ATTENTION, PART, Body, Graph, Shape, View
 from .products import PRECISIONS
-from .types import BOOL, Type
+from .types import BOOL, S32, Type
 
 _FEWEST_BLOCKS, _BLOCK_ROWS, _SHORTEST_PART = 256, 64, 128
+_LEAST_PACKED, _LEAST_USES = 1 << 22, 4  # scores, and those for each element of their mask
 
 
 class Attention(NamedTuple):
     """A node's body has the pairs that give scores, the weights, the summed operands and places.
 
+    It may also have a stretch of the streamed lines, outside which a held line gives no weight.
     With an `exponent`, the one weight is a logit. The node then gives the sum by the softmax of
     `exponent` times that, the largest of those products, and the softmax's denominator.
     """
@@ -37,8 +41,8 @@ class Attention(NamedTuple):
     scales: tuple[float, ...] = (1,)  # of the sums
     exponent: float = 0
     parts: int = 1  # into which the streamed lines are cut, each with results of its own
-    first: Index = ZERO  # A held line gives no weight to streamed lines before this,
-    last: Index | None = None  # or after this.
+    skips_first: bool = False  # whether later blocks are likely to start later,
+    skips_last: bool = False  # or earlier ones to end earlier
 
     @property
     def variables(self) -> tuple[Variable, ...]:
@@ -96,20 +100,30 @@ class Heads(NamedTuple):
         images, heads, keys, _ = self.keys.shape
         return images, heads, self.queries.shape[2] * self._group, keys
 
-    def _query(self, form: Attention, row: Index) -> Indices:
-        image, head = (x.index for x in form.variables[:2])
+    def _query(self, image: Index, head: Index, row: Index) -> Indices:
         return image, head * self._group + row % self._group, row // self._group
 
-    def _logit(self, score: Expr, query: Indices, key: Index) -> Expr:
-        if self.mask is not None:
-            given = self.mask[(*query, key)]
-            is_bool = given.type is BOOL
-            score = where(given, score, -math.inf) if is_bool else score + given.to(score.type)
-        return where(below(key, query[2] + 1) if self.is_causal else TRUE, score, -math.inf)
+    @property
+    def _adds(self) -> bool:
+        return self.mask is not None and self.mask.type is not BOOL
 
-    def _by_queries(self, form: Attention) -> Attention:
-        return form._replace(
-            last=form.variables[2].index // self._group if self.is_causal else None
+    def _allowed(self, graph: Graph, form: Attention, holds_keys: bool) -> tuple[Expr, ...]:
+        """Whether a pair counts, and then the stretch if there is one."""
+        image, head, held, streamed, _ = (x.index for x in form.variables)
+        row, key = (streamed, held) if holds_keys else (held, streamed)
+        if self.is_causal:
+            ends = (key * self._group, form.streamed) if holds_keys else (0, row // self._group + 1)
+            return below(key * self._group, row + 1), *(value_of(x, S32) for x in ends)
+        if self.mask is None or self._adds:
+            return (TRUE,)
+        scores, given = math.prod(self._sizes), self.mask[(*self._query(image, head, row), key)]
+        if form.parts > 1 or scores < max(_LEAST_PACKED, _LEAST_USES * self.mask.node.span):
+            return (given,)
+        return packed(graph, given, form.variables[:4])
+
+    def _logit(self, score: Expr, query: Indices, key: Index) -> Expr:
+        return (
+            score + self.mask[(*query, key)].to(score.type) if self.mask and self._adds else score
         )
 
     def attended(self, graph: Graph, strides: Shape) -> tuple[View | Body, ...]:
@@ -118,11 +132,12 @@ class Heads(NamedTuple):
         wanted = _FEWEST_BLOCKS // (images * heads * -(-rows // _BLOCK_ROWS))
         parts = 1 if self.is_causal else max(1, min(wanted, keys // _SHORTEST_PART))
         # If it can wait, the scale joins the factor that the exponential needs anyway.
-        waits = self.scale > 0 and (self.mask is None or self.mask.type is BOOL)
+        waits = self.scale > 0 and not self._adds
         sizes = *self._sizes, self.keys.shape[3:], self.values.shape[3:], self.precision
-        form = self._by_queries(Attention(*sizes, exponent=self.scale if waits else 1, parts=parts))
+        form = Attention(*sizes, exponent=self.scale if waits else 1, parts=parts)
+        allowed, *stretch = self._allowed(graph, form, holds_keys=False)
         image, head, row, key, part = (x.index for x in form.variables)
-        query, line = self._query(form, row), (image, head, key)
+        query, line = self._query(image, head, row), (image, head, key)
         logit = self._logit(form.score(0) * (1 if waits else self.scale), query, key)
         shape = self.queries.shape[:3]
         layouts = [(self.values.type, (*shape, *form.widths), strides)]
@@ -132,46 +147,61 @@ class Heads(NamedTuple):
             layouts, at = [(form.type, x, dense_strides(x)) for x in shapes], (part, *query)
         else:
             at = query
-        operands = [(_line(self.queries, query), _line(self.keys, line))], [logit]
-        found = _node(graph, form, *operands, [_line(self.values, line)], layouts, at)
+        operands = [(_line(self.queries, query), _line(self.keys, line))]
+        terms = operands, [where(allowed, logit, -math.inf)], [_line(self.values, line)], stretch
+        found = _node(graph, form._replace(skips_last=bool(stretch)), terms, layouts, at)
         return _joined(graph, form, *found) if parts > 1 else found
 
     def gradients(
         self, graph: Graph, gradient: View, results: Sequence[View], strides: Sequence[Shape]
     ) -> tuple[View, ...]:
         """Of the queries, the keys and the values. `results` are those of `attended`."""
-        (result, largest, total), type = results, PRECISIONS[self.precision].held
-        mean = graph.reduce("add", result.shape, [3], lambda i: gradient[i] * result[i])
-        inverse = graph.map(total.shape, lambda i: inverse_or_zero(total[i]))
         images, heads, rows, keys = self._sizes
         depths = self.keys.shape[3], self.values.shape[3]
-        inputs = self.queries, self.keys, self.values
+        inputs, (result, largest, total) = (self.queries, self.keys, self.values), results
         layouts = [(x.type, x.shape, y) for x, y in zip(inputs, strides, strict=True)]
+        by_queries = Attention(*self._sizes, depths, depths[:1], self.precision, (self.scale,))
+        by_keys = Attention(images, heads, keys, rows, depths, depths, self.precision)
 
-        def terms(form: Attention, row: Index, key: Index) -> tuple[list[Expr], ...]:
-            query, line = self._query(form, row), (*(x.index for x in form.variables[:2]), key)
-            logit = self._logit(form.score(0) * self.scale, query, key)
-            share = form.exp(logit - largest[(*query, 0)]) * inverse[(*query, 0)]
-            return (
-                [_line(x, query) for x in (self.queries, gradient)],
-                [_line(x, line) for x in (self.keys, self.values)],
-                [share * (form.score(1) - mean[(*query, 0)].to(type)), share],
-            )
+        # Each row's numbers are stored in the order in which the kernels go through the rows.
+        def of_row(x: View, i: Indices) -> Expr:
+            return x[(*self._query(*i[:3]), i[3])]
 
-        form = Attention(*self._sizes, depths, depths[:1], self.precision, (self.scale,))
-        held, streamed = (x.index for x in form.variables[2:4])
-        own, others, weights = terms(form, held, streamed)
-        operands = list(zip(own, others, strict=True)), weights[:1], others[:1]
-        first = _node(
-            graph, self._by_queries(form), *operands, layouts[:1], self._query(form, held)
-        )
+        space = images, heads, rows, depths[1]
+        mean = graph.reduce("add", space, [3], lambda i: of_row(gradient, i) * of_row(result, i))
 
-        form = Attention(images, heads, keys, rows, depths, depths, self.precision, (self.scale, 1))
-        image, head, held, streamed, _ = (x.index for x in form.variables)
-        others, own, weights = terms(form, streamed, held)
-        form = form._replace(first=held * self._group * self.is_causal)
-        operands = list(zip(own, others, strict=True)), weights, others
-        return first + _node(graph, form, *operands, layouts[1:], (image, head, held))
+        def offset(i: Indices) -> Expr:
+            found = fma(of_row(largest, i), -f.LOG2_E, -f.log2(of_row(total, i)))
+            return where(of_row(total, i).eq(0), 0, found)
+
+        # An added mask can make the largest logit so large that a logarithm is lost beside it.
+        is_exact = PRECISIONS[self.precision].bits > 16 or self._adds
+        bodies = [partial(of_row, largest), lambda i: inverse_or_zero(of_row(total, i))]
+        kept = [graph.map(mean.shape, x) for x in (bodies if is_exact else [offset])]
+
+        def node(form: Attention, holds_keys: bool) -> tuple[View, ...]:
+            image, head, held, streamed, _ = (x.index for x in form.variables)
+            row, key = (streamed, held) if holds_keys else (held, streamed)
+            query, own = self._query(image, head, row), [x[image, head, row, 0] for x in kept]
+            allowed, *stretch = self._allowed(graph, form, holds_keys)
+            if is_exact:
+                logit = self._logit(form.score(0) * self.scale, query, key)
+                share = form.exp(where(allowed, logit, -math.inf) - own[0]) * own[1]
+            else:
+                power = fma(form.score(0), self.scale * f.LOG2_E, own[0])
+                share = apply("quickexp2", where(allowed, power, -math.inf))
+            weights = [share * (form.score(1) - mean[image, head, row, 0].to(form.type)), share]
+            lines = [[_line(x, query) for x in (self.queries, gradient)]]
+            lines += [[_line(x, (image, head, key)) for x in (self.keys, self.values)]]
+            first, others = lines[::-1] if holds_keys else lines
+            count = len(form.widths)
+            terms = [*zip(first, others, strict=True)], weights[:count], others[:count], stretch
+            form = form._replace(skips_first=holds_keys and bool(stretch))
+            form = form._replace(skips_last=not holds_keys and bool(stretch))
+            at = (layouts[1:], (image, head, key)) if holds_keys else (layouts[:1], query)
+            return _node(graph, form, terms, *at, kept)
+
+        return node(by_queries, False) + node(by_keys._replace(scales=(self.scale, 1)), True)
 
 
 def _line(x: View, at: Indices) -> Expr:
@@ -185,15 +215,14 @@ def inverse_or_zero(total: Expr) -> Expr:
 def _node(
     graph: Graph,
     form: Attention,
-    pairs: Sequence[tuple[Expr, Expr]],
-    weights: Sequence[Expr],
-    summed: Sequence[Expr],
+    terms: Sequence[Sequence[Any]],
     layouts: Sequence[tuple[Type, Shape, Shape]],
     at: Indices,
+    stored: Sequence[View] = (),
 ) -> tuple[View, ...]:
     places = [flat((*at, coordinate(shape[-1]).index), steps) for _, shape, steps in layouts]
-    body = Expr("operands", form.type, *map(tuple, (pairs, weights, summed, places)))
-    node = graph.add(ATTENTION, form.type, body=body, detail=form)
+    body = Expr("operands", form.type, *map(tuple, (*terms, places)))
+    node = graph.add(ATTENTION, form.type, body=body, detail=form, views=tuple(stored))
     return tuple(graph.add(PART, x, shape=y, strides=z, base=node).view for x, y, z in layouts)
 
 

@@ -153,6 +153,14 @@ class Graph:
         shape = tuple(shape)
         return self._computed(MAP, shape, body(indices_of(shape)), shape, strides)
 
+    def shared(self, made: View) -> View:
+        """The first node that computes the same as a new one."""
+
+        def key(x: Node) -> tuple[Any, ...]:
+            return x.body, x.kind, x.op, x.space, x.axes, x.place, x.device
+
+        return next(x for x in self.nodes if key(x) == key(made.node)).view
+
     def empty(self, shape: Shape, type: Type) -> View:
         """For a scatter that writes every element."""
         return self._computed(MAP, (0,), identity("add", type), shape, None)

@@ -60,6 +60,8 @@ class Rule:
             return True
         if cut.evaluations >= max(64 * cut.elements, 1 << 22) and cut.weight > 4:
             return True
+        if cut.is_operand and cut.readers > 1 and cut.weight > 12:
+            return True  # Each product would store a copy of its own.
         return cut.readers > 1 and cut.bytes_read > 2 * cut.bytes_stored
 
     def dequantises(self) -> bool:

@@ -17,8 +17,9 @@ from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops import Multiply, Pipeline, Term
 from ...ptx_kernels.loops.staged import ATOM, CHUNK, LINE, plane_bytes
 from ..graph.attention import Attention, coordinate, inverse_or_zero, lowest
-from ..graph.expressions import TRUE, Expr, as_index, below, constant, fma, masked, value_of, where
+from ..graph.expressions import TRUE, Expr, as_index, below, constant, fma, masked, where
 from ..graph.indices import ZERO, Index, Variable
+from ..graph.masks import BAND
 from ..graph.nodes import Graph, Node
 from ..graph.products import PRECISIONS, precision_on
 from ..graph.terms import rewriter, substitution
@@ -33,6 +34,7 @@ from .work import Target, loads
 
 _HALF, _LANE = Variable("I5", 2), Variable("I6", 2)
 _QUAD = Variable("I3", 4)
+_CACHED_BYTES = 24 << 20  # half of an H100's L2 cache
 
 
 class Sweep(NamedTuple):
@@ -153,10 +155,28 @@ def sweeps(form: Attention, target: Target) -> dict[Sweep, SweepCost]:
         step = held * sweep.lines * (sum(form.depths) + sum(sizes.widths)) / 2048
         step += (3.3 * sweep.groups * sweep.lines + 700) / min(resident, waves)
         steps = ceil_div(form.streamed, form.parts * sweep.lines) + 1
-        steps += held / sweep.lines * (form.last is not None)
+        steps += held / sweep.lines * form.skips_last
         about = blocks, resident, steps, sizes.registers, sizes.pieces
         found[sweep] = SweepCost(waves * steps * step, *about)
     return dict(sorted(found.items(), key=lambda x: (units.index(x[0].unit), x[1].cycles)))
+
+
+def _grid(sizes: _Sizes) -> list[int]:
+    """Images, heads, parts, blocks, images and heads again, and pieces.
+
+    Where blocks differ in length, the longest must start first. That order spans as many heads as
+    the cache can hold the streamed lines of.
+    """
+    form = sizes.form
+    each = form.streamed * (sum(form.depths) + sum(form.widths) * bool(form.exponent))
+    room = _CACHED_BYTES // (each * sizes.type.size) * (form.skips_first or form.skips_last)
+
+    def share(count: int, most: int) -> int:
+        return max(x for x in range(1, max(min(count, most), 1) + 1) if not count % x)
+
+    heads, images = share(form.heads, room), share(form.images, room // form.heads)
+    outer = form.images // images, form.heads // heads, form.parts, ceil_div(form.held, sizes.held)
+    return [*outer, images, heads, sizes.pieces]
 
 
 class _Writer:
@@ -164,22 +184,21 @@ class _Writer:
         self.form: Attention = node.detail
         form, self.sweep, self.frame = self.form, sweep, Frame()
         self.sizes = sizes = _Sizes(form, sweep)
-        counts = form.images, form.heads, form.parts, ceil_div(form.held, sizes.held), sizes.pieces
+        counts = _grid(sizes)
         self.grid = [Variable(f"I{10 + n}", x) for n, x in enumerate(counts)]
-        image, head, part, block, self.piece = (x.index for x in self.grid)
-        # The blocks with the most steps start first.
-        self.top = (block if form.last is None else counts[3] - 1 - block) * sizes.held
+        images, heads, part, block, image, head, self.piece = (x.index for x in self.grid)
+        image, head = images * counts[4] + image, heads * counts[5] + head
+        self.top = (counts[3] - 1 - block if form.skips_last else block) * sizes.held
         self.step = Variable("I8", ceil_div(form.streamed, form.parts * sweep.lines))
         self.thread, self.team = (
             Variable("I9", sweep.groups * GROUP),
             Variable("I2", sizes.held // 2),
         )
         self.held, self.streamed = form.variables[2:4]
-        self.first = substitution({self.held: self.top})(form.first) // sweep.lines
-        self.left = (part * self.step.size + self.first + self.step.index) * sweep.lines
+        self.left = (part * self.step.size + self.step.index) * sweep.lines
         own = zip(form.variables, (image, head, None, None, part), strict=True)
         body = substitution({x: y for x, y in own if y is not None})(node.body)
-        self.pairs, self.weights, self.summed, self.places = body.arguments
+        self.pairs, self.weights, self.summed, self.stretch, self.places = body.arguments
         self.row = self.team.index // 8 * 16 + _HALF.index * 8 + self.team.index % 8
         self._end = 0
 
@@ -200,14 +219,26 @@ class _Writer:
         type, self._end = self.sizes.type, self._end + size
         return self.frame.declare(name, type, size // type.size, ONCHIP, self._end - size)
 
-    @property
-    def count(self) -> Index:
-        """Of this block's steps."""
-        end = ZERO + self.step.size
-        if self.form.last is not None:
-            bottom = substitution({self.held: self.top + self.sizes.held - 1})(self.form.last)
-            end = bottom // self.sweep.lines + 1
-        return as_index(value_of(end - self.first).min(self.step.size).max(0), self.step.size + 1)
+    def _steps(self) -> list[Index]:
+        """Where this block's steps end, and where they start if some are left out."""
+        count, lines = self.step.size, self.sweep.lines
+        if not self.stretch:
+            return [ZERO + count]
+
+        def in_steps(edge: Expr, within: int, neutral: int, op: Any) -> Expr:
+            tops = (self.top + n for n in range(0, self.sizes.held, BAND))
+            found = (
+                masked(
+                    below(x, self.form.held), substitution({self.held: x + within})(edge), neutral
+                )
+                for x in tops
+            )
+            line = functools.reduce(op, found) + (lines - 1) * bool(within)
+            return (line >> lines.bit_length() - 1).min(count)
+
+        first = in_steps(self.stretch[0], 0, count * lines, Expr.min)
+        end = in_steps(self.stretch[1], BAND - 1, 0, Expr.max)
+        return [as_index(x, count + 1) for x in (end, first)]
 
     def _operand(self, value: Expr, size: int, is_held: bool, width: int = 0) -> Operand:
         """With a `width`, it is this block's piece of a summed operand."""
@@ -238,10 +269,9 @@ class _Writer:
             self.step.index % stages * starts[-1],
         )
         places, fetch, put = dict(zip(distinct, starts, strict=False)), (), ()
-        is_read_often = name == "stages" and self.grid[3].size * self.grid[4].size >= 4
+        is_read_often = name == "stages" and self.grid[3].size * self.grid[-1].size >= 4
         for key, operand in distinct.items():
-            # With steps that start at the diagonal, each block would store its own copy.
-            if is_read_often and not operand.is_plain and self.first is ZERO:
+            if is_read_often and not operand.is_plain:
                 operand = operand.stored(graph)
             own = filled(self.frame, operand, array, stage + places[key], self.thread, copies)
             fetch, put = fetch + own[0], put + own[1]
@@ -395,7 +425,9 @@ class _Writer:
             body += cleared(frame, state, start)
         main = Statements(frame, NO_STEP, (NO_STEP,), ())
         loop = Pipeline(sweep.stages, sweep.unit == "wgmma", resident=sizes.resident(target))
-        main.use(loop, self.count, slots=[slot([self.step], x) for x in (fetch, step, put) if x])
+        main.use(
+            loop, *self._steps(), slots=[slot([self.step], x) for x in (fetch, step, put) if x]
+        )
         body += (*main.outside, *self._in_quads(*self._stores(results)))
         return frame.kernel(
             enclosed([*((GRID, x) for x in self.grid), (THREAD, self.thread)], body)

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...grammar.kernels import Kernel
-from ...grammar.kernels.program import GRID, ONCHIP, REGISTERS, THREAD
+from ...grammar.kernels.program import GRID, ONCHIP, REGISTERS, THREAD, Body
 from ...ptx_kernels.launching import ceil_div, round_up
+from ...ptx_kernels.loops import Persistent
 from ...runtime.tensor_maps import TensorMap
 from ..graph.expressions import TRUE, Expr, below, masked
-from ..graph.indices import ZERO, Index, Variable, digits, flat
+from ..graph.indices import ZERO, Index, Variable, dense_strides, digits, flat
 from ..graph.nodes import Graph, Node, variables_of
 from ..graph.products import PRECISIONS, Product, at, split_part
 from ..graph.terms import rewriter, substitution
@@ -18,8 +19,19 @@ from .frames import Frame, enclosed
 from .staging import slot
 from .statements import NO_STEP, Statements
 from .tilings import Layout, Span
+from .vectors import aligned
+from .work import Access, loads
 
 Mapped = tuple[Node, TensorMap]
+_MOST_COLUMN_LOADS = 2
+
+
+class _Piece(NamedTuple):
+    """For each of some sums of a thread: its place in the tile, and its register."""
+
+    column: Index
+    row: Index
+    number: Index
 
 
 class Matrices(NamedTuple):
@@ -120,45 +132,80 @@ def _leaving(layout: Layout, exports: Sequence[Node]) -> Matrices | None:
     return Matrices(node.base, 0, (images, rows, columns), (step, pitch, 1))
 
 
+def _gains_in_rows(tile: Node, exports: Sequence[Node], leaves: bool) -> bool:
+    """As the products leave them, a thread's narrow elements would move four bytes at a time."""
+    _, column, row = variables_of(exports[0].space)
+    lane, rest = Variable("lane", 8), Variable("rest", column.size // 8)
+    placed = substitution({column: rest.index * 8 + lane.index})
+    read = [x for x in loads(*(y.body for y in exports)) if x.node is not tile]
+    read = [x for x in read if column in x.offset.variables]
+    written = [Access(x, x.place) for x in exports]
+    moved = [x for x in read + written * (not leaves) if row in x.offset.variables]
+    if len(read) <= _MOST_COLUMN_LOADS and all(x.node.type.size > 2 for x in moved):
+        return False
+    return all(
+        x.node.memory.aligned and aligned(placed(x.offset), lane, ZERO) for x in moved + written
+    )
+
+
+def _pieces(loop: Persistent, thread: Variable) -> tuple[Sequence[Variable], list[_Piece]]:
+    """A few columns at a time, so that their values do not all need registers at once."""
+    warp, lane = digits(thread.index % (256 // loop.blocks), (8 // loop.blocks, 32))
+    if loop.in_rows:
+        own, width = (Variable("I5", 4), Variable("I6", 8)), 64
+        column, row = lane % 8 * 8 + own[1].index, own[0].index * 4 + lane // 8
+    else:
+        own, width = (Variable("I4", 4), Variable("I5", 2), Variable("I6", 2)), 32
+        column, row = own[0].index * 8 + lane % 4 * 2 + own[2].index, own[1].index * 8 + lane // 4
+    number = flat([x.index for x in own], dense_strides([x.size for x in own]))
+    return own, [
+        _Piece(column + left, warp * 16 + row + 64 * n, number + (n * loop.columns + left) // 2)
+        for n in range(loop.blocks)
+        for left in range(0, loop.columns, width)
+    ]
+
+
+def _ending(
+    frame: Frame, loop: Persistent, thread: Variable, tile: Node, exports: Sequence[Node]
+) -> Body:
+    sums = frame.declare("sum", F32, loop.blocks * loop.columns // 2, REGISTERS)
+    (own, pieces), variables = _pieces(loop, thread), variables_of(exports[0].space)
+    out = Statements(frame, NO_STEP, own, ())
+    for column, row, number in pieces:
+
+        def from_registers(term: Any, number: Index = number) -> Any:
+            is_tile = getattr(term, "op", "") == "load" and term.arguments[0] is tile
+            return Expr("load", F32, sums, number) if is_tile else term
+
+        placed = substitution(dict(zip(variables, (ZERO, column, row), strict=True)))
+        for node in exports:
+            value = rewriter(from_registers)(placed(node.body))
+            if loop.leaves_as:
+                out.put(sums, number, value, TRUE, frozenset(own))
+            else:
+                out.put(node, placed(node.place), value, placed(node.guard), frozenset(own))
+    return tuple(out.outside)
+
+
 def streamed_kernel(
     layout: Layout, pair: Sequence[Matrices], tile: Node, exports: Sequence[Node], blocks: int
 ) -> tuple[Kernel, list[Node], list[Mapped]]:
     """Each export is a map of the tile, element by element. At most `blocks` run at once."""
     form, tiling, frame = layout.form, layout.tiling, Frame()
     result, (a, b) = _leaving(layout, exports), pair
-    loop = replace(layout.persistent, a_along_k=a.along_k, b_along_k=b.along_k)
+    in_rows = _gains_in_rows(tile, exports, bool(result))
+    result = None if in_rows else result
+    loop = replace(layout.persistent, a_along_k=a.along_k, b_along_k=b.along_k, in_rows=in_rows)
     loop = replace(loop, leaves_as=exports[0].type.name.lower() * bool(result))
     frame.write_to(exports)
     stages = frame.declare("stages", U8, loop.shared, ONCHIP)
-    sums = frame.declare("sum", F32, loop.blocks * tiling.width // 2, REGISTERS)
     thread, indices = Variable("I9", loop.THREADS), _slot_variables(layout)
-    warp, row, quad = digits(thread.index % (256 // loop.blocks), (8 // loop.blocks, 8, 4))
-    own = Variable("I4", 4), Variable("I5", 2), Variable("I6", 2)
-    eighth, half, lane = (x.index for x in own)
-    out = Statements(frame, NO_STEP, own, ())
-    # A few columns at a time, so that their values do not all need registers at once.
-    for block, first in ((x, y) for x in range(loop.blocks) for y in range(0, tiling.width, 32)):
-        local = ZERO, eighth * 8 + quad * 2 + lane + first, warp * 16 + half * 8 + row + 64 * block
-        number = eighth * 4 + half * 2 + lane + (block * tiling.width + first) // 2
-
-        def from_registers(term: Any, number: Index = number) -> Any:
-            is_tile = getattr(term, "op", "") == "load" and term.arguments[0] is tile
-            return Expr("load", F32, sums, number) if is_tile else term
-
-        for node in exports:
-            placed = substitution(dict(zip(variables_of(node.space), local, strict=True)))
-            value = rewriter(from_registers)(placed(node.body))
-            where = (
-                (sums, number, TRUE) if result else (node, placed(node.place), placed(node.guard))
-            )
-            out.put(where[0], where[1], value, where[2], frozenset(own))
+    ending = slot(indices, _ending(frame, loop, thread, tile, exports))
     columns, rows = form.shape[1:]
     tiles = indices[0].size * indices[1].size * indices[2].size // tiling.cluster
     sizes = rows, columns, form.channels, layout.step_shape[0] * layout.depth, tiles, a.step, b.step
     main = Statements(frame, NO_STEP, (NO_STEP,), ())
-    main.use(
-        loop, (stages, ZERO), *(ZERO + x for x in sizes), slots=[slot(indices, (*out.outside,))]
-    )
+    main.use(loop, (stages, ZERO), *(ZERO + x for x in sizes), slots=[ending])
     maps = [x.mapped(64) for x in pair] + ([result.mapped(16)] if result else [])
     for node, _ in maps:
         frame.name_of(node)

@@ -55,15 +55,16 @@ class Compiled:
 
     def __call__(self, inputs: list[Any]) -> Any:
         inputs += self._constants
-        if self._fixed:
-            is_aligned = math.gcd(16, *map(Tensor.data_ptr, inputs)) == 16  # as is usual
-            key = is_aligned or tuple([x.data_ptr() % 16 == 0 for x in inputs])
+        addresses = [*map(Tensor.data_ptr, inputs)] if self._fixed else None
+        if addresses is not None:
+            is_aligned = math.gcd(16, *addresses) == 16  # as is usual
+            key = is_aligned or tuple([x % 16 == 0 for x in addresses])
         else:
             key = tuple([_signature(x) for x in inputs])
         program, run = self._known.get(key) or self._first_call(key, inputs)
         for listener in listeners:
             listener(program, inputs)
-        return run(inputs)
+        return run(inputs, addresses) if isinstance(run, Replayed) else run(inputs)
 
     def _first_call(self, key: Any, inputs: list[Any]) -> tuple[Program, Callable[..., Any]]:
         described = [

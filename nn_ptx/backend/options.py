@@ -60,7 +60,7 @@ class Options:
             )
         if not isinstance(self.new_agent(), Proposer) and count:
             raise ValueError(
-                f"the agent {self.agent!r} makes no proposals to measure: use ppo, or a "
+                f"the agent {self.agent!r} makes no proposals to measure: use search, ppo or a "
                 "subclass of ptxgym.compiler.Proposer"
             )
 

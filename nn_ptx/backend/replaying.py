@@ -39,6 +39,15 @@ def _recorded(device: str, run: Run, inputs: list[Any]) -> tuple[Callable[[], No
     return captured(device, lambda: found.extend(run(list(inputs))), warm_up=False), found
 
 
+def _clones(arrays: list[Tensor]) -> list[Tensor]:
+    """In one launch, since a backward pass has hundreds of results."""
+    if len(arrays) <= 1:
+        return [*map(Tensor.clone, arrays)]
+    found = [*map(torch.empty_like, arrays)]
+    torch._foreach_copy_(found, arrays)  # pyright: ignore[reportPrivateImportUsage]
+    return found
+
+
 class _Graph:
     def __init__(
         self, device: str, run: Run, inputs: list[Any], moving: Collection[int], shown: int | None
@@ -84,9 +93,7 @@ class _Graph:
             inputs[n].detach().copy_(
                 self._buffers[n].as_strided(inputs[n].shape, inputs[n].stride())
             )
-        copies = {x: torch.empty_like(x) for x in self._copied}
-        if copies:  # in one launch, since a backward pass has hundreds of results
-            torch._foreach_copy_([*copies.values()], self._copied)  # pyright: ignore[reportPrivateImportUsage]
+        copies = dict(zip(self._copied, _clones(self._copied), strict=True))
 
         def result(x: _Result) -> Tensor:
             base = copies.get(x.base, x.base) if isinstance(x.base, Tensor) else inputs[x.base]
@@ -98,13 +105,9 @@ class _Graph:
 class _OnOneStream:
     """The first call launches the kernels one by one, and shows where the inputs lie."""
 
-    def __init__(self, inputs: list[Any]) -> None:
-        self.steady = [n for n, x in enumerate(inputs) if isinstance(x, Tensor)]
-        self.addresses, self.moves = self.addresses_of(inputs), Counter[int]()
+    def __init__(self, addresses: list[int]) -> None:
+        self.addresses, self.moves, self.moving = addresses, Counter[int](), set[int]()
         self.graph: _Graph | None = None
-
-    def addresses_of(self, inputs: list[Any]) -> list[int]:
-        return [*map(Tensor.data_ptr, map(inputs.__getitem__, self.steady))]
 
 
 class Replayed:
@@ -122,22 +125,24 @@ class Replayed:
         self._stream, self._streams = stream_getter(device), dict[int, _OnOneStream]()
         self._lock = threading.Lock()  # Threads on one stream share the graph's buffers.
 
-    def __call__(self, inputs: list[Any]) -> list[Any]:
+    def __call__(self, inputs: list[Any], addresses: list[int] | None = None) -> list[Any]:
+        """A caller that has the inputs' addresses saves it the time to find them."""
+        addresses = addresses or [x.data_ptr() if isinstance(x, Tensor) else 0 for x in inputs]
         if self._device != "cpu" and torch.cuda.is_current_stream_capturing():
             return self._run(inputs)
         with self._lock:
             if (own := self._streams.get(self._stream())) is None:
-                self._streams[self._stream()] = _OnOneStream(inputs)
+                self._streams[self._stream()] = _OnOneStream(addresses)
                 return self._run(inputs)
             if own.graph and not own.graph.is_free:
                 return self._run(inputs)
-            if (addresses := own.addresses_of(inputs)) != own.addresses or own.graph is None:
-                pairs = zip(own.steady, addresses, own.addresses, strict=True)
-                own.moves.update(n for n, now, before in pairs if now != before)
-                moving = {n for n, count in own.moves.items() if count > self._patience}
-                own.steady = [n for n in own.steady if n not in moving]
-                own.addresses, own.graph = own.addresses_of(inputs), None
-                own.graph = _Graph(self._device, self._run, inputs, moving, self._shown)
+            for n in own.moving:
+                own.addresses[n] = addresses[n]
+            if addresses != own.addresses or own.graph is None:
+                own.moves.update(n for n, x in enumerate(addresses) if x != own.addresses[n])
+                own.moving = {n for n, count in own.moves.items() if count > self._patience}
+                own.addresses, own.graph = addresses, None
+                own.graph = _Graph(self._device, self._run, inputs, own.moving, self._shown)
             results = own.graph(inputs, self._changed)
         inputs.clear()
         return results

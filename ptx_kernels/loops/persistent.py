@@ -26,6 +26,7 @@ class Persistent(Routine):
     leaves_as: str = ""  # a 16-bit type, in which the sums go to `c_map` after the ending
     alternates: bool = False  # whether each warpgroup takes whole tiles, in turn with the other
     slices: int = 1  # With more, a tile has 64 rows, and a cluster along y shares its k.
+    in_rows: bool = False  # whether a thread gets eight neighbours in a row, for its ending
     THREADS = 384
 
     def __post_init__(self) -> None:
@@ -33,6 +34,8 @@ class Persistent(Routine):
             raise ValueError(f"there is no loop in {self.type} for {self.columns} columns")
         if not self.in_halves and (self.alternates or not self.a_along_k or not self.b_along_k):
             raise ValueError("only 16-bit operands can be transposed, or taken in turn")
+        if self.in_rows and self.leaves_as:
+            raise ValueError("sums that are in rows cannot leave through the copy engine")
 
     @property
     def rows(self) -> int:
@@ -63,7 +66,7 @@ class Persistent(Routine):
     @property
     def buffers(self) -> int:
         """For each warp's part of C."""
-        return min(2, self.columns // 64) * bool(self.leaves_as)
+        return 2 if self.in_rows else min(2, self.columns // 64) * bool(self.leaves_as)
 
     @property
     def stages(self) -> int:

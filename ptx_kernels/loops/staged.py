@@ -25,7 +25,10 @@ def plane_bytes(lines: int, is_padded: bool = True) -> int:
 
 @dataclass(frozen=True)
 class Pipeline(Routine):
-    """Takes the number of steps, and the slots `fetch`, `multiply` and `put`."""
+    """Takes the number of steps, and the slots `fetch`, `multiply` and `put`.
+
+    With a second operand, it leaves out so many of the first steps.
+    """
 
     stages: int
     asynchronous: bool = False  # whether wgmma reads the stages
@@ -45,7 +48,8 @@ class Pipeline(Routine):
         return f".minnctapersm {self.resident}" * bool(self.resident)
 
     def ptx(self, arch: int, operands: Sequence[str], slots: Sequence[Callable[..., str]]) -> str:
-        return macro(_TEMPLATE, "pipeline", self, arch, *operands, *slots)
+        count, *first = operands
+        return macro(_TEMPLATE, "pipeline", self, arch, count, *[*slots, None][:3], *first)
 
     def needs(self, arch: int) -> str:
         return "90a" if self.asynchronous else "80" if arch >= 80 else ""

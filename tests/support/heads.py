@@ -4,10 +4,12 @@
 """
 
 import random
+from unittest import mock
 
 import torch
 from torch.nn import functional
 
+from ptxgym.compiler.graph import attention
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
 
@@ -34,6 +36,9 @@ def case(seed):
     inputs.append(operand(heads * group, rows, width))
     shape = rng.choice([(rows, keys), (2, 1, 1, keys), (1, heads * group, rows, keys)])
     masks = {"bool": torch.rand(shape) < 0.6, "added": torch.randn(shape).to(dtype)}
+    if rng.random() < 0.5 and keys > 3:  # a band, outside which whole tiles are masked
+        distances = torch.arange(keys) - torch.arange(shape[-2])[:, None] - rng.randrange(keys)
+        masks["bool"] &= distances.abs() < rng.choice([12, 50])
     settings = {"is_causal": kind == "causal", "scale": rng.choice([None, 0.3]), "enable_gqa": True}
 
     def function(queries, keys, values, mask):
@@ -56,7 +61,8 @@ def check(seed, place):
     function, inputs, _ = case(seed)
     compiled = by_chance(function, seed)
     inputs = [x if x is None else x.to(place) for x in inputs]
-    with recording() as ran:
+    packing = mock.patch.multiple(attention, _LEAST_PACKED=seed % 3 // 2 << 30, _LEAST_USES=0)
+    with recording() as ran, packing:
         accuracy.check_call(with_gradients(function), with_gradients(compiled), inputs)
     return [kernel for program, _ in ran for kernel in program.kernels]
 

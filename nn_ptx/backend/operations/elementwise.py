@@ -138,6 +138,10 @@ def _next_after(a: Expr, b: Expr) -> Expr:
     )
 
 
+def _silu_slope(sigmoid: Formula) -> Formula:
+    return lambda gradient, x: gradient * sigmoid(x) * fma(x, 1 - sigmoid(x), 1)
+
+
 def _gelu(share: Formula, sigmoid: Formula) -> Formula:
     def gelu(x: Expr, approximate: str = "none") -> Expr:
         if approximate == "none":
@@ -190,6 +194,7 @@ _FORMULAS: dict[str, Any] = {
     "tanh": (f.tanh, f.quick_tanh),
     "sigmoid": (f.sigmoid, f.quick_sigmoid),
     "silu": (lambda x: x * f.sigmoid(x), lambda x: x * f.quick_sigmoid(x)),
+    "silu_backward": (_silu_slope(f.sigmoid), _silu_slope(f.quick_sigmoid)),
     "gelu": (_gelu(f.normal_share, f.sigmoid), _gelu(f.quick_normal_share, f.quick_sigmoid)),
     "mish": (_mish(lambda x: f.exp(x, flushes=True)), _mish(f.quick_exp)),
 }

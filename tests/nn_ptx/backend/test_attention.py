@@ -42,6 +42,26 @@ def test_neither_direction_stores_the_scores(place):
     assert max(size for x in kernels for size in x.sizes) < 130 * 130 * 2
 
 
+@pytest.mark.parametrize("rows", [1, 150])
+def test_layers_share_a_packed_mask_and_skip_what_it_hides(place, monkeypatch, rows):
+    def twice(queries, keys, values, mask):
+        first = attend(queries, keys, values, mask, enable_gqa=True)
+        return attend(first, keys, values, mask, enable_gqa=True)
+
+    monkeypatch.setattr("ptxgym.compiler.graph.attention._LEAST_PACKED", 0)
+    given = [x.to(place) for x in operands(150, 250, heads=(4, 2))]
+    mask = torch.ones(rows, 250, dtype=torch.bool, device=place).tril(70 - rows // 3).triu(-40)
+    mask[:, 120:] = False
+    ours = torch.compile(twice, backend="ptxgym", options={"strict": True}, fullgraph=True)
+    inputs = [*given, torch.randn_like(given[0]), mask]
+    with recording() as ran:
+        accuracy.check_call(*map(heads.with_gradients, (twice, ours)), inputs)
+    assert sum(x.sass.count("INPUT BOOL") for x in ran[0][0].kernels) == 1
+    before = heads.with_gradients(ours)(*inputs)
+    given[2][:, :, 128:] = torch.nan
+    assert torch.equal(heads.with_gradients(ours)(*inputs)[0], before[0])
+
+
 def test_one_query_splits_the_keys(agrees):
     kernel, _joining = agrees(lambda *x: attend(*x), *operands(1, 1100), reparse=True)
     assert "parts" in kernel.schedule

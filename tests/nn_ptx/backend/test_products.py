@@ -67,6 +67,22 @@ def test_each_unit_with_an_ending(agrees, hopper, unit, dtype, instruction):
     assert "relu" in " ".join(kernels[-1].operations)
 
 
+@pytest.mark.parametrize(
+    ("columns", "alternates", "in_rows"), [(136, True, True), (72, False, True), (68, False, False)]
+)
+def test_an_ending_with_narrow_arrays_moves_whole_vectors(
+    agrees, hopper, columns, alternates, in_rows
+):
+    def gated(x, weight, gate, bias):
+        y = functional.linear(x, weight, bias)
+        return y, torch.ops.aten.silu_backward(y, gate)
+
+    shapes = (150, 104), (columns, 104), (150, columns), (columns,)
+    given, agent = [torch.randn(x).half() for x in shapes], Using("tma", alternates=alternates)
+    (kernel,) = agrees(gated, *given, agent=agent, reparse=True)
+    assert ("st.global.v4" in kernel.ptx) == in_rows
+
+
 @pytest.mark.parametrize("unit", ["tma", "mma"])
 def test_split_is_as_exact_as_float32_and_keeps_what_is_not_finite(place, hopper, unit):
     a, b = torch.randn(64, 128, device=place), torch.randn(128, 64, device=place)
