@@ -36,10 +36,10 @@ def case(seed):
     inputs.append(operand(heads * group, rows, width))
     shape = rng.choice([(rows, keys), (2, 1, 1, keys), (1, heads * group, rows, keys)])
     masks = {"bool": torch.rand(shape) < 0.6, "added": torch.randn(shape).to(dtype)}
+    settings = {"is_causal": kind == "causal", "scale": rng.choice([None, 0.3]), "enable_gqa": True}
     if rng.random() < 0.5 and keys > 3:  # a band, outside which whole tiles are masked
         distances = torch.arange(keys) - torch.arange(shape[-2])[:, None] - rng.randrange(keys)
         masks["bool"] &= distances.abs() < rng.choice([12, 50])
-    settings = {"is_causal": kind == "causal", "scale": rng.choice([None, 0.3]), "enable_gqa": True}
 
     def function(queries, keys, values, mask):
         return functional.scaled_dot_product_attention(queries, keys, values, mask, **settings)
