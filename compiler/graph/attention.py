@@ -28,7 +28,7 @@ class Attention(NamedTuple):
 
     It may also have a stretch of the streamed lines, outside which a held line gives no weight.
     With an `exponent`, the one weight is a logit. The node then gives the sum by the softmax of
-    `exponent` times that, the largest of those products, and the softmax's denominator.
+    `exponent` times that, the largest logit, and the softmax's denominator.
     """
 
     images: int
@@ -77,6 +77,11 @@ def lowest(type: Type) -> Expr:
     return constant(float(np.finfo(f"f{type.size}").min), type)
 
 
+def factors(scale: float, adds_mask: bool) -> tuple[float, float]:
+    """If it can wait, the scale joins the factor that the exponential needs anyway."""
+    return (1, scale) if scale > 0 and not adds_mask else (scale, 1)
+
+
 class Heads(NamedTuple):
     """Each operand is [image, head, line, coordinate]. Several heads of queries may share keys.
 
@@ -107,6 +112,11 @@ class Heads(NamedTuple):
     def _adds(self) -> bool:
         return self.mask is not None and self.mask.type is not BOOL
 
+    @property
+    def _factors(self) -> tuple[float, float]:
+        """Of a score, and of the logit's distance from the largest."""
+        return factors(self.scale, self._adds)
+
     def _allowed(self, graph: Graph, form: Attention, holds_keys: bool) -> tuple[Expr, ...]:
         """Whether a pair counts, and then the stretch if there is one."""
         image, head, held, streamed, _ = (x.index for x in form.variables)
@@ -122,6 +132,7 @@ class Heads(NamedTuple):
         return packed(graph, given, form.variables[:4])
 
     def _logit(self, score: Expr, query: Indices, key: Index) -> Expr:
+        score *= self._factors[0]
         return (
             score + self.mask[(*query, key)].to(score.type) if self.mask and self._adds else score
         )
@@ -131,14 +142,12 @@ class Heads(NamedTuple):
         images, heads, rows, keys = self._sizes
         wanted = _FEWEST_BLOCKS // (images * heads * -(-rows // _BLOCK_ROWS))
         parts = 1 if self.is_causal else max(1, min(wanted, keys // _SHORTEST_PART))
-        # If it can wait, the scale joins the factor that the exponential needs anyway.
-        waits = self.scale > 0 and not self._adds
         sizes = *self._sizes, self.keys.shape[3:], self.values.shape[3:], self.precision
-        form = Attention(*sizes, exponent=self.scale if waits else 1, parts=parts)
+        form = Attention(*sizes, exponent=self._factors[1], parts=parts)
         allowed, *stretch = self._allowed(graph, form, holds_keys=False)
         image, head, row, key, part = (x.index for x in form.variables)
         query, line = self._query(image, head, row), (image, head, key)
-        logit = self._logit(form.score(0) * (1 if waits else self.scale), query, key)
+        logit = self._logit(form.score(0), query, key)
         shape = self.queries.shape[:3]
         layouts = [(self.values.type, (*shape, *form.widths), strides)]
         layouts += [(form.type, (*shape, 1), dense_strides((*shape, 1)))] * 2
@@ -171,7 +180,7 @@ class Heads(NamedTuple):
         mean = graph.reduce("add", space, [3], lambda i: of_row(gradient, i) * of_row(result, i))
 
         def offset(i: Indices) -> Expr:
-            found = fma(of_row(largest, i), -f.LOG2_E, -f.log2(of_row(total, i)))
+            found = fma(of_row(largest, i), -self._factors[1] * f.LOG2_E, -f.log2(of_row(total, i)))
             return where(of_row(total, i).eq(0), 0, found)
 
         # An added mask can make the largest logit so large that a logarithm is lost beside it.
@@ -185,8 +194,8 @@ class Heads(NamedTuple):
             query, own = self._query(image, head, row), [x[image, head, row, 0] for x in kept]
             allowed, *stretch = self._allowed(graph, form, holds_keys)
             if is_exact:
-                logit = self._logit(form.score(0) * self.scale, query, key)
-                share = form.exp(where(allowed, logit, -math.inf) - own[0]) * own[1]
+                logit = where(allowed, self._logit(form.score(0), query, key), -math.inf)
+                share = form.exp(logit - own[0], self._factors[1]) * own[1]
             else:
                 power = fma(form.score(0), self.scale * f.LOG2_E, own[0])
                 share = apply("quickexp2", where(allowed, power, -math.inf))
@@ -233,7 +242,7 @@ def _joined(
     largest = graph.reduce("max", results.shape, [0], largests.__getitem__)
 
     def share(i: Indices) -> Expr:
-        return totals[i] * f.exp(largests[i] - largest[i])
+        return totals[i] * f.exp((largests[i] - largest[i]) * form.exponent)
 
     total = graph.reduce("add", results.shape, [0], share)
     result = graph.reduce("add", results.shape, [0], lambda i: results[i] * share(i))

@@ -1,16 +1,17 @@
-"""Lets a scatter change an input where it lies, as when a token joins a cache.
-
-PyTorch's graph copies the input, changes the copy, and writes all of that back.
-"""
+"""Where a kernel can write to an input's memory, and so needs none of its own."""
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ..graph.indices import flat
 from ..graph.nodes import MAP, SCATTER, WRITE, Graph, Node
+from ..schedules.work import Work
 from .groups import sources
 from .inlining import needed
+from .launches import Launch, arrays_of
+
+_LEAST_SPARED_BYTES = 16 << 20
 
 
 def _copied(node: Node) -> Node | None:
@@ -32,7 +33,10 @@ def _original(node: Node) -> tuple[Node, list[Node]]:
 
 
 def scatter_in_place(graph: Graph, outputs: Collection[Node]) -> None:
-    """Only where nothing else reads the input as it was, and the changed copy is no result."""
+    """As when a token joins a cache: PyTorch copies the input, changes that, and writes it back.
+
+    Only where nothing else reads the input as it was, and the changed copy is no result.
+    """
     if not (writes := [x for x in graph.nodes if x.kind == WRITE]):
         return
     readers = Counter(y for x in needed(graph.nodes, outputs) for y in set(sources(x)))
@@ -45,3 +49,24 @@ def scatter_in_place(graph: Graph, outputs: Collection[Node]) -> None:
         if original is target and is_private and readers[target] == 2 and target.aligned:
             scatter.base = target
             graph.nodes.remove(write)
+
+
+def overwritten(
+    steps: Sequence[list[Launch] | Node], spare: Collection[Node], outputs: Collection[Node]
+) -> dict[Node, Node]:
+    """Large maps, each with the spare input that it is the last to read, element by element."""
+    last, found = {x: step for step in steps for x in arrays_of(step)}, {}
+    for step in steps:
+        work = step[0].subject if isinstance(step, list) and len(step) == 1 else None
+        if not isinstance(work, Work) or len(work.stores) > 1 or work.collectives:
+            continue
+        *read, (made, place) = work.accesses
+        is_large = made.span * made.type.size >= _LEAST_SPARED_BYTES
+        if made.kind != MAP or made.base or made in outputs or not is_large:
+            continue
+        for x in dict.fromkeys(x.node for x in read if x.node in spare):
+            is_alike = (x.type, x.span, x.aligned) == (made.type, made.span, True)
+            offsets = {y.offset for y in read if y.node.memory is x}
+            if is_alike and last[x] is step and x not in outputs and offsets == {place}:
+                found[made] = x
+    return found

@@ -28,3 +28,10 @@ class Launch(NamedTuple):
     def is_short(self) -> bool:
         """Whether the gap before it counts beside its own time."""
         return self.bytes_moved < _SHORT_BYTES and self.multiplications < _SHORT_MULTIPLICATIONS
+
+
+def arrays_of(step: list[Launch] | Node) -> list[Node]:
+    """Of kernels that share a launch, or of a call."""
+    if isinstance(step, list):
+        return [x for part in step for x in part.arrays]
+    return [*(view.node.memory for view in step.views), *filter(None, step.detail.results)]

@@ -17,7 +17,7 @@ from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops import Multiply, Pipeline, Term
 from ...ptx_kernels.loops.staged import ATOM, CHUNK, LINE, plane_bytes
 from ..graph.attention import Attention, coordinate, inverse_or_zero, lowest
-from ..graph.expressions import TRUE, Expr, as_index, below, constant, fma, masked, where
+from ..graph.expressions import TRUE, Expr, as_index, below, constant, fma, masked
 from ..graph.indices import ZERO, Index, Variable
 from ..graph.masks import BAND
 from ..graph.nodes import Graph, Node
@@ -381,7 +381,6 @@ class _Writer:
             out = Statements(self.frame, NO_STEP, (_HALF, NO_STEP), ())
             largest, total = (_element(x, _HALF.index) for x in self.state)
             total = self._across_quad(out, "add", total)
-            largest = where(total.eq(0), lowest(form.type), largest * form.exponent)
             once = inside & below(_QUAD.index + self.piece, 1)
             for node, place, value in zip(
                 results[1:], self.places[1:], (largest, total), strict=True

@@ -193,7 +193,8 @@ def streamed_kernel(
     """Each export is a map of the tile, element by element. At most `blocks` run at once."""
     form, tiling, frame = layout.form, layout.tiling, Frame()
     result, (a, b) = _leaving(layout, exports), pair
-    in_rows = _gains_in_rows(tile, exports, bool(result))
+    # Warpgroups that alternate hide a slow ending, and gain more from TMA's stores.
+    in_rows = not (result and tiling.alternates) and _gains_in_rows(tile, exports, bool(result))
     result = None if in_rows else result
     loop = replace(layout.persistent, a_along_k=a.along_k, b_along_k=b.along_k, in_rows=in_rows)
     loop = replace(loop, leaves_as=exports[0].type.name.lower() * bool(result))

@@ -77,18 +77,20 @@ class Entry(NamedTuple):
             self.block,
         )
 
+    def coherent(self) -> "Entry":
+        """For inputs that change while it runs, which it may not load as read-only."""
+        return self._replace(lines=[x.replace("ld.global.nc", "ld.global") for x in self.lines])
+
     def overlapping(self, ready: Sequence[int] = ()) -> "Entry":
         """For a launch that may start before those ahead of it end, from sm_90 on.
 
-        It waits before its first access, and only then lets the next launch start. Its inputs are
-        still being written while it waits, so it may not load them as read-only. `ready` says for
-        each array how many of its first bytes the cache is to fetch meanwhile.
+        It waits before its first access, and only then lets the next launch start. `ready` says
+        for each array how many of its first bytes the cache is to fetch meanwhile.
         """
-        lines = [x.replace("ld.global.nc", "ld.global") for x in self.lines]
         arrays = {name: size // 16 * 16 for name, size in zip(self.pointers, ready, strict=False)}
         fetching = _fetching({x: y for x, y in arrays.items() if y}, self.grid, self.block)
         start = [*fetching, "griddepcontrol.wait;", "griddepcontrol.launch_dependents;"]
-        return self._replace(lines=start + lines, arch=max(self.arch, 90))
+        return self._replace(lines=start + self.coherent().lines, arch=max(self.arch, 90))
 
 
 def _fetching(sizes: dict[str, int], grid: int, block: int) -> list[str]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...compiler.graph.attention import Attention
+from ...compiler.graph.attention import Attention, factors
 from ...compiler.graph.products import exact_precision
 from ...compiler.schedules.attention import sweeps
 from .operations import TYPES
@@ -31,13 +31,14 @@ def _plain(
 ) -> tuple[Tensor, Tensor, Tensor]:
     group, wide = queries.shape[1] // keys.shape[1], _held(queries)
     keys, values = (x.to(wide).repeat_interleave(group, 1) for x in (keys, values))
-    logits = queries.to(wide) @ keys.mT * scale
+    first, second = factors(scale, mask is not None and mask.dtype is not torch.bool)
+    logits = queries.to(wide) @ keys.mT * first
     if is_causal:
         mask = torch.ones_like(logits, dtype=torch.bool).tril()
     if mask is not None:
         logits = logits.where(mask, -math.inf) if mask.dtype is torch.bool else logits + mask
     largest = logits.detach().amax(-1, keepdim=True).clamp(torch.finfo(wide).min)
-    shares = (logits - largest).exp()
+    shares = ((logits - largest) * second).exp()
     total = shares.sum(-1, keepdim=True)
     shares = (shares / total.where(total != 0, 1)).to(queries.dtype).to(wide)
     return (shares @ values).to(queries.dtype), largest, total

@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,7 +36,7 @@ listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 class Compiled:
     """A graph of operators. Unless its layouts are `fixed`, it looks at them in each call.
 
-    `shown` and `patience` are those of `Replayed`.
+    `shown` and `patience` are those of `Replayed`. It may overwrite the inputs that are `spare`.
     """
 
     def __init__(
@@ -45,8 +46,9 @@ class Compiled:
         fixed: bool,
         shown: int | None = None,
         patience: int = 0,
+        spare: Sequence[int] = (),
     ) -> None:
-        self._shown, self._patience = shown, patience
+        self._shown, self._patience, self._spare = shown, patience, spare
         self._constants = _constants_as_inputs(module)
         self._module, self._options, self._fixed = module, options, fixed
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
@@ -70,6 +72,10 @@ class Compiled:
         described = [
             Layout.of(x, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x for x in inputs
         ]
+        owners = Counter(x.untyped_storage().data_ptr() for x in inputs if isinstance(x, Tensor))
+        for n in self._spare:
+            if isinstance(x := inputs[n], Tensor) and owners[x.untyped_storage().data_ptr()] == 1:
+                described[n] = described[n]._replace(is_spare=True)
         start, program = (
             time.perf_counter(),
             program_for(self._module, described, self._options, inputs),
@@ -196,10 +202,11 @@ def compile_graph(
     def compiler(module: GraphModule, inputs: Sequence[Any], is_backward: bool = False) -> Any:
         if any(map(_unplannable, module.graph.nodes)):
             return _in_pieces(module, settings)
+        about = getattr(TracingContext.try_get(), "fw_metadata", None)
         if is_backward:  # It reads what a graph lends, and that may be recorded once or twice.
-            return Compiled(module, settings, fixed=False, patience=2)
+            spare = (about and about.bw_donated_idxs) or ()
+            return Compiled(module, settings, fixed=False, patience=2, spare=spare)
         plain = (isinstance(x, Tensor) and not x._has_symbolic_sizes_strides for x in inputs)  # pyright: ignore[reportAttributeAccessIssue]
-        about = TracingContext.get().fw_metadata
         return Compiled(module, settings, all(plain), about.num_forward if about else None)
 
     trains = any(getattr(x, "requires_grad", False) for x in example_inputs)

@@ -1,7 +1,7 @@
 """A plan's launches as PTX, and loaded on their devices."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -90,7 +90,7 @@ class Lowering:
     def __init__(self, targets: dict[str, Target], for_graphs: bool) -> None:
         self._targets, self._for_graphs = targets, for_graphs
         self._texts, self._entries = dict[int, str](), dict[tuple[str, str], Entry]()
-        self._whole: dict[tuple[str, str, bool, tuple[int, ...]], Lowered] = {}
+        self._whole: dict[tuple[str, str, bool, bool, tuple[int, ...]], Lowered] = {}
 
     def entry(self, launch: Launch) -> Entry:
         if id(launch) not in self._texts:
@@ -100,14 +100,16 @@ class Lowering:
             self._entries[key] = entry_of(launch.kernel, arch=arch, routines=loops.ROUTINES)
         return self._entries[key]
 
-    def kernel(self, parts: list[Launch]) -> CompiledKernel:
+    def kernel(self, parts: list[Launch], hosts: Mapping[Node, Node]) -> CompiledKernel:
+        """`hosts` are the inputs in whose memory some arrays lie."""
         device, entries = parts[0].device, [*map(self.entry, parts)]
         text, target = "\n".join(self._texts[id(x)] for x in parts), self._targets[device]
         overlaps = self._for_graphs and target.is_gpu and target.arch >= 90
         overlaps = overlaps and all(x.is_short for x in parts)
         ready = _ready_bytes(parts) if overlaps else ()
-        if (key := (text, device, overlaps, ready)) not in self._whole:
-            whole = side_by_side(entries)
+        overwrites = hosts.get(parts[0].arrays[-1]) in parts[0].arrays
+        if (key := (text, device, overlaps, overwrites, ready)) not in self._whole:
+            whole = side_by_side(entries).coherent() if overwrites else side_by_side(entries)
             self._whole[key] = (whole.overlapping(ready) if overlaps else whole).lowered()
         arrays, maps = list[Node](), []
         for part in parts:

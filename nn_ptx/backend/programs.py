@@ -18,6 +18,7 @@ from ...compiler.choosing.chooser import Chooser, Pick
 from ...compiler.choosing.measuring import Kernels, Timer, measured
 from ...compiler.choosing.policy import Proposer
 from ...compiler.graph.nodes import INPUT, View
+from ...compiler.planning.in_place import overwritten
 from ...compiler.planning.joining import joined
 from ...compiler.planning.launches import Launch
 from ...compiler.planning.plan import plan
@@ -105,15 +106,18 @@ def _compiled(
     }
     given = {node.detail: node for node in graph.nodes if node.kind == INPUT}
     changed = sorted({x.memory.detail for x in graph.nodes if x.changes_an_input})
-    planned = plan(graph, [x.node for x in outputs if isinstance(x, View)], agent, targets)
+    results = [x.node for x in outputs if isinstance(x, View)]
+    planned = plan(graph, results, agent, targets)
     lowering = Lowering(targets, for_graphs)
     if joins:
         steps = joined(planned, lowering.entry, targets, for_graphs)
     else:
         steps = [[x] if isinstance(x, Launch) else x for x in planned]
-    kernels = [lowering.kernel(x) for x in steps if isinstance(x, list)]
+    spare = {node for n, node in given.items() if inputs[n].is_spare}
+    hosts = overwritten(steps, spare if joins else (), {x.memory for x in results})
+    kernels = [lowering.kernel(x, hosts) for x in steps if isinstance(x, list)]
     launches = (x for x in planned if isinstance(x, Launch))
-    source = write_wrapper([given.get(n) for n in range(len(inputs))], steps, outputs)
+    source = write_wrapper([given.get(n) for n in range(len(inputs))], steps, outputs, hosts)
     picks = [agent.behind(x) if isinstance(agent, Chooser) else None for x in launches]
     program = Program(source, kernels, tracer.fallbacks, devices=sorted(targets), changed=changed)
     return program, picks

@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     aligned: bool = True
+    is_spare: bool = False  # whether nobody needs it afterwards
 
     @classmethod
     def of(cls, x: Tensor, aligned: bool = True) -> "Layout":

@@ -1,12 +1,12 @@
 """Writes the Python function that launches a plan's kernels, and allocates and frees arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ...compiler.graph.nodes import INPUT, RESULT, Node, View
-from ...compiler.planning.launches import Launch
+from ...compiler.planning.launches import Launch, arrays_of
 from .operations import DTYPES
 
 
@@ -28,18 +28,15 @@ def _spelled(x: Any, layouts: dict[Node, View]) -> str:
     raise NotImplementedError(f"an argument of {type(x).__name__} cannot be handed to PyTorch")
 
 
-def _arrays(step: list[Launch] | Node) -> list[Node]:
-    if isinstance(step, list):
-        return [x for part in step for x in part.arrays]
-    return [*(view.node.memory for view in step.views), *filter(None, step.detail.results)]
-
-
 def write_wrapper(
-    inputs: Sequence[Node | None], steps: Sequence[list[Launch] | Node], outputs: Sequence[Any]
+    inputs: Sequence[Node | None],
+    steps: Sequence[list[Launch] | Node],
+    outputs: Sequence[Any],
+    hosts: Mapping[Node, Node],
 ) -> str:
-    """`run` takes the inputs, and kernel n is `kernels[n]`."""
+    """`run` takes the inputs, and kernel n is `kernels[n]`. `hosts` lend arrays their memory."""
     views = [x for x in outputs if isinstance(x, View)]
-    last = {array: step for step in steps for array in _arrays(step)}
+    last = {array: step for step in steps for array in arrays_of(step)}
     last |= {view.node.memory: None for view in views}
     # An array that is returned whole is made in the shape in which it is returned.
     layouts = {
@@ -51,7 +48,9 @@ def write_wrapper(
     lines, made, launches = [], set(), 0
 
     def allocate(array: Node) -> None:
-        if array.kind not in (INPUT, RESULT) and array not in made:
+        if array in hosts and array not in made:
+            lines.append(f"{array} = view_of({hosts[array]}, {array.shape}, {array.strides}, 0)")
+        elif array.kind not in (INPUT, RESULT) and array not in made:
             view, number = (
                 layouts.get(array, array.view),
                 devices.setdefault(array.device, len(devices)),
@@ -59,19 +58,19 @@ def write_wrapper(
             lines.append(
                 f"{array} = empty{number}({view.shape}, {view.strides}, {DTYPES[array.type]})"
             )
-            made.add(array)
+        made.add(array)
 
     for step in steps:
-        for array in _arrays(step):
+        for array in arrays_of(step):
             allocate(array)
         if isinstance(step, list):
             number = devices.setdefault(step[0].device, len(devices))
-            pointers = "".join(f", {array}.data_ptr()" for array in _arrays(step))
+            pointers = "".join(f", {array}.data_ptr()" for array in arrays_of(step))
             lines.append(f"kernels[{launches}](stream{number}{pointers})")
             launches += 1
         else:
             lines += _call(step, layouts)
-        if done := [x for x in dict.fromkeys(_arrays(step)) if last[x] is step]:
+        if done := [x for x in dict.fromkeys(arrays_of(step)) if last[x] is step]:
             lines.append(f"del {', '.join(map(repr, done))}")
     for view in views:
         allocate(view.node.memory)

@@ -37,7 +37,9 @@ def case(seed):
     shape = rng.choice([(rows, keys), (2, 1, 1, keys), (1, heads * group, rows, keys)])
     masks = {"bool": torch.rand(shape) < 0.6, "added": torch.randn(shape).to(dtype)}
     settings = {"is_causal": kind == "causal", "scale": rng.choice([None, 0.3]), "enable_gqa": True}
-    if rng.random() < 0.5 and keys > 3:  # a band, outside which whole tiles are masked
+    if keys == 3:  # With one key the queries' gradient is zero, which gives an error no scale.
+        masks["bool"][..., :2] = True
+    elif rng.random() < 0.5:  # a band, outside which whole tiles are masked
         distances = torch.arange(keys) - torch.arange(shape[-2])[:, None] - rng.randrange(keys)
         masks["bool"] &= distances.abs() < rng.choice([12, 50])
 

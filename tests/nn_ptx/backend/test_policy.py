@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ptxgym.compiler import Policy, Proposer, Rule
+from ptxgym.compiler import Policy, Proposer, Rule, Search
 from ptxgym.nn_ptx.backend import Options, programs
 
 
@@ -16,7 +16,7 @@ def last_allowed(_, mask):
     return np.flatnonzero(mask)[-1]
 
 
-def test_the_policy_is_the_default_and_has_schedules_of_its_own(agrees):
+def test_the_search_is_the_default_and_the_learned_agents_have_schedules_of_their_own(agrees):
     def schedules(**options):
         torch.compiler.reset()
         shapes = (40, 2000), (3000, 50), (5, 30001)
@@ -24,8 +24,10 @@ def test_the_policy_is_the_default_and_has_schedules_of_its_own(agrees):
             agrees(lambda a: a.softmax(1), torch.randn(x), **options)[0].schedule for x in shapes
         ]
 
-    assert Options().agent == "ppo"
-    assert schedules() == schedules(agent=Policy()) != schedules(agent="rule")
+    assert Options().agent == "search"
+    by_rule = schedules(agent="rule")
+    assert schedules() == schedules(agent=Search()) != by_rule
+    assert schedules(agent="ppo") == schedules(agent=Policy()) != by_rule
 
 
 def test_compiling_imports_no_environment_or_trainer():

@@ -217,6 +217,30 @@ def test_a_loss_stores_nothing_wider_than_its_logits(place, settings):
     assert 4 * 24 * 301 not in {y for program, _ in ran for x in program.kernels for y in x.sizes}
 
 
+@pytest.mark.parametrize(("shows", "retains"), [(False, False), (True, False), (False, True)])
+def test_a_gradient_overwrites_a_saved_array_only_if_nobody_can_see_it(
+    place, monkeypatch, shows, retains
+):
+    def function(x, weight):
+        y = x @ weight
+        return y.sin().sum(), (y if shows else x).detach()
+
+    def steps(way):
+        for _ in range(5):
+            loss, seen = way(x, weight)
+            for _ in range(1 + retains):
+                found = torch.autograd.grad(loss, (x, weight), retain_graph=retains)
+        return *found, seen
+
+    monkeypatch.setattr("ptxgym.compiler.planning.in_place._LEAST_SPARED_BYTES", 0)
+    x, weight = (torch.randn(y, device=place, requires_grad=True) for y in ((70, 64), (64, 304)))
+    options = {"strict": True, "graphs": True}
+    with recording() as ran:
+        found = steps(torch.compile(function, backend="ptxgym", options=options))
+    torch.testing.assert_close(found, steps(function), atol=1e-3, rtol=1e-3)
+    assert (" = view_of(x" in ran[-1][0].source) == (not shows and not retains)
+
+
 @pytest.mark.parametrize("dim", [0, -1])
 def test_one_mark_in_each_line_is_a_map_that_checks_its_index(agrees, place, dim):
     def function(at, values):
