@@ -46,8 +46,8 @@ def _gains(first: _Step, second: _Step, target: Target, any_small: bool) -> bool
     if len(clusters) > 1 or any(x.block % 32 for x in entries):
         return False
     block, shared = max(x.block for x in entries), max(x.shared for x in entries)
-    static = sum(sum(x.static.values()) for x in entries)
-    if static > MAX_STATIC_BYTES or shared + round_up(static, 1024) > target.shared_bytes:
+    static = sum(round_up(size, 1024) for x in entries for size in x.static.values())
+    if static > MAX_STATIC_BYTES or shared + static > target.shared_bytes:
         return False
     resident = min(_THREADS // block, target.shared_bytes // (shared + 1))
     resident = min([resident, *(x.resident * x.block // block for x in entries if x.resident)])

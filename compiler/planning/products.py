@@ -23,6 +23,8 @@ from .inlining import latest_products, needed
 from .launches import Launch
 from .outcomes import Outcome, Outcomes
 
+_EXCHANGE_BYTES = 4096  # of shared memory, through which a reduction's warps combine
+
 
 def _side(node: Node, number: int) -> Side:
     form: Product = node.detail
@@ -134,7 +136,8 @@ class _Fusion:
             works = [work for x in steps if (work := x.work(kept)).stores]
             limits = target.arch >= 80, int(resident(layout, registers(layout, facts), target))
             kernel, arrays = staged_kernel(layout, pair, ending.tile, works, *limits)
-            if kernel.shared_bytes > target.shared_bytes and self.followers:
+            more = _EXCHANGE_BYTES * any(x.collectives for x in works)
+            if kernel.shared_bytes + more > target.shared_bytes and self.followers:
                 # What an ending keeps beside the tile shows only once it is written.
                 self.followers = self.followers[: len(self.followers) // 2]
                 self.finish(tiling, outcomes)

@@ -8,7 +8,7 @@ from ..lowering import header
 from .writer import ONCHIP_START
 
 ENTRY, FAILED_ASSERTION = "kernel", "index out of range"
-MAX_STATIC_BYTES = 48 << 10
+MAX_STATIC_BYTES, _ONCHIP_ALIGNMENT = 48 << 10, 1024
 _FETCHING_BLOCKS, _PIECE_BYTES = 128, 4096
 _ASSERTING = (
     ".extern .func __assertfail(.param .b64 message, .param .b64 file, .param .b32 line, "
@@ -59,8 +59,15 @@ class Entry(NamedTuple):
         """The blocks that must fit on a multiprocessor, or 0."""
         return self._number("minnctapersm")
 
+    @property
+    def _static_sizes(self) -> dict[str, int]:
+        """The driver's linker puts dynamic memory after them, whatever alignment that asks for."""
+        step = _ONCHIP_ALIGNMENT if self.shared else 1
+        return {name: -(-size // step) * step for name, size in self.static.items()}
+
     def lowered(self) -> Lowered:
-        static = (f".shared .align 16 .b8 {name}[{size}];" for name, size in self.static.items())
+        kind = f".shared .align {_ONCHIP_ALIGNMENT if self.shared else 16} .b8"
+        static = (f"{kind} {name}[{size}];" for name, size in self._static_sizes.items())
         text = "".join(f"    {line}\n" for line in (*static, *self.lines))
         maps = (f".param .align 64 .b8 {name}[128]" for name in self.maps)
         parameters = ", ".join([*maps, *(f".param .u64 {name}" for name in self.pointers)])
@@ -68,7 +75,7 @@ class Entry(NamedTuple):
         is_recent = self.cluster > 1 or self.is_for_hopper or "cp.async.bulk" in text
         start = header(self.arch, "8.0" * is_recent)
         start = start.replace("sm_90", "sm_90a") if self.is_for_hopper else start
-        start += f".extern .shared .align 1024 .b8 {ONCHIP_START}[];\n" * bool(self.shared)
+        start += f".extern {kind} {ONCHIP_START}[];\n" * bool(self.shared)
         return Lowered(
             f"// grid: {self.grid}, block: {self.block}\n// {self.about}\n{start}\n"
             f"{_ASSERTING * ('__assertfail' in text)}"

@@ -1,6 +1,7 @@
 """Products and convolutions, with what is fused into them."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -112,6 +113,14 @@ def test_an_ending_that_overflows_shared_memory_is_cut_short(agrees, place, monk
     torch.compiler.reset()
     (cut,) = products_in(agrees(function, *given, agent=agent))
     assert cut.shared < whole.shared
+
+
+def test_a_reduction_across_warps_leaves_the_swizzled_stages_aligned(agrees):
+    x, weight = torch.randn(70, 128).bfloat16(), torch.randn(304, 128).bfloat16()
+    agent = Using("mma", chunks=8, parts=1)
+    kernels = agrees(lambda a, b: (a @ b.T).float().sin().sum(), x, weight, agent=agent)
+    sizes = re.findall(r"\.shared \.align .*\[(\d+)]", products_in(kernels)[0].ptx)
+    assert sizes and not any(int(size) % 1024 for size in sizes)
 
 
 def test_a_load_applies_a_map_and_an_ending_reduces(agrees):
