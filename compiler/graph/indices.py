@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .terms import Term, walk
+
+# Equal layers, and the tilings of one product, repeat most of their arithmetic.
+_remembered = functools.lru_cache(maxsize=1 << 15)
 
 
 class Atom(Term):
@@ -14,7 +18,7 @@ class Atom(Term):
 
     size: int
 
-    @property
+    @functools.cached_property
     def index(self) -> Index:
         return Index(((self, 1),), 0) if self.size != 1 else ZERO
 
@@ -95,6 +99,13 @@ class Index(Term):
     __radd__, __rmul__ = __add__, __mul__
 
     def __floordiv__(self, divisor: int) -> Index:
+        return self._quotient(divisor)
+
+    def __mod__(self, divisor: int) -> Index:
+        return self._remainder(divisor)
+
+    @_remembered
+    def _quotient(self, divisor: int) -> Index:
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole
@@ -108,7 +119,8 @@ class Index(Term):
                 return whole + atom.of // divisor % (atom.divisor // divisor)
         return whole + Quotient(rest, divisor).index
 
-    def __mod__(self, divisor: int) -> Index:
+    @_remembered
+    def _remainder(self, divisor: int) -> Index:
         rest = self._split(divisor)[1]
         if rest.high < divisor:
             return rest
@@ -127,6 +139,7 @@ class Index(Term):
         shift = rest.low // divisor
         return Index(whole, shift), Index(rest.terms, rest.constant - shift * divisor)
 
+    @_remembered
     def common_factor(self, divisor: int = 0) -> tuple[int, Index, Index] | None:
         """A factor of the divisor, and a split into `factor * multiples + less than factor`."""
         for step in sorted((abs(x) for _, x in self.terms), reverse=True):
@@ -157,6 +170,11 @@ Indices = tuple[Index, ...]
 
 
 def weighted(parts: Iterable[tuple[Index | Atom | int, int]], constant: int = 0) -> Index:
+    return _weighted(tuple(parts), constant)
+
+
+@_remembered
+def _weighted(parts: tuple[tuple[Index | Atom | int, int], ...], constant: int) -> Index:
     factors: dict[Atom, int] = {}
     for part, weight in parts:
         if isinstance(part, int):
