@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from ..compiler.choosing.policy import Search
-from ..files import announced
 from ..nn_ptx.backend import accuracy, compile_graph
 from ..nn_ptx.backend.explaining import floor_seconds, recording
 from ..runtime import Device
 from .fusion_cases import CASES, Case, unpacked
+from .progress import Progress
 from .racing import open_beside_torch, race, relative_error, torch_at_its_best
 from .suites import row
 
@@ -31,6 +31,7 @@ class _Converting(Search):
 
 
 _VARIANTS = {"mish/atol": {"atol": 1e-3}, "int4-gemv/no-routine": {"agent": _Converting}}
+_PACKED, _HOST_TIME = "int4-gemv/packed", "small-call/host-time"
 Works = dict[str, Callable[[], Any]]
 
 
@@ -42,22 +43,26 @@ def _packed_int4(x: Tensor, words: Tensor, scales: Tensor) -> Works:
     return {"packed int4": lambda: torch.ops.aten._weight_int4pack_mm(x[None], weights, 128, pairs)}
 
 
+def _rows(device: Device) -> dict[str, Callable[[], dict[str, Any]]]:
+    found = {x: functools.partial(compare, device, x, case) for x, case in CASES.items()}
+    for name, options in _VARIANTS.items():
+        if case := CASES.get(name.partition("/")[0]):
+            found[name] = functools.partial(compare, device, name, case, **options)
+    if device.is_gpu and (case := CASES.get("int4-gemv")):
+        found[_PACKED] = functools.partial(compare, device, _PACKED, case, _packed_int4)
+    return {**found, _HOST_TIME: lambda: _host_time(device)} if device.is_gpu else {**found}
+
+
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
-    device, rows = open_beside_torch(device_name), []
+    device = open_beside_torch(device_name)
+    progress = Progress(rows := _rows(device), device.name)
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(tempfile.TemporaryDirectory())  # so that compiling is cold
         stack.enter_context(mock.patch.dict(os.environ, PTXGYM_CACHE=cache))
         stack.enter_context(torch_at_its_best())
-        for name in CASES:
-            with announced(name):
-                rows.append(compare(device, name, CASES[name]))
-        for name, options in _VARIANTS.items():
-            if case := CASES.get(name.partition("/")[0]):
-                rows.append(compare(device, name, case, **options))
-        if device.is_gpu and "int4-gemv" in CASES:
-            rows.append(compare(device, "int4-gemv/packed", CASES["int4-gemv"], _packed_int4))
-        rows += [_host_time(device)] if device.is_gpu else []
-    return device.name, rows
+        for name in progress.pending:
+            progress.add(name, rows[name]())
+    return progress.finish()[:2]
 
 
 def _ways(
@@ -139,7 +144,7 @@ def _host_time(device: Device) -> dict[str, Any]:
         ("rule_seconds", "rule_speedup", "share_of_floor", "peak_bytes", "peer_peak_bytes")
     )
     return row(
-        "small-call/host-time",
+        _HOST_TIME,
         ours,
         "Inductor",
         theirs,

@@ -1,28 +1,26 @@
 """KernelBench's first three levels, against the better of eager PyTorch and Inductor.
 
-Workers compile side by side, and take turns on the card. What is done is saved after each problem.
+Workers compile side by side, each on one core, and take turns on the card.
 """
 
 import contextlib
-import hashlib
 import queue
 import re
 import statistics
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..files import cache_folder, markdown_table
+from ..files import markdown_table
 from ..runtime.children import Child
 from ..runtime.device import usable_cores
-from .suites import RESULTS
 from .workers import Outcome, Workers
 
 _MOST_WORKERS = 16  # Each keeps a context on the card.
 _HELPED = "level3"  # A whole network that cannot be compiled strictly may get PyTorch's help.
+_Seats = queue.SimpleQueue[tuple[int, Child | None]]  # each with its core
 
 
 def _order(case: str) -> tuple[int, ...]:
@@ -43,68 +41,51 @@ def problems_in(folder: Path, only: Sequence[str] = ()) -> dict[str, Path]:
 
 
 def _outcome(
-    workers: Workers, idle: queue.SimpleQueue[Child], card: threading.Lock, case: str, path: Path
+    workers: Workers, idle: _Seats, card: threading.Lock, case: str, path: Path
 ) -> Outcome:
-    try:
-        child = idle.get_nowait()
-    except queue.Empty:
-        child = workers.started()
+    core, child = idle.get()
     first = {"case": case, "path": str(path.resolve()), "may_help": case.startswith(_HELPED)}
     found: Outcome = {}
-    for fields, turn in ((first, card), ({}, contextlib.nullcontext()), ({}, card)):
-        with turn:
-            if "failure" in (found := workers.step(child, **fields)):
-                return found
-    idle.put(child)
+    try:
+        child = child or workers.started()
+        steps = (first | {"core": core}, card), ({}, contextlib.nullcontext()), ({}, card)
+        for fields, turn in steps:
+            with turn:
+                if "failure" in (found := workers.step(child, **fields)):
+                    child = None
+                    break
+    finally:
+        idle.put((core, child))
     return found
 
 
-def _progress_file(problems: dict[str, Path], *settings: Any) -> Path:
-    """A run goes on only with the same problems, compiler and card."""
-    key = repr((settings, [(case, path.read_bytes()) for case, path in problems.items()]))
-    return cache_folder() / "kernelbench" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
-
-
 def run(
-    device_name: str | None, folder: Path, only: Sequence[str] = (), limit: float = 300
+    device_name: str | None, folder: Path, only: Sequence[str] = (), limit: float = 600
 ) -> tuple[str, list[Outcome], dict[str, Any]]:
     problems = problems_in(Path(folder), only)
     from ..nn_ptx.backend import problems as backend
-    from ..nn_ptx.backend.programs import fingerprint
+    from .progress import Progress
 
     device = backend.torch_device(device_name or "auto")
-    name = backend.device_name(device)
     workers = Workers(f"{__name__}_worker", str(device), limit)
-    path = _progress_file(problems, name, fingerprint())
-    saved = RESULTS.read_json(path) if path.exists() else {"rows": [], "failures": {}}
-    rows, failures = saved["rows"], saved["failures"]
-    done = {*failures, *(x["case"] for x in rows)}
-    if done:
-        print(f"ptxgym: going on after {len(done)} of {len(problems)} problems", file=sys.stderr)
-    idle, card, saving = queue.SimpleQueue[Child](), threading.Lock(), threading.Lock()
+    sources = [x.read_bytes() for x in problems.values()]
+    progress = Progress(problems, backend.device_name(device), sources)
+    count = min(usable_cores(), _MOST_WORKERS) if device.type == "cuda" else 1
+    idle, card, pool = _Seats(), threading.Lock(), ThreadPoolExecutor(count)
+    for core in range(count):
+        idle.put((core, None))
 
     def solve(case: str) -> None:
         found = _outcome(workers, idle, card, case, problems[case])
-        with saving:
-            if workers.is_stopped:
-                return
-            if "failure" in found:
-                failures[case] = found["failure"]
-            else:
-                rows.append(found)
-            RESULTS.write_json(path, {"device": name, "rows": rows, "failures": failures})
-            news = found.get("failure") or f"{found['speedup']:.2f} times {found['peer']}"
-            print(f"[{len(rows) + len(failures)}/{len(problems)}] {case}: {news}", file=sys.stderr)
+        if not workers.is_stopped:
+            progress.add(case, found)
 
-    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS) if device.type == "cuda" else 1)
     with workers:
         try:
-            list(pool.map(solve, [x for x in problems if x not in done]))
+            list(pool.map(solve, progress.pending))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-    path.unlink()
-    failures = {x: failures[x] for x in sorted(failures, key=_order)}
-    return name, sorted(rows, key=lambda x: _order(x["case"])), {"failures": failures}
+    return progress.finish()
 
 
 def summary(results: dict[str, Any]) -> str:

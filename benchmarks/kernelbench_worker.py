@@ -14,7 +14,7 @@ from ..nn_ptx.backend.problems import IS_RANDOM, Problem, call
 from ..nn_ptx.backend.rehearsing import NOT_STRICT, allow_warnings, hollow, rehearsed
 from ..nn_ptx.backend.timing import call_times
 from .suites import row
-from .workers import Outcome, cause_of, serve
+from .workers import Outcome, cause_of, keep_to, serve
 
 
 def _checked(problem: Problem, *ours: Any) -> float:
@@ -38,8 +38,12 @@ def _ways(problem: Problem, is_strict: bool) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _steps(device: torch.device, case: str, path: str, may_help: bool) -> Iterator[Outcome]:
+def _steps(
+    device: torch.device, case: str, path: str, may_help: bool, core: int
+) -> Iterator[Outcome]:
     """Only the first and the last use the card."""
+    if device.type == "cuda":  # Whole calls are timed, so others must not take the host's time.
+        keep_to(core)
     module, more = run_file(Path(path)), {}
     problem = Problem(module, device)
     hollow(problem.model, problem.inputs)

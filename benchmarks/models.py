@@ -6,7 +6,6 @@ The processes compile side by side, each on one core, and afterwards take turns 
 
 import queue
 import statistics
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -51,14 +50,16 @@ def run(
 ) -> tuple[str, list[Outcome], dict[str, Any]]:
     from ..nn_ptx.backend import problems as backend
     from .model_cases import CASES
+    from .progress import Progress
 
     if unknown := set(only).difference(CASES):
         raise ValueError(f"there is no case {min(unknown)}: use {', '.join(CASES)}")
-    device, names = backend.torch_device(device_name or "auto"), [*dict.fromkeys(only or CASES)]
+    device = backend.torch_device(device_name or "auto")
+    progress = Progress(dict.fromkeys(only or CASES), backend.device_name(device))
+    names = progress.pending
     cores, pool = queue.SimpleQueue[int](), ThreadPoolExecutor(usable_cores())
     for core in range(usable_cores()):
         cores.put(core)
-    rows, failures = [], {}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         Workers(f"{__name__}_worker", str(device), limit) as workers,
@@ -67,17 +68,10 @@ def run(
             ready = [*pool.map(lambda x: _prepared(workers, cores, Path(folder), x), names)]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        for number, (name, (child, found)) in enumerate(zip(names, ready, strict=True), 1):
-            if "failure" not in found:
-                found = workers.step(child) | found
-            if "failure" in found:
-                failures[name] = found["failure"]
-            else:
-                rows.append(found)
-                child.stop()
-            news = found.get("failure") or f"{found['speedup']:.2f} times {found['peer']}"
-            print(f"[{number}/{len(names)}] {name}: {news}", file=sys.stderr)
-    return backend.device_name(device), rows, {"failures": failures}
+        for name, (child, found) in zip(names, ready, strict=True):
+            progress.add(name, found if "failure" in found else workers.step(child) | found)
+            child.stop()
+    return progress.finish()
 
 
 def summary(results: dict[str, Any]) -> str:

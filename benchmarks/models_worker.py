@@ -1,7 +1,6 @@
 """The process that compiles one whole network, and then checks and times it."""
 
 import functools
-import os
 import resource
 import statistics
 import sys
@@ -15,7 +14,7 @@ from ..nn_ptx.backend import accuracy, compile_graph
 from ..nn_ptx.backend.explaining import recording
 from .model_cases import Case, case_of
 from .suites import row
-from .workers import Outcome, serve
+from .workers import Outcome, keep_to, serve
 
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _SETTLING_CALLS = 5, 0.04, 50, 5
 
@@ -61,9 +60,8 @@ def _peak_bytes(case: Case, forward: Callable[..., Any]) -> int:
 
 def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
     """The first step keeps to one core, and the second needs the card to itself."""
-    is_gpu, cores = device.type == "cuda", getattr(os, "sched_getaffinity", lambda _: ())(0)
-    if cores:
-        os.sched_setaffinity(0, [sorted(cores)[core]])
+    is_gpu = device.type == "cuda"
+    keep_to(core)
     case, ways, found, kept = case_of(name, device), {}, {}, 0
     for way in ("ours", "Inductor")[: 1 + is_gpu]:
         _compiled(lambda x: x + 1, way)(torch.ones(8, device=device))  # Imports are not timed.
@@ -75,8 +73,7 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
             found["compile_bytes"] = _host_bytes() - before
             kept = _kept_bytes(case)
     yield found
-    if cores:
-        os.sched_setaffinity(0, cores)
+    keep_to(None)
     peaks = {}
     if is_gpu:  # Inductor keeps a pool from its first call on, and ours has no graph yet.
         peaks["Inductor"], its_pool = _peak_bytes(case, ways["Inductor"]), _kept_bytes(case) - kept

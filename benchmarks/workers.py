@@ -10,6 +10,7 @@ from ..runtime.children import Child, listen_to_parent
 from ..runtime.messages import Message, send
 
 _STARTING_SECONDS = 300
+_CORES = sorted(getattr(os, "sched_getaffinity", lambda _: ())(0))
 Outcome = dict[str, Any]  # of a step: a row, a `failure`, or nothing yet
 
 
@@ -53,6 +54,12 @@ class Workers:
         self.is_stopped = True
         for child in self._all:
             child.process.kill()
+
+
+def keep_to(core: int | None) -> None:
+    """To one of the cores that the process began with, or to all again, where the system can."""
+    if _CORES:
+        os.sched_setaffinity(0, _CORES if core is None else [_CORES[core]])
 
 
 def cause_of(error: Exception) -> str:

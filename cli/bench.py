@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit",
         type=float,
         metavar="S",
-        help="of one step, for kernelbench (default 300) and models (900)",
+        help="of one step, for kernelbench (default 600) and models (900)",
     )
     add("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
     add("--tiles", action="store_true", help="for gemm: every tile, side by side")

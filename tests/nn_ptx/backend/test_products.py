@@ -242,7 +242,7 @@ def test_a_gradient_overwrites_a_saved_array_only_if_nobody_can_see_it(
         return *found, seen
 
     monkeypatch.setattr("ptxgym.compiler.planning.in_place._LEAST_SPARED_BYTES", 0)
-    x, weight = (torch.randn(y, device=place, requires_grad=True) for y in ((70, 64), (64, 304)))
+    x, weight = (torch.randn(y, device=place, requires_grad=True) for y in ((40, 16), (16, 48)))
     options = {"strict": True, "graphs": True}
     with recording() as ran:
         found = steps(torch.compile(function, backend="ptxgym", options=options))
