@@ -66,8 +66,8 @@ class AttentionFacts(NamedTuple):
     @property
     def form(self) -> Attention:
         """One that has the same sweeps."""
-        more = {"exponent": self.has_softmax, "skips_last": self.skips_last}
-        return Attention(*self[:7], parts=self.parts, **more)
+        plain = Attention(*self[:7], exponent=self.has_softmax)
+        return plain._replace(parts=self.parts, skips_last=self.skips_last)
 
 
 def product_facts(outcomes: Outcomes) -> ProductFacts:

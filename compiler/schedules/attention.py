@@ -118,11 +118,12 @@ class _Sizes:
 
 
 def _units(form: Attention, target: Target) -> list[str]:
+    """Gradients need the very scores of the forward pass, and fma rounds them otherwise."""
     if target.arch < 80:
         return ["fma"]
     if PRECISIONS[form.precision].bits == 16:
         return ["wgmma"] * (target.arch == 90) + ["mma"]
-    return ["mma", "fma"] if target.is_gpu else ["fma", "mma"]
+    return ["mma" if target.is_gpu else "fma"]
 
 
 class SweepCost(NamedTuple):
@@ -135,10 +136,10 @@ class SweepCost(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _fitting(form: Attention, target: Target) -> list[tuple[_Sizes, int]]:
+def _fitting(form: Attention, target: Target, *units: str) -> list[tuple[_Sizes, int]]:
     """Each comes with its resident blocks. Neither depends on the numbers of lines."""
     widths = [x for x in (256, 128, 64, 32) if x == 32 or x < 2 * max(form.widths)]
-    choices = _units(form, target), (1, 2, 3, 4), (16, 32, 64, 128), (2, 3), widths
+    choices = units, (1, 2, 3, 4), (16, 32, 64, 128), (2, 3), widths
     found = (_Sizes(form, Sweep(*x)) for x in itertools.product(*choices))
     return [(x, resident) for x in found if (resident := x.resident(target))]
 
@@ -147,7 +148,7 @@ def sweeps(form: Attention, target: Target) -> dict[Sweep, SweepCost]:
     """All that fit on the card, the likeliest to be fast first."""
     units, found = _units(form, target), dict[Sweep, SweepCost]()
     plain = Attention(1, 1, 1, 1, *form[4:7], exponent=bool(form.exponent))
-    for sizes, resident in _fitting(plain, target):
+    for sizes, resident in _fitting(plain, target, *units):
         sweep, held = sizes.sweep, sizes.held
         blocks = form.images * form.heads * form.parts * ceil_div(form.held, held) * sizes.pieces
         waves = ceil_div(blocks, target.multiprocessors)

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from ptxgym.compiler.graph import attention
+from ptxgym.compiler.schedules import attention as schedules
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
 
@@ -64,7 +65,11 @@ def check(seed, place):
     compiled = by_chance(function, seed)
     inputs = [x if x is None else x.to(place) for x in inputs]
     packing = mock.patch.multiple(attention, _LEAST_PACKED=seed % 3 // 2 << 30, _LEAST_USES=0)
-    with recording() as ran, packing:
+    units = schedules._units  # Even seeds get a GPU's units on the CPU device too.
+    as_on_gpu = mock.patch.object(
+        schedules, "_units", lambda x, y: units(x, y._replace(is_gpu=y.is_gpu or seed % 2 == 0))
+    )
+    with recording() as ran, packing, as_on_gpu:
         accuracy.check_call(with_gradients(function), with_gradients(compiled), inputs)
     return [kernel for program, _ in ran for kernel in program.kernels]
 

@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
+from ptxgym.compiler import Target
+from ptxgym.compiler.graph.attention import Attention
+from ptxgym.compiler.schedules.attention import sweeps
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
 from support import heads
@@ -24,11 +27,17 @@ def test_a_random_case_under_random_choices(place):
 
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(1, 60))
-def test_more_random_cases(place, seed, request):
-    if seed == 20 and place != "cpu":
-        why = "mma and fma round a float32 score differently, and this case uses one each way"
-        request.applymarker(pytest.mark.xfail(reason=why, raises=accuracy.WrongResultError))
+def test_more_random_cases(place, seed):
     assert fused_in(heads.check(seed, place))
+
+
+@pytest.mark.parametrize("precision", ["split", "f64"])
+@pytest.mark.parametrize("depth", [8, 128])
+def test_no_agent_can_round_the_scores_otherwise_for_the_gradients(precision, depth):
+    forward = Attention(1, 4, 50, 100, (depth,), (depth,), precision, exponent=1)
+    backward = Attention(1, 4, 50, 100, (depth, depth), (depth, depth), precision)
+    for target in (Target(), Target(arch=75), Target(is_gpu=False)):
+        assert len({y.unit for x in (forward, backward) for y in sweeps(x, target)}) == 1
 
 
 def test_neither_direction_stores_the_scores(place):
