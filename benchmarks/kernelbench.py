@@ -1,6 +1,6 @@
 """KernelBench's first three levels, against the better of eager PyTorch and Inductor.
 
-Workers compile side by side, each on one core, and take turns on the card.
+Workers compile side by side, and take turns on the card.
 """
 
 import contextlib
@@ -20,7 +20,6 @@ from .workers import Outcome, Workers
 
 _MOST_WORKERS = 16  # Each keeps a context on the card.
 _HELPED = "level3"  # A whole network that cannot be compiled strictly may get PyTorch's help.
-_Seats = queue.SimpleQueue[tuple[int, Child | None]]  # each with its core
 
 
 def _order(case: str) -> tuple[int, ...]:
@@ -41,21 +40,19 @@ def problems_in(folder: Path, only: Sequence[str] = ()) -> dict[str, Path]:
 
 
 def _outcome(
-    workers: Workers, idle: _Seats, card: threading.Lock, case: str, path: Path
+    workers: Workers, idle: queue.SimpleQueue[Child], card: threading.Lock, case: str, path: Path
 ) -> Outcome:
-    core, child = idle.get()
+    try:
+        child = idle.get_nowait()
+    except queue.Empty:
+        child = workers.started()
     first = {"case": case, "path": str(path.resolve()), "may_help": case.startswith(_HELPED)}
     found: Outcome = {}
-    try:
-        child = child or workers.started()
-        steps = (first | {"core": core}, card), ({}, contextlib.nullcontext()), ({}, card)
-        for fields, turn in steps:
-            with turn:
-                if "failure" in (found := workers.step(child, **fields)):
-                    child = None
-                    break
-    finally:
-        idle.put((core, child))
+    for fields, turn in ((first, card), ({}, contextlib.nullcontext()), ({}, card)):
+        with turn:
+            if "failure" in (found := workers.step(child, **fields)):
+                return found
+    idle.put(child)
     return found
 
 
@@ -71,9 +68,7 @@ def run(
     sources = [x.read_bytes() for x in problems.values()]
     progress = Progress(problems, backend.device_name(device), sources)
     count = min(usable_cores(), _MOST_WORKERS) if device.type == "cuda" else 1
-    idle, card, pool = _Seats(), threading.Lock(), ThreadPoolExecutor(count)
-    for core in range(count):
-        idle.put((core, None))
+    idle, card, pool = queue.SimpleQueue[Child](), threading.Lock(), ThreadPoolExecutor(count)
 
     def solve(case: str) -> None:
         found = _outcome(workers, idle, card, case, problems[case])

@@ -17,6 +17,11 @@ from .suites import row
 from .workers import Outcome, cause_of, keep_to, serve
 
 
+def _timing_cores(device: torch.device) -> int:
+    """Nobody compiles on these, since a timed call includes the host's part."""
+    return int(device.type == "cuda")
+
+
 def _checked(problem: Problem, *ours: Any) -> float:
     if (error := problem.error_of(*ours)) is None:
         raise ValueError(f"not checked: {IS_RANDOM}")
@@ -38,12 +43,8 @@ def _ways(problem: Problem, is_strict: bool) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _steps(
-    device: torch.device, case: str, path: str, may_help: bool, core: int
-) -> Iterator[Outcome]:
+def _steps(device: torch.device, case: str, path: str, may_help: bool) -> Iterator[Outcome]:
     """Only the first and the last use the card."""
-    if device.type == "cuda":  # Whole calls are timed, so others must not take the host's time.
-        keep_to(core)
     module, more = run_file(Path(path)), {}
     problem = Problem(module, device)
     hollow(problem.model, problem.inputs)
@@ -59,7 +60,9 @@ def _steps(
     error = _checked(problem, ways["ours"], ways["rule"])
     works = {x: functools.partial(way, problem.model, *problem.inputs) for x, way in ways.items()}
     torch.backends.cudnn.benchmark = True
+    keep_to(0, _timing_cores(device))
     times = call_times(device, works)
+    keep_to(_timing_cores(device))
     torch.backends.cudnn.benchmark = False
     for x in problem.inputs:
         if isinstance(x, torch.Tensor) and x.is_floating_point():
@@ -72,6 +75,7 @@ def _steps(
 
 
 if __name__ == "__main__":
+    keep_to(_timing_cores(torch.device(sys.argv[1])))
     torch.ones(1, device=sys.argv[1])
     allow_warnings()
     serve(functools.partial(_steps, torch.device(sys.argv[1])))

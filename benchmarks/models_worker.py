@@ -61,7 +61,7 @@ def _peak_bytes(case: Case, forward: Callable[..., Any]) -> int:
 def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
     """The first step keeps to one core, and the second needs the card to itself."""
     is_gpu = device.type == "cuda"
-    keep_to(core)
+    keep_to(core, core + 1)
     case, ways, found, kept = case_of(name, device), {}, {}, 0
     for way in ("ours", "Inductor")[: 1 + is_gpu]:
         _compiled(lambda x: x + 1, way)(torch.ones(8, device=device))  # Imports are not timed.
@@ -73,7 +73,7 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
             found["compile_bytes"] = _host_bytes() - before
             kept = _kept_bytes(case)
     yield found
-    keep_to(None)
+    keep_to()
     peaks = {}
     if is_gpu:  # Inductor keeps a pool from its first call on, and ours has no graph yet.
         peaks["Inductor"], its_pool = _peak_bytes(case, ways["Inductor"]), _kept_bytes(case) - kept

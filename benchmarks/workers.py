@@ -56,10 +56,10 @@ class Workers:
             child.process.kill()
 
 
-def keep_to(core: int | None) -> None:
-    """To one of the cores that the process began with, or to all again, where the system can."""
-    if _CORES:
-        os.sched_setaffinity(0, _CORES if core is None else [_CORES[core]])
+def keep_to(first: int = 0, stop: int | None = None) -> None:
+    """To a slice of the cores that the process began with, where the system can."""
+    if cores := _CORES[first:stop]:
+        os.sched_setaffinity(0, cores)
 
 
 def cause_of(error: Exception) -> str:
