@@ -43,14 +43,16 @@ def _packed_int4(x: Tensor, words: Tensor, scales: Tensor) -> Works:
     return {"packed int4": lambda: torch.ops.aten._weight_int4pack_mm(x[None], weights, 128, pairs)}
 
 
-def _rows(device: Device) -> dict[str, Callable[[], dict[str, Any]]]:
+def _rows(device: Device) -> dict[str, functools.partial[dict[str, Any]]]:
     found = {x: functools.partial(compare, device, x, case) for x, case in CASES.items()}
     for name, options in _VARIANTS.items():
         if case := CASES.get(name.partition("/")[0]):
             found[name] = functools.partial(compare, device, name, case, **options)
     if device.is_gpu and (case := CASES.get("int4-gemv")):
         found[_PACKED] = functools.partial(compare, device, _PACKED, case, _packed_int4)
-    return {**found, _HOST_TIME: lambda: _host_time(device)} if device.is_gpu else {**found}
+    if device.is_gpu:
+        found[_HOST_TIME] = functools.partial(_host_time, device)
+    return found
 
 
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:

@@ -66,8 +66,9 @@ class AttentionFacts(NamedTuple):
     @property
     def form(self) -> Attention:
         """One that has the same sweeps."""
-        plain = Attention(*self[:7], exponent=self.has_softmax)
-        return plain._replace(parts=self.parts, skips_last=self.skips_last)
+        return Attention(
+            *self[:7], exponent=self.has_softmax, parts=self.parts, skips_last=self.skips_last
+        )
 
 
 def product_facts(outcomes: Outcomes) -> ProductFacts:
