@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..files import markdown_table, read_text, write_text
 from ..grammar import TABLE, Kind
-from . import kernelbench, learning
+from . import kernelbench, learning, models
 from .search_tables import TABLES
 from .suites import by_choice, recorded, table
 
@@ -24,7 +24,8 @@ def _results(name: str) -> str:
         means = {x: statistics.geometric_mean(y[x] for y in rows) for x in _MEANS if x in rows[0]}
         about += f". The geometric mean of the first {len(rows)} cases is "
         about += ", and ".join(f"{mean:.2f}{_MEANS[x]}" for x, mean in means.items())
-    return f"{about}:\n\n{layout(results)}"
+    more = f"\n\n{models.summary(results)}" if name == "models" else ""
+    return f"{about}:\n\n{layout(results)}{more}"
 
 
 def _instructions() -> str:
