@@ -1,10 +1,12 @@
 """The cost model and the policy, as files of weights that NumPy runs."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from ...files import FileError, Format
 from ..schedules.work import Target
@@ -16,6 +18,7 @@ COSTS_FILE, POLICY_FILE = "costs.npz", "policy.npz"
 SHIPPED = Path(__file__).parent
 SCORERS = "mlp_extractor.scorers."  # as Stable-Baselines3 names the policy's weights
 _LAYERS, _ALL = 3, slice(None)
+_pools = functools.cache(ThreadpoolController)
 
 
 class Ensemble:
@@ -38,11 +41,13 @@ class Ensemble:
         """By member, and then by input."""
         x = np.minimum(np.maximum(inputs, self._low), self._high)
         *hidden, last = self._layers
-        for weights, biases in hidden:
-            x = (x @ weights[members] + biases[members]) / 2
-            x *= 1 + np.tanh(x)  # SiLU, in a form that cannot overflow
-        weights, biases = last
-        return (x @ weights[members] + biases[members])[..., 0]
+        # On busy cores, threads wait for each other far longer than these small products take.
+        with _pools().limit(limits=1, user_api="blas"):
+            for weights, biases in hidden:
+                x = (x @ weights[members] + biases[members]) / 2
+                x *= 1 + np.tanh(x)  # SiLU, in a form that cannot overflow
+            weights, biases = last
+            return (x @ weights[members] + biases[members])[..., 0]
 
 
 def _opened(kind: Format, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
