@@ -16,7 +16,7 @@ from .model_cases import Case, case_of
 from .suites import row
 from .workers import Outcome, keep_to, serve
 
-_ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _SETTLING_CALLS = 5, 0.04, 50, 5
+_ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _SETTLING_CALLS = 5, 0.15, 300, 5
 
 
 def _compiled(function: Callable[..., Any], way: str) -> Callable[..., Any]:
