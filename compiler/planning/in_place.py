@@ -1,4 +1,4 @@
-"""Where a kernel can write to an input's memory, and so needs none of its own."""
+"""Where a kernel can write to memory that it reads, and so needs none of its own."""
 
 import math
 from collections import Counter
@@ -54,14 +54,17 @@ def scatter_in_place(graph: Graph, outputs: Collection[Node]) -> None:
 def overwritten(
     steps: Sequence[list[Launch] | Node], spare: Collection[Node], outputs: Collection[Node]
 ) -> dict[Node, Node]:
-    """Large maps, each with the spare input that it is the last to read, element by element."""
+    """Large maps, each with the spare array that it is the last to read, element by element."""
     last, found = {x: step for step in steps for x in arrays_of(step)}, {}
+    handed = {x for step in steps if isinstance(step, Node) for x in arrays_of(step)}
+    spare = set(spare) - handed  # A call's result may be a view of its argument.
     for step in steps:
         work = step[0].subject if isinstance(step, list) and len(step) == 1 else None
         if not isinstance(work, Work) or len(work.stores) > 1 or work.collectives:
             continue
         *read, (made, place) = work.accesses
-        is_large = made.span * made.type.size >= _LEAST_SPARED_BYTES
+        # Timing repeats a kernel, which in place would drive indices out of range.
+        is_large = made.span * made.type.size >= _LEAST_SPARED_BYTES and made.type.is_float
         if made.kind != MAP or made.base or made in outputs or not is_large:
             continue
         for x in dict.fromkeys(x.node for x in read if x.node in spare):

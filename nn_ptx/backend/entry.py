@@ -20,7 +20,7 @@ from torch.fx.passes.split_module import split_module
 from .accuracy import copies, verified
 from .attention import traced_whole
 from .options import Options
-from .programs import Program, program_for
+from .programs import Program, program_for, without_collections
 from .replaying import Replayed
 from .tracing import Layout
 
@@ -218,5 +218,5 @@ def compile_graph(
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
-    with traced_whole(settings.strict):
+    with traced_whole(settings.strict), without_collections():
         return backend(graph, example_inputs)

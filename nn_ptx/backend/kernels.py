@@ -101,7 +101,7 @@ class Lowering:
         return self._entries[key]
 
     def kernel(self, parts: list[Launch], hosts: Mapping[Node, Node]) -> CompiledKernel:
-        """`hosts` are the inputs in whose memory some arrays lie."""
+        """`hosts` are the arrays in whose memory some others lie."""
         device, entries = parts[0].device, [*map(self.entry, parts)]
         text, target = "\n".join(self._texts[id(x)] for x in parts), self._targets[device]
         overlaps = self._for_graphs and target.is_gpu and target.arch >= 90

@@ -1,12 +1,14 @@
 """A graph compiled for one layout of its inputs: its kernels, and the wrapper that runs them."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import hashlib
 import json
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,10 @@ from ...compiler import Rule, Target
 from ...compiler.choosing.chooser import Chooser, Pick
 from ...compiler.choosing.measuring import Kernels, Timer, measured
 from ...compiler.choosing.policy import Proposer
-from ...compiler.graph.nodes import INPUT, View
+from ...compiler.graph.nodes import INPUT, RESULT, View
 from ...compiler.planning.in_place import overwritten
 from ...compiler.planning.joining import joined
-from ...compiler.planning.launches import Launch
+from ...compiler.planning.launches import Launch, arrays_of
 from ...compiler.planning.plan import plan
 from ...files import cached_bytes
 from ...grammar.kernels.program import ATOMIC
@@ -28,6 +30,7 @@ from ...ptx_kernels import loops
 from ...runtime import prepared
 from . import calls
 from .accuracy import copies
+from .arena import Arena, arena_for
 from .kernels import CompiledKernel, Lowering, loaded
 from .operations.products import tf32_flags
 from .options import Options
@@ -114,10 +117,15 @@ def _compiled(
     else:
         steps = [[x] if isinstance(x, Launch) else x for x in planned]
     spare = {node for n, node in given.items() if inputs[n].is_spare}
-    hosts = overwritten(steps, spare if joins else (), {x.memory for x in results})
+    if for_graphs:  # A graph never frees its arrays.
+        spare |= {x for step in steps for x in arrays_of(step) if x.kind not in (INPUT, RESULT)}
+    returned = {x.memory for x in results}
+    hosts = overwritten(steps, spare if joins else (), returned)
+    arena = arena_for(steps, returned, hosts) if for_graphs and len(targets) == 1 else Arena()
     kernels = [lowering.kernel(x, hosts) for x in steps if isinstance(x, list)]
     launches = (x for x in planned if isinstance(x, Launch))
-    source = write_wrapper([given.get(n) for n in range(len(inputs))], steps, outputs, hosts)
+    arguments = [given.get(n) for n in range(len(inputs))]
+    source = write_wrapper(arguments, steps, outputs, hosts, arena)
     picks = [agent.behind(x) if isinstance(agent, Chooser) else None for x in launches]
     program = Program(source, kernels, tracer.fallbacks, devices=sorted(targets), changed=changed)
     return program, picks
@@ -154,13 +162,25 @@ def _timer(
     return timer
 
 
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Compiling makes many small objects, and each full collection walks all of PyTorch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def program_for(
     module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options, given: Sequence[Any] = ()
 ) -> Program:
     """`inputs` are the layouts and numbers of what is `given`. Our own agents' plans are cached."""
 
     def build() -> bytes:
-        with _ONE_AT_A_TIME:
+        with _ONE_AT_A_TIME, without_collections():
             limit = sys.getrecursionlimit()
             sys.setrecursionlimit(max(limit, _DEEPEST))
             try:

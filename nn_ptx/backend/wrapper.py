@@ -7,6 +7,7 @@ import torch
 
 from ...compiler.graph.nodes import INPUT, RESULT, Node, View
 from ...compiler.planning.launches import Launch, arrays_of
+from .arena import Arena
 from .operations import DTYPES
 
 
@@ -33,6 +34,7 @@ def write_wrapper(
     steps: Sequence[list[Launch] | Node],
     outputs: Sequence[Any],
     hosts: Mapping[Node, Node],
+    arena: Arena,
 ) -> str:
     """`run` takes the inputs, and kernel n is `kernels[n]`. `hosts` lend arrays their memory."""
     views = [x for x in outputs if isinstance(x, View)]
@@ -46,6 +48,14 @@ def write_wrapper(
     }
     devices: dict[str, int] = {}
     lines, made, launches = [], set(), 0
+
+    if arena.offsets:
+        devices[next(iter(arena.offsets)).device] = 0
+        lines += [f"arena = empty0(({arena.size},), (1,), torch.uint8)", "start = arena.data_ptr()"]
+
+    def pointer(array: Node) -> str:
+        offset = arena.offsets.get(array)
+        return f"{array}.data_ptr()" if offset is None else f"start + {offset}"
 
     def allocate(array: Node) -> None:
         if array in hosts and array not in made:
@@ -61,16 +71,17 @@ def write_wrapper(
         made.add(array)
 
     for step in steps:
-        for array in arrays_of(step):
+        tensors = [x for x in dict.fromkeys(arrays_of(step)) if x not in arena.offsets]
+        for array in tensors:
             allocate(array)
         if isinstance(step, list):
             number = devices.setdefault(step[0].device, len(devices))
-            pointers = "".join(f", {array}.data_ptr()" for array in arrays_of(step))
+            pointers = "".join(f", {pointer(array)}" for array in arrays_of(step))
             lines.append(f"kernels[{launches}](stream{number}{pointers})")
             launches += 1
         else:
             lines += _call(step, layouts)
-        if done := [x for x in dict.fromkeys(arrays_of(step)) if last[x] is step]:
+        if done := [x for x in tensors if last[x] is step]:
             lines.append(f"del {', '.join(map(repr, done))}")
     for view in views:
         allocate(view.node.memory)

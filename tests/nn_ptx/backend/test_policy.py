@@ -1,10 +1,12 @@
 """The learned agent in the backend, measured proposals, layouts, and a researcher's own policy."""
 
+import gc
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 from torch.nn import functional
 
@@ -14,6 +16,20 @@ from ptxgym.nn_ptx.backend import Options, programs
 
 def last_allowed(_, mask):
     return np.flatnonzero(mask)[-1]
+
+
+def test_choosing_takes_one_thread_and_leaves_the_process_as_it_was(agrees, monkeypatch):
+    def state():
+        pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        return {x["num_threads"] for x in pools}, gc.isenabled()
+
+    seen, tanh = [], np.tanh
+    monkeypatch.setattr(np, "tanh", lambda x: seen.append(state()) or tanh(x))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        if not (before := state())[0]:
+            pytest.skip("this BLAS does not say how many threads it has")
+        agrees(lambda a: a.softmax(1), torch.randn(40, 2000), agent=Search())
+        assert seen[-1] == ({1}, False) and state() == before == ({2}, True)
 
 
 def test_the_search_is_the_default_and_the_learned_agents_have_schedules_of_their_own(agrees):

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from ptxgym.compiler import Chance, Rule, Schedule
+from support.agents import Unfused
 
 SIZES = [1, 2, 3, 7, 8, 16, 24, 33, 64, 130]
 
@@ -65,11 +66,12 @@ def random_function(rng, x):
     return function
 
 
-def check(agrees, seed):
+def check(agrees, seed, **options):
     rng = random.Random(seed)
     x = torch.randn(*rng.choices(SIZES, k=rng.randrange(1, 3)), rng.choice([*SIZES, 256, 1000]))
     x = x[: 1 + 60_000 // x[0].numel()].transpose(0, rng.randrange(x.ndim))
-    agrees(random_function(rng, x), x, agent=Chance(seed) if seed % 4 else "rule", reparse=seed < 8)
+    usual = {"agent": Chance(seed) if seed % 4 else "rule", "reparse": seed < 8}
+    agrees(random_function(rng, x), x, **usual | options)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -81,6 +83,15 @@ def test_a_random_graph_agrees_with_eager(agrees, seed):
 @pytest.mark.parametrize("seed", range(16, 500))
 def test_many_random_graphs_agree_with_eager(agrees, seed):
     check(agrees, seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.long] * (x >= 14)) for x in range(8, 108)]
+)
+def test_a_random_graph_agrees_when_its_arrays_share_memory(agrees, monkeypatch, seed):
+    monkeypatch.setattr("ptxgym.compiler.planning.in_place._LEAST_SPARED_BYTES", 0)
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.arena._LEAST_RATIO", 0)
+    check(agrees, seed, agent=Unfused(seed), graphs=True)
 
 
 ROWS = {

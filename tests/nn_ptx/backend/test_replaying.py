@@ -12,6 +12,7 @@ from ptxgym.nn_ptx.backend import accuracy, programs, replaying
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.tracing import Layout
 from ptxgym.runtime import toolchain
+from support.agents import Unfused
 
 
 def by_address(x):
@@ -151,6 +152,27 @@ def test_a_waiting_kernel_fetches_its_weights_but_no_table_that_it_picks_from(mo
     assert re.findall(r"mad.lo.s32 %left, %piece, -\d+, (\d+)", before) == [str(301 * 400)]
     assert not re.search(r"\b(ld|st).global", before) and "ld.global.nc" not in after
     assert toolchain.assemble(kernel.ptx, 90)
+
+
+def test_a_chain_of_arrays_takes_only_the_memory_of_its_widest_step():
+    def function(x):
+        wide = torch.cat([x] * 4).sin().cos()
+        return [torch.cat([wide[::4] * 2] * 3).sum()]
+
+    given = [Layout.of(x := torch.empty(1024, 1024))]
+    program, _ = programs._compiled(function, given, 0, Unfused(0), for_graphs=True)
+    assert len(program.kernels) >= 5 and program.source.count("= empty0") == 2
+    assert f"arena = empty0(({5 * x.nbytes},)" in program.source
+
+
+@pytest.mark.filterwarnings("ignore::ptxgym.nn_ptx.backend.FallbackWarning")
+def test_an_array_that_pytorch_has_made_a_view_of_is_not_overwritten(agrees, monkeypatch):
+    def function(x):
+        pairs = torch.view_as_complex(y := x.cumsum(0))
+        return y.sin().flip(0).cumsum(0), pairs * 2
+
+    monkeypatch.setattr("ptxgym.compiler.planning.in_place._LEAST_SPARED_BYTES", 0)
+    agrees(function, torch.randn(50, 2), agent=Unfused(0), graphs=True, strict=False)
 
 
 def test_each_replay_draws_new_random_numbers(place):
