@@ -1,6 +1,7 @@
 """Whether results are right: no further from float64's than about twice eager PyTorch's are."""
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,8 +49,22 @@ def _widened(x: Any) -> Any:
 
 
 class _InFloat64(TorchDispatchMode):
+    """A narrow tensor's storage gets one wide twin, so that what is written to it stays."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._twins = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()
+
+    def wide(self, x: Any) -> Any:
+        if not isinstance(x, Tensor) or x.dtype not in _NARROW or x.layout != torch.strided:
+            return _widened(x)
+        if (storage := x.untyped_storage()) not in self._twins:
+            whole = x.detach().as_strided([storage.nbytes() // x.element_size()], [1], 0)
+            self._twins[storage] = whole.double()
+        return self._twins[storage].as_strided(x.shape, x.stride(), x.storage_offset())
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(_widened, (args, kwargs or {}))
+        args, kwargs = tree_map(self.wide, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -72,8 +87,9 @@ def in_float64(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """With every operation in float64, whatever types the function names. None if it cannot."""
     try:
         widened, wide = tree_map(_widened, (function, copies(inputs)))
-        with _InFloat64():
-            return widened(*wide)
+        with _InFloat64() as mode:
+            results = widened(*wide)
+        return tree_map_only(Tensor, mode.wide, results)
     except RuntimeError:
         return None
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import randn, tensor
@@ -81,6 +82,19 @@ def test_verifying_catches_a_wrong_rule(monkeypatch):
 def test_the_check_refuses_a_wrong_result(wrong):
     with pytest.raises(accuracy.WrongResultError):
         accuracy.check(torch.as_tensor(wrong), tensor(1.0), tensor(1.0).double())
+
+
+def test_the_float64_reference_keeps_what_is_written_to_a_narrow_tensor():
+    def function(x):
+        made = torch.zeros(2, 3)
+        made[1, 1:] = x / 3
+        return made, state[1:].copy_(x / 3).sum() + state.mul_(2)
+
+    state, x = torch.ones(3), torch.tensor([1.0, 2.0])
+    expected = [[0, 0, 0], [0, 1 / 3, 2 / 3]], [3, 5 / 3, 7 / 3]
+    for found, values in zip(accuracy.in_float64(function, [x]), expected, strict=True):
+        assert found.flatten().tolist() == pytest.approx(np.ravel(values), abs=1e-15)
+    assert state.eq(1).all()
 
 
 INDEXING = {
