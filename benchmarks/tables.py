@@ -12,16 +12,16 @@ from .search_tables import TABLES
 from .suites import by_choice, recorded, table
 
 _MEANS = {"speedup": "", "rule_speedup": " by the rule"}
+_LAYOUTS = dict.fromkeys(("conv", "gemm-tiles"), by_choice) | {"learning": learning.summary}
+_LAYOUTS |= dict.fromkeys(("kernelbench", "kernelbench-level3"), kernelbench.summary)
 
 
 def _results(name: str) -> str:
-    results = recorded(name)
-    layout = by_choice if name in ("conv", "gemm-tiles") else table
-    layout = {"kernelbench": kernelbench.summary, "learning": learning.summary}.get(name, layout)
+    results, layout = recorded(name), _LAYOUTS.get(name, table)
     about = results["device"]
     if name == "fusion":
         rows = [x for x in results["rows"] if "/" not in x["case"]]
-        means = {x: statistics.geometric_mean(y[x] for y in rows) for x in _MEANS if x in rows[0]}
+        means = {x: statistics.geometric_mean(y[x] for y in rows) for x in _MEANS}
         about += f". The geometric mean of the first {len(rows)} cases is "
         about += ", and ".join(f"{mean:.2f}{_MEANS[x]}" for x, mean in means.items())
     more = f"\n\n{models.summary(results)}" if name == "models" else ""
