@@ -12,8 +12,14 @@ from .search_tables import TABLES
 from .suites import by_choice, recorded, table
 
 _MEANS = {"speedup": "", "rule_speedup": " by the rule"}
-_LAYOUTS = dict.fromkeys(("conv", "gemm-tiles"), by_choice) | {"learning": learning.summary}
-_LAYOUTS |= dict.fromkeys(("kernelbench", "kernelbench-level3"), kernelbench.summary)
+_LAYOUTS = {
+    "conv": by_choice,
+    "gemm-tiles": by_choice,
+    "kernelbench": kernelbench.summary,
+    "kernelbench-level3": kernelbench.summary,
+    "learning": learning.summary,
+    "models": lambda results: f"{table(results)}\n\n{models.summary(results)}",
+}
 
 
 def _results(name: str) -> str:
@@ -24,8 +30,7 @@ def _results(name: str) -> str:
         means = {x: statistics.geometric_mean(y[x] for y in rows) for x in _MEANS}
         about += f". The geometric mean of the first {len(rows)} cases is "
         about += ", and ".join(f"{mean:.2f}{_MEANS[x]}" for x, mean in means.items())
-    more = f"\n\n{models.summary(results)}" if name == "models" else ""
-    return f"{about}:\n\n{layout(results)}{more}"
+    return f"{about}:\n\n{layout(results)}"
 
 
 def _instructions() -> str:

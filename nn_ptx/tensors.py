@@ -1,6 +1,8 @@
 """Launches on PyTorch's tensors: its memory, without copies, and in order with its stream."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,18 @@ def reachable_by_torch(device: Device) -> Device:
     if device.is_gpu and not torch.cuda.is_available():
         raise DeviceError("this build of PyTorch has no CUDA: install one that has, or use the CPU")
     return device
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Pauses Python's garbage collector."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def captured(location: str, work: Callable[[], Any], warm_up: bool = True) -> Callable[[], None]:

@@ -17,10 +17,11 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
+from ..tensors import without_collection
 from .accuracy import copies, verified
 from .attention import traced_whole
 from .options import Options
-from .programs import Program, program_for, without_collections
+from .programs import Program, program_for
 from .replaying import Replayed
 from .tracing import Layout
 
@@ -218,5 +219,5 @@ def compile_graph(
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
-    with traced_whole(settings.strict), without_collections():
+    with traced_whole(settings.strict), without_collection():
         return backend(graph, example_inputs)

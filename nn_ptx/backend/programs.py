@@ -1,14 +1,12 @@
 """A graph compiled for one layout of its inputs: its kernels, and the wrapper that runs them."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
 import hashlib
 import json
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +26,7 @@ from ...files import cached_bytes
 from ...grammar.kernels.program import ATOMIC
 from ...ptx_kernels import loops
 from ...runtime import prepared
+from ..tensors import without_collection
 from . import calls
 from .accuracy import copies
 from .arena import Arena, arena_for
@@ -162,25 +161,14 @@ def _timer(
     return timer
 
 
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Compiling makes many small objects, and each full collection walks all of PyTorch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def program_for(
     module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options, given: Sequence[Any] = ()
 ) -> Program:
     """`inputs` are the layouts and numbers of what is `given`. Our own agents' plans are cached."""
 
     def build() -> bytes:
-        with _ONE_AT_A_TIME, without_collections():
+        # Compiling makes many small objects, and each full collection walks all of PyTorch's.
+        with _ONE_AT_A_TIME, without_collection():
             limit = sys.getrecursionlimit()
             sys.setrecursionlimit(max(limit, _DEEPEST))
             try:

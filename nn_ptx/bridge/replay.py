@@ -1,15 +1,14 @@
 """Records a plan's launches once for each shape, as a CUDA graph, and replays them."""
 
-import gc
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
+from ..tensors import without_collection
 from .calls import NoGradient
 
 Tensors = list[torch.Tensor]
@@ -76,7 +75,7 @@ class Replays:
         # Autocast's cached copies of weights would be gone by the time of a replay.
         casting = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         with (
-            _without_collection(),
+            without_collection(),  # Freeing device memory or an old graph would spoil a capture.
             torch.no_grad(),
             torch.autocast("cuda", casting[1], casting[0], cache_enabled=False),
             torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"),
@@ -101,18 +100,6 @@ class Replays:
 
         anchor = torch.empty(0, requires_grad=recording.needs_gradient)
         return pytree.tree_unflatten(NoGradient.apply(compute, anchor, *inputs), structure)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Freeing device memory or an old graph would spoil a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _modes() -> Hashable:
