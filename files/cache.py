@@ -6,11 +6,14 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import filelock
 import platformdirs
 
 from .atomic import write_bytes
 
 MAX_SECTION_BYTES = 512 << 20
+_REFILL = 0.1  # the share of a full section that is freed, so that the next scan is far off
+_LOCK_SECONDS = 10
 
 
 def cache_folder() -> Path:
@@ -27,7 +30,7 @@ def cached_bytes(section: str, key: bytes, build: Callable[[], bytes]) -> bytes:
     data = build()
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
         write_bytes(path, _checksum(path, data) + data)
-        _drop_oldest(path.parent)
+        _count(path.parent, path.stat().st_size)
     return data
 
 
@@ -36,11 +39,30 @@ def _checksum(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
 
 
-def _drop_oldest(folder: Path) -> None:
-    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
-    excess = sum(status.st_size for status, _ in entries) - MAX_SECTION_BYTES
-    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
-        if excess <= 0:
-            return
-        os.unlink(path)
-        excess -= status.st_size
+def _count(folder: Path, added: int) -> None:
+    """Keeps a running total beside the section, so that only a full one has to be scanned."""
+    tally = folder.with_name(f"{folder.name}.bytes")
+    with filelock.FileLock(f"{tally}.lock", _LOCK_SECONDS):
+        try:
+            total = int(tally.read_bytes()) + added
+        except (FileNotFoundError, ValueError):
+            total = None
+        if total is None or total > MAX_SECTION_BYTES:
+            total = _drop_oldest(folder)
+        tally.write_text(str(total))
+
+
+def _drop_oldest(folder: Path) -> int:
+    """Returns the bytes that are left."""
+    entries = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):  # Another process has renamed its new entry.
+            status = entry.stat()
+            entries.append((status.st_mtime, status.st_size, entry.path))
+    total = sum(size for _, size, _ in entries)
+    for _, size, path in sorted(entries):
+        if total <= MAX_SECTION_BYTES and total - size < (1 - _REFILL) * MAX_SECTION_BYTES:
+            break
+        Path(path).unlink(missing_ok=True)
+        total -= size
+    return total
