@@ -1,15 +1,28 @@
 """From a program to PTX."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from string import Template
 
 from .program import Immediate, Predicate, Program, Register, SassError, Source, Statement
-from .table import OLDEST_ARCH, Kind
+from .table import OLDEST_ARCH, Instruction, Kind
 
 SCRATCH = ".reg .b32 %t<2>; .reg .b16 %h<2>; .reg .b64 %w; .reg .pred %test;"
 # The oldest version of PTX that has all of a target's instructions in the table.
 _VERSIONS = {60: "7.0", 61: "7.0", 70: "7.0", 75: "7.0", 80: "7.0", 86: "7.1", 87: "7.4"}
 _VERSIONS |= {89: "8.1", 90: "7.8", 100: "8.6", 120: "8.7"}
+# Instructions that PTX gained later than the first target that runs them, for users' own rows.
+_LATER_INSTRUCTIONS = {
+    r"\bcvt\S*\.f32\.bf16\b": "7.1",
+    r"\.xorsign\b": "7.2",
+    r"\b(bmsk|szext)\.": "7.6",
+    r"\bmovmatrix\.": "7.8",
+    r"\.[su]16x2\b|\b(min|max)\S*\.relu\b|\belect\.": "8.0",
+    r"\.satfinite(\.relu)?\.(b?f16|tf32)|\.oob\b": "8.1",
+    r"\blop3\.(and|or)\b": "8.2",
+    r"\b(min|max)\S*\.f32\s([^,;]*,){3}": "8.8",  # with three sources
+}
 
 
 @dataclass(frozen=True)
@@ -22,10 +35,22 @@ class Body:
     header: str  # `.version` and `.target`, and anything that the text needs outside a kernel
 
 
+def _target(arch: int) -> int:
+    return max(x for x in _VERSIONS if x <= max(arch, OLDEST_ARCH))
+
+
 def header(arch: int, version: str = "") -> str:
     """The oldest version that knows the architecture, so that old drivers load it."""
-    target = max(x for x in _VERSIONS if x <= max(arch, OLDEST_ARCH))
+    target = _target(arch)
     return f".version {version or _VERSIONS[target]}\n.target sm_{target}\n.address_size 64\n"
+
+
+def header_for(rows: Collection[Instruction]) -> str:
+    """The oldest target and version that have all these instructions."""
+    arch = max((row.arch for row in rows), default=OLDEST_ARCH)
+    ptx = " ".join(row.ptx + row.immediate_ptx for row in rows)
+    later = [version for form, version in _LATER_INSTRUCTIONS.items() if re.search(form, ptx)]
+    return header(arch, max([_VERSIONS[_target(arch)], *later]))
 
 
 def lower_body(program: Program, inputs: int, outputs: int) -> Body:
@@ -46,7 +71,8 @@ def lower_body(program: Program, inputs: int, outputs: int) -> Body:
         lines.append(f"mov.b32 %out{index}, %{result};")
     count = 1 + max(x.index for x in written if isinstance(x, Register))
     declarations = [f".reg .b32 %R<{count}>, %k<4>, %new; .reg .pred %P<7>, %q<2>;", SCRATCH]
-    return Body("\n".join(declarations + lines), inputs, outputs, header(program.arch))
+    rows = [statement.instruction for statement in program.statements]
+    return Body("\n".join(declarations + lines), inputs, outputs, header_for(rows))
 
 
 def _needs_value(source: Source) -> bool:

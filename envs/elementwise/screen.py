@@ -9,7 +9,7 @@ import numpy as np
 
 from ...grammar import Instruction, Kind
 from ...grammar.code import ROWS
-from ...grammar.lowering import SCRATCH, header
+from ...grammar.lowering import SCRATCH, header, header_for
 from ...ptx_kernels import render
 from ...runtime import Device, DeviceArray, open_device
 from ...runtime.device import usable_cores
@@ -37,7 +37,7 @@ def _cases(rows: Sequence[Instruction], usable: Collection[Instruction]) -> list
 def screen_ptx(rows: Sequence[Instruction], usable: Collection[Instruction]) -> str:
     return render(
         Path(__file__).with_name("screen.ptx.jinja"),
-        header=header(max(row.arch for row in usable)),
+        header=header_for(usable),
         cases=_cases(rows, usable),
         scratch=SCRATCH,
         rows=ROWS,

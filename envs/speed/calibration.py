@@ -9,7 +9,7 @@ import numpy as np
 
 from ...files import FileError, Format
 from ...grammar import TABLE, Instruction, Kind
-from ...grammar.lowering import SCRATCH, header
+from ...grammar.lowering import SCRATCH, header_for
 from ...ptx_kernels import render
 from ...runtime import Device, DeviceError, open_device
 
@@ -34,7 +34,7 @@ def repeating(row: Instruction) -> str:
     template, shape = Path(__file__).with_name("calibration.ptx.jinja"), {"block": BLOCK}
     return render(
         template,
-        header=header(row.arch),
+        header=header_for([row]),
         snippets=snippets,
         compares=compares,
         scratch=SCRATCH,

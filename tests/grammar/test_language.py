@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lark import Token
 
+from ptxgym.envs.elementwise.screen import screen_ptx
 from ptxgym.grammar import TABLE, Immediate, Instruction, Kind, Language, SassError, lower, mask
 from ptxgym.grammar.code import RESULT, decode, encode
 from ptxgym.grammar.immediates import immediate_bits, immediate_text
@@ -137,3 +138,27 @@ def test_guards_and_overwritten_inputs(device):
 def test_a_row_that_fits_no_rule_is_refused():
     with pytest.raises(ValueError, match="fit no rule"):
         Instruction("BAD", Kind.WORD, (Kind.WORD,), 1, "add.u32 $d, $a, $b;")
+
+
+@needs_toolkit
+@pytest.mark.parametrize(
+    ("ptx", "arch", "version"),
+    [
+        ("min.f32 $d, $a, $b;", 86, "7.1"),
+        ("min.xorsign.abs.f32 $d, $a, $b;", 86, "7.2"),
+        ("mov.b32 {%h0, %h1}, $a; cvt.f32.bf16 $d, %h0;", 80, "7.1"),
+        ("szext.wrap.s32 $d, $a, $b;", 75, "7.6"),
+        ("bmsk.clamp.b32 $d, $a, $b;", 80, "7.6"),
+        ("add.u16x2 $d, $a, $b;", 90, "8.0"),
+        ("max.relu.s32 $d, $a, $b;", 90, "8.0"),
+        ("cvt.rn.relu.satfinite.bf16x2.f32 $d, $a, $b;", 80, "8.1"),
+        ("fma.rn.oob.f16x2 $d, $a, $b, $a;", 90, "8.1"),
+        ("setp.eq.u32 %test, $a, 0; lop3.or.b32 $d|%test, $a, $b, $a, 0x3f, %test;", 75, "8.2"),
+    ],
+)
+def test_a_users_row_gets_the_ptx_version_that_it_needs(ptx, arch, version):
+    row = Instruction("MINE", Kind.WORD, (Kind.WORD, Kind.WORD), 2, ptx, arch)
+    program = Language(instructions=[row]).parse("MINE R2, R0, R1;")
+    for module in (lower(program, 2, 1), screen_ptx([row], [row])):
+        assert f".version {version}\n" in module
+        assert assemble(module, arch).startswith(b"\x7fELF")
