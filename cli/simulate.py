@@ -92,15 +92,26 @@ def run(arguments: argparse.Namespace) -> Result:
 
 def _diagram(arguments: argparse.Namespace, out: Path, picture: Path) -> Result:
     from .. import attention_sim
+    from ..files import path_for_unfinished
+
+    drafts, written = (path_for_unfinished(out), path_for_unfinished(picture)), set[Path]()
 
     def keep(diagram: attention_sim.PhaseDiagram) -> None:
-        diagram.save(out)
-        attention_sim.plot_phases(diagram, picture)
+        diagram.save(drafts[0])
+        attention_sim.plot_phases(diagram, drafts[1])
+        written.update(drafts)
 
     options = _given(arguments, "n starts betas t_end dt integrator threshold seed device")
     options |= {"dimensions": arguments.d} if arguments.d else {}
     progress = _Progress()
-    diagram = attention_sim.phase_diagram(**options, on_step=progress, on_panel=keep)
+    try:
+        diagram = attention_sim.phase_diagram(**options, on_step=progress, on_panel=keep)
+    except KeyboardInterrupt as interrupt:
+        if written:
+            interrupt.add_note(f"the panels so far are in {drafts[0]} and {drafts[1]}")
+        raise
+    drafts[0].replace(out)
+    drafts[1].replace(picture)
     fields = {"device": diagram.device, "seconds": time.monotonic() - progress.start}
     fields |= {"n": diagram.n, "starts": diagram.starts, "betas": len(diagram.betas)}
     fields |= {"dimensions": diagram.dimensions.tolist(), "out": str(out), "plot": str(picture)}
@@ -142,6 +153,7 @@ def _particles(arguments: argparse.Namespace, out: Path, picture: Path) -> Resul
 
     from .. import attention_sim
     from ..attention_sim.measures import near_threshold
+    from ..files import path_for_unfinished
 
     (x0, options), device, progress = _start(arguments), arguments.device, _Progress()
     near_threshold(arguments.model == "gaussian", arguments.threshold)
@@ -149,7 +161,7 @@ def _particles(arguments: argparse.Namespace, out: Path, picture: Path) -> Resul
         done = attention_sim.simulate(x0, device=device, on_step=progress, **options)
     except (KeyboardInterrupt, attention_sim.StoppedError) as error:
         if partial := getattr(error, "run", None):
-            out = out.with_suffix(".partial.npz") if out.exists() else out
+            out = path_for_unfinished(out)
             partial.save(out)
             error.add_note(f"the frames up to t = {partial.times[-1]:g} are in {out}")
         raise

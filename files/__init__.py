@@ -1,7 +1,7 @@
 """Atomic writes, versioned formats, tolerant readers, size limits, downloads and the cache."""
 
 from .archives import read_npy, read_npz, read_unpacked
-from .atomic import check_writable, write_bytes, write_text
+from .atomic import check_writable, path_for_unfinished, write_bytes, write_text
 from .cache import cache_folder, cached_bytes
 from .csv_writing import write_csv
 from .downloads import download
@@ -25,6 +25,7 @@ __all__ = [
     "download",
     "duration",
     "markdown_table",
+    "path_for_unfinished",
     "read_matrices",
     "read_npy",
     "read_npz",

@@ -31,6 +31,11 @@ def check_writable(path: Path, suffixes: Sequence[str] = ()) -> None:
         raise FileError(f"{path} cannot be written as a file: {error.strerror}") from None
 
 
+def path_for_unfinished(path: Path) -> Path:
+    """Where work that was cut short is saved. It never replaces a result that is there."""
+    return path.with_stem(f"{path.stem}.partial") if path.exists() else path
+
+
 def _replace(source: Path, target: Path) -> None:
     """On Windows it fails while a scanner or an indexer holds either file."""
     for wait in _WAITS:

@@ -19,7 +19,7 @@ from ...compiler.choosing.menus import KINDS
 from ...compiler.choosing.networks import POLICY, POLICY_FILE, PolicyNetwork
 from ...envs.compiling.episodes import CompileEnv
 from ...envs.compiling.outlines import OUTLINES_FILE, Fork
-from ...files import announced, check_writable
+from ...files import announced, check_writable, path_for_unfinished
 from ..common.torch_tools import one_thread
 from .networks import OptionPolicy, option_inputs
 
@@ -139,7 +139,10 @@ def _suit(policy: OptionPolicy, env: CompileEnv, seed: int) -> None:
 
 
 def train(out: Path, steps: int = STEPS, seed: int = 0, tasks: int | None = None) -> dict[str, Any]:
-    """Against the cost model in `out`, on the first `tasks` of the split. Ctrl-C saves it too."""
+    """Against the cost model in `out`, on the first `tasks` of the split.
+
+    Ctrl-C saves the policy so far, as `policy.partial.npz` if `out` has a policy already.
+    """
     if steps < 1 or tasks is not None and tasks < 1 or not 0 <= seed < 1 << 32:
         raise ValueError("steps and tasks must be 1 or more, and the seed from 0 to below 2^32")
     envs = [CompileEnv(folder=out) for _ in range(_ENVS)]
@@ -154,20 +157,26 @@ def train(out: Path, steps: int = STEPS, seed: int = 0, tasks: int | None = None
         least = Least(first)
         model = _model(DummyVecEnv([functools.partial(Shaped, x, least) for x in envs]), seed)
         _suit(model.policy, first, seed)  # pyright: ignore[reportArgumentType]
+
+        def save(path: Path) -> dict[str, Any]:
+            assert first.costs
+            fields = {"device": first.costs.fields["device"], "seed": seed}
+            fields |= {"steps": model.num_timesteps, "tasks": len(first.tasks)}
+            fields |= {"curve": progress.curve}
+            arrays = {name: x.numpy() for name, x in model.policy.state_dict().items()}
+            POLICY.write_arrays(path, fields, arrays)
+            return fields
+
         try:
             model.learn(steps, callback=progress)
+        except BaseException as error:
+            if progress.curve:
+                save(path := path_for_unfinished(out / POLICY_FILE))
+                error.add_note(f"the policy after {model.num_timesteps:,} steps is in {path}")
+            raise
         finally:
             print(file=sys.stderr)
-            fields = {"device": first.costs.fields["device"], "seed": seed}  # pyright: ignore[reportOptionalMemberAccess]
-            fields |= {
-                "steps": model.num_timesteps,
-                "tasks": len(first.tasks),
-                "curve": progress.curve,
-            }
-            arrays = {name: x.numpy() for name, x in model.policy.state_dict().items()}
-            if progress.curve:
-                POLICY.write_arrays(out / POLICY_FILE, fields, arrays)
-    return fields
+        return save(out / POLICY_FILE)
 
 
 def stored_model(folder: str | os.PathLike[str], env: Any) -> MaskablePPO:

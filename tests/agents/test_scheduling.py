@@ -16,7 +16,7 @@ from ptxgym.benchmarks import learning, run_suite
 from ptxgym.cli import main
 from ptxgym.compiler import Policy, Target
 from ptxgym.compiler.choosing.menus import KINDS
-from ptxgym.compiler.choosing.networks import SHIPPED
+from ptxgym.compiler.choosing.networks import POLICY, SHIPPED
 from ptxgym.envs.compiling.tasks import SPLITS, planned
 from ptxgym.envs.compiling.timings import SHIPPED_TIMINGS, Timings
 from ptxgym.envs.compiling.trials import lowered
@@ -85,6 +85,23 @@ def test_collecting_goes_on_and_the_policy_then_proposes(tmp_path, capsys):
     _, second = learn(capsys, tmp_path, *collect)
     assert second["round"].startswith("policy") and second["timings"] > first["timings"]
     assert not Policy(tmp_path).costs.target.is_gpu
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_ctrl_c_keeps_the_policy_so_far_and_a_finished_one(tmp_path, capsys, monkeypatch, is_first):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(MaskablePPO, "train", interrupt)
+    monkeypatch.setattr("ptxgym.agents.scheduling.train._ENVS", 2)
+    shutil.copy(SHIPPED / "costs.npz", tmp_path)
+    if not is_first:
+        (tmp_path / "policy.npz").write_text("finished")
+    assert main(["learn", "train", "--tasks", "1", "--out", str(tmp_path)]) == 130
+    saved = tmp_path / ("policy.npz" if is_first else "policy.partial.npz")
+    assert f"after 128 steps is in {saved}" in capsys.readouterr().err
+    assert POLICY.read_arrays(saved)[0]["steps"] == 128
+    assert is_first or (tmp_path / "policy.npz").read_text() == "finished"
 
 
 @pytest.mark.long

@@ -62,6 +62,28 @@ def test_ctrl_c_keeps_the_frames_so_far_and_an_older_run(capsys, monkeypatch):
     assert Path("particles.npz").read_text() == "older"
 
 
+def test_only_a_finished_phase_diagram_replaces_an_older_one(capsys, monkeypatch):
+    older = [Path("phase-diagram.npz"), Path("phase-diagram.png")]
+    for path in older:
+        path.write_text("older")
+    line, step = "--phase-diagram --d 2,4 --n 6 --starts 2 --betas 3 --dt 0.5", Stepper.step
+    steps = iter(range(70))  # The first panel takes 60.
+
+    def interrupted(self, dt):
+        if next(steps, None) is None:
+            raise KeyboardInterrupt
+        step(self, dt)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Stepper, "step", interrupted)
+        assert main(["simulate", "--device", "cpu", *line.split()]) == 130
+    assert [path.read_text() for path in older] == ["older"] * 2
+    assert PhaseDiagram.load("phase-diagram.partial.npz").dimensions.tolist() == [2]
+    simulate(capsys, line)
+    assert PhaseDiagram.load(older[0]).dimensions.tolist() == [2, 4]
+    assert sorted(Path().iterdir()) == older
+
+
 @pytest.mark.parametrize(
     ("header", "label", "mark"),
     [
