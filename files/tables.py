@@ -1,6 +1,7 @@
 """Tables of numbers, as spreadsheets and scripts save them."""
 
 import csv
+import itertools
 import re
 import statistics
 import warnings
@@ -15,8 +16,10 @@ from .reading import FileError, decode_text, read_text
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.ASCII | re.I)
 _ASIDE = re.compile(r"\s*(#+(\s|$)|```)")  # a comment or a fence, but not a spreadsheet's #DIV/0!
 _MISSING = re.compile(r"<?n/?a>?|null|none|missing|[-?.]*|#[a-z/0]+[!?]?", re.I)
-_NOTE = re.compile(rf"(?!({_MISSING.pattern})$)[^\W\d]\D*$", re.I)  # words
+# Such as "tall" or "cluster 3", but not a number in disguise, such as "USD 1.50" or "x=3".
+_WORDS = re.compile(rf"(?!({_MISSING.pattern})$|.*(\d[.,]\d|= *-?\d))[^\W\d]", re.I)
 _REMARK = re.compile(r"#(?![A-Z/0]+[!?]|N/A)|^\s*```|^sep=")  # also after a row, and Excel's hint
+_QUOTED_COMMA = re.compile(r'"[-+]?\d+,\d[^"]*",|,"[-+]?\d+,\d[^"]*"')  # in one cell of several
 _MINUS = "\N{MINUS SIGN}"
 _ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
 MAX_LINES, MAX_LINE_CHARACTERS = 1 << 23, 1 << 20
@@ -37,8 +40,8 @@ def read_table(
     """The column names, if there is a header, and the rows.
 
     It takes commas, semicolons, tabs, bars or spaces, and passes over titles, empty rows and a
-    last column of words. If `labelled`, a first column of words, or of row numbers under a blank or
-    `id`, is left out too.
+    last column of words. If `labelled`, every column of words is left out, and so are row numbers
+    under a blank or `id`.
     """
     text = decode_text(path, read_unpacked(path)).replace(_MINUS, "-")
     if text.count("\n") > MAX_LINES:
@@ -60,9 +63,7 @@ def read_table(
     delimiter = next((mark for mark in marks if mark in lines[:_PREAMBLE][-1][1]), marks[0])
     as_saved = dict(lines[:_PREAMBLE])
     try:
-        if labelled:
-            lines = _without_labels(lines, delimiter)
-        lines = _without_notes(lines, delimiter)
+        lines = _without_text(lines, delimiter, labelled)
         first, names = _find_start(path, [line for _, line in lines[:_PREAMBLE]], delimiter)
         top = lines[first - bool(names)][0]
         _tell_if_ambiguous(path, top, _cells(as_saved[top], delimiter), bool(names))
@@ -89,6 +90,12 @@ def read_matrices(path: Path) -> list[tuple[str, np.ndarray]]:
 
 def _numbers(path: Path, lines: Lines, delimiter: str, dtype: DTypeLike) -> np.ndarray:
     """Where commas do not separate the cells, they are decimal commas."""
+    for number, line in lines if delimiter == "," else ():
+        if '"' in line and (found := _QUOTED_COMMA.search(line)):
+            raise FileError(
+                f"{path}, line {number}: {found[0].strip(',')} is ambiguous, as its comma may mark "
+                "decimals or thousands: save the table with decimal points, or with semicolons"
+            )
     ends, point = " " + delimiter, "," if delimiter == "," else "."
     rows = [line.strip(ends) if line[:1] == " " else line.rstrip(ends) for _, line in lines]
     rows = [row.replace('"', "").replace(",", point) for row in rows]
@@ -108,29 +115,55 @@ def _top_rows(lines: Lines, delimiter: str) -> list[list[str]]:
     return [cells for cells in top if len(cells) == width]
 
 
-def _without_notes(lines: Lines, delimiter: str) -> Lines:
-    lasts = [cells[-1] for cells in _top_rows(lines, delimiter) if len(cells) > 1]
-    if not any(map(_NOTE.match, lasts[1:])) or any(map(_NUMBER.fullmatch, lasts)):
-        return lines
+def _label_columns(top: list[list[str]]) -> set[int]:
+    """Row numbers, and the label that opens a row. A few labels may be numbers, such as 1984."""
+    if len(top[0]) < 2:
+        return set()
+    heading, *firsts = (cells[0] for cells in top)
+    numbered = heading.lower() in _ROW_NUMBERS and all(cell.isdigit() for cell in firsts)
+    if not numbered:
+        return {0} if 2 * sum(not _is_value(cell) for cell in firsts) > len(firsts) else set()
+    words = sum(bool(_WORDS.match(cells[1])) for cells in top[1:])
+    return {0, 1} if words > 1 and 2 * words > len(firsts) else {0}
 
-    def shortened(line: str) -> str:
-        if delimiter == " ":
-            return line.rsplit(None, 1)[0]
-        return delimiter.join(_cells(line, delimiter)[:-1] or [line])
 
-    return [(n, shortened(line)) for n, line in lines]
+def _text_columns(top: list[list[str]]) -> set[int]:
+    """Those with words and no number, so that a mistyped number does not hide its column."""
+    rows = [cells for cells in top if any(map(_NUMBER.fullmatch, cells))]
+    return {
+        index
+        for index, column in enumerate(zip(*rows, strict=True))
+        if any(map(_WORDS.match, column)) and not any(map(_NUMBER.fullmatch, column))
+    }
 
 
-def _without_labels(lines: Lines, delimiter: str) -> Lines:
+def _without_text(lines: Lines, delimiter: str, labelled: bool) -> Lines:
     top = _top_rows(lines, delimiter)
-    width, firsts = len(top[0]), [cells[0] for cells in top if cells] or [""]
-    words = sum(not _is_value(cell) for cell in firsts[1:])
-    numbered = firsts[0].lower() in _ROW_NUMBERS and all(cell.isdigit() for cell in firsts[1:])
-    if width < 2 or not (numbered or 2 * words > len(firsts) - 1):
+    unwanted = _text_columns(top) if len(lines) > 1 else set()
+    if labelled:
+        unwanted |= _label_columns(top)
+    else:
+        unwanted -= set(range(max(len(_trimmed(cells)) for cells in top) - 1))
+    if not unwanted:
         return lines
     mark = r"\s" if delimiter == " " else re.escape(delimiter)
-    label = re.compile(rf' *("([^"]|"")*" *|[^{mark}]*){mark}')
-    return [(n, line[found.end() :] if (found := label.match(line)) else line) for n, line in lines]
+    cell = re.compile(rf' *("([^"]|"")*" *|[^{mark}]*)({mark}|$)')
+
+    def shortened(line: str) -> str:
+        cells = list(itertools.islice(cell.finditer(line), max(unwanted) + 1))
+        kept = (found[0] for index, found in enumerate(cells) if index not in unwanted)
+        return "".join(kept) + line[cells[-1].end() :]
+
+    # A title stands in the first column, and would look like an empty row without it.
+    opening = (_cells(line, delimiter) for _, line in lines[:_PREAMBLE])
+    numeric = (n for n, cells in enumerate(opening) if any(map(_NUMBER.fullmatch, cells)))
+    titles = max(next(numeric, 0) - 1, 0)
+    return lines[:titles] + [(number, shortened(line)) for number, line in lines[titles:]]
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells that trailing separators make."""
+    return cells[: max((n for n, cell in enumerate(cells, 1) if cell), default=0)]
 
 
 def _is_value(cell: str) -> bool:
@@ -140,7 +173,7 @@ def _is_value(cell: str) -> bool:
 def _find_start(path: Path, texts: list[str], delimiter: str) -> tuple[int, list[str]]:
     """The first row, which may have a fault, and the header above it."""
     whole = [_cells(text, delimiter) for text in texts]
-    lines = [x[: max((n for n, cell in enumerate(x, 1) if cell), default=0)] for x in whole]
+    lines = [_trimmed(cells) for cells in whole]
     width, has_header = max(map(len, lines)), False
     for index, cells in enumerate(lines):
         numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]

@@ -79,20 +79,66 @@ def test_the_cache_stays_within_its_size(tmp_path, monkeypatch):
     assert len(list((tmp_path / "section").iterdir())) == 3
 
 
+def test_few_writes_scan_the_cache_and_it_never_outgrows_its_size(tmp_path, monkeypatch):
+    monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
+    monkeypatch.setattr("ptxgym.files.cache.MAX_SECTION_BYTES", 20_000)
+    scans, scan = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: scans.append(folder) or scan(folder))
+    for key in range(300):
+        cached_bytes("section", str(key).encode(), lambda: bytes(68))  # 100 with its checksum
+        assert len(os.listdir(tmp_path / "section")) <= 200
+    assert len(os.listdir(tmp_path / "section")) >= 180
+    assert sum(Path(folder).name == "section" for folder in scans) <= 12
+
+
+@pytest.mark.parametrize("tally", [None, b"", b"\xff?"])
+def test_a_cache_without_its_running_total_is_counted_again(tmp_path, monkeypatch, tally):
+    monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
+    monkeypatch.setattr("ptxgym.files.cache.MAX_SECTION_BYTES", 1000)
+    write_text(old := tmp_path / "section" / "old", "x" * 900)
+    os.utime(old, (0, 0))
+    if tally is not None:
+        (tmp_path / "section.bytes").write_bytes(tally)
+    cached_bytes("section", b"key", lambda: bytes(300))
+    assert [x.stat().st_size for x in (tmp_path / "section").iterdir()] == [332]
+
+
 @pytest.mark.parametrize(
     "text",
     [
         'x,y,kind\n1.5,-2,"tall, red"\n3,4,\n5,6,short\n',
         "word;x;y;kind\na;1,5;-2;tall\nb;3;4;short\nc;5;6;short\n",
         "1.5 \N{MINUS SIGN}2 tall\n3 4 short\n5 6 short",
+        "x,y,kind,colour\n1.5,-2,tall,red\n3,4,short,\n5,6,short,blue\n",
+        'word,tag,x,y\n"a, b",noun,1.5,-2\nc,verb,3,4\n1984,noun,5,6\n',
+        "id,word,x,y\n1,a,1.5,-2\n2,1984,3,4\n3,b,5,6\n",
+        "x\tkind\ty\tgroup\n1.5\ttall\t-2\tC1\n3\tshort\t4\tC2\n5\tn/a\t6\tcluster 3\n",
+        "a b 1.5 -2 c d\ne f 3 4 g h\ni j 5 6 k l\n",
+        "Title,,,\nname,x,y,kind\na,1.5,-2,tall\nb,3,4,short\nc,5,6,short\n",
+        "1.5,-2,tall,\n3,4,short,\n5,6,short,\n",
+        "x,y,kind\n1.5,-2,tall,\n3,4,short\n5,6,short,,\n",
+        "word;x;y;kind;\na;1,5;-2;tall;\nb;3;4;short;\nc;5;6;short;\n",
+        'the 1.5 -2\n" 3 4\nof 5 6\n',
     ],
 )
-def test_a_last_column_of_words_is_left_out(tmp_path, text):
+def test_columns_of_words_are_left_out(tmp_path, text):
     (tmp_path / "table").write_text(text, "utf-8")
     assert read_table(tmp_path / "table", labelled=True)[1].tolist() == [[1.5, -2], [3, 4], [5, 6]]
 
 
-@pytest.mark.parametrize("text", ["x,y,z\n0,1,n/a\n0,2,NA\n", "1,2\n3,oops\n", "a,1\nb,\nc,3\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x,y,z\n0,1,n/a\n0,2,NA\n",
+        "1,2\n3,oops\n",
+        "a,1\nb,\nc,3\n",
+        'x,y\n"1,5","2,5"\n',
+        "a,1,2,b\nc,oops,3,d\n",
+        "1,2,tall,\n3,short,\n4,5,short,\n",
+        "1,2,tall\n3,,short\n4,5,short\n",
+        "x,y,z\n1,2,USD 1.50\n3,4,USD 2.50\n",
+    ],
+)
 def test_a_missing_number_is_not_taken_for_a_note(tmp_path, text):
     (tmp_path / "table").write_text(text)
     with pytest.raises(FileError, match="line 2"):
