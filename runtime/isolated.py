@@ -48,10 +48,14 @@ def is_unshared(location: str) -> bool:
 
 
 class Isolated:
-    """Runs one kernel at a time in a worker process. `time_limit` is for each launch."""
+    """Runs one kernel at a time in a worker process. `time_limit` is for each launch.
 
-    def __init__(self, location: str, time_limit: float = 10) -> None:
+    `check` turns on the CPU device's checking mode.
+    """
+
+    def __init__(self, location: str, time_limit: float = 10, check: bool = False) -> None:
         self.location, self.time_limit = location, time_limit
+        self._options = (location, "check") if check else (location,)
         self.workers_started = 0
         self._process: Child | None = None
         self._kernel, self._started = "", False
@@ -67,7 +71,7 @@ class Isolated:
             return self._here
         if self._process is None or not self._process.is_alive:
             self.close()
-            self._process, self._started = Child(f"{__package__}.worker", self.location), False
+            self._process, self._started = Child(f"{__package__}.worker", *self._options), False
             self._stop = weakref.finalize(self, self._process.stop)
             self.workers_started += 1
         return self._process
@@ -85,6 +89,16 @@ class Isolated:
         self, arguments: Sequence[Guarded | int], grid: int, block: int, repeats: int = 0
     ) -> Result:
         """Launches the kernel that was loaded last. With `repeats`, it is also timed."""
+        reply, after = self._launch(arguments, grid=grid, block=block, repeats=repeats)
+        return Result(after, reply["seconds"], reply["registers"])
+
+    def try_blocks(
+        self, arguments: Sequence[Guarded | int], grid: int, block: int, blocks: Sequence[int] = ()
+    ) -> None:
+        """On the CPU device, runs these blocks of the grid, or else all, to see if one faults."""
+        self._launch(arguments, grid=grid, block=block, blocks=list(blocks))
+
+    def _launch(self, arguments: Sequence[Guarded | int], **fields: Any) -> Message:
         arrays, described = [], []
         for argument in arguments:
             if isinstance(argument, Guarded):
@@ -92,9 +106,8 @@ class Isolated:
                 arrays.append(argument.array)
             else:
                 described.append(argument)
-        request = {"kernel": self._kernel, "arguments": described, "repeats": repeats}
-        reply, after = self._ask(request | {"grid": grid, "block": block}, arrays, self.time_limit)
-        return Result(after, reply["seconds"], reply["registers"])
+        request = {"kernel": self._kernel, "arguments": described, **fields}
+        return self._ask(request, arrays, self.time_limit)
 
     def _ask(self, request: dict[str, Any], arrays: list[np.ndarray], seconds: float) -> Message:
         process = self.start()
@@ -104,7 +117,7 @@ class Isolated:
             else:
                 reply = self._exchange(process, request, arrays, seconds)
             if "error" in reply[0] and not reply[0]["in_ptx"]:
-                raise LaunchError(reply[0]["error"])
+                raise LaunchError(reply[0]["error"], reply[0]["line"])
         except BaseException as error:
             self.close()
             if isinstance(error, queue.Empty):

@@ -7,18 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from . import Device, LaunchError, Module, PtxError, TimeLimitError, open_device
+from . import Device, DeviceArray, LaunchError, Module, PtxError, TimeLimitError, open_device
 from .children import listen_to_parent
 from .messages import Message, send
 
 
-def _launch(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -> Message:
-    device, kernel = module.device, module.kernel(request["kernel"])
+def _arguments(
+    device: Device, request: dict[str, Any], arrays: list[np.ndarray]
+) -> tuple[list[Any], list[DeviceArray]]:
+    """The kernel's arguments, and the whole arrays that they point into."""
     resident = [device.to_device(array) for array in arrays]
     arguments = [
         resident[x["array"]][x["skip"] :] if isinstance(x, dict) else x
         for x in request["arguments"]
     ]
+    return arguments, resident
+
+
+def _launch(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -> Message:
+    device, kernel = module.device, module.kernel(request["kernel"])
+    arguments, resident = _arguments(device, request, arrays)
 
     def launch() -> None:
         kernel(*arguments, grid=request["grid"], block=request["block"])
@@ -26,6 +34,22 @@ def _launch(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -
     seconds = device.time(launch, request["repeats"]) if request["repeats"] else launch()
     reply = {"seconds": seconds or [], "registers": getattr(kernel, "registers", 0)}
     return reply, [array.numpy() for array in resident]
+
+
+def _launch_blocks(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -> Message:
+    """Runs some blocks of the grid one by one, or all together. It returns no arrays."""
+    from .cpu import CpuDevice
+
+    device, kernel = module.device, module.kernel(request["kernel"])
+    assert isinstance(device, CpuDevice)
+    arguments, _ = _arguments(device, request, arrays)
+    try:
+        for number in request["blocks"] or [None]:
+            device.launcher.only_block = number
+            kernel(*arguments, grid=request["grid"], block=request["block"])
+    finally:
+        device.launcher.only_block = None
+    return {}, []
 
 
 class Runner:
@@ -38,13 +62,15 @@ class Runner:
         try:
             if "ptx" not in request:
                 assert self._module
-                return _launch(self._module, request, arrays)
+                launch = _launch_blocks if "blocks" in request else _launch
+                return launch(self._module, request, arrays)
             self._module = self._device.load(request["ptx"])
             self._module.kernel(request["kernel"])
         except TimeLimitError:
             raise
         except (PtxError, LaunchError, MemoryError) as error:
-            return {"error": str(error), "in_ptx": isinstance(error, PtxError)}, []
+            line = getattr(error, "line", None)
+            return {"error": str(error), "in_ptx": isinstance(error, PtxError), "line": line}, []
         return {}, []
 
 
@@ -53,7 +79,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     requests: queue.Queue[Message] = queue.Queue()
     replies = listen_to_parent(requests.put)
-    runner = Runner(open_device(sys.argv[1]))
+    runner = Runner(open_device(sys.argv[1], check="check" in sys.argv[2:]))
     send(replies, {}, [])
     while True:
         send(replies, *runner.answer(*requests.get()))

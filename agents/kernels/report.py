@@ -48,6 +48,8 @@ class KernelReport(BaseReport):
         lines = [f"{self.task}: solved after {effort}", "", str(self.sass)]
         count = self.evidence_details["inputs"]
         caveat = PROVISIONAL * self.evidence_details["provisional"]
+        if races := self.evidence_details.get("races"):
+            caveat += f"; {races}"
         lines.append(f"evidence: tested on {count:,} fresh results, on {self.device}{caveat}")
         if found := self.tuning:
             remark = "" if found["on_gpu"] else ", which is not a GPU's time"

@@ -16,6 +16,7 @@ from ...runtime.comparison import Comparison, errors
 from ...runtime.isolated import Guarded, Isolated
 from ..tasks.kernel_task import KernelTask, Sizes
 from ..tasks.types import TaskError
+from .races import RaceChecker
 from .verdict import Evidence, Verdict
 
 GUARD = 1024  # floats on each side of an array
@@ -38,10 +39,12 @@ class KernelVerifier:
     ) -> None:
         self.task, self.device = task, open_device(device)
         self._worker = Isolated(self.device.location, time_limit)
+        self._races = RaceChecker(time_limit)
         self._rng = np.random.default_rng()
 
     def close(self) -> None:
         self._worker.close()
+        self._races.close()
 
     def check(self, kernel: Kernel | str) -> Verdict:
         """Takes a kernel, its text, or PTX whose comment gives `grid: N, block: N`.
@@ -94,6 +97,7 @@ class KernelVerifier:
             kept = np.r_[:GUARD, -GUARD:0] if name in task.outputs else slice(None)
             if not np.array_equal(old[kept], new[kept]):
                 raise LaunchError(f"it writes {'outside' if name in task.outputs else 'to'} {name}")
+        self._races.launch(arrays, lowered.grid, lowered.block)
         results = zip(after[len(inputs) :], shapes, strict=True)
         return [x[GUARD:-GUARD].view(np.float32).reshape(shape) for x, shape in results]
 
@@ -101,8 +105,10 @@ class KernelVerifier:
         self, lower: Callable[[Sizes], Lowered], all_sizes: list[Sizes], approximate: bool
     ) -> Verdict:
         task, count, worst, relative = self.task, 0, 0.0, 0.0
+        findings = []
         for sizes in all_sizes:
             self._worker.load((lowered := lower(sizes)).ptx, ENTRY)
+            self._races.load(lowered.ptx, ENTRY)
             for case, (inputs, comparison) in enumerate(self._cases(sizes, len(all_sizes) == 1)):
                 results = self._launch(lowered, inputs, sizes)
                 for number, (name, got) in enumerate(zip(task.outputs, results, strict=True)):
@@ -121,9 +127,17 @@ class KernelVerifier:
                         largest = abs(expected[np.isfinite(expected)]).max(initial=0)
                         error = float(gaps[np.isfinite(gaps)].max(initial=0))
                         worst, relative = max(worst, error), max(relative, error / (largest or 1))
+            findings.append(self._races.finding)
         provisional = approximate and not self.device.is_gpu
         evidence = Evidence("tested", count, self.device.name, provisional, worst, float(relative))
-        return Verdict("right", evidence=evidence)
+        return Verdict("right", evidence=replace(evidence, races=_summed_up(all_sizes, findings)))
+
+
+def _summed_up(all_sizes: list[Sizes], findings: list[str]) -> str:
+    if len(set(findings)) == 1:
+        return findings[0]
+    pairs = zip(all_sizes, findings, strict=True)
+    return "; ".join(f"at {dict(sizes)}, {finding}" for sizes, finding in pairs if finding)
 
 
 def _described(task: KernelTask, inputs: Sequence[np.ndarray]) -> str:

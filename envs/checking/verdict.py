@@ -37,6 +37,7 @@ class Evidence:
     worst_input: tuple[str, ...] = ()  # where the largest difference is
     outside: tuple[Outside, ...] = ()
     not_proved: str = ""  # why there is no proof, if one was tried
+    races: str = ""  # how far the search for races got, if it has shared memory or a barrier
 
     def __str__(self) -> str:
         scope = "all" if self.level == "exhaustive" else "edge cases and fresh inputs,"
@@ -47,6 +48,8 @@ class Evidence:
         text += f", at {', '.join(self.worst_input)}" * bool(self.worst_input)
         text += PROVISIONAL * self.provisional
         text += f"; not proved, because {self.not_proved}" * bool(self.not_proved)
+        if self.races:
+            text += f"; {self.races}"
         beyond = ["outside the range, where nothing is promised:"] * bool(self.outside)
         return "\n".join([text, *beyond, *(f"  {case}" for case in self.outside)])
 

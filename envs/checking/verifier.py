@@ -38,6 +38,7 @@ from ..tasks.inputs import (
 from ..tasks.loading import TaskLike, find_task
 from ..tasks.types import FloatType, TaskError
 from .comparison import Tally, WrongResult, add_to_tally, beside_the_reference, compare, shown
+from .races import RaceChecker
 from .sweeping import sweep
 from .verdict import Evidence, Outside, Verdict
 
@@ -50,6 +51,7 @@ MAX_DOMAIN = 1 << 32
 _GUARD = 1024  # words on each side of every array
 _CHUNK = 1 << 19
 _MOST_SWEEPERS = 12
+_RACED = 2048  # inputs
 
 
 def _block(signature: Signature, call: int) -> int:
@@ -84,12 +86,14 @@ class Verifier:
         self.task, self.device = find_task(task), open_device(device)
         self.language = language or Language()
         self.worker = Isolated(self.device.location, time_limit)
+        self._races = RaceChecker(time_limit)
 
     def __enter__(self) -> "Verifier":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.worker.close()
+        self._races.close()
 
     def check(
         self,
@@ -118,6 +122,7 @@ class Verifier:
                 raise WrongResult(f"it uses {banned}, which the task bans")
             self.worker.load(ptx, "apply")
             rng, exhaustive = np.random.default_rng(seed), exhaustive or size <= SMALL_DOMAIN
+            races = self._look_for_races(ptx, signature) if isinstance(body, str) else ""
             count, tallies = self._run(signature, self._batches(module, exhaustive, rng), rng)
             obstacle = None if exhaustive or not prove else self._prove(module, signature, rng)
             outside = self._outside(signature, rng)
@@ -149,12 +154,23 @@ class Verifier:
             shown(self.task, max(tallies, key=lambda tally: tally.max_error).worst),
             outside,
             "" if swept.is_all else obstacle or "",
+            races,
         )
         return Verdict("right", evidence=evidence)
 
     def results(self, body: Body, words: np.ndarray) -> list[np.ndarray]:
         self.worker.load(apply_kernel(body), "apply")
         return self._call(words, 128, np.random.default_rng(0))[1]
+
+    def _look_for_races(self, ptx: str, signature: Signature) -> str:
+        """Only a whole module can share memory between threads, as for a lookup table."""
+        words = random_inputs(self.task, np.random.default_rng(0), _RACED)
+        outputs = np.zeros((len(self.task.outputs), _RACED), np.uint32)
+        arguments = [*(Guarded(np.pad(row, _GUARD), _GUARD) for row in (*words, *outputs)), _RACED]
+        self._races.load(ptx, "apply")
+        for block in {_block(signature, call) for call in range(2)}:
+            self._races.launch(arguments, -(-_RACED // block), block)
+        return self._races.finding
 
     @property
     def _tries_proofs(self) -> bool:

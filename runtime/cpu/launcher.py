@@ -127,6 +127,7 @@ class _Core:
 class Launcher:
     def __init__(self, threads: int, check: bool) -> None:
         self._threads, self._check = threads, check
+        self.only_block: int | None = None  # If set, a launch runs this block of its grid alone.
         self._fuel = _CHECKING_FUEL if check else _FUEL
         self._cores = [_Core() for _ in range(threads)]
         self._team = Team([core.state for core in self._cores])
@@ -144,6 +145,8 @@ class Launcher:
     ) -> None:
         plan = _plan(program, grid, block, shared, self._threads, self._check)
         launch = Launch.from_buffer_copy(plan.launch)
+        if self.only_block is not None:
+            launch.next_block, launch.blocks = self.only_block, self.only_block + 1
         regions = [0, len(packed), 0]
         for array in arrays:
             # Writable ones go first, in case a read-only argument is a view of the same memory.
