@@ -1,7 +1,8 @@
 """Everyday `__device__` helpers: one default run each on the CPU device, and then a race on a GPU.
 
 The runs are a sweep under `runs/functions/`, so one that is cut short goes on. What is raced is the
-`best.cuh` that each left. No GPU has had a say in it, so a wrong estimate shows as a loss.
+`best.cuh` that each left, with its range guard if it has one. No GPU has had a say in it, so a
+wrong estimate shows as a loss.
 """
 
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import Any
 
 from ..agents import sweep
 from ..agents.common.folder import REPORT
-from ..envs import Verifier, find_task
+from ..envs import Evidence, Task, Verifier, find_task
 from ..envs.exports import header_body
 from ..envs.speed.race import checked, peer_bodies
 from ..envs.speed.timing import Timer
+from ..envs.tasks.guards import range_test
+from ..envs.tasks.ranges import without_ranges
 from ..envs.tasks.suites.functions import FUNCTIONS
 from ..files import read_text
+from ..grammar import Body
 from ..runtime import Device
 from ..runtime.toolchain import ToolError
 from .racing_nvcc import Field, raced, racing_device
@@ -32,17 +36,29 @@ def searched() -> dict[str, Path]:
     return {name: out / name / "ppo" / "seed-0" for name in FUNCTIONS}
 
 
+def evidence_everywhere(task: Task, ours: Body, verifier: Verifier) -> Evidence:
+    """For inputs in range. A header that is wrong there or anywhere else is an error."""
+    verdicts = [verifier.check(ours)]
+    if range_test(task):
+        with Verifier(without_ranges(task), verifier.device) as everywhere:
+            verdicts.append(everywhere.check(ours))
+    for verdict in verdicts:
+        if not verdict.right:
+            device = verifier.device.name
+            raise ToolError(f"the best.cuh of {task.name} is wrong on {device}: {verdict}")
+    assert verdicts[0].evidence
+    return verdicts[0].evidence
+
+
 def _prepare(name: str, folder: Path, device: Device) -> Field:
     task = find_task(name, device=device)
     with Verifier(task, device) as verifier:
         ours = header_body(task, read_text(folder / "best.cuh"), device.arch)
         timer = Timer(verifier)
-        verdict = verifier.check(ours)
-        if not verdict.evidence:
-            raise ToolError(f"the best.cuh of {name} is wrong on {device.name}: {verdict}")
+        evidence = evidence_everywhere(task, ours, verifier)
         bodies = {"ours": ours, **peer_bodies(task, device.arch)}
         checks = {name: checked(timer, verifier, body) for name, body in bodies.items()}
-    checks["ours"]["evidence"] = verdict.evidence.level
+    checks["ours"]["evidence"] = evidence.level
     return Field(timer, bodies, checks)
 
 
@@ -51,6 +67,7 @@ def _row(name: str, report: dict[str, Any], results: dict[str, Any]) -> dict[str
     ours, cycles, keeps = results.pop("ours"), dict(report["cycles"]), report["keep_yours"]
     peer_name, peer = min(results.items(), key=lambda pair: pair[1]["seconds"])
     estimate = cycles.pop("ours", None)
+    advice = "take ours with its guard" if report["guarded"] else "take ours"
     return row(
         name,
         (peer if keeps else ours)["seconds"],
@@ -58,7 +75,7 @@ def _row(name: str, report: dict[str, Any], results: dict[str, Any]) -> dict[str
         peer["seconds"],
         ours["error"],
         estimated_speedup=None if keeps or not estimate else min(cycles.values()) / estimate,
-        outcome="keep yours" if keeps else f"take ours, {ours['evidence']}",
+        outcome="keep yours" if keeps else f"{advice}, {ours['evidence']}",
         program=report["sass"],
         details={"ours": ours, **results},
     )

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 _SWITCH = {"action": "store_true", "default": None}
+_ON_OR_OFF = {"action": argparse.BooleanOptionalAction, "default": None}
 _COUNT, _SECONDS = {"type": int, "metavar": "N"}, {"type": float, "metavar": "S"}
 _FILE = {"metavar": "FILE"}
 _OPTIONS: dict[str, tuple[dict[str, Any], str]] = {
@@ -22,6 +23,7 @@ _OPTIONS: dict[str, tuple[dict[str, Any], str]] = {
     "reward": ({"metavar": "MODULE:NAME"}, "a function from an Outcome to PPO's return"),
     "costs": (_FILE, "from `ptxgym calibrate` (default: Hopper's)"),
     "proof_seconds": (_SECONDS, "for each proof by z3 (default 5)"),
+    "guard": (_ON_OR_OFF, "best.cuh calls the original outside --range, if it must (default on)"),
     "tune": (_SWITCH, "for a kernel task: then make it faster"),
 }
 

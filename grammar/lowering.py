@@ -53,6 +53,14 @@ def header_for(rows: Collection[Instruction]) -> str:
     return header(arch, max([_VERSIONS[_target(arch)], *later]))
 
 
+def common_header(*headers: str) -> str:
+    """The newest version and the newest target among those of several modules."""
+    text = re.sub(r"//.*", "", "\n".join(headers))
+    version = max(re.findall(r"\.version\s+(\d+)\.(\d+)", text), key=lambda x: [*map(int, x)])
+    target = max(re.findall(r"\.target\s+(\w+)", text), key=lambda name: (len(name), name))
+    return f".version {'.'.join(version)}\n.target {target}\n.address_size 64\n"
+
+
 def lower_body(program: Program, inputs: int, outputs: int) -> Body:
     """A program as PTX statements, to be placed inside a kernel."""
     results = program.outputs(outputs)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,14 @@ class Progress:
     found: list[dict[str, Any]] = field(default_factory=list)
 
 
+class Kept(NamedTuple):
+    """A verified program."""
+
+    checked: CheckedProgram
+    estimate: float  # of its cycles
+    authors: tuple[str, ...]
+
+
 class Agent(ABC):
     """A built-in agent. It is made from the `Search`, and compiles what it needs before `run`."""
 
@@ -68,6 +76,7 @@ class Search:
         scorer.seed(self.rng)
         self.checker = CandidateChecker(scorer, settings.proof_seconds, self.rng.spawn(1)[0])
         self.best: CheckedProgram | None = None
+        self.verified: list[Kept] = []  # since this process began, the best among them
         self.closest: Candidate | None = None  # the best program, or else the nearest miss
         self.authors: tuple[str, ...] = ()  # of each instruction of the best program
         self.estimate: float | None = None  # of its cycles
@@ -247,17 +256,26 @@ class Search:
         self.note(program, checked.verdict.evidence.max_error, True, measured, estimate)
         checked = replace(checked, cost=measured or estimate)
         assert checked.cost is not None
+        authors = tuple(authors) or (self.settings.agent,) * len(program)
+        self.verified.append(Kept(checked, estimate, authors))
         if best is not None and best.cost is not None:
             noise = _NOISE * best.cost * self.scorer.device.is_gpu
             shorter = len(program) < len(best.program) and checked.cost <= best.cost + noise
             if not (shorter or checked.cost < best.cost - noise):
                 return
         self.best, self.closest, self.progress.best_closeness = checked, candidate, 1.0
-        self.authors = tuple(authors) or (self.settings.agent,) * len(program)
-        self.estimate = estimate
+        self.authors, self.estimate = authors, estimate
         if self.progress.seconds_to_solve is None:
             self.progress.seconds_to_solve = time.monotonic() - self._origin
         self.on_best()
+
+    def prefer(self, kept: Kept) -> None:
+        """After the search, makes a program the best although it may not be the fastest."""
+        self.best, self.estimate, self.authors = kept
+        evidence, on_gpu = self.best.verdict.evidence, self.scorer.device.is_gpu
+        assert evidence
+        measured = self.best.cost if on_gpu else None
+        self.note(self.best.program, evidence.max_error, True, measured, self.estimate)
 
     def note(
         self,

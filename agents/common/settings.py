@@ -51,6 +51,8 @@ class Settings:
     """the time limit of each proof; 0 proves nothing"""
     lift: bool = False
     """start from the NumPy reference, traced into a program, and not from scratch"""
+    guard: bool = True
+    """have the exports send inputs outside the range to the original, where they need to"""
 
     def __post_init__(self) -> None:
         if self.agent not in (*AGENTS, *KERNEL_AGENTS) and not is_plug_in(self.agent):

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -147,6 +147,7 @@ def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool)
         nonlocal due
         begun = time.monotonic()
         report = Report.of(search, folder, conclusion.timing, conclusion.outcome)
+        report = replace(report, guarded=conclusion.guards, outside_range=conclusion.outside_range)
         checkpoint.save(folder, search, agent)
         report.save(exports(search.task, search.best and search.best.program, report))
         # Saving may take a thirtieth of the time at most.
@@ -175,7 +176,7 @@ def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool)
             )
             write_page(folder / "report.html", report, search.progress, search.task)
     if search.best and not search.stopped:
-        with announced("racing the result against nvcc's code", show, 3):
+        with announced("checking the exports, and racing them against nvcc's code", show, 3):
             conclusion.settle()
         report, errors = save(), conclusion.errors()
         if report.verdict or report.timing or errors:

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,8 @@ class Report(BaseReport):
     keep_yours: bool = False  # If so, `best.cuh` calls the user's function.
     cycles: dict[str, float] = field(default_factory=dict)  # of ours and of each peer
     lifted: str | None = None  # the user's function in our language
+    guarded: bool = False  # whether the exports test that their inputs are in range
+    outside_range: str | None = None  # what they do outside it, if the task has one
 
     @classmethod
     def unsearched(
@@ -121,6 +123,16 @@ class Report(BaseReport):
         return f"{found} ({effort})"
 
     @property
+    def evidence_in_range(self) -> str:
+        return str(self.evidence_details and replace(self.evidence_details, outside=()))
+
+    @property
+    def evidence_text(self) -> str:
+        """What the bare program makes of inputs outside the range matters only without a guard."""
+        evidence = self.evidence_in_range if self.settings.guard else str(self.evidence_details)
+        return f"{evidence}\nexports: {self.outside_range}" if self.outside_range else evidence
+
+    @property
     def credited(self) -> str:
         return credited(self.sass or "", self.authors)
 
@@ -146,7 +158,7 @@ class Report(BaseReport):
     def __str__(self) -> str:
         lines = [f"{self.task}: {self.outcome}"]
         if self.sass:
-            lines += ["", f"{self.credited}\nevidence: {self.evidence_details}", *self.speed]
+            lines += ["", f"{self.credited}\nevidence: {self.evidence_text}", *self.speed]
         elif not self.solved:
             lines.append("evidence: none")
             if self.closest:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...grammar import Body
+from ...grammar.lowering import common_header
 from ...grammar.ptx import parse_ptx
 from ...ptx_kernels import render
 from ...runtime import Device
@@ -49,15 +50,12 @@ def _places(task: Task) -> list[Place]:
 
 def _beside(body: Body, other: Body) -> Body:
     """The body with its functions and variables renamed, and a header for both."""
-    modules = [parse_ptx(x.header, bodies=False) for x in (body, other)]
-    own = [*modules[0].functions, *(x.name for x in modules[0].variables)]
+    module = parse_ptx(body.header, bodies=False)
+    own = [*module.functions, *(x.name for x in module.variables)]
     names = re.compile(rf"(?<![\w$%.])({'|'.join(map(re.escape, own)) or '(?!)'})(?![\w$])")
     text, header = (names.sub(r"\1_ours", x) for x in (body.text, body.header))
-    version = max((x.version for x in modules), key=lambda x: tuple(map(int, x.split("."))))
-    target = max((x.target for x in modules), key=lambda x: (len(x), x))
     rest = re.sub(r"\.(version|target|address_size|file)\b.*", "", f"{header}\n{other.header}")
-    header = f".version {version}\n.target {target}\n.address_size 64\n{rest}"
-    return Body(text, body.inputs, body.outputs, header)
+    return Body(text, body.inputs, body.outputs, common_header(body.header, other.header) + rest)
 
 
 def sweep(

@@ -12,6 +12,8 @@ import numpy as np
 
 from ...grammar import Body
 from ...runtime.toolchain import assemble
+from ..tasks.guards import branching
+from ..tasks.task import Task
 from . import costs
 from .costs import Load, total
 from .timing import EVALUATIONS, harness, input_sets
@@ -36,17 +38,18 @@ class Estimate(NamedTuple):
     cycles: float
     branches: bool  # Both sides of a branch are counted, and a loop once.
     float_tests: float  # comparisons, minima and maxima of floats, in one evaluation
+    jumps: float = 0  # branch instructions in one evaluation, those around calls included
 
 
 def _load(operation: int) -> Load:
     return _LOADS.get(operation, costs.INTEGER if operation < 0x80 else costs.CONTROL)
 
 
-def estimate(body: Body, arch: int, lookups: Sequence[int] = ()) -> Estimate:
+def estimate(body: Body, arch: int, lookups: Sequence[int] = (), controls: int = 0) -> Estimate:
     """`lookups` has the entries that each load from constant memory chooses among.
 
-    Such a load takes eight cycles for each different address in the warp. Raises `ToolError`
-    without ptxas.
+    Such a load takes eight cycles for each different address in the warp. `controls` is a number of
+    control instructions to add. Raises `ToolError` without ptxas.
     """
     from elftools.elf.elffile import ELFFile  # It takes a tenth of a second, and few runs need it.
 
@@ -60,8 +63,19 @@ def estimate(body: Body, arch: int, lookups: Sequence[int] = ()) -> Estimate:
     loop = operations[loads.max(initial=0) + 1 : np.flatnonzero(operations == _STG)[0]].tolist()
     calls = sum(map(loop.count, _CALLS))
     load = total([*map(_load, loop), _SLOW_PATH.times(-calls)]).times(1 / evaluations)
+    load = total([load, costs.CONTROL.times(controls)])
     addresses = sum(n * (1 - (1 - 1 / n) ** _WARP) for n in lookups if n > 1)
     constant = 8 * addresses * (loop.count(_LDC) >= evaluations)
     branches = loop.count(_BRA) - 2 * calls >= evaluations
     cycles = max(Load(*(max(x, 0) for x in load)).cycles, constant)
-    return Estimate(cycles, branches, sum(map(loop.count, _FLOAT_TESTS)) / evaluations)
+    float_tests = sum(map(loop.count, _FLOAT_TESTS)) / evaluations
+    return Estimate(cycles, branches, float_tests, loop.count(_BRA) / evaluations)
+
+
+def guarded_cycles(task: Task, body: Body, whole: Body, arch: int) -> float:
+    """For inputs in range, where `whole` is the body with its guard and the original behind it."""
+    found = estimate(whole, arch)
+    if found.jumps < 1:  # ptxas has predicated a short original, so all of it is always issued.
+        return found.cycles
+    # A trap takes one branch as the original does, but no BSSY and BSYNC to reconverge.
+    return estimate(branching(task, body, "trap;"), arch, controls=2).cycles

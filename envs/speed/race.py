@@ -7,8 +7,7 @@ from ...grammar import Body
 from ...runtime import PtxError
 from ...runtime.toolchain import ToolError
 from ..checking.verifier import Verifier
-from ..tasks.signatures import plain_signature
-from ..tasks.sources.wrapping import cuda_body
+from ..tasks.sources.wrapping import compiled_baseline, cuda_body
 from ..tasks.task import Task
 from .timing import Timer
 
@@ -18,20 +17,12 @@ _LEAST_NOISE, _LEVEL = 0.02, 0.005
 
 
 def baseline_body(task: Task, arch: int, *options: str) -> Body:
-    from ..tasks.sources.declarations import device_functions
-
-    source, origin = task.baseline or "", task.origin
-    if origin and not options:
+    if not (origin := task.origin):
+        return compiled_baseline(task, arch, *options)
+    if not options:
         return origin.body
-    if origin:
-        return cuda_body(
-            origin.unit, origin.function, origin.signature, arch, (*origin.options, *options)
-        )
-    if not (functions := device_functions(source)):
-        raise ToolError("the task's baseline defines no __device__ function")
-    return cuda_body(
-        source, functions[-1], plain_signature(task.inputs, task.outputs), arch, options
-    )
+    options = (*origin.options, *options)
+    return cuda_body(origin.unit, origin.function, origin.signature, arch, options)
 
 
 def peer_bodies(task: Task, arch: int) -> dict[str, Body]:

@@ -33,6 +33,11 @@ class Outcome(NamedTuple):
     def without_race(cls, reason: str) -> "Outcome":
         return cls(True, f"keep yours: {reason}", {})
 
+    def with_guard(self) -> "Outcome":
+        """Says that our figure includes the range guard."""
+        figures, mark, basis = self.verdict.partition("; ")
+        return self._replace(verdict=f"{figures} with its range guard{mark}{basis}")
+
 
 def _outcome(race: dict[str, Any], cycles: dict[str, float], basis: str) -> Outcome:
     keep, ours = str(advice(race)).startswith("keep"), cycles["ours"]
@@ -67,7 +72,7 @@ class Rivals:
         peers, (share, looping, lookups) = {}, self._habits
         try:
             for name, body in self.bodies.items():
-                cycles, branches, _ = estimate(body, self._arch, lookups)
+                cycles, branches, *_ = estimate(body, self._arch, lookups)
                 cycles = max(cycles * share, _ROUNDS_RUN * looping) if branches else cycles
                 right = (
                     not peers

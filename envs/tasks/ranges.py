@@ -1,14 +1,15 @@
 """Narrows a task's inputs to the ranges that a user gives."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from .signatures import places
 from .task import Task
-from .types import S32, U32, TaskError, WordType
+from .types import S32, U32, FloatType, TaskError, WordType
 
 
 def within(task: Task, ranges: Sequence[tuple[float, float]]) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def within(task: Task, ranges: Sequence[tuple[float, float]]) -> dict[str, Any]:
             types.append(task.inputs[at].within(*ends))
             if slots and slots[at].size < 4 and isinstance(own := slots[at].type, U32 | S32):
                 types[-1] = own.within(max(own.low, ends[0]), min(own.high, ends[1]))
-    return {"inputs": types} | ({"where": _between(wide)} if wide else {})
+    return {"inputs": types} | ({"where": Between(wide)} if wide else {})
 
 
 def _halves(top: WordType, low: Any, high: Any) -> list[WordType]:
@@ -42,13 +43,30 @@ def _halves(top: WordType, low: Any, high: Any) -> list[WordType]:
     ]
 
 
-def _between(wide: dict[int, Any]) -> Callable[..., Any]:
-    def where(*words: Any) -> Any:
+@dataclass(frozen=True, eq=False)
+class Between:
+    """The precondition that keeps 64-bit integers in range."""
+
+    ends: dict[int, tuple[int, int]]  # by the number of each one's low word
+
+    def __call__(self, *words: Any) -> Any:
         met = True
-        for at, (low, high) in wide.items():
+        for at, (low, high) in self.ends.items():
             x, top = words[at : at + 2]
             met = met & ((top > low >> 32) | (x >= np.uint32(low % 2**32)))
             met = met & ((top < high >> 32) | (x <= np.uint32(high % 2**32)))
         return met
 
-    return where
+
+def whole_types(task: Task) -> list[WordType]:
+    """The inputs' types with every value that a caller can pass, NaN and infinities included."""
+    if task.origin:
+        return [slot.type for _, slot in places(task.origin.signature, inputs=True)]
+    kinds: list[Any] = [type(x) for x in task.inputs]
+    return [kind(finite=False) if issubclass(kind, FloatType) else kind() for kind in kinds]
+
+
+def without_ranges(task: Task) -> Task:
+    """The same function and tolerance, for every input. A user's own precondition stays."""
+    where = None if isinstance(task.where, Between) else task.where
+    return replace(task, inputs=whole_types(task), where=where)

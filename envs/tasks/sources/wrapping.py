@@ -5,7 +5,17 @@ from collections.abc import Sequence
 
 from ....grammar import Body
 from ....runtime.toolchain import ToolError, compile_cuda
-from ..signatures import ARGUMENTS, Parameter, call_text, from_word, includes_for, places, to_word
+from ..signatures import (
+    ARGUMENTS,
+    Parameter,
+    call_text,
+    from_word,
+    includes_for,
+    places,
+    plain_signature,
+    to_word,
+)
+from ..task import Task
 
 # nvcc checks its own output, so the wrapper declares these. They are taken out again afterwards.
 _DECLARATION = ".reg .b32 %in<64>, %out<512>;"
@@ -54,3 +64,13 @@ def without_entries(ptx: str) -> str:
                 at = mark.end()
                 break
     return "".join([*kept, code[at:]])
+
+
+def compiled_baseline(task: Task, arch: int, *options: str) -> Body:
+    """A call of the last `__device__` function in the task's baseline."""
+    from .declarations import device_functions
+
+    source, signature = task.baseline or "", plain_signature(task.inputs, task.outputs)
+    if not (functions := device_functions(source)):
+        raise ToolError("the task's baseline defines no __device__ function")
+    return cuda_body(source, functions[-1], signature, arch, options)
