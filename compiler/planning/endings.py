@@ -18,7 +18,7 @@ from ..graph.nodes import EXPORT, MAP, PART, REDUCE, Graph, Node, indices_of, va
 from ..graph.terms import rewriter, substitution, walk
 from ..schedules.tilings import Span
 from ..schedules.work import loads, weight
-from .groups import sources
+from .groups import MOST_ARRAYS, sources
 
 _MOST_WEIGHT, _MOST_MEMBERS = 600, 32
 
@@ -271,6 +271,8 @@ def _followed(span: Span, at: Index, reduced: set[Variable], taken: set[Variable
     fits = rest.low >= 0 and rest.high < step and not span.size % step
     if not fits or step > 1 and span.spacing > 1 or not chain and span.blocks > 1:
         return None
+    if math.prod(x.size for x in chain) * step > span.blocks * span.size:
+        return None  # It reaches past the last block, as a `cat` or a padding does.
     return Axis(
         (*chain,), span._replace(size=span.size // step), bool(chain) and chain[0] in reduced
     )
@@ -298,11 +300,14 @@ def ending_of(
     ending.members[product] = _Member(axes, Expr("load", tile.type, tile, own))
     centres = (x.body.arguments[:2] for x in followers if x.body.op == "centred")
     whole_rows = {y.node for kind, x in centres if kind != "square" for y in loads(x)}
+    arrays: set[Node] = set()
     for node in followers:
         given, before = set(sources(node)), len(ending.nodes)
         late = given & after - ending.members.keys()
         is_light = weight(node.body, *(x.value for x in ending.members.values())) <= _MOST_WEIGHT
         if given.isdisjoint(ending.members) or not is_light or not _is_plain(node):
+            continue
+        if len(arrays | given) > MOST_ARRAYS:
             continue
         try:
             if not late:
@@ -321,6 +326,7 @@ def ending_of(
             else:
                 continue
             ending.origins += node.origins
+            arrays |= given
         except _UnfitError:
             del ending.nodes[before:]
         if len(ending.members) >= _MOST_MEMBERS:

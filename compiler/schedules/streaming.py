@@ -126,8 +126,10 @@ def _leaving(layout: Layout, exports: Sequence[Node]) -> Matrices | None:
     apart = node.place - flat((left + column.index, top + row.index), (1, pitch))
     step = apart.terms[0][1] if apart.terms else 0
     ragged = pitch % 8 or step % 8 or columns % 8 or layout.tiling.parts > 1
-    is_whole = node.base.span >= images * columns * rows and pitch >= columns
-    if ragged or not is_whole or apart is not image * step:
+    # TMA clips at the product's own edges, so the result must end there too.
+    inside = below(left + column.index, columns) & below(top + row.index, rows)
+    is_whole = node.guard is inside and node.base.span >= images * columns * rows
+    if ragged or not is_whole or pitch < columns or apart is not image * step:
         return None
     return Matrices(node.base, 0, (images, rows, columns), (step, pitch, 1))
 
