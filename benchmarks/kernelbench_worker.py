@@ -10,7 +10,7 @@ import torch
 
 from ..envs.tasks.loading import run_file
 from ..nn_ptx.backend import compile_graph
-from ..nn_ptx.backend.problems import IS_RANDOM, Problem, call
+from ..nn_ptx.backend.problems import Problem, call
 from ..nn_ptx.backend.rehearsing import NOT_STRICT, allow_warnings, hollow, rehearsed
 from ..nn_ptx.backend.timing import call_times
 from .suites import row
@@ -23,9 +23,10 @@ def _timing_cores(device: torch.device) -> int:
 
 
 def _checked(problem: Problem, *ours: Any) -> float:
-    if (error := problem.error_of(*ours)) is None:
-        raise ValueError(f"not checked: {IS_RANDOM}")
-    return error
+    verdicts = [*map(problem.check(), ours)]
+    if doubt := max(x.doubt for x in verdicts):
+        raise ValueError(f"cannot tell: {doubt}")
+    return max(x.error for x in verdicts)
 
 
 def _ways(problem: Problem, is_strict: bool) -> dict[str, Any]:

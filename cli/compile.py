@@ -1,4 +1,4 @@
-"""Compile, check and explain a PyTorch model. Exits with 0 if right, and 1 if wrong."""
+"""Compile, check and explain a PyTorch model. Exits with 0 if right, 1 if wrong, 3 if unsure."""
 
 import argparse
 from pathlib import Path
@@ -34,4 +34,4 @@ def run(arguments: argparse.Namespace) -> Result:
         report = compile_problem(problem, device, options)
     report.write(folder)
     text = f"{report.explanation}\n\n{report.verdict}\nsaved in {folder / PAGE}"
-    return Result(text, report.fields, int(report.right is False))
+    return Result(text, report.fields, {True: 0, False: 1, None: 3}[report.right])

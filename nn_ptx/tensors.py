@@ -1,6 +1,7 @@
 """Launches on PyTorch's tensors: its memory, without copies, and in order with its stream."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,16 +20,44 @@ def reachable_by_torch(device: Device) -> Device:
     return device
 
 
+class _Pauses:
+    """Python's garbage collector stays off until the last thread has left its pause."""
+
+    def __init__(self) -> None:
+        self._lock, self._count, self._was_enabled = threading.Lock(), 0, True
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._count:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._count += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count -= 1
+                if self._was_enabled and not self._count:
+                    gc.enable()
+
+
+without_collection = _Pauses()
+
+
 @contextmanager
-def without_collection() -> Iterator[None]:
-    """Pauses Python's garbage collector."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+def capturing(
+    graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any = None
+) -> Iterator[None]:
+    is_inference, has_gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    with (
+        without_collection(),  # Freeing device memory or an old graph would spoil a capture.
+        torch.inference_mode(False),  # Each replay changes the generator's tensors in place.
+        torch.cuda.graph(graph, pool, stream, "thread_local"),
+        torch.inference_mode(is_inference),
+        torch.set_grad_enabled(has_gradients),
+    ):
         yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def captured(location: str, work: Callable[[], Any], warm_up: bool = True) -> Callable[[], None]:
@@ -38,7 +67,7 @@ def captured(location: str, work: Callable[[], Any], warm_up: bool = True) -> Ca
     if warm_up:
         with torch.cuda.stream(stream):
             work()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    with capturing(graph, stream):
         work()
     return graph.replay
 

@@ -10,7 +10,7 @@ import pytest
 
 from ptxgym.runtime import DeviceError, PtxError, open_device
 from ptxgym.runtime.toolchain import find_tool
-from support import assembly, cards
+from support import assembly, cards, poison
 
 _WRITES_PTX = re.compile(r"(?<!tests)/(ptx_kernels|nn_ptx|envs|attention_sim|benchmarks)/")
 
@@ -84,6 +84,13 @@ def assembled_templates(common_folder, request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jinja2.Template, "render", lambda x, *y, **z: checked(x, dict(*y, **z)))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_memory():
+    with pytest.MonkeyPatch.context() as patch:
+        poison.poison_allocations(patch)
         yield
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .indices import Gathered, Index
@@ -28,6 +28,7 @@ class Expr(Term):
     - `read(view, indices)`, which planning makes a `load(node, offset)` or replaces.
     - `masked(condition, value, other)`: the value's loads and checks happen only where it holds.
     - `checked(value, condition)`: the value, or an error.
+    - `after(value, check)`: the value, once a check has passed whose result it may not need.
     - `centred(kind, centre, *values)`: a term of one of the reductions in centred.py.
     - `narrow(value)`: a cast that is known to need no rounding.
     - `reduce(operation, value)` and `scan(operation, value)`, along a kernel's columns.
@@ -192,6 +193,13 @@ def checked_index(value: Expr, size: int, wraps: bool = False) -> Index:
         value = where(value < 0, value + size, value)
     checked = Expr("checked", value.type, value, (value >= 0) & (value < size))
     return as_index(checked, max(size, 2))  # An atom of size 1 would vanish, and its check too.
+
+
+def after_checks(value: Expr, indices: Iterable[Index]) -> Expr:
+    """Keeps the indices' checks, which would vanish with an index that the value ignores."""
+    for atom in (x for index in indices for x, _ in index.terms if isinstance(x, Gathered)):
+        value = Expr("after", value.type, value, atom.value)
+    return value
 
 
 def identity(op: str, type: Type) -> Expr:

@@ -108,7 +108,7 @@ def _clamped(x: Expr, limit: float) -> Expr:
     return x.max(-limit).min(limit)
 
 
-def _times_power_of_two(x: Expr, exponent: Expr) -> Expr:
+def times_power_of_two(x: Expr, exponent: Expr) -> Expr:
     """In two steps, so that the result can be subnormal, or infinite."""
     bias, shift = (127, 23) if x.type is F32 else (1023, 52)
     whole = exponent.to(S32)
@@ -132,7 +132,7 @@ def exp(x: Expr, flushes: bool = False) -> Expr:
     """In float32 it is cheaper if it `flushes` a subnormal result to zero."""
     if x.type is F64:
         k, m = _in_doublings(x)
-        return _times_power_of_two(m + 1, k)
+        return times_power_of_two(m + 1, k)
     x, (high, low) = _clamped(x, 110), _split(1 / _mp.ln2, x)
     exponent = x * high
     lost = fma(x, low, fma(x, high, -exponent))
@@ -148,14 +148,14 @@ def exp2(x: Expr) -> Expr:
     if x.type is F32:
         return apply("exp2", x)
     x = _clamped(x, 1100)
-    return _times_power_of_two(_small_expm1((x - rint(x)) * LN2) + 1, rint(x))
+    return times_power_of_two(_small_expm1((x - rint(x)) * LN2) + 1, rint(x))
 
 
 def expm1(x: Expr) -> Expr:
     k, m = _in_doublings(x)
-    half = _times_power_of_two(constant(0.5, x.type), k)
+    half = times_power_of_two(constant(0.5, x.type), k)
     near = fma(m, half, half - 0.5) * 2
-    return where(x.eq(0), x, where(k > 64, _times_power_of_two(m + 1, k), near))
+    return where(x.eq(0), x, where(k > 64, times_power_of_two(m + 1, k), near))
 
 
 def _exponent_and_log(x: Expr) -> tuple[Expr, Expr]:
@@ -207,7 +207,7 @@ def power(x: Expr, y: Expr) -> Expr:
 def _double_power(x: Expr, y: Expr) -> Expr:
     """The logarithm is kept as two floats, since y magnifies its error."""
     (exponent, small), (high, low) = _exponent_and_log(x), _split(_mp.ln2, x)
-    m = _times_power_of_two(x, -exponent)
+    m = times_power_of_two(x, -exponent)
     missed = ((m - 1 - small) - small * small * _EXPM1(small)) / m
     total = fma(exponent, high, small)
     rest = (fma(exponent, high, -total) + small) + fma(exponent, low, missed)
@@ -247,7 +247,7 @@ def quick_tanh(x: Expr) -> Expr:
 def _half_exp(x: Expr) -> Expr:
     """It is finite a little longer than exp is."""
     k, m = _in_doublings(x)
-    return _times_power_of_two(m + 1, k - 1)
+    return times_power_of_two(m + 1, k - 1)
 
 
 def sinh(x: Expr) -> Expr:

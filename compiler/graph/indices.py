@@ -114,7 +114,8 @@ class Index(Term):
         for atom, factor in rest.terms:
             if factor == 1 and isinstance(atom, Quotient):
                 merged = (rest - atom.index) * atom.divisor + atom.of
-                return whole + merged // (atom.divisor * divisor)
+                if rest._is_as_wide_as(merged):
+                    return whole + merged // (atom.divisor * divisor)
             if rest is atom.index and isinstance(atom, Remainder) and not atom.divisor % divisor:
                 return whole + atom.of // divisor % (atom.divisor // divisor)
         return whole + Quotient(rest, divisor).index
@@ -129,8 +130,14 @@ class Index(Term):
             return multiples % (divisor // factor) * factor + small
         for atom, factor in rest.terms:
             if isinstance(atom, Remainder) and not atom.divisor * factor % divisor:
-                return (rest + (atom.of - atom.index) * factor) % divisor
+                merged = rest + (atom.of - atom.index) * factor
+                if rest._is_as_wide_as(merged):
+                    return merged % divisor
         return Remainder(rest, divisor).index
+
+    def _is_as_wide_as(self, other: Index) -> bool:
+        """Whether its registers hold the other. Each merging of two divisions widens a dividend."""
+        return other.high - other.low < 1 << (31 if self.high < 1 << 31 else 62)
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """Into `divisor * whole + rest`, where the rest's least value is from 0 to the divisor."""

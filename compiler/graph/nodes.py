@@ -21,6 +21,8 @@ _TINY = 1024  # terms in all
 
 Shape = tuple[int, ...]
 Body = Callable[[Indices], Expr]
+# For one point of a scatter: where to put a value, the value, and whether to.
+Update = Callable[[Indices], tuple[Sequence[Index], Expr, Expr]]
 
 
 def variables_of(shape: Sequence[int]) -> tuple[Variable, ...]:
@@ -196,21 +198,12 @@ class Graph:
             return self.map(space, lambda _: value)
         return self._computed(SCAN, space, value, space, None, op=op, axes=(axis,))
 
-    def scatter(
-        self,
-        op: str,
-        start: View,
-        space: Sequence[int],
-        update: Callable[[Indices], tuple[Sequence[Index], Expr, Expr]],
-    ) -> View:
-        """`update` gives where to put a value, the value, and whether to. No `op` overwrites.
-
-        `start` is a map of the caller's own, which no other node may read.
-        """
+    def scatter(self, op: str, start: View, space: Sequence[int], update: Update) -> View:
+        """No `op` overwrites. `start` is a map of the caller's own, which nothing else may read."""
         target, value, guard = update(indices_of(space))
         fields = {"space": tuple(space), "body": value, "guard": guard, "base": start.node}
         layout = {"shape": start.shape, "strides": start.strides}
-        place = flat(target, start.strides)
+        place = flat(target, start.strides or [1] * len(target))  # A scalar's index is checked too.
         return self.add(SCATTER, start.type, op=op, place=place, **layout, **fields).view
 
     def write(self, target: View, source: View) -> None:

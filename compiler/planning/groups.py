@@ -13,6 +13,10 @@ from ..graph.nodes import MAP, REDUCE, SCAN, SCATTER, WRITE, Node, variables_of
 from ..graph.terms import rewriter, substitution
 from ..schedules.work import Access, Store, Work, bytes_moved, first_step, loads
 
+# A kernel's parameters hold 512 pointers. A product has this many for its operands, and again for
+# its ending, and a group twice as many.
+MOST_ARRAYS = 128
+
 
 def reads(node: Node) -> list[Expr]:
     return [x for x in node.terms if isinstance(x, Expr) and x.op in ("read", "load")]
@@ -25,6 +29,10 @@ def sources(node: Node) -> list[Node]:
 
 def loads_of(node: Node) -> list[Access]:
     return loads(node.body, node.place, node.guard)
+
+
+def arrays_read(node: Node) -> set[Node]:
+    return {x.node.memory for x in loads_of(node)}
 
 
 def _order_of(offset: Index, space: Sequence[int]) -> list[int]:
@@ -77,6 +85,7 @@ class Group:
         self.members: dict[Node, Indices] = {}
         self._offsets: dict[Node, Index] = {}
         self._loads: set[Access] = set()
+        self._arrays: set[Node] = set()
         # Ways to count through the grid, or through its rows, by how many points they count.
         self._counts: dict[int, dict[Index, None]] = {}
         self._learn(anchor, self._own_indices(anchor))
@@ -122,6 +131,8 @@ class Group:
         """Unless it cannot join, or would share neither a member's value nor a large load."""
         if any(x.kind == WRITE for x in (node, *self.members)) and self.column.size > 1:
             return False
+        if self.members and len(self._arrays | arrays_read(node)) > 2 * MOST_ARRAYS:
+            return False
         found = loads_of(node)
         largest = max(map(bytes_moved, found), default=0)
         for indices in self._placements(node):
@@ -136,6 +147,7 @@ class Group:
             if inner or not must_share or any(2 * bytes_moved(x) >= largest for x in shared):
                 self.members[node], self._offsets[node] = indices, placed(node.place)
                 self._loads.update(mine)
+                self._arrays |= arrays_read(node)
                 self._learn(node, indices)
                 return True
         return False

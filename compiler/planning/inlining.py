@@ -19,9 +19,9 @@ from ..graph.nodes import (
     variables_of,
 )
 from ..graph.terms import rewriter, substitution
-from ..schedules.work import bytes_moved, weight
+from ..schedules.work import bytes_moved, loads, weight
 from .choices import Cut, Rule
-from .groups import loads_of, reads, sources
+from .groups import MOST_ARRAYS, loads_of, reads, sources
 from .layouts import other_layout, turned
 from .rewrites import rewrite
 
@@ -87,6 +87,10 @@ def stored_nodes(graph: Graph, outputs: Collection[Node], agent: Rule) -> list[N
 
     kept, resolved, dequantises = [], rewriter(resolve), agent.dequantises()
     for node in nodes:
+        if len({x.node for x in loads(resolved(node.body))}) > MOST_ARRAYS:
+            stored = inlined.intersection(sources(node))
+            inlined -= stored
+            kept, resolved = sorted([*kept, *stored], key=lambda x: x.rank), rewriter(resolve)
         taken = (origin for x in sources(node) if x in inlined for origin in x.origins)
         node.origins = tuple(dict.fromkeys([*taken, *node.origins]))
         node.body, node.place, node.guard = map(resolved, (node.body, node.place, node.guard))

@@ -198,6 +198,8 @@ class Statements:
             assert isinstance(total, Affine)
             left = Value(total + Affine.of([(str(whole.operand), -atom.divisor)], 0), varies)
             return self.compute(*(("LEA", S32) if atom.size < 1 << 31 else ("LEA.64", S64)), left)
+        if atom.of.high >> 63:
+            raise OverflowError(f"the index {atom} does not fit in 64 bits")
         number, type = self._number(atom.of, mask)
         if isinstance(atom, Remainder):
             return self.compute(opcode("and", type), type, number, Value(atom.divisor - 1))
@@ -243,6 +245,9 @@ class Statements:
             when = self.condition(self.guarded(mask, expr))
             varies = holds.varies | (when.varies if when else frozenset())
             self.add(varies, self.statement(ASSERT, holds, when=when))
+            return self.value(arguments[0], mask)
+        if op == "after":
+            self.value(arguments[1], mask)
             return self.value(arguments[0], mask)
         if op in ("where", "masked"):
             holds, inner = self.value(arguments[0], mask), mask & arguments[0]

@@ -12,7 +12,7 @@ from ..graph.nodes import Node
 from ..graph.terms import Term, substitution, walk
 
 COLLECTIVES = ("reduce", "scan")
-_FREE = ("constant", "load", "bits", "narrow")
+_FREE = ("constant", "load", "bits", "narrow", "after")
 _COSTS = {
     "div": 10,
     "sqrt": 10,

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -106,7 +107,7 @@ def run_file(path: Path) -> ModuleType:
         source = read_text(path)
     except FileError as error:
         raise TaskError(str(error)) from None
-    module = ModuleType(f"ptxgym_task_{path.stem}")
+    module = ModuleType(re.sub(r"\W", "_", f"ptxgym_task_{path.stem}", flags=re.ASCII))
     module.__file__, sys.modules[module.__name__] = str(path), module
     folder = str(path.resolve().parent)
     sys.path.append(folder)

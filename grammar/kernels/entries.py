@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..lowering import header
+from ..program import SassError
 from .writer import ONCHIP_START
 
 ENTRY, FAILED_ASSERTION = "kernel", "index out of range"
 MAX_STATIC_BYTES, _ONCHIP_ALIGNMENT = 48 << 10, 1024
+_MAX_PARAMETER_BYTES = 4096
 _FETCHING_BLOCKS, _PIECE_BYTES = 128, 4096
 _ASSERTING = (
     ".extern .func __assertfail(.param .b64 message, .param .b64 file, .param .b32 line, "
@@ -66,6 +68,10 @@ class Entry(NamedTuple):
         return {name: -(-size // step) * step for name, size in self.static.items()}
 
     def lowered(self) -> Lowered:
+        if (size := 128 * len(self.maps) + 8 * len(self.pointers)) > _MAX_PARAMETER_BYTES:
+            raise SassError(
+                f"its arrays need {size:,} bytes of parameters, of {_MAX_PARAMETER_BYTES:,}"
+            )
         kind = f".shared .align {_ONCHIP_ALIGNMENT if self.shared else 16} .b8"
         static = (f"{kind} {name}[{size}];" for name, size in self._static_sizes.items())
         text = "".join(f"    {line}\n" for line in (*static, *self.lines))

@@ -84,7 +84,8 @@ class Place(NamedTuple):
     @classmethod
     def of_term(cls, text: str) -> Place:
         name, *indices = re.findall(r"\w+", text)
-        return cls(name, tuple(map(Affine.named, indices)))
+        subscripts = (Affine((), int(x)) if x.isdigit() else Affine.named(x) for x in indices)
+        return cls(name, tuple(subscripts))
 
 
 class Array(NamedTuple):

@@ -3,13 +3,14 @@
 from .entry import compile_graph
 from .explaining import Explanation, explain
 from .kernels import IndexOutOfRangeError
-from .options import FallbackWarning, Options
+from .options import FallbackWarning, Options, UnverifiedWarning
 
 __all__ = [
     "Explanation",
     "FallbackWarning",
     "IndexOutOfRangeError",
     "Options",
+    "UnverifiedWarning",
     "compile_graph",
     "explain",
 ]

@@ -4,14 +4,17 @@ PyTorch would pick one of its own kernels by device and type, or store the score
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ...compiler.graph.attention import Attention, factors
 from ...compiler.graph.products import exact_precision
@@ -20,6 +23,7 @@ from .operations import TYPES
 from .programs import target_of
 
 _SDPA, _KEY = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey
+_by_pytorch = functools.partial(_SDPA._op_dk, _KEY.CompositeImplicitAutograd)
 
 
 def _held(x: Tensor) -> torch.dtype:
@@ -121,6 +125,13 @@ def _fits(queries: Tensor, values: Tensor) -> bool:
     return all(sweeps(x, target_of(str(queries.device))) for x in forms)
 
 
+def _is_transformed(tensors: Sequence[Tensor]) -> bool:
+    """By `torch.func` or forward-mode differentiation, for which only the formula has rules."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
 def _whole(
     queries: Tensor,
     keys: Tensor,
@@ -135,18 +146,20 @@ def _whole(
     given, mask = (queries, keys, values), attn_mask
     is_learned = mask is not None and mask.requires_grad and torch.is_grad_enabled()
     is_empty = any(x.numel() == 0 for x in given)
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    if _is_transformed(given):
+        with sdpa_kernel(SDPBackend.MATH):
+            return _by_pytorch(*given, mask, dropout_p, is_causal, **options)
     if (
         dropout_p
+        or any(map(is_traceable_wrapper_subclass, given))  # A DTensor has no rule for ours.
         or is_learned
         or is_empty
         or is_causal
         and mask is not None
         or not _fits(queries, values)
     ):
-        options = {"scale": scale, "enable_gqa": enable_gqa}
-        return _SDPA._op_dk(
-            _KEY.CompositeImplicitAutograd, *given, mask, dropout_p, is_causal, **options
-        )
+        return _by_pytorch(*given, mask, dropout_p, is_causal, **options)
     rank, given = max(x.ndim for x in given), [x[(None,) * (4 - x.ndim)] for x in given]
     outer, heads = (
         torch.broadcast_shapes(*(x.shape[:-3] for x in given)),

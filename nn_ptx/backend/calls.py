@@ -29,11 +29,24 @@ def stream_getter(device: str) -> Callable[[], int]:
     return functools.partial(torch._C._cuda_getCurrentRawStream, torch.device(device).index)  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def conformed(x: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    """PyTorch's real result may lie otherwise than its fake one did."""
-    x = x.resolve_conj().resolve_neg()
-    if x.shape != shape:
-        raise RuntimeError(f"PyTorch announced the shape {shape}, and gave {tuple(x.shape)}")
+def materialised(x: Tensor) -> Tensor:
+    """Autograd hands on tensors that are negated or conjugated only in name, or have no memory."""
+    return x.clone() if x.is_neg() or x.is_conj() or x._is_zerotensor() else x
+
+
+def conformed(
+    x: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, is_indexed: bool
+) -> Any:
+    """PyTorch's real result may lie otherwise than its fake one did.
+
+    One that is only handed on, such as an RNN's workspace, may have any size, or be missing.
+    """
+    if x is None or (x.shape, x.dtype) != (shape, dtype):
+        if not is_indexed:
+            return x
+        given = x if x is None else f"{x.dtype} {list(x.shape)}"
+        raise RuntimeError(f"PyTorch announced {dtype} {list(shape)}, and gave {given}")
+    x = materialised(x)
     if x.stride() == strides and not x.data_ptr() % 16:
         return x
     return x.new_empty_strided(shape, strides).copy_(x)

@@ -4,21 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.utils import graph_break_reasons
-from torch.utils._pytree import tree_leaves
 
 from ...files import duration, markdown_table
 from ...runtime import prepared
 from . import entry
-from .accuracy import copies
+from .compiled import listeners
 from .kernels import CompiledKernel
 from .options import FallbackWarning
 from .programs import Program
 from .timing import call_times, kernel_seconds
+from .trees import copies, flattened, is_plain, tensors_in
 
 _REACHED = 0.9  # of the memory's peak, by the best copies
 # By one of an H100's multiprocessors in a second, in the fastest large products that we have timed.
@@ -73,11 +73,11 @@ def recording(keep_inputs: bool = False) -> Iterator[list[tuple[Program, Any]]]:
     def listener(program: Program, inputs: Sequence[Any]) -> None:
         found.append((program, copies(inputs) if keep_inputs else None))
 
-    entry.listeners.append(listener)
+    listeners.append(listener)
     try:
         yield found
     finally:
-        entry.listeners.remove(listener)
+        listeners.remove(listener)
 
 
 def floor_seconds(device: str, size: int, multiplications: int = 0, precision: str = "") -> float:
@@ -96,28 +96,81 @@ def _timed(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
     return launch if kernel.device == "cpu" else measured
 
 
+class _Backups:
+    """Keeps the tensors that a function reaches by itself, through a closure or a global."""
+
+    def __init__(self, own: Iterable[torch.Tensor]) -> None:
+        self._known = {id(x): x for x in own}
+        self._kept: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor, Any]] = []
+
+    def backend(self, graph: Any, examples: Sequence[Any], **options: Any) -> Callable[..., Any]:
+        run = entry.compile_graph(graph, examples, **options)
+
+        def keeping(*inputs: Any) -> Any:
+            for x in inputs:
+                if is_plain(x) and x.is_leaf and id(x) not in self._known:
+                    self._known[id(x)] = x
+                    self._kept.append((x, x.data, flattened(x).clone(), x.grad))
+                    x.grad = None if x.grad is None else x.grad.clone()
+            return run(*inputs)
+
+        return keeping
+
+    def restore(self) -> None:
+        for x, data, values, gradient in reversed(self._kept):
+            with torch.inference_mode(x.is_inference()):
+                x.data = data
+                if not torch.equal(flattened(data), values):
+                    flattened(data).copy_(values)
+                x.grad = gradient
+
+
+def _in_new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo remembers each frame that it has compiled or given up on, and is silent about it."""
+
+    def call(*inputs: Any) -> Any:
+        return function(*inputs)
+
+    call.__code__ = call.__code__.replace()
+    return call
+
+
+def _distinct(breaks: Sequence[Any]) -> list[str]:
+    """Their reasons. Dynamo meets a break again in each frame that leads to it."""
+    reasons: dict[Any, str] = {}
+    for x in breaks:
+        line = tuple((frame.filename, frame.lineno) for frame in x.user_stack[-1:])
+        reasons.setdefault(line, x.reason.strip().partition("\n")[0])
+    return list(reasons.values())
+
+
 def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Explanation:
-    """Compiles a function or a module for these inputs, and runs it on copies of them."""
-    tensors = [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)]
-    backend = functools.partial(entry.compile_graph)  # A new one, so that Dynamo traces again.
-    compiled = torch.compile(function, backend=backend, options=options, dynamic=False)
-    # PyTorch would stop compiling a function that has been explained at eight sizes.
-    limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
-    with torch._dynamo.config.patch(limits), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FallbackWarning)
-        with recording(keep_inputs=any(x.is_cuda for x in tensors)) as ran:
+    """Compiles a function or a module for these inputs. It leaves both as they were."""
+    function, inputs = copies((function, inputs))
+    tensors = tensors_in((function, inputs)).values()
+    cards, backups = {x.device for x in tensors if x.is_cuda}, _Backups(tensors)
+    compile = functools.partial(torch.compile, dynamic=False)
+    compiled = compile(_in_new_frame(function), backend=backups.backend, options=options)
+    with contextlib.ExitStack() as stack:
+        stack.callback(backups.restore)
+        stack.enter_context(torch.random.fork_rng(cards))
+        # PyTorch would stop compiling a function that has been explained at eight sizes.
+        limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+        stack.enter_context(torch._dynamo.config.patch(limits))
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
+        with recording(keep_inputs=bool(cards)) as ran:
             earlier = len(graph_break_reasons)
-            compiled(*copies(inputs))
-            breaks = [x.reason.strip().partition("\n")[0] for x in graph_break_reasons[earlier:]]
+            compiled(*inputs)
+            breaks = _distinct(graph_break_reasons[earlier:])
         for program, given in ran:
             if given:
                 program.load(_timed)(given)
         programs, seconds = [program for program, _ in ran], {}
-        for device in {x.device for x in tensors if x.is_cuda}:
-            inductor, given = torch.compile(function, dynamic=False), copies(inputs)
-            for name, way in {"ptxgym": compiled, "eager": function, "Inductor": inductor}.items():
+        for card in cards:
+            ways = {"ptxgym": compiled, "eager": function}
+            for name, way in (ways | {"Inductor": compile(_in_new_frame(function))}).items():
                 with contextlib.suppress(RuntimeError):  # Inductor needs Triton.
-                    seconds |= call_times(device, {name: functools.partial(way, *given)})
+                    seconds |= call_times(card, {name: functools.partial(way, *inputs)})
     fallbacks = dict.fromkeys(name for x in programs for name, _ in x.fallbacks)
     fallbacks |= dict.fromkeys(f"a graph break ({x})" for x in breaks)
     return Explanation([y for x in programs for y in x.kernels], list(fallbacks), seconds)

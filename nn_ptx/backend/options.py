@@ -25,6 +25,10 @@ class FallbackWarning(UserWarning):
     """An operation runs in PyTorch, and not in our PTX."""
 
 
+class UnverifiedWarning(UserWarning):
+    """The option `verify` found nothing wrong in a graph, and cannot tell that it is right."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The options of the `torch.compile` backend."""

@@ -1,10 +1,10 @@
 """Compiles and checks a problem in KernelBench's format, and writes what came of it."""
 
 import contextlib
-import copy
 import dataclasses
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ...files import Format, write_text
 from ...runtime import DeviceError
@@ -22,9 +22,9 @@ from .entry import compile_graph
 from .explaining import Explanation, explain
 
 PAGE, COMPILED = "report.html", Format("ptxgym-compiled", 1)
-IS_RANDOM = "it draws random numbers, and ours are not PyTorch's"
 _NEEDED = ("Model", "get_inputs", "get_init_inputs")
-_FORGOTTEN = 1e-3  # the relative error of tf32
+_RIGHT = "right: as near to float64 as twice eager PyTorch's own error"
+_KERNEL_FILE = re.compile(r"kernel_\d+\.(sass|ptx)")
 
 
 @dataclasses.dataclass
@@ -32,7 +32,7 @@ class ProblemReport:
     name: str
     device: str
     explanation: Explanation
-    right: bool | None  # None if it could not be checked
+    right: bool | None  # None if the check cannot tell
     verdict: str
 
     @property
@@ -46,6 +46,9 @@ class ProblemReport:
             for number, kernel in enumerate(self.explanation.kernels)
             for kind in ("sass", "ptx")
         }
+        for path in set(folder.glob("kernel_*")) - files.keys():
+            if _KERNEL_FILE.fullmatch(path.name) and (folder / "compiled.json").exists():
+                path.unlink()  # An earlier run left it.
         for path, text in files.items():
             write_text(path, text)
         COMPILED.write_json(folder / "compiled.json", self.fields)
@@ -68,16 +71,6 @@ def torch_device(name: str) -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return "the CPU device" if device.type == "cpu" else torch.cuda.get_device_name(device)
-
-
-def _random_state(device: torch.device) -> torch.Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
-
-
-def _largest_error(results: Any, exact: Any) -> float:
-    pairs = zip(tree_leaves(results), tree_leaves(exact), strict=True)
-    tensors = (x for x in pairs if isinstance(x[0], torch.Tensor))
-    return max((accuracy.relative_error(*x) for x in tensors), default=0.0)
 
 
 class Problem:
@@ -103,29 +96,11 @@ class Problem:
             cause = f"{type(error).__name__}: {error}"
             raise ValueError(f"{self.name} fails in eager PyTorch: {cause}") from None
 
-    def _through(self, function: Callable[..., Any]) -> Any:
-        return function(copy.deepcopy(self.model), *accuracy.copies(self.inputs))
-
-    def error_of(self, *compiled: Callable[..., Any], atol: float = 0) -> float | None:
-        """The largest, of `call` compiled in some ways. Raises `WrongResultError`.
-
-        It is None if the results depend on random numbers.
-        """
-        exact = accuracy.in_float64(self.model, self.inputs)
-        before, errors = _random_state(self.device), [0.0]
-        with self._in_eager(), accuracy.AsFlagsAllow():
-            eager = self._through(call)
-        repeats = torch.equal(before, _random_state(self.device))
-        # A long recurrence forgets its random start, and then two draws give one result.
-        repeats = repeats or exact is not None and _largest_error(eager, exact) < _FORGOTTEN
-        for way in compiled:
-            ours = self._through(way)
-            if not repeats:
-                return None
-            accuracy.check(ours, eager, exact, atol)
-            errors.append(_largest_error(ours, eager if exact is None else exact))
-            del ours
-        return max(errors)
+    def check(self) -> accuracy.CallCheck:
+        """For `call`, compiled in some way."""
+        names = ["the model", *(f"input {n}" for n in range(len(self.inputs)))]
+        with self._in_eager():
+            return accuracy.CallCheck(call, [self.model, *self.inputs], names)
 
 
 def call(model: Any, *inputs: Any) -> Any:
@@ -135,11 +110,11 @@ def call(model: Any, *inputs: Any) -> Any:
 
 @torch.no_grad()
 def compile_problem(module: ModuleType, device: torch.device, options: Any) -> ProblemReport:
-    problem, right, verdict = Problem(module, device), None, f"not checked: {IS_RANDOM}"
+    problem, right, verdict = Problem(module, device), True, _RIGHT
     try:
         compiled = torch.compile(call, backend=compile_graph, options=options, dynamic=False)
-        if problem.error_of(compiled, atol=options["atol"]) is not None:
-            right, verdict = True, "right: as near to float64 as twice eager PyTorch's own error"
+        if doubt := problem.check()(compiled, options["atol"]).doubt:
+            right, verdict = None, f"cannot tell: {doubt}"
     except accuracy.WrongResultError as error:
         right, verdict = False, f"wrong: {error}"
     except (NotImplementedError, BackendCompilerFailed) as error:

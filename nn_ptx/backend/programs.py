@@ -27,14 +27,14 @@ from ...grammar.kernels.program import ATOMIC
 from ...ptx_kernels import loops
 from ...runtime import prepared
 from ..tensors import without_collection
-from . import calls
-from .accuracy import copies
+from . import calls, settings
 from .arena import Arena, arena_for
 from .kernels import CompiledKernel, Lowering, loaded
-from .operations.products import tf32_flags
+from .operations import NAMESPACES
 from .options import Options
 from .timing import kernel_seconds
-from .tracing import NAMESPACES, Layout, Tracer
+from .tracing import Layout, Tracer
+from .trees import copies
 from .wrapper import write_wrapper
 
 _DEEPEST = 20_000  # Expressions are walked by recursion.
@@ -64,7 +64,7 @@ class Program:
         launches = list(map(around, self.kernels, launches)) if around else launches
         names: dict[str, Any] = {**vars(calls), "kernels": launches}
         exec(compile(self.source, "<ptxgym wrapper>", "exec"), names)
-        return names["run"]
+        return settings.without_autocast(names["run"]) if self.fallbacks else names["run"]
 
 
 def target_of(device: str) -> Target:
@@ -165,18 +165,20 @@ def program_for(
     module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options, given: Sequence[Any] = ()
 ) -> Program:
     """`inputs` are the layouts and numbers of what is `given`. Our own agents' plans are cached."""
+    current = settings.current()
+    measurements = 0 if current.deterministic else options.measurements  # Timings do not repeat.
 
     def build() -> bytes:
         # Compiling makes many small objects, and each full collection walks all of PyTorch's.
-        with _ONE_AT_A_TIME, without_collection():
+        with _ONE_AT_A_TIME, without_collection(), settings.without_modes():
             limit = sys.getrecursionlimit()
             sys.setrecursionlimit(max(limit, _DEEPEST))
             try:
                 compiled = functools.partial(_compiled, module, inputs, options.atol)
                 agent = options.new_agent()
-                if options.measurements and isinstance(agent, Proposer):
+                if measurements and isinstance(agent, Proposer):
                     timer = _timer(functools.partial(compiled, joins=False), given)
-                    agent = measured(agent, options.measurements, timer)
+                    agent = measured(agent, measurements, timer)
                 program, _ = compiled(agent, for_graphs=options.graphs)
                 return json.dumps(dataclasses.asdict(program)).encode()
             finally:
@@ -188,15 +190,15 @@ def program_for(
     devices += (
         [f"cuda:{torch.cuda.current_device()}"] if "cuda" in module.code and not devices else []
     )
-    settings = (
+    circumstances = (
         torch.__version__,
-        torch.get_default_dtype(),
-        (options.atol, options.agent, options.measurements, options.graphs),
-        [torch.cuda.get_device_name(x) for x in devices if options.measurements],
-        tf32_flags(),
+        (options.atol, options.agent, measurements, options.graphs),
+        [torch.cuda.get_device_name(x) for x in devices if measurements],
+        current,
+        [current.allows_tf32(x) for x in ("matmul", "conv")],
         [*map(target_of, devices)],
     )
-    key = repr((fingerprint(), settings, module.code, inputs)).encode()
+    key = repr((fingerprint(), circumstances, module.code, inputs)).encode()
     # Another library's operator may announce other results tomorrow.
     own = all(getattr(x.target, "namespace", "aten") in NAMESPACES for x in module.graph.nodes)
     fields = json.loads(

@@ -10,6 +10,7 @@ from torch._dynamo.exc import BackendCompilerFailed, Unsupported
 from torch.utils._pytree import tree_leaves
 
 from . import entry
+from .compiled import listeners
 
 # Work for PyTorch, found on a call or before it, or a graph break.
 NOT_STRICT = (NotImplementedError, BackendCompilerFailed, Unsupported)
@@ -49,10 +50,10 @@ def rehearsed(
     ours: dict[str, Any] = {"backend": entry.compile_graph, "options": {"strict": True, **options}}
     chosen: dict[str, Any] = ours if backend == "ptxgym" else {"backend": inductor}
     compiled = torch.compile(function, fullgraph=True, dynamic=False, **chosen)
-    entry.listeners.append(_stop)
+    listeners.append(_stop)
     try:
         with contextlib.suppress(_CompiledError):
             compiled(*given)
     finally:
-        entry.listeners.remove(stops.pop())
+        listeners.remove(stops.pop())
     return compiled

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from ..tensors import captured
-from .accuracy import flattened
 from .calls import stream_getter, view_of
+from .settings import without_modes
+from .trees import flattened, whole_storage
 
 Run = Callable[[list[Any]], list[Any]]
 
@@ -65,7 +66,7 @@ class _Graph:
             offset = int(x.storage_offset())
             if (n := owners.get(_start(x))) is not None:
                 return _Result(n, x.shape, x.stride(), offset - int(given[n].storage_offset()))
-            whole = x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+            whole = whole_storage(x)
             base = arrays.setdefault(_start(x), whole) if x.numel() else whole
             return _Result(base, x.shape, x.stride(), offset)
 
@@ -120,7 +121,7 @@ class Replayed:
     def __init__(
         self, run: Run, device: str, changed: Collection[int], shown: int | None, patience: int
     ) -> None:
-        self._run, self._device, self._changed = run, device, changed
+        self.launch, self._device, self._changed = run, device, changed
         self._shown, self._patience = shown, patience
         self._stream, self._streams = stream_getter(device), dict[int, _OnOneStream]()
         self._lock = threading.Lock()  # Threads on one stream share the graph's buffers.
@@ -129,20 +130,21 @@ class Replayed:
         """A caller that has the inputs' addresses saves it the time to find them."""
         addresses = addresses or [x.data_ptr() if isinstance(x, Tensor) else 0 for x in inputs]
         if self._device != "cpu" and torch.cuda.is_current_stream_capturing():
-            return self._run(inputs)
+            return self.launch(inputs)
         with self._lock:
             if (own := self._streams.get(self._stream())) is None:
                 self._streams[self._stream()] = _OnOneStream(addresses)
-                return self._run(inputs)
+                return self.launch(inputs)
             if own.graph and not own.graph.is_free:
-                return self._run(inputs)
+                return self.launch(inputs)
             for n in own.moving:
                 own.addresses[n] = addresses[n]
             if addresses != own.addresses or own.graph is None:
                 own.moves.update(n for n, x in enumerate(addresses) if x != own.addresses[n])
                 own.moving = {n for n, count in own.moves.items() if count > self._patience}
                 own.addresses, own.graph = addresses, None
-                own.graph = _Graph(self._device, self._run, inputs, own.moving, self._shown)
+                with without_modes():  # Arrays made in inference mode could not be used outside.
+                    own.graph = _Graph(self._device, self.launch, inputs, own.moving, self._shown)
             results = own.graph(inputs, self._changed)
         inputs.clear()
         return results

@@ -9,19 +9,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...compiler.graph.expressions import TRUE
 from ...compiler.graph.indices import dense_strides, digits, flat
 from ...compiler.graph.nodes import CALL, INPUT, PART, RESULT, Graph, Node, View
 from ...compiler.graph.types import U8, Type
-from .operations import COMPOSITES, DTYPES, RULES, TYPES, Site, UnsupportedError
+from .operations import DTYPES, TYPES, Site, UnsupportedError, decomposition_of, rule_of
+from .settings import current
 
 Tensor = torch.Tensor
-NAMESPACES = {"aten": "", "prims": "prims.", "ptxgym": "ptxgym."}  # with their rules' prefixes
+_LITERALS = (type(None), int, float, complex, str, list, tuple)
 _DEEPEST = 24  # Some decompositions lead in a circle.
 
 
@@ -43,6 +43,12 @@ class Layout(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
+class Passed(NamedTuple):
+    """An input that is neither a tensor nor a number, such as a `DeviceMesh`."""
+
+    position: int
+
+
 class Call(NamedTuple):
     function: str  # as the wrapper spells it
     arguments: tuple[Any, ...]
@@ -55,6 +61,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.graph, self.fallbacks, self._atol, self._depth = Graph(), [], atol, 0
         self._nodes: dict[int, tuple[Node, Tensor]] = {}  # The tensor keeps its storage alive.
+        self._passed: dict[int, Passed] = {}
 
     def trace(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         """`inputs` are layouts and numbers. In what it returns, views stand for tensors."""
@@ -63,9 +70,14 @@ class Tracer(TorchDispatchMode):
             for position, x in enumerate(given):
                 if isinstance(x, Tensor):
                     self._opaque(INPUT, x, detail=position, aligned=inputs[position].aligned)
+                elif not isinstance(x, _LITERALS):
+                    self._passed[id(x)] = Passed(position)
             with self:
                 results = function(*given)
-            return [self.view(x) if isinstance(x, Tensor) else x for x in results]
+            return [*map(self._described, results)]
+
+    def _described(self, x: Any) -> Any:
+        return self.view(x) if isinstance(x, Tensor) else self._passed.get(id(x), x)
 
     def view(self, x: Tensor) -> View:
         if x.untyped_storage()._cdata not in self._nodes:
@@ -85,7 +97,7 @@ class Tracer(TorchDispatchMode):
 
     def call(self, function: str, results: Any, *arguments: Any, **keywords: Any) -> Any:
         """Returns fresh tensors like the results."""
-        arguments, keywords = tree_map_only(Tensor, self.view, (arguments, keywords))
+        arguments, keywords = tree_map(self._described, (arguments, keywords))
         views = tuple(x for x in tree_leaves((arguments, keywords)) if isinstance(x, View))
         call = Call(function, arguments, keywords, [])
         node, results = self.graph.add(CALL, U8, views=views, detail=call), _fresh(results)
@@ -114,8 +126,6 @@ class Tracer(TorchDispatchMode):
             self._depth -= 1
 
     def _lowered(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        names = [op.__name__, op.overloadpacket.__name__] * (op.namespace in NAMESPACES)
-        names = [NAMESPACES[op.namespace] + x for x in names]
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             return self._in_place(op, args, kwargs)
         results, first = op(*args, **kwargs), len(self.graph.nodes)
@@ -126,21 +136,17 @@ class Tracer(TorchDispatchMode):
             return self._checked_views(results)
         if not made and results is not None:  # a size, or another fact about a tensor
             return results
-        if names[:1] == ["_to_copy.default"] and made[0].device != given[0].device:
+        if op is torch.ops.aten._to_copy.default and made[0].device != given[0].device:
             return self.call("moved", results, *args, **kwargs)
         for x in given + made:
             if x.dtype not in TYPES or x.layout != torch.strided or x.is_meta or x.is_conj():
                 raise UnsupportedError(f"it has a tensor of {x.dtype}, on {x.device}")
-        if rule := next((RULES[x] for x in names if x in RULES), None):
+        if rule := rule_of(op):
             return self._laid_out(self._by_rule(rule, args, kwargs, results), results, first)
-        steps = next((COMPOSITES[x] for x in names if x in COMPOSITES), None)
-        steps = steps or getattr(op, "impl_aten", None) or decomposition_table.get(op)
+        if self._depth > _DEEPEST:
+            raise UnsupportedError(f"there is no rule for {op}")
         with self:
-            parts = (
-                NotImplemented
-                if self._depth > _DEEPEST
-                else (steps or op.decompose)(*args, **kwargs)
-            )
+            parts = decomposition_of(op)(*args, **kwargs)
         if parts is NotImplemented:
             raise UnsupportedError(f"there is no rule for {op}")
         if self._depth > 1:
@@ -164,7 +170,7 @@ class Tracer(TorchDispatchMode):
 
         views, options = tree_map_only(Tensor, here, (args, kwargs))
         self.graph.device = str(device)
-        return rule(Site(self.graph, args, results, self._atol, call), *views, **options)
+        return rule(Site(self.graph, args, results, self._atol, current(), call), *views, **options)
 
     def _laid_out(self, found: Any, results: Any, first: int) -> Any:
         """Gives each result the node that was found for it, if that is new, or else a copy."""

@@ -1,6 +1,6 @@
 """Writes the Python function that launches a plan's kernels, and allocates and frees arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from ...compiler.graph.nodes import INPUT, RESULT, Node, View
 from ...compiler.planning.launches import Launch, arrays_of
 from .arena import Arena
 from .operations import DTYPES
+from .tracing import Passed
 
 
 def _spelled(x: Any, layouts: dict[Node, View]) -> str:
@@ -16,6 +17,8 @@ def _spelled(x: Any, layouts: dict[Node, View]) -> str:
         array, own = x.node.memory, (x.shape, x.strides, x.offset)
         whole = layouts.get(array, array.view)
         return f"{array}" if own == (whole.shape, whole.strides, 0) else f"view_of({array}, *{own})"
+    if isinstance(x, Passed):
+        return f"passed{x.position}"
     if isinstance(x, list | tuple):
         return f"[{', '.join(_spelled(item, layouts) for item in x)}]"
     if isinstance(x, torch.device):
@@ -46,6 +49,9 @@ def write_wrapper(
         for x in reversed(views)
         if x.is_whole and x.node.memory.kind not in (INPUT, RESULT)
     }
+    handed = [*views, *(x for step in steps if isinstance(step, Node) for x in step.views)]
+    indexed = {x for step in steps if isinstance(step, list) for x in arrays_of(step)}
+    indexed |= {x.node for x in handed if x != x.node.view}
     devices: dict[str, int] = {}
     lines, made, launches = [], set(), 0
 
@@ -80,7 +86,7 @@ def write_wrapper(
             lines.append(f"kernels[{launches}](stream{number}{pointers})")
             launches += 1
         else:
-            lines += _call(step, layouts)
+            lines += _call(step, layouts, indexed)
         if done := [x for x in tensors if last[x] is step]:
             lines.append(f"del {', '.join(map(repr, done))}")
     for view in views:
@@ -88,7 +94,7 @@ def write_wrapper(
     head = [
         f"empty{n}, current{n} = allocator({x!r}), stream_getter({x!r})" for x, n in devices.items()
     ]
-    names = "".join(f"{node or '_'}, " for node in inputs)
+    names = "".join(f"{node or f'passed{n}'}, " for n, node in enumerate(inputs))
     start = [
         f"[{names}] = inputs",
         "inputs.clear()",
@@ -98,13 +104,15 @@ def write_wrapper(
     return "\n".join([*head, f"def run(inputs):\n{body}"])
 
 
-def _call(node: Node, layouts: dict[Node, View]) -> list[str]:
+def _call(node: Node, layouts: dict[Node, View], indexed: Collection[Node]) -> list[str]:
+    """The results that are `indexed` must be as PyTorch announced them."""
     function, arguments, keywords, results = node.detail
     given = [_spelled(x, layouts) for x in arguments]
     given += [f"**{{{name!r}: {_spelled(x, layouts)}}}" for name, x in keywords.items()]
     lines = [f"found = {function}({', '.join(given)})"]
     lines += ["found = found if isinstance(found, list | tuple) else [found]"]
-    lines += [
-        f"{x} = conformed(found[{n}], {x.shape}, {x.strides})" for n, x in enumerate(results) if x
-    ]
+    for n, x in enumerate(results):
+        if x:
+            layout = x.shape, x.strides, x.detail.dtype
+            lines.append(f"{x} = conformed(found[{n}], *{layout}, {x in indexed})")
     return [*lines, "del found"]

@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
-from ..tensors import without_collection
+from ..tensors import capturing
 from .calls import NoGradient
 
 Tensors = list[torch.Tensor]
@@ -71,14 +71,14 @@ class Replays:
     def _record(self, work: Callable[[Tensors], Any], inputs: Tensors, result: Any) -> _Recording:
         others = (x for x in self._known.values() if x and x.inputs[0].device == inputs[0].device)
         graph, pool = torch.cuda.CUDAGraph(), next((x.graph.pool() for x in others), None)
-        fixed = [x.new_empty_strided(x.shape, x.stride()) for x in inputs]
+        with torch.inference_mode(False):  # Later calls write to them, in any mode.
+            fixed = [x.new_empty_strided(x.shape, x.stride()) for x in inputs]
         # Autocast's cached copies of weights would be gone by the time of a replay.
         casting = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         with (
-            without_collection(),  # Freeing device memory or an old graph would spoil a capture.
             torch.no_grad(),
             torch.autocast("cuda", casting[1], casting[0], cache_enabled=False),
-            torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"),
+            capturing(graph, torch.cuda.Stream(), pool),
         ):
             outputs = work(fixed)
         needs_gradient = any(x.requires_grad for x in pytree.tree_leaves(result))

@@ -42,6 +42,39 @@ def test_a_wrong_result_exits_with_1(compile_text, monkeypatch):
     assert status == 1 and "elements differ" in out
 
 
+def with_body(body):
+    return f"""import torch
+class Model(torch.nn.Module):
+    def forward(self, x):
+        bad = torch.compiler.is_compiling()  # stands in for a miscompilation
+        {body}
+def get_inputs(): return [torch.randn(30, 30)]
+def get_init_inputs(): return []
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "verdict"),
+    [
+        ("x.mul_(-5 if bad else 2)", 1, "input 0 is wrong"),
+        ("return torch.nn.functional.dropout(x, 0.2) * (1 + bad)", 1, "the result is wrong"),
+        ("return torch.nn.functional.dropout(x, 0.2)", 0, "right"),
+        ("return (x - x.mean(0)).sum(0)", 3, "cannot tell"),
+    ],
+)
+def test_each_verdict_has_its_status(compile_text, body, status, verdict):
+    found, out, _ = compile_text(with_body(body), name="a{b}.c{.py")
+    assert found == status and verdict in out
+
+
+def test_a_reused_folder_keeps_no_older_kernel(compile_text):
+    compile_text(with_body("return x.cumsum(0).cumsum(1)"))
+    Path("out/kernel_notes.ptx").touch()
+    assert Path("out/kernel_1.ptx").exists() and compile_text(with_body("return x * 2"))[0] == 0
+    names = {x.name for x in Path("out").glob("kernel_*")}
+    assert names == {"kernel_0.ptx", "kernel_0.sass", "kernel_notes.ptx"}
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -3,16 +3,23 @@
 `python -m support.layers FIRST LAST [DEVICE]` checks those seeds under random tilings.
 """
 
+import functools
+import multiprocessing
 import random
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
+import pytest
 import torch
 from torch.nn import functional
 
 from ptxgym.compiler import Chance
-from ptxgym.nn_ptx.backend import accuracy, kernels
+from ptxgym.nn_ptx.backend import accuracy, kernels, trees
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.runtime import open_device
+from ptxgym.runtime.device import usable_cores
+
+from . import poison
 
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
@@ -117,16 +124,36 @@ def check(seed, place):
     return [kernel for program, _ in ran for kernel in program.kernels]
 
 
-def check_seeds(check, case):
-    """Those on the command line."""
-    checking, failures = open_device("cpu", check=True, time_limit=60), 0
+def moved(x, place):
+    """With its gaps and its offset, which `to` would drop."""
+    return trees.whole_storage(x).to(place).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def prepare_process():
+    """As the tests' fixtures do."""
+    checking = open_device("cpu", check=True, time_limit=60)
     kernels.shared_device = lambda _: checking
-    for number in range(*map(int, sys.argv[1:3])):
-        try:
-            check(number, *sys.argv[3:] or ["cpu"])
-        except Exception as error:
+    poison.poison_allocations(pytest.MonkeyPatch())
+    torch.set_num_threads(1)
+
+
+def _fault(check, case, place, seed):
+    try:
+        check(seed, place)
+    except Exception as error:
+        return f"{seed} {case(seed)[2]} {type(error).__name__}: {str(error)[:300]}"
+    return ""
+
+
+def check_seeds(check, case):
+    """Those on the command line, on all cores."""
+    seeds, (place,) = range(*map(int, sys.argv[1:3])), sys.argv[3:] or ["cpu"]
+    context, failures = multiprocessing.get_context("spawn"), 0
+    with ProcessPoolExecutor(usable_cores(), context, prepare_process) as pool:
+        for fault in filter(None, pool.map(functools.partial(_fault, check, case, place), seeds)):
             failures += 1
-            print(number, case(number)[2], f"{type(error).__name__}: {error}"[:300], flush=True)
+            print(fault, flush=True)
+    print(f"{len(seeds) - failures:,} of {len(seeds):,} are right")
     sys.exit(bool(failures))
 
 

@@ -1,7 +1,8 @@
 """Runs PyTorch's own operator samples through the backend.
 
 `python -m support.operators [--dtype T] [--device D] [--samples N] [--backward] [NAME...]` counts
-the entries that pass strictly, and fails if any gives a wrong answer.
+the entries that pass strictly. It fails if any gives a wrong answer, or if one of those that are
+pinned in strict_operators.txt is left to PyTorch. `--pin` writes that file anew.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import random
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -19,11 +21,13 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from ptxgym.nn_ptx.backend import FallbackWarning, accuracy
 from ptxgym.runtime.device import usable_cores
 
+from .layers import prepare_process
+
 STRICT, LEFT, UNTRACED, WRONG = "strict", "left to PyTorch", "refused before the backend", "wrong"
 # Their results are random, undefined, or a matter of addresses.
 _UNREPEATABLE = "empty rand bernoulli dropout normal uniform multinomial exponential cauchy "
 _UNREPEATABLE += "geometric rrelu fractional_max_pool resize partial_views lowrank"
-LEAST_STRICT = 300
+PINNED = Path(__file__).with_name("strict_operators.txt")
 
 
 @functools.cache
@@ -33,6 +37,11 @@ def entries():
     return {
         x.full_name: x for x in op_db if not any(y in x.full_name for y in _UNREPEATABLE.split())
     }
+
+
+def pinned():
+    """The entries that compile strictly, forward and in float32."""
+    return set(PINNED.read_text().split()) & entries().keys()
 
 
 def _as_function(entry, sample):
@@ -103,18 +112,24 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--samples", type=int)
     parser.add_argument("--backward", action="store_true")
+    parser.add_argument("--pin", action="store_true")
     options = vars(parser.parse_args())
-    chosen = options.pop("names")
-    names, counts = chosen or list(entries()), collections.Counter()
+    names, pins = options.pop("names") or list(entries()), options.pop("pin")
+    by_kind = collections.defaultdict(set)
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(usable_cores(), context, torch.set_num_threads, (1,)) as pool:
+    with ProcessPoolExecutor(usable_cores(), context, prepare_process) as pool:
         outcomes = pool.map(functools.partial(outcome, **options), names)
         for name, (kind, cause) in zip(names, outcomes, strict=True):
-            counts[kind] += 1
+            by_kind[kind].add(name)
             if kind != STRICT:
                 print(f"{kind}: {name}: {' '.join(cause.split())}", flush=True)
-    print(dict(counts))
-    return bool(counts[WRONG]) or not chosen and counts[STRICT] < LEAST_STRICT
+    print({kind: len(found) for kind, found in by_kind.items()})
+    if pins:
+        PINNED.write_text("".join(f"{x}\n" for x in sorted(by_kind[STRICT])))
+    is_usual = options["dtype"] is torch.float32 and not options["backward"]
+    if lost := sorted(by_kind[LEFT] & pinned()) if is_usual else []:
+        print("no longer strict:", *lost)
+    return bool(by_kind[WRONG] or lost)
 
 
 if __name__ == "__main__":

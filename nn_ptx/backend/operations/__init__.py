@@ -9,18 +9,29 @@ from . import (
     networks,
     products,
     reductions,
+    sampling,
     windows,
 )
-from .table import COMPOSITES, DTYPES, RULES, TYPES, Site, UnsupportedError
+from .table import (
+    DTYPES,
+    NAMESPACES,
+    RULES,
+    TYPES,
+    Site,
+    UnsupportedError,
+    decomposition_of,
+    rule_of,
+)
 
 __all__ = [
-    "COMPOSITES",
     "DTYPES",
+    "NAMESPACES",
     "RULES",
     "TYPES",
     "Site",
     "UnsupportedError",
     "convolutions",
+    "decomposition_of",
     "elementwise",
     "indexing",
     "lists",
@@ -28,5 +39,7 @@ __all__ = [
     "networks",
     "products",
     "reductions",
+    "rule_of",
+    "sampling",
     "windows",
 ]

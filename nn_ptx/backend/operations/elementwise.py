@@ -15,13 +15,27 @@ from ....compiler.graph.types import BF16, BOOL, F32, F64, Type
 from .table import RULES, TYPES, Site, element, lowers
 
 Formula = Callable[..., Expr]
+_SUMS = ("add", "sub", "rsub")
 
 
-def _operand(x: Any, indices: Any, type: Type) -> Any:
-    """A tensor is rounded to the type first, and a number goes straight to the registers' type."""
-    if isinstance(x, View):
-        return x[indices].to(type).widened
-    return constant(x, type.held if type.is_float else type) if isinstance(x, int | float) else x
+def _operand(x: Any, indices: Any, type: Type, is_rounded: bool) -> Any:
+    """Unless it is rounded to the result's type first, it goes straight to the registers' type."""
+    if not isinstance(x, View | int | float):
+        return x
+    return element(x, indices, type if is_rounded or not type.is_float else type.held).widened
+
+
+def _is_scalar(x: Any) -> bool:
+    """A Python float that changes between calls arrives as a tensor on the CPU."""
+    return not isinstance(x, torch.Tensor) or x.is_cpu and not x.ndim
+
+
+def _is_rounded(site: Site, name: str, position: int, operand: Any) -> bool:
+    """Whether eager PyTorch rounds an operand to the result's type. Scalars vary by device."""
+    if site.result.is_cpu and name in _SUMS:
+        return position < 2
+    takes_scalars = name in (*_SUMS, "mul", "div") and (position or not site.result.is_cpu)
+    return isinstance(operand, View) and not (takes_scalars and _is_scalar(site.given[position]))
 
 
 def _rule(formula: Formula, quick: Formula | None = None, name: str = "") -> Callable[..., Body]:
@@ -31,7 +45,8 @@ def _rule(formula: Formula, quick: Formula | None = None, name: str = "") -> Cal
         chosen = quick if quick and site.type.bits == 16 else formula
         if len(given) == 1 and not options and isinstance(given[0], View):
             chosen = discovered(name, site.type, site.atol) or chosen
-        return lambda i: chosen(*(_operand(x, i, site.type) for x in given), **options)
+        operands = [(x, _is_rounded(site, name, n, x)) for n, x in enumerate(given)]
+        return lambda i: chosen(*(_operand(x, i, site.type, y) for x, y in operands), **options)
 
     return rule
 
@@ -75,18 +90,24 @@ def _floor_divide(a: Expr, b: Expr) -> Expr:
 
 @lowers("div true_divide")
 def _divide(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Body:
+    if rounding_mode == "floor":
+        return _rule(_floor_divide, name="div")(site, a, b)
     if rounding_mode:
-        truncated = lambda a, b: _on_floats("trunc")((a / b).to(site.type))  # noqa: E731
-        return _rule(_floor_divide if rounding_mode == "floor" else truncated)(site, a, b)
-    if site.result.is_cuda and not isinstance(b, View):  # as PyTorch does there
-        inverse = (
-            site.type.held.fitted(1 / site.type.held.fitted(b)) if b else math.copysign(math.inf, b)
+        return _rule(lambda a, b: _on_floats("trunc")((a / b).to(site.type)), name="div")(
+            site, a, b
         )
-        return _rule(Expr.__mul__)(site, a, inverse)
+    if site.result.is_cuda and _is_scalar(site.given[1]):  # as PyTorch does there
+        if isinstance(b, View):
+            return _rule(lambda a, b: a * (1 / b), name="div")(site, a, b)
+        divisor = site.type.held.fitted(b)
+        inverse = 1 / divisor if divisor else math.copysign(math.inf, divisor)
+        return _rule(Expr.__mul__, name="div")(site, a, inverse)
     # No quotient of two bfloat16s lies so near a tie that two last bits of float32 decide it.
-    return _rule(
-        f.quick_quotient if site.type is BF16 and isinstance(b, View) else Expr.__truediv__
-    )(site, a, b)
+    is_quick = site.type is BF16 and not any(map(_is_scalar, site.given[:2]))
+    return _rule(f.quick_quotient if is_quick else Expr.__truediv__, name="div")(site, a, b)
+
+
+RULES["floor_divide"] = functools.partial(_divide, rounding_mode="floor")
 
 
 def _whole_power(x: Expr, exponent: int) -> Expr:
@@ -169,7 +190,6 @@ _FORMULAS: dict[str, Any] = {
     "abs": abs,
     "reciprocal": (lambda x: 1 / x, lambda x: f.quick_quotient(1, x)),
     "rsqrt": (_rsqrt, lambda x: apply("rsqrt", x)),
-    "floor_divide": _floor_divide,
     "fmod": _fmod,
     "remainder": _remainder,
     "pow": _power,

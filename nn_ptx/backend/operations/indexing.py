@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from ....compiler.graph import ordered
 from ....compiler.graph.expressions import (
     TRUE,
     Expr,
+    after_checks,
     as_index,
     checked_index,
     constant,
@@ -17,28 +19,24 @@ from ....compiler.graph.expressions import (
     where,
 )
 from ....compiler.graph.indices import ZERO, Index, Indices
-from ....compiler.graph.nodes import MAP, Body, View
+from ....compiler.graph.nodes import MAP, Body, Update, View
 from ....compiler.graph.types import BOOL, S32, S64, U8, Type
-from .table import RULES, TYPES, Site, composes, element, lowers, with_index
+from .table import RULES, TYPES, Site, UnsupportedError, composes, element, lowers, with_index
 
-Update = Callable[[Indices], tuple[Sequence[Index], Expr, Expr]]
 _OPS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
 def _along(x: View, indices: Indices, dim: int, index: Expr) -> Indices:
     """A tensor without axes counts as having one, and so may its index."""
     if not x.shape:
-        return ()
+        return (checked_index(index, 1),)
     return with_index(indices or (ZERO,), dim, checked_index(index, x.shape[dim]))
 
 
 def _read(x: View, indices: Sequence[Index]) -> Expr:
-    """An axis of size 0 or 1 ignores its index, which must still be checked."""
-    value = x[indices]
-    for index, size in zip(indices, x.shape, strict=True):
-        if size <= 1 and index.terms:
-            value = masked(value_of(index).eq(0), value)
-    return value
+    """A broadcast axis ignores its index, and so may a map that is computed in place."""
+    uses_all = x.shape and min(x.shape) > 1 and all(x.strides) and x.node.kind != MAP
+    return x[indices] if uses_all else after_checks(x[indices], indices)
 
 
 @lowers("gather")
@@ -96,6 +94,13 @@ def scattered(site: Site, op: str, start: Body, space: Sequence[int], update: Up
         place, value, guard = update(i)
         return place, value.to(site.type).to(type), guard
 
+    if site.settings.deterministic and all(space):
+        if not op:
+            return ordered.overwritten(site.graph, site.map(start, type), space, widened)
+        if op == "add" and type.is_float:
+            return ordered.summed(site.graph, site.map(start, type), space, widened)
+        if op == "mul" and type.is_float:
+            raise UnsupportedError("a product of scattered floats depends on their order")
     return site.graph.scatter(op, site.map(start, type), space, widened)
 
 

@@ -1,5 +1,6 @@
 """Operators that make, copy or rearrange elements."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,9 @@ from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import BF16, BOOL, F16, F32, F64, S32, S64, Type
 from .table import RULES, Site, axes_of, composes, element, lowers, with_index
 
+_WIDEST_RANGE = (1 << 63) - 1
+_MOST_PARTS = 32  # that one map chooses among. A longer `cat` is a tree of such maps.
+
 
 @lowers("clone _to_copy lift_fresh_copy prims.convert_element_type")
 def _copy(site: Site, x: View, *_: Any, **__: Any) -> Body:
@@ -39,8 +43,13 @@ def _constant(value: Any = None, position: int = 0) -> Any:
     )
 
 
-_BLANK = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
-RULES |= dict.fromkeys(f"{_BLANK} zeros zeros_like new_zeros zero".split(), _constant(0))
+@lowers("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+def _empty(site: Site, *_: Any, **__: Any) -> Body:
+    marked = math.nan if site.type.is_float else site.type.limits[1]
+    return lambda _: constant(marked if site.settings.fills_empty else 0, site.type)
+
+
+RULES |= dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), _constant(0))
 RULES |= dict.fromkeys(("ones", "ones_like", "new_ones"), _constant(1))
 RULES |= {"scalar_tensor": _constant(), "new_full": _constant(position=2)}
 RULES |= dict.fromkeys(("full", "full_like"), _constant(position=1))
@@ -67,7 +76,14 @@ def _cat(site: Site, parts: Sequence[View], dim: int = 0) -> Body:
         later = masked(below(size - 1 - at, 0), joined(i, parts[half:], at - size))
         return masked(below(at, size), joined(i, parts[:half], at), later)
 
-    return lambda i: joined(i, [x for x in parts if all(x.shape)], i[dim])
+    def as_one(parts: Sequence[View]) -> View:
+        shape = with_index(site.shape, dim, sum(x.shape[dim] for x in parts))
+        return site.graph.map(shape, lambda i: joined(i, parts, i[dim]))
+
+    parts = [x for x in parts if all(x.shape)]
+    while len(parts) > _MOST_PARTS:
+        parts = [as_one(parts[n : n + _MOST_PARTS]) for n in range(0, len(parts), _MOST_PARTS)]
+    return lambda i: joined(i, parts, i[dim])
 
 
 def padded(x: View, indices: Sequence[Index], fill: Expr | float = 0) -> Expr:
@@ -182,6 +198,8 @@ def _normal(site: Site, *_: Any, generator: Any = None, **__: Any) -> Body:
 @lowers("randint.default randint.low")
 def _whole(site: Site, *given: Any, **_: Any) -> Body:
     low, high = (0, *given[:-1])[-2:]
+    if high - low > _WIDEST_RANGE:
+        raise NotImplementedError("its range needs more than 63 random bits")
     return _drawn(site, lambda seed, at: apply("rem", random.whole(seed, at), high - low) + low)
 
 
@@ -195,13 +213,17 @@ def _bernoulli(site: Site, x: View, p: Any = None, generator: Any = None) -> Bod
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = torch.rand_like(x, dtype=torch.float32) >= p
+    kept = torch.bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
 @composes("uniform")
 def _between(x: torch.Tensor, low: float = 0, high: float = 1, **options: Any) -> torch.Tensor:
-    return torch.rand_like(x, **{k: v for k, v in options.items() if v}) * (high - low) + low
+    """What rounds up to `high` becomes `low`, as in PyTorch."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    share = torch.rand_like(x, dtype=wide, **{k: v for k, v in options.items() if v})
+    drawn = (share * (high - low) + low).to(x.dtype)
+    return torch.where(drawn >= high, low, drawn)
 
 
 @composes("normal_functional")

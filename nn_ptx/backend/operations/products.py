@@ -17,14 +17,8 @@ from .table import Site, composes, lowers
 LEAST_MULTIPLICATIONS, _LEAST_SIDE = 1 << 15, 3
 
 
-def tf32_flags() -> dict[str, bool]:
-    """Whether PyTorch allows tf32 on a GPU."""
-    backends = {"matmul": torch.backends.cuda.matmul, "conv": torch.backends.cudnn.conv}  # pyright: ignore[reportAttributeAccessIssue]
-    return {name: x.fp32_precision == "tf32" for name, x in backends.items()}
-
-
 def precision_of(site: Site, x: View, flag: str) -> str:
-    allows_tf32 = x.type is F32 and site.result.is_cuda and tf32_flags()[flag]
+    allows_tf32 = x.type is F32 and site.result.is_cuda and site.settings.allows_tf32(flag)
     return "tf32" if allows_tf32 else exact_precision(x.type)
 
 

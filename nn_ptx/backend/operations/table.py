@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
 from ....compiler.graph import types
 from ....compiler.graph.expressions import Expr, constant
 from ....compiler.graph.nodes import Body, Graph, View
 from ....compiler.graph.types import Type
+from ..settings import Settings
 
 TYPES: dict[torch.dtype, Type] = {torch.bool: types.BOOL, torch.bfloat16: types.BF16}
 TYPES |= {getattr(torch, f"float{n}"): Type[f"F{n}"] for n in (16, 32, 64)}
@@ -22,6 +24,25 @@ DTYPES = {type: dtype for dtype, type in TYPES.items()}
 # is written in PyTorch.
 RULES: dict[str, Callable[..., Any]] = {}
 COMPOSITES: dict[str, Callable[..., Any]] = {}
+
+
+NAMESPACES = {"aten": "", "prims": "prims.", "ptxgym": "ptxgym."}  # with their rules' prefixes
+
+
+def _looked_up(table: dict[str, Callable[..., Any]], op: Any) -> Callable[..., Any] | None:
+    if (prefix := NAMESPACES.get(op.namespace)) is None:
+        return None
+    return table.get(prefix + op.__name__) or table.get(prefix + op.overloadpacket.__name__)
+
+
+def rule_of(op: Any) -> Callable[..., Any] | None:
+    return _looked_up(RULES, op)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any]:
+    """Ours, or else PyTorch's. It gives `NotImplemented` if there is none."""
+    steps = _looked_up(COMPOSITES, op) or getattr(op, "impl_aten", None)
+    return steps or decomposition_table.get(op) or op.decompose
 
 
 class UnsupportedError(NotImplementedError):
@@ -52,6 +73,7 @@ class Site:
     given: Sequence[Any]  # the arguments, as fake tensors
     results: Any  # likewise
     atol: float
+    settings: Settings
     call: Callable[..., View]  # runs one of the backend's own functions
 
     @property

@@ -198,12 +198,13 @@ def _smoothed(shape: Any, radius: int, x: Tensor, size: Any, corners: bool, *sca
         taps = (centres - radius * stretch + 0.5).floor() + torch.arange(
             2 * math.ceil(radius * stretch) + 1, **wide
         )
-        weights = shape(((taps + 0.5 - centres) / stretch).abs()) * ((taps >= 0) & (taps < length))
+        inside = (taps >= 0) & (taps < (centres + radius * stretch + 0.5).floor().clamp(max=length))
+        weights = shape(((taps + 0.5 - centres) / stretch).abs()) * inside
         weights = (weights / weights.sum(1, keepdim=True)).to(
             torch.promote_types(x.dtype, torch.float32)
         )
         taken = x.movedim(axis, -1)[..., taps.clamp(0, length - 1).long()]
-        x = (taken * weights).sum(-1).movedim(-1, axis)
+        x = (taken * weights).where(inside, 0).sum(-1).movedim(-1, axis)
     return x
 
 

@@ -7,6 +7,7 @@ from ptxgym.grammar.kernels.lowering import entry_of
 from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.ptx_kernels.loops import ROUTINES
+from support.layers import moved
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +30,7 @@ def agrees(place):
     """Holds a function to eager PyTorch, strictly, and returns its kernels."""
 
     def check(function, *inputs, dynamic=False, reparse=False, **options):
-        inputs = [x.to(place) if isinstance(x, torch.Tensor) else x for x in inputs]
+        inputs = [moved(x, place) if isinstance(x, torch.Tensor) else x for x in inputs]
         settings = {"options": {"strict": True} | options, "dynamic": dynamic, "fullgraph": True}
         compiled = torch.compile(function, backend="ptxgym", **settings)
         with recording() as ran:

@@ -14,17 +14,7 @@ from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.tracing import Layout
 from support import layers
-
-
-class Using(Rule):
-    """Keeps to one unit."""
-
-    def __init__(self, unit, **fields):
-        self.wanted = {"unit": unit} | fields
-
-    def tiling(self, outcomes):
-        fitting = [x for x in outcomes.tilings if self.wanted.items() <= x._asdict().items()]
-        return min(fitting, key=lambda x: math.prod(x.box) * x.width)
+from support.agents import Using
 
 
 def products_in(kernels):

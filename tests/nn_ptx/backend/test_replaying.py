@@ -1,6 +1,7 @@
 """`mode="reduce-overhead"`. On the CPU device a stand-in takes the CUDA graph's place."""
 
 import copy
+import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,9 +9,10 @@ import pytest
 import torch
 
 from ptxgym.compiler import Rule, Target
-from ptxgym.nn_ptx.backend import accuracy, programs, replaying
+from ptxgym.nn_ptx.backend import programs, replaying, trees
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.tracing import Layout
+from ptxgym.nn_ptx.tensors import without_collection
 from ptxgym.runtime import toolchain
 from support.agents import Unfused
 
@@ -26,17 +28,17 @@ def by_address(x):
 
 def stand_in(_device, run, inputs):
     """Like a graph, it keeps to its addresses, and recording it changes nothing."""
-    saved = accuracy.copies(inputs)
+    saved = trees.copies(inputs)
     results = run(list(inputs))
     inputs, places = [*map(by_address, inputs)], [*map(by_address, results)]
     for x, before in zip(inputs, saved, strict=True):
         if isinstance(x, torch.Tensor):
-            accuracy.flattened(x).copy_(accuracy.flattened(before))
+            trees.flattened(x).copy_(trees.flattened(before))
 
     def replay():
         for x, new in zip(places, run(list(inputs)), strict=True):
             if isinstance(x, torch.Tensor):
-                accuracy.flattened(x).copy_(accuracy.flattened(new))
+                trees.flattened(x).copy_(trees.flattened(new))
 
     return replay, results
 
@@ -121,6 +123,49 @@ def test_what_is_saved_for_the_backward_pass_is_lent_and_never_overwritten(place
     assert addresses[-2] == addresses[-3] and addresses[-1].isdisjoint(addresses[-2])
     torch.testing.assert_close(after, before)
     torch.testing.assert_close(*zip(*kept, strict=True), atol=1e-4, rtol=1e-4)
+
+
+def test_nothing_is_lent_to_hooks_that_may_keep_it(place, monkeypatch):
+    def function(x, weight):
+        return (x @ weight).sin().sum()
+
+    def pack(x):
+        kept.append((x, x.clone()))
+        return x
+
+    monkeypatch.setattr("ptxgym.compiler.planning.in_place._LEAST_SPARED_BYTES", 0)
+    weight, kept = torch.randn(16, 48, device=place, requires_grad=True), []
+    ours, x = replayed(function), torch.empty(40, 16, device=place)
+    for _ in range(3):
+        ours(x.normal_(), weight).backward()
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        loss = ours(x, weight)
+    loss.backward()
+    ours(torch.randn_like(x), weight).backward()
+    assert kept and all(torch.equal(*pair) for pair in kept)
+    assert all(graph.is_free for graph in gc.get_objects() if type(graph) is replaying._Graph)
+
+
+def test_no_collection_runs_during_a_recording(gpu):
+    ours, x, seen = replayed(lambda x: x.cumsum(0).sin().cumsum(1)), torch.ones(9, 9).cuda(), []
+    ours(x)
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda *_: seen.append(torch.cuda.is_current_stream_capturing()))
+    gc.set_threshold(1, 1 << 30)
+    try:
+        ours(x)
+    finally:
+        gc.set_threshold(*thresholds), gc.callbacks.pop()
+    assert seen and not any(seen)
+
+
+def test_a_pause_of_the_collector_lasts_until_the_last_thread_leaves():
+    first, second = without_collection(), without_collection()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert not gc.isenabled()
+    second.__exit__(None, None, None)
+    assert gc.isenabled()
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """The backend as its user meets it: options, warnings, errors, the cache and `explain`."""
 
+import copy
 import subprocess
 import sys
 import warnings
@@ -236,6 +237,22 @@ def test_explain_lists_a_graph_break_each_time():
     for _ in range(2):
         (found,) = nn_ptx.explain(function, torch.ones(4)).fallbacks
         assert found.startswith("a graph break")
+
+
+def test_explain_says_each_time_that_a_recurrent_layer_is_left_to_pytorch():
+    model, x = torch.nn.LSTM(8, 8), randn(3, 2, 8)
+    torch.compile(model, backend="ptxgym")(x)
+    assert ["RNN" in str(nn_ptx.explain(model, x)) for _ in range(2)] == [True, True]
+
+
+@pytest.mark.parametrize("reach", [lambda x: x, lambda x: x.forward, lambda x: lambda y: x(y)])
+def test_explain_leaves_the_model_and_the_generator_alone(place, reach):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Dropout()).to(place)
+    x, before = randn(8, 4, device=place), copy.deepcopy(model.state_dict())
+    states = [y.get_rng_state() for y in (torch, *[torch.cuda] * x.is_cuda)]
+    assert nn_ptx.explain(reach(model), x).kernels
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(map(torch.equal, states, (y.get_rng_state() for y in (torch, torch.cuda))))
 
 
 def test_explain_puts_the_kernel_furthest_from_its_floor_first():

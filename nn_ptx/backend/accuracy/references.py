@@ -1,0 +1,92 @@
+"""Runs of eager PyTorch that results are compared with: in float64, in TF32, and with noise."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+from .. import settings
+from ..trees import copies, flattened, is_plain, leaves, tensors_in, whole_storage
+
+# For each operator that may multiply in tf32, its flag and the positions of its factors.
+_FACTORS = {"convolution": ("conv", 0, 1), "convolution_backward": ("conv", 0, 1, 2)}
+_FACTORS |= dict.fromkeys(("mm", "bmm"), ("matmul", 0, 1))
+_FACTORS |= dict.fromkeys(("addmm", "baddbmm"), ("matmul", 1, 2))
+_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+_PIECE = 1 << 24  # elements that are changed at once
+
+
+class _InFloat64(TorchDispatchMode):
+    """A narrow tensor's storage gets one wide twin, so that what is written to it stays."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._twins = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()
+
+    def wide(self, x: Any) -> Any:
+        if isinstance(x, torch.dtype):
+            return torch.float64 if x in _NARROW else x
+        if not isinstance(x, Tensor) or x.dtype not in _NARROW:
+            return x
+        if not is_plain(x):
+            return x.double()
+        if (storage := x.untyped_storage()) not in self._twins:
+            self._twins[storage] = whole_storage(x.detach()).double()
+        return self._twins[storage].as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(self.wide, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def in_float64(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """With every operation in float64, whatever types the function names. None if it cannot."""
+    mode, (function, inputs) = _InFloat64(), copies((function, inputs))
+    try:
+        # Some layers compare types before they are dispatched.
+        for x in {id(x): x for x in tensors_in((function, inputs)).values()}.values():
+            x.data = mode.wide(x).detach()
+        with mode:
+            results = function(*inputs)
+        return tree_map_only(Tensor, mode.wide, results)
+    except RuntimeError:
+        return None
+
+
+class AsFlagsAllow(TorchDispatchMode):
+    """Eager PyTorch, in tf32 wherever its flags allow that. By itself it may or may not use it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        flag, *positions = _FACTORS.get(func.overloadpacket.__name__, [""])
+        if flag and args[0].is_cuda and args[0].dtype is torch.float32:
+            if settings.current().allows_tf32(flag):
+                args = [_in_tf32(x) if n in positions else x for n, x in enumerate(args)]
+        return func(*args, **kwargs or {})
+
+
+def _in_tf32(x: Tensor) -> Tensor:
+    rounded = (x.view(torch.int32) + 0x1000).bitwise_and_(-0x2000).view(x.dtype)
+    return torch.where(x.isnan(), x, rounded, out=rounded)
+
+
+def least_noise(dtype: torch.dtype) -> float:
+    """Relative. In float64, where no wider run shows eager's error, it is several last bits."""
+    return max(torch.finfo(dtype).eps, 1e-14)
+
+
+def perturb(tree: Any, seed: int) -> None:
+    """Moves its floats by up to a last bit, so that all that follows is rounded anew.
+
+    Whole numbers stay, since they may be counts, labels or masks.
+    """
+    tensors = {id(x): x for x in leaves(tree).values() if is_plain(x)}.values()
+    for x in (x for x in tensors if x.dtype in (*_NARROW, torch.float64)):
+        generator = torch.Generator(x.device).manual_seed(seed := seed * 31 % 2**61 + 1)
+        for piece in flattened(x).split(_PIECE):
+            noise = torch.empty_like(piece).uniform_(-1, 1, generator=generator)
+            moved = piece + piece * noise * least_noise(x.dtype)
+            piece.copy_(moved.where((piece != piece.round()) & moved.isfinite(), piece))

@@ -1,0 +1,76 @@
+"""PyTorch's global settings, as far as they change what it computes.
+
+Dynamo guards only some, and none for a backward pass, so each call reads them, as eager does.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+_precision = torch._C._get_fp32_precision_getter  # pyright: ignore[reportAttributeAccessIssue]
+_DRIVER_ALLOWS_TF32 = os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"  # as cuBLAS and cuDNN read it
+_LEAST_NORMAL = sys.float_info.min
+
+
+class Settings(NamedTuple):
+    """A plan holds only for the settings that it was made under."""
+
+    matmul_precision: str
+    conv_precision: str
+    uses_cudnn: bool
+    deterministic: bool
+    fills_empty: bool
+    default_dtype: torch.dtype
+    flushes_denormals: bool  # on this thread, where it also changes how constants are folded
+
+    def allows_tf32(self, operation: str) -> bool:
+        """On a GPU, in a "matmul" or a "conv". Without cuDNN, a convolution is a matmul."""
+        by_cudnn = operation == "conv" and self.uses_cudnn
+        precision = self.conv_precision if by_cudnn else self.matmul_precision
+        return precision == "tf32" and _DRIVER_ALLOWS_TF32
+
+
+def current_values() -> tuple:
+    """The fields of `Settings`. A plain tuple takes less of each call's time."""
+    deterministic = torch._C._get_deterministic_algorithms()
+    return (
+        _precision("cuda", "matmul"),
+        _precision("cuda", "conv"),
+        torch._C._get_cudnn_enabled(),
+        deterministic,
+        deterministic and torch._C._get_deterministic_fill_uninitialized_memory(),
+        torch.get_default_dtype(),
+        _LEAST_NORMAL / 2 == 0,
+    )
+
+
+def current() -> Settings:
+    return Settings(*current_values())
+
+
+def without_autocast(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """A graph has its casts already, and a backward pass may start inside `torch.autocast`."""
+
+    def call(inputs: list[Any]) -> Any:
+        with torch._C._DisableAutocast():
+            return run(inputs)
+
+    return call
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """The caller's modes were applied when the graph was traced, and must not act on it again."""
+    with (
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield

@@ -1,0 +1,112 @@
+"""Graphs that depend on how tensors lie in their storages, or that share storages between results.
+
+The compiler sees an input as starting at its first element, and each array as having one type.
+"""
+
+import operator
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from .trees import whole_storage
+
+aten = torch.ops.aten
+_OFFSET_POSITIONS = {aten.as_strided.default: 3, aten.as_strided_copy.default: 3}
+_OFFSET_POSITIONS |= {aten.as_strided_scatter.default: 4}
+# Each gives a changed copy of its first argument's whole storage.
+_KEEP_STORAGE = {aten.copy.default, aten.as_strided_scatter.default, aten.slice_scatter.default}
+_KEEP_STORAGE |= {aten.select_scatter.default, aten.diagonal_scatter.default}
+_SWAP_STORAGE = ("aten.set_", "inductor.resize_storage_bytes_")
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])  # pyright: ignore[reportArgumentType]
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def _views_behind(node: Node, others: Any = ()) -> list[Node]:
+    """From the node that owns the storage to this one, through views and some other operators."""
+    chain = [node]
+    while _is_view(chain[-1]) or chain[-1].target in others:
+        chain.append(chain[-1].args[0])  # pyright: ignore[reportArgumentType]
+    return chain[::-1]
+
+
+def _has_offset(node: Node) -> bool:
+    if (position := _OFFSET_POSITIONS.get(node.target)) is None:  # pyright: ignore[reportArgumentType]
+        return False
+    return (*node.args, node.kwargs.get("storage_offset"), None)[position] is not None
+
+
+def _laid_out(storage: Tensor, layout: tuple[Any, ...]) -> Tensor:
+    return storage.as_strided(*layout)
+
+
+def _keeping_storage(op: Any, x: Tensor, part: Tensor, *rest: Any, **options: Any) -> Tensor:
+    if x.untyped_storage().nbytes() <= x.nbytes:
+        return op(x, part, *rest, **options)
+    storage, layout = storage_and_layout(x)
+    changed = _laid_out(storage.clone(), layout)
+    if op is aten.as_strided_scatter.default:
+        changed.as_strided(*rest, **options).copy_(part)
+        return changed
+    return changed.copy_(op(x, part, *rest, **options))
+
+
+def storage_and_layout(x: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+    return whole_storage(x), (tuple(x.shape), x.stride(), x.storage_offset())
+
+
+def pass_whole_storages(module: GraphModule) -> list[int]:
+    """`as_strided` counts its offset from a storage's start, and may reach any part of it.
+
+    Returns the inputs that it reads. The graph now takes their storages, and their layouts last.
+    """
+    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+    chains = (_views_behind(x, _KEEP_STORAGE) for x in graph.nodes if _has_offset(x))
+    if not (involved := {node for chain in chains for node in chain}):
+        return []
+    for node in (x for x in involved if x.target in _KEEP_STORAGE):
+        node.target, node.args = _keeping_storage, (node.target, *node.args)  # pyright: ignore
+    start = next(x for x in graph.nodes if x.op != "placeholder")
+    storages = [x for x in inputs if x in involved]
+    with graph.inserting_before(start):
+        layouts = [graph.placeholder(f"{x.name}_layout") for x in storages]
+        for storage, layout in zip(storages, layouts, strict=True):
+            view = graph.call_function(_laid_out, (storage, layout))
+            storage.replace_all_uses_with(view, lambda user, view=view: user is not view)
+    module.recompile()
+    return [inputs.index(x) for x in storages]
+
+
+def _changes_type(chain: list[Node]) -> bool:
+    tensors = (x.meta.get("val") for x in chain)
+    return len({(x.dtype, x.is_conj(), x.is_neg()) for x in tensors if isinstance(x, Tensor)}) > 1
+
+
+def aliasing_steps(module: GraphModule, num_user_outputs: int | None) -> set[Node]:
+    """The nodes that compute nothing, and must act on the real tensors.
+
+    Those are `tensor.data = ...`, and the views of another type between two results. It copies
+    such views to the graph's end, so that their other readers stay fused.
+    """
+    graph, output = module.graph, module.graph.output_node()
+    steps = {x for x in graph.nodes if str(x.target).startswith(_SWAP_STORAGE)}
+    results: list[Any] = [*output.args[0]]  # pyright: ignore
+    shown = enumerate(results[:num_user_outputs])
+    chains = {n: _views_behind(x) for n, x in shown if isinstance(x, Node)}
+    uses = Counter(chain[0] for chain in chains.values())
+    for n, (base, *views) in chains.items():
+        if uses[base] > 1 and base.op != "placeholder" and _changes_type([base, *views]):
+            copied = {base: base}
+            with graph.inserting_before(output):
+                for view in views:
+                    copied[view] = graph.node_copy(view, lambda x, made=copied: made.get(x, x))
+                    steps.add(copied[view])
+            results[n] = copied[views[-1]]
+            output.args = (tuple(results),)
+    return steps

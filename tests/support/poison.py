@@ -1,0 +1,43 @@
+"""Fresh memory is usually zero, which hides an element that no kernel writes."""
+
+import numpy as np
+import torch
+
+from ptxgym.nn_ptx import tensors
+from ptxgym.nn_ptx.backend import calls
+from ptxgym.runtime import Device
+
+BYTE = 0xFF  # NaN in each type of float, and -1 in the signed integers
+_MOST_BYTES = 1 << 28  # Tests of the limits ask for more, and never touch it.
+
+
+def _filled(x):
+    torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).fill_(BYTE)
+    return x
+
+
+def poison_allocations(patch):
+    """Those of the backend, of the layers on PyTorch's tensors, and of the devices."""
+    allocator, allocate, empty = calls.allocator, tensors.Call._allocate, Device.empty
+
+    def poisoned_allocator(device):
+        make = allocator(device)
+        return lambda *layout: _filled(make(*layout))
+
+    def poisoned_allocate(call, device, size, zeroed):
+        if zeroed:
+            return allocate(call, device, size, zeroed)
+        memory = torch.full([size], BYTE, dtype=torch.uint8, device=call._place)
+        return device.share(memory, wait=False)
+
+    def poisoned_empty(device, *layout, **more):
+        array = empty(device, *layout, **more)
+        if 0 < array.nbytes <= _MOST_BYTES:
+            array.write(
+                np.full(array.nbytes, BYTE, np.uint8).view(array.dtype).reshape(array.shape)
+            )
+        return array
+
+    patch.setattr(calls, "allocator", poisoned_allocator)
+    patch.setattr(tensors.Call, "_allocate", poisoned_allocate)
+    patch.setattr(Device, "empty", poisoned_empty)
