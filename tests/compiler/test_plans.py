@@ -1,0 +1,33 @@
+"""Plans for an H100 keep their kernels, and assemble. After a wanted change, run this file."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from ptxgym.runtime import toolchain
+from support import h100
+
+EXPECTED = Path(__file__).parents[1] / "fixtures" / "h100_plans.json"
+
+
+def summary(kernels):
+    """For each launch: what its kernels run on, and the bytes that they move."""
+    units = (
+        re.findall(r"(?:^|beside )(?:\w+ by )?(wgmma and TMA|\w+)", x.schedule) for x in kernels
+    )
+    return [f"{' + '.join(x)}: {y.bytes_moved}" for x, y in zip(units, kernels, strict=True)]
+
+
+@pytest.mark.parametrize("name", h100.PLANS)
+def test_a_plan_keeps_its_kernels_and_assembles(name):
+    kernels = h100.PLANS[name]()
+    assert summary(kernels) == json.loads(EXPECTED.read_text())[name]
+    if toolchain.find_tool("ptxas"):
+        assert all(toolchain.assemble(x, 90) for x in {x.ptx for x in kernels})
+
+
+if __name__ == "__main__":
+    plans = {name: summary(compile()) for name, compile in h100.PLANS.items()}
+    EXPECTED.write_text(json.dumps(plans, indent=1) + "\n")

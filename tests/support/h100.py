@@ -1,0 +1,90 @@
+"""Compiles for an H100 on any machine. Nothing runs, so large tensors take no memory."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ptxgym.benchmarks.fusion_cases import CASES as FUSION_CASES
+from ptxgym.compiler import Target
+from ptxgym.nn_ptx.backend import calls, kernels, programs
+from ptxgym.nn_ptx.backend.explaining import recording
+
+H100 = Target(90, 132, has_clusters=True)
+
+
+def _untouched(_device):
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+
+
+def kernels_of(function, inputs, trains=False, **options):
+    """With those of the backward pass if it `trains`."""
+    torch.compiler.reset()
+    options = {"strict": True, **options}
+    compiled = torch.compile(function, backend="ptxgym", options=options, dynamic=False)
+    with pytest.MonkeyPatch.context() as patch, recording() as ran, torch.set_grad_enabled(trains):
+        patch.setattr(programs, "target_of", lambda _: H100)
+        patch.setattr("ptxgym.nn_ptx.backend.attention.target_of", lambda _: H100)
+        patch.setattr(kernels.CompiledKernel, "load", lambda _: lambda *_: None)
+        patch.setattr(calls, "allocator", _untouched)
+        result = compiled(*inputs)
+        if trains:
+            result = result if isinstance(result, torch.Tensor) else result[0]
+            result.backward(torch.empty_like(result))
+    return [kernel for program, _ in ran for kernel in program.kernels]
+
+
+def _empty(*shape, dtype=torch.bfloat16, last=False):
+    layout = torch.channels_last if last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, memory_format=layout)
+
+
+def _fusion(name):
+    function, shapes, dtype = FUSION_CASES[name]
+    inputs = [_empty(*x, dtype=dtype) for x in shapes]
+    if name == "cross-entropy":
+        inputs[1] = _empty(*shapes[1], dtype=torch.int64)
+    if name == "int4-gemv":
+        inputs.insert(1, _empty(shapes[1][0], shapes[0][0] // 8, dtype=torch.int32))
+    return kernels_of(function, inputs)
+
+
+def _layer(make, *shape, trains=False, last=False, dtype=torch.bfloat16):
+    def compile():
+        with torch.device("meta"):
+            model = make().to(dtype).train(trains)
+        model = model.to_empty(device="cpu")
+        model = model.to(memory_format=torch.channels_last) if last else model
+        x = _empty(*shape, dtype=dtype, last=last).requires_grad_(trains)
+        return kernels_of(model, [x], trains, graphs=True)
+
+    return compile
+
+
+def _convolutions():
+    first = nn.Conv2d(64, 128, 3, 2, 1), nn.BatchNorm2d(128), nn.ReLU()
+    return nn.Sequential(*first, nn.Conv2d(128, 128, 1), nn.MaxPool2d(2))
+
+
+def _encoder():
+    return nn.TransformerEncoderLayer(768, 12, 3072, 0, "gelu", batch_first=True)
+
+
+def _decoding():
+    def attend(query, keys, values):
+        return functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True)
+
+    return kernels_of(attend, [_empty(1, 32, 1, 128), *(_empty(1, 8, 8192, 128) for _ in "kv")])
+
+
+PLANS = {name: lambda name=name: _fusion(name) for name in FUSION_CASES}
+PLANS |= {
+    "linear-small-batch": _layer(lambda: nn.Linear(4096, 14336), 8, 4096),
+    "linear-float32": _layer(lambda: nn.Linear(1024, 1000), 512, 1024, dtype=torch.float32),
+    "linear-training": _layer(lambda: nn.Linear(768, 2304), 8192, 768, trains=True),
+    "convolutions": _layer(_convolutions, 32, 64, 56, 56, last=True),
+    "convolutions-training": _layer(_convolutions, 32, 64, 56, 56, trains=True),
+    "transposed-convolution": _layer(lambda: nn.ConvTranspose2d(64, 32, 4, 2, 1), 8, 64, 64, 64),
+    "encoder-training": _layer(_encoder, 32, 128, 768, trains=True),
+    "decoding-attention": _decoding,
+}
