@@ -106,8 +106,16 @@ class Conclusion:
             bound = _PREFERENCE * self._guarded_cycles(best)
         else:
             bound = (search.estimate or 0) + _GUARD_CYCLES
+
+        def is_worth_trying(kept: Kept) -> bool:
+            if kept.checked.program == best:
+                return True
+            # One that is no gain over the user's own code must not displace the best.
+            outcome = self._rivals.estimated(cycles(kept))
+            return cycles(kept) <= bound and not (outcome and outcome.keep_yours)
+
         ranked = sorted(search.verified, key=lambda x: (cycles(x), x.checked.program != best))
-        if found := self._unguarded.first([x for x in ranked if cycles(x) <= bound]):
+        if found := self._unguarded.first([x for x in ranked if is_worth_trying(x)]):
             search.prefer(found[0])
             self._everywhere = found[1]
 
