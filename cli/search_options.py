@@ -18,7 +18,7 @@ _OPTIONS: dict[str, tuple[dict[str, Any], str]] = {
     "start": (_FILE, "a .sass program to improve, repair or finish, or file.cu:function"),
     "lift": (_SWITCH, "start from a NumPy reference on integers, and not from scratch"),
     "without": ({"action": "append", "metavar": "PART"}, "pretraining, updates or finisher"),
-    "policy": (_FILE, "from `ptxgym pretrain` (default: the one in the package)"),
+    "policy": (_FILE, "a run's policy.npz to start from, or one from `ptxgym pretrain`"),
     "grammar": (_FILE, "an edited copy of sass.lark"),
     "reward": ({"metavar": "MODULE:NAME"}, "a function from an Outcome to PPO's return"),
     "costs": (_FILE, "from `ptxgym calibrate` (default: Hopper's)"),

@@ -19,8 +19,8 @@ class BuiltIn(NamedTuple):
 
 # Each with what is said of an agent that does not take it.
 OPTIONAL = {
-    "without": "without and policy are settings of ppo, and not of {}",
-    "policy": "without and policy are settings of ppo, and not of {}",
+    "without": "without is among the settings of ppo, and not of {}",
+    "policy": "policy is among the settings of ppo and plain-ppo, and not of {}",
     "reward": "{} learns nothing, so it has no use for a reward",
     "score_every_episode": "{} has no episodes to score",
 }
@@ -29,7 +29,7 @@ _LEARNS = ("reward", "score_every_episode")
 AGENTS = {
     "enumerate": BuiltIn("baselines.enumeration:EnumerationAgent", has_finisher=True),
     "mcmc": BuiltIn("baselines.mcmc:McmcAgent"),
-    "plain-ppo": BuiltIn("baselines.plain_ppo:PlainPpoAgent", _LEARNS),
+    "plain-ppo": BuiltIn("baselines.plain_ppo:PlainPpoAgent", (*_LEARNS, "policy")),
     "ppo": BuiltIn("learned.agent:LearnedAgent", tuple(OPTIONAL), has_finisher=True),
     "random": BuiltIn("baselines.random_search:RandomAgent", ("score_every_episode",)),
 }

@@ -13,13 +13,14 @@ import filelock
 
 from ...envs.tasks.base import BaseTask
 from ...files import FileError, Format, check_writable
+from .policy_files import POLICY_FILE
 
 RUN = Format("ptxgym-run", 1)
 CHECKPOINT = Format("ptxgym-checkpoint", 1)
 REPORT = Format("ptxgym-report", 1)
 _RUNS = Path("runs")
 _OUTPUTS = ("run.json", "checkpoint.npz", "report.json", "best.sass", "best.ptx", "curve.png")
-_OUTPUTS += ("best.cuh", "best_triton.py", "report.html")
+_OUTPUTS += ("best.cuh", "best_triton.py", "report.html", POLICY_FILE)
 
 
 @functools.lru_cache(maxsize=1)

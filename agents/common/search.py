@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,8 @@ class Progress:
     evaluations: int = 0
     # Each verified program, and the near misses of float tasks: sass, right, error and cycles.
     found: list[dict[str, Any]] = field(default_factory=list)
+    random_return: float | None = None  # the mean return of an untrained policy, if it was measured
+    restarts: list[float] = field(default_factory=list)  # when the policy began afresh, in seconds
 
 
 class Kept(NamedTuple):
@@ -63,6 +66,9 @@ class Agent(ABC):
 
     def restore(self, state: dict[str, np.ndarray]) -> None:  # noqa: B027
         """Takes what `state` gave."""
+
+    def save_policy(self, path: Path) -> None:  # noqa: B027
+        """An agent that learns writes what `--policy` takes."""
 
 
 class Search:

@@ -40,7 +40,7 @@ class Settings:
     without: Sequence[str] = ()
     """the parts of the default agent to leave out: pretraining, updates, finisher"""
     policy: str | None = None
-    """the path of a policy from `ptxgym pretrain`, in place of the one in the package"""
+    """the path of a policy to start from: a run's policy.npz, or one from `ptxgym pretrain`"""
     grammar: str | None = None
     """the path of an edited copy of sass.lark"""
     reward: str | None = None

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -187,6 +188,10 @@ class Improver(Agent):
             if idle > _PATIENCE * (1 + len(climb.draft.lines)):
                 break
         climb.settle()
+
+    def save_policy(self, path: Path) -> None:
+        if self._agent:
+            self._agent.save_policy(path)
 
     def state(self) -> dict[str, np.ndarray]:
         return self._agent.state() if self._agent else {}

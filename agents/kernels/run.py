@@ -25,13 +25,14 @@ from ...ptx_kernels.launching import shared_device
 from ...runtime import Device
 from ..common.catalogue import KERNEL_AGENTS
 from ..common.folder import RunFolder, check_folder, latest_folder
+from ..common.policy_files import KERNEL_WRITER, POLICY_FILE, check_owner
 from ..common.settings import Settings
 from .report import KERNEL_REPORT, KernelReport
 from .tuners import TUNERS
 
 KERNEL_RUN = Format("ptxgym-kernel-run", 1)
 WRITING_SECONDS, TUNING_SECONDS = 300, 120
-_OPTIONS = ("seconds", "agent", "seed", "max_instructions", "start", "tune", "first")
+_OPTIONS = ("seconds", "agent", "seed", "max_instructions", "start", "tune", "first", "policy")
 _NOTICEABLE = 1.01
 
 
@@ -69,11 +70,15 @@ class _Run:
             report.episodes, report.seconds, report.tuning = 0, 0, None
             report.save()
 
-    def write(self, screen: Screen, seconds: float) -> None:
-        from .writers import WRITERS  # PyTorch takes seconds to import.
+    def write(self, screen: Screen, seconds: float, policy: Path | None) -> None:
+        from .writers import write_randomly, write_with_ppo  # PyTorch takes seconds to import.
 
         report, start, tried, best = self.report, time.monotonic(), set(), 0.0
-        for scores in WRITERS[self.writer](screen, self.rng):
+        if self.writer == "ppo":
+            batches = write_with_ppo(screen, self.rng, policy, Path(report.folder, POLICY_FILE))
+        else:
+            batches = write_randomly(screen, self.rng)
+        for scores in batches:
             report.episodes += len(scores)
             report.seconds = time.monotonic() - start
             for _, kernel in sorted(scores, key=lambda score: -score.reward):
@@ -115,6 +120,10 @@ def check_kernel_options(options: dict[str, Any]) -> None:
         raise ValueError(f"{name} is not a setting of kernel tasks")
     if (agent := options.get("agent", "ppo")) not in KERNEL_AGENTS:
         raise ValueError(f"kernels are written by ppo or random, and not by {agent}")
+    if policy := options.get("policy"):
+        if KERNEL_AGENTS[agent][0] != "ppo":
+            raise ValueError(f"{agent} learns nothing, so it has no use for a policy")
+        check_owner(Path(policy), KERNEL_WRITER)
 
 
 def _earlier_report(task: KernelTask, folder: Path) -> dict[str, Any]:
@@ -151,15 +160,16 @@ def train_kernel(
     start: str | os.PathLike[str] | None = None,
     tune: bool = False,
     first: bool = True,
+    policy: str | os.PathLike[str] | None = None,
 ) -> KernelReport:
     """Writing ends at the first verified kernel, whatever `first` says, or after `seconds` (300).
 
     With `tune`, `seconds` (120) more go into making it faster. The agent `evolve`, or `ppo`, writes
     with PPO and tunes by evolution. `start` is a right kernel's file, and with `resume` the run's
-    own best one stands for it, at the run's own sizes.
+    own best one stands for it, at the run's own sizes. `policy` is another run's `policy.npz`.
     """
     Settings(seconds=WRITING_SECONDS if seconds is None else seconds, seed=seed)  # It checks them.
-    check_kernel_options({"agent": agent})
+    check_kernel_options({"agent": agent, "policy": policy})
     with RunFolder(task, out, resume) as folder:
         earlier = _earlier_report(task, folder.path) if resume else {}
         if task.examples and resume:
@@ -195,7 +205,7 @@ def train_kernel(
                 report.notes.append("--start takes a kernel that you wrote, with any instruction")
             elif not run.kernel:
                 report.save()
-                run.write(screen(), seconds or WRITING_SECONDS)
+                run.write(screen(), seconds or WRITING_SECONDS, Path(policy) if policy else None)
             if run.kernel and tune:
                 run.tune(run.kernel, seconds or TUNING_SECONDS)
         except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """PPO and random search, which write a kernel from nothing. Each yields what passes the screen."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from ...envs.kernels.drafts import Draft
 from ...envs.kernels.sampling import random_drafts
 from ...envs.kernels.scoring import Score, Screen
 from ..common.maskable import WholeBatch, ppo_around
+from ..common.policy_files import KERNEL_WRITER, read_policy, set_weights, write_policy
 from ..common.torch_tools import one_thread
 
-Writer = Callable[[Screen, np.random.Generator], Iterator[list[Score]]]
 _EPISODES, _STEPS = 256, 24
 _PATIENCE = 40  # updates without a better episode, after which it starts afresh
 _KEPT, _FROM_OPENINGS = 32, 0.5
@@ -72,20 +73,26 @@ class _Episodes(WholeBatch):
         return masks
 
 
-def write_with_ppo(screen: Screen, rng: np.random.Generator) -> Iterator[list[Score]]:
+def write_with_ppo(
+    screen: Screen, rng: np.random.Generator, start: Path | None = None, out: Path | None = None
+) -> Iterator[list[Score]]:
+    """It begins with the policy in `start`, and saves its own in `out` after each update."""
+    tokens = screen.rules.vocabulary.tokens
+    weights = start and read_policy(start, KERNEL_WRITER, tokens)
     while True:
         env = _Episodes(screen, rng)
         settings = {"learning_rate": 2e-3, "n_epochs": 2, "policy_kwargs": {"net_arch": [64]}}
         with one_thread():
             model = ppo_around(screen.rules.vocabulary.prior, env, _STEPS, rng, **settings)
+        if start and weights is not None:
+            set_weights(model.policy, weights, start)
         level, idle = 0.0, 0
         while idle < _PATIENCE:
             with one_thread():
                 model.learn(_EPISODES * _STEPS, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]
+            if out:
+                write_policy(out, KERNEL_WRITER, tokens, model.policy)
             scores, env.scores = env.scores, []
             yield scores
             reached = max(env.best, default=0)
             level, idle = (reached, 0) if reached > level + 0.02 else (level, idle + 1)
-
-
-WRITERS: dict[str, Writer] = {"ppo": write_with_ppo, "random": write_randomly}

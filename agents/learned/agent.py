@@ -23,7 +23,7 @@ from ..finisher.outputs import BRIEF, OutputSolver
 from ..fitter import Fitter, suits
 from .episodes import HORIZON, Episodes, Observation
 from .learner import Learner, Rollout
-from .network import SHIPPED, load_policy
+from .network import SHIPPED, load_policy, save_policy
 from .pretraining import new_policy
 
 _OPENINGS, _PROGRAMS = 48, 256  # in a round, with and without a finisher
@@ -218,6 +218,10 @@ class LearnedAgent(Agent):
         if search.reward is None:
             return default_reward(*scores)
         return search.reward(Outcome(self.scorer.program(candidate), *scores))
+
+    def save_policy(self, path: Path) -> None:
+        record = {"task": self.search.task.name, "episodes": self.search.progress.episodes}
+        save_policy(path, self.policy, self.scorer, record)
 
     def state(self) -> dict[str, np.ndarray]:
         return self._learner.state()

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from ...envs.elementwise.scorer import Scorer
-from ...files import FileError, Format
+from ...files import FileError
 from ...grammar.vocabulary import Word, prior
+from ..common.policy_files import POLICY, check_owner
 from .episodes import HORIZON, Observation
 from .features import FEATURES
 
-POLICY = Format("ptxgym-policy", 1)
 SHIPPED = Path(__file__).with_name("policy.npz")
 _VALUE, _CONTEXT = 96, 192
 
@@ -84,6 +84,7 @@ def _for_tokens(arrays: dict[str, np.ndarray], stored: int, wanted: int) -> dict
 
 def load_policy(path: Path, policy: Policy, scorer: Scorer) -> tuple[str, bool]:
     """Fills in the weights. Returns the file's hash, and whether it was made under this grammar."""
+    check_owner(path, "ppo")
     fields, arrays = POLICY.read_arrays(path)
     stored, wanted = fields.get("tokens"), [word.text for word in scorer.words]
     if not (isinstance(stored, list) and stored and stored[: len(wanted)] == wanted[: len(stored)]):

@@ -13,6 +13,7 @@ from ...grammar.table import FROM_SCRATCH
 from ...runtime import Device
 from ..common import plug_ins
 from ..common.catalogue import AGENTS
+from ..common.policy_files import PLAIN_PPO, read_policy
 from ..common.search import Agent, Progress, Search
 from ..common.settings import Settings
 from ..improver import Improver
@@ -41,7 +42,9 @@ def check_files(task: Task, settings: Settings, device: Device) -> None:
     scorer, settings = make_scorer(task, settings, device)
     if settings.start:
         read_start(Search(scorer, settings, Progress()), settings.start)
-    if settings.policy and "pretraining" not in settings.without:
+    if settings.policy and settings.agent == PLAIN_PPO:
+        read_policy(Path(settings.policy), PLAIN_PPO, [word.text for word in scorer.words])
+    elif settings.policy and "pretraining" not in settings.without:
         from ..learned.network import load_policy
         from ..learned.pretraining import new_policy
 

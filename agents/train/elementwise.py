@@ -24,6 +24,7 @@ from ...runtime import Device, open_device
 from ..common import plug_ins
 from ..common.catalogue import AGENTS, KERNEL_AGENTS
 from ..common.folder import RUN, RunFolder
+from ..common.policy_files import PLAIN_PPO, POLICY_FILE, owner_of
 from ..common.search import Agent, Progress, Search
 from ..common.settings import PATHS, Settings
 from . import checkpoint
@@ -54,6 +55,8 @@ def train_elementwise(
     given = {x: options[x] for x in ("agent", "reward") if callable(options.get(x))}
     options |= {name: plug_ins.name_of(x) for name, x in given.items()}
     options |= {x: os.path.abspath(options[x]) for x in PATHS if x in options}
+    if "policy" in options and not resume and owner_of(Path(options["policy"])) == PLAIN_PPO:
+        options.setdefault("agent", PLAIN_PPO)
     budgets = {name: options.get(name) for name in ("seconds", "evaluations")}
     options |= budgets if any(x is not None for x in budgets.values()) else {}
     settings, task = Settings(**options), find_task(task, device=device)
@@ -171,6 +174,9 @@ def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool)
         finally:
             monitor.close()
             report = save()
+            # It may be the file that the run began from, if that was put in the run's folder.
+            if os.path.abspath(folder / POLICY_FILE) != search.settings.policy:
+                agent.save_policy(folder / POLICY_FILE)
             draw_curve(
                 folder / "curve.png", search.progress, f"{report.task}, {search.settings.agent}"
             )

@@ -8,6 +8,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from ptxgym.agents import train
+from ptxgym.agents.common.policy_files import PPO_POLICY
 from ptxgym.cli import main
 from ptxgym.envs import KERNELS
 from ptxgym.envs.kernels.reach import obstacle
@@ -84,3 +85,17 @@ def test_a_kernel_that_an_edited_reference_refutes_is_set_aside():
     assert not report.solved and "refuted.sass" in str(report)
     assert not list(Path("run").glob("best.*")) and Path("run/refuted.sass").exists()
     assert not json.loads(Path("run/report.json").read_text())["solved"]
+
+
+def test_the_writer_saves_its_policy_and_another_run_starts_from_it(tmp_path):
+    def bias(name, **options):
+        train("vector-add", out=tmp_path / name, device="cpu", progress=False, **options)
+        return PPO_POLICY.read_arrays(tmp_path / name / "policy.npz")[1]["value_net.bias"]
+
+    assert abs(bias("first")) < 1
+    fields, arrays = PPO_POLICY.read_arrays(tmp_path / "first" / "policy.npz")
+    marked = arrays | {"value_net.bias": arrays["value_net.bias"] + 7}
+    PPO_POLICY.write_arrays(policy := tmp_path / "marked.npz", fields, marked)
+    assert bias("second", policy=policy) > 6
+    with pytest.raises(ValueError, match="is a policy of the kernel writer, and not of ppo"):
+        train("abs", policy=policy, out=tmp_path / "refused", device="cpu")

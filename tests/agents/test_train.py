@@ -16,6 +16,8 @@ from ptxgym.agents.baselines.plain_ppo import PlainPpoAgent
 from ptxgym.agents.common.folder import CHECKPOINT, claimed
 from ptxgym.agents.common.maskable import AroundPrior
 from ptxgym.agents.common.search import Progress, Search
+from ptxgym.agents.learned.network import POLICY, SHIPPED
+from ptxgym.agents.train.monitor import curve
 from ptxgym.envs import F32, U32, Task, TaskError
 from ptxgym.envs.elementwise.scorer import Scorer
 from ptxgym.files import FileError
@@ -71,6 +73,60 @@ def test_an_agent_comes_back_whole():
     assert fresh.env.openings.closeness == trained.env.openings.closeness > 0
     for key in set(trained.state()) - {"openings"}:
         np.testing.assert_array_equal(fresh.state()[key], trained.state()[key])
+
+
+def test_only_an_unsolved_search_restarts_and_its_curve_says_so():
+    search = search_for("abs")
+    agent = PlainPpoAgent(search)
+    untrained = agent.policy.action_net.bias.detach().clone()
+    for best, restarts in (("a verified program", 0), (None, 1)):
+        search.best, agent.policy.action_net.bias.data = best, untrained + 1
+        for _ in range(200 if best else 1):
+            agent._after_update()
+        assert len(search.progress.restarts) == restarts
+        assert torch.equal(agent.policy.action_net.bias, untrained) == bool(restarts)
+    labels = [text.get_text() for text in curve(search.progress, "").legends[0].get_texts()]
+    assert {"stuck, so the policy restarts", "a random policy's return"} <= set(labels)
+
+
+@pytest.mark.long
+def test_ppo_rises_above_a_random_policy_and_another_run_starts_from_it(tmp_path, capsys):
+    def run(task, name, **options):
+        out = tmp_path / name
+        report = agents.train(task, out=out, device="cpu", proof_seconds=0, **options)
+        progress = CHECKPOINT.read_arrays(out / "checkpoint.npz")[0]["progress"]
+        return report, [row[2] for row in progress["curve"]], progress["random_return"]
+
+    task = Task(lambda x: ~x & (x - 1), [U32()], [U32()])
+    _, returns, random = run(task, "first", agent="plain-ppo", evaluations=60_000)
+    assert np.mean(returns[2:6]) == pytest.approx(random, rel=0.25) and returns[-1] > 2 > 5 * random
+    assert f"random policy {random:.2f}" in capsys.readouterr().err
+    policy = tmp_path / "first" / "policy.npz"
+    report, returns, _ = run(task, "second", policy=policy, evaluations=10_000)
+    assert report.settings.agent == "plain-ppo" and report.hashes["policy"] and returns[0] > 2
+    assert run(Task(np.maximum, [U32()] * 2, [U32()]), "wider", policy=policy, evaluations=1)
+    with pytest.raises(FileError, match="is a policy of plain-ppo, and not of ppo"):
+        run(task, "refused", agent="ppo", policy=policy)
+
+
+def test_the_default_agent_saves_what_it_learned_and_starts_from_that(tmp_path):
+    options = {"device": "cpu", "without": ["finisher"], "progress": False}
+    agents.train(HARD, evaluations=300, out=tmp_path / "first", **options)
+    policy = tmp_path / "first" / "policy.npz"
+    options["without"].append("updates")
+    agents.train(HARD, evaluations=1, out=tmp_path / "second", policy=policy, **options)
+    shipped, first, second = (
+        POLICY.read_arrays(x)[1]["logits.weight"]
+        for x in (SHIPPED, policy, tmp_path / "second" / "policy.npz")
+    )
+    assert np.array_equal(first, second) and not np.array_equal(first[: len(shipped)], shipped)
+
+
+def test_a_policy_saved_in_version_1_loads():
+    agent = PlainPpoAgent(
+        search_for("abs", agent="plain-ppo", policy=str(SAVED_RUN.with_name("ppo_policy_v1.npz")))
+    )
+    assert agent.policy.action_net.bias[:3].tolist() == [0, 1, 2]
 
 
 def test_the_distribution_is_pytorchs():
