@@ -8,12 +8,12 @@ HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(n
 # Without bytecode, each of the many processes that the tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-models test-operators test-oldest test-newest lint docs outlines sanitize
+.PHONY: demo test test-long test-models test-operators test-oldest test-newest lint docs outlines replay sanitize
 
-GELU = $(if $(shell command -v nvcc),examples/gelu.cu:gelu,examples/gelu.ptx:gelu --types f32,f32)
+# The budget is in episodes, so that a slow machine shows the same rise.
 demo: .venv/installed
+	$(BIN)/ptxgym train mask-trailing-zeros --agent plain-ppo --evaluations 60000 --show-ptx
 	$(BIN)/ptxgym compile examples/block.py --strict
-	$(BIN)/ptxgym train $(GELU) --range -8:8 --atol 1e-3 --seconds 20
 
 test: .venv/installed-for-tests lint
 	$(BIN)/python $(PYTEST) -m 'not long'
@@ -28,6 +28,11 @@ test-models: build/models/installed
 # All of PyTorch's operator samples. OPTIONS may be, say, "--backward --dtype bfloat16 --device cuda".
 test-operators: .venv/installed-for-tests
 	cd tests && ../$(BIN)/python -m support.operators $(OPTIONS)
+
+# Compares the compiler's PTX with that of an earlier commit. A refactoring should change none.
+SINCE ?= HEAD
+replay: .venv/installed-for-tests
+	cd tests && ../$(BIN)/python -m support.replay $(SINCE)
 
 # With each dependency at the lowest version that pyproject.toml allows.
 test-oldest: build/oldest/installed

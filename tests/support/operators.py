@@ -24,6 +24,7 @@ from ptxgym.runtime.device import usable_cores
 from .layers import prepare_process
 
 STRICT, LEFT, UNTRACED, WRONG = "strict", "left to PyTorch", "refused before the backend", "wrong"
+UNTAKEN = "not in this type, or this release"
 # Their results are random, undefined, or a matter of addresses.
 _UNREPEATABLE = "empty rand bernoulli dropout normal uniform multinomial exponential cauchy "
 _UNREPEATABLE += "geometric rrelu fractional_max_pool resize partial_views lowrank"
@@ -41,7 +42,7 @@ def entries():
 
 def pinned():
     """The entries that compile strictly, forward and in float32."""
-    return set(PINNED.read_text().split()) & entries().keys()
+    return PINNED.read_text().split()
 
 
 def _as_function(entry, sample):
@@ -93,10 +94,11 @@ def _outcome(entry, sample, backward):
 
 def outcome(name, dtype=torch.float32, device="cpu", samples=None, backward=False):
     """The worst among an entry's samples, or among so many of them, with its cause."""
-    entry = entries()[name]
+    if (entry := entries().get(name)) is None:
+        return UNTAKEN, "PyTorch has no such entry"
     types = entry.supported_backward_dtypes if backward else entry.supported_dtypes
     if dtype not in types(device) or backward and not entry.supports_autograd:
-        return UNTRACED, f"it does not take {dtype}"
+        return UNTAKEN, f"it does not take {dtype}"
     torch.manual_seed(0)
     found = list(entry.sample_inputs(device, dtype, requires_grad=backward))
     found = random.Random(0).sample(found, min(len(found), samples or len(found)))
@@ -127,7 +129,7 @@ def main():
     if pins:
         PINNED.write_text("".join(f"{x}\n" for x in sorted(by_kind[STRICT])))
     is_usual = options["dtype"] is torch.float32 and not options["backward"]
-    if lost := sorted(by_kind[LEFT] & pinned()) if is_usual else []:
+    if lost := sorted(by_kind[LEFT].intersection(pinned())) if is_usual else []:
         print("no longer strict:", *lost)
     return bool(by_kind[WRONG] or lost)
 

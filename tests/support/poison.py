@@ -1,5 +1,7 @@
 """Fresh memory is usually zero, which hides an element that no kernel writes."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -30,6 +32,7 @@ def poison_allocations(patch):
         memory = torch.full([size], BYTE, dtype=torch.uint8, device=call._place)
         return device.share(memory, wait=False)
 
+    @functools.wraps(empty)
     def poisoned_empty(device, *layout, **more):
         array = empty(device, *layout, **more)
         if 0 < array.nbytes <= _MOST_BYTES:

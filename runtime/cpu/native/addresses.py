@@ -15,7 +15,7 @@ _ACCESS = (PTR, PTR, I32, I32, I32, PTR)
 
 
 def define(unit: Unit) -> None:
-    _find_region(Context.define(unit, "find_region", I64, PTR))
+    _find_region(Context.define(unit, "find_region", I64, I64, PTR))
     _resolve(Context.define(unit, "resolve", *_ACCESS, I32))
     for size in SIZES:
         _transfer(Context.define(unit, f"load{size}", *_ACCESS), size, write=False)
@@ -27,14 +27,19 @@ def has(flags: Value, flag: int) -> Value:
     return (flags & flag).ne(0)
 
 
+def _holds(start: Value, length: Value, first: Value, last: Value) -> Value:
+    """Regions may overlap, so one that has only a part of an access does not count."""
+    return (first - start).lt(length) & (last - start).lt(length)
+
+
 def _find_region(c: Context) -> None:
-    """Caches the region around an address. Returns 0 if there is none, and 2 if it is writable."""
+    """Caches a region around an access. Returns 0 if there is none, and 2 if it is writable."""
     b = c.b
-    address, cache = c.arguments
+    first, last, cache = c.arguments
     for table, count in (("regions", "region_count"), ("all_regions", "all_region_count")):
         with b.count(c.launch[count]) as index:
             region = Record(Region, c.launch[table].at(index * ctypes.sizeof(Region)))
-            with b.when((address - region["start"]).lt(region["length"])):
+            with b.when(_holds(region["start"], region["length"], first, last)):
                 cache.store(region.pointer.load(I64.times(2)))
                 b.ret(region["writable"].resize(32) + 1)
     b.ret(0)
@@ -72,8 +77,9 @@ def _resolve(c: Context) -> None:
         b.leave_if(rest.get().eq(0), done)
         first = 1 << rest.get().intrinsic("cttz")
         address = buffer.at(rest.get().intrinsic("cttz") * 8).load(I64)
-        with b.when((address - cache.load(I64)).ge(cache.at(8).load(I64))):
-            found = c.call("find_region", address, cache)
+        last = address + size.resize(64) - 1
+        with b.when(~_holds(cache.load(I64), cache.at(8).load(I64), address, last)):
+            found = c.call("find_region", address, last, cache)
             refuse(found.eq(0).select(first, 0), Fault.OUT_OF_BOUNDS)
             refuse((found.eq(1) & has(access, Access.WRITE)).select(first, 0), Fault.READ_ONLY)
         rest.set(rest.get() & outside(addresses - cache.load(I64), cache.at(8).load(I64)))

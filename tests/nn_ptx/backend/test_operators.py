@@ -13,8 +13,14 @@ from support import operators
     [(torch.float32, False, 40), (torch.float32, True, 12), (torch.float16, False, 12)],
     ids=str,
 )
-def test_no_entry_is_wrong_and_many_are_strict(place, dtype, backward, count):
-    names = random.Random(f"{dtype}{backward}").sample(sorted(operators.entries()), count)
-    found = {x: operators.outcome(x, dtype, place, 1, backward) for x in names}
-    assert {x: cause for x, (kind, cause) in found.items() if kind == operators.WRONG} == {}
-    assert 3 * [kind for kind, _ in found.values()].count(operators.STRICT) >= count
+def test_pinned_entries_are_right_and_strict(place, dtype, backward, count):
+    names = random.Random(f"{dtype}{backward}").sample(operators.pinned(), count)
+    expected = (operators.STRICT, operators.UNTAKEN)
+    outcomes = {x: operators.outcome(x, dtype, place, 1, backward) for x in names}
+    assert {x: outcome for x, outcome in outcomes.items() if outcome[0] not in expected} == {}
+
+
+def test_entries_that_are_left_to_pytorch_are_right(place):
+    names = random.Random(0).sample(sorted(operators.entries().keys() - operators.pinned()), 8)
+    outcomes = {x: operators.outcome(x, torch.float32, place, 1) for x in names}
+    assert {x: cause for x, (kind, cause) in outcomes.items() if kind == operators.WRONG} == {}

@@ -4,7 +4,13 @@ import pytest
 import torch
 from torch import arange, randn
 
+from ptxgym.compiler import Rule, Schedule
 from ptxgym.nn_ptx.backend import FallbackWarning, accuracy
+
+
+class WideVectors(Rule):
+    def schedule(self, work, target):
+        return Schedule(False, 4, 1, 32)
 
 
 def strictly(function, **options):
@@ -50,6 +56,12 @@ def test_an_assignment_to_data_reaches_the_callers_tensor(place, graphs, trains)
     old, x = total.data, torch.ones(2, device=place, requires_grad=trains)
     assert [ours(total, x)[0].item() for _ in range(4)] == [1, 2, 3, 4]
     assert total.tolist() == [4, 4] and not old.any()
+
+
+def test_an_input_may_end_within_a_vector_of_another(place):
+    x = randn(64, 128, device=place)
+    ours = strictly(lambda x, column: x * column[:, None], agent=WideVectors())
+    assert torch.equal(ours(x, x[:, 0]), x * x[:, :1])
 
 
 def shifted(target, source):
