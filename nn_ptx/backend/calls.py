@@ -52,6 +52,12 @@ def conformed(
     return x.new_empty_strided(shape, strides).copy_(x)
 
 
+def lstm_layer(*arguments: Any) -> Any:
+    """oneDNN fills the workspace for the backward pass only while gradients are enabled."""
+    with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.aten.mkldnn_rnn_layer(*arguments)
+
+
 def moved(x: Tensor, **options: Any) -> Tensor:
     return torch.ops.aten._to_copy(x, **options)
 

@@ -42,10 +42,7 @@ class _Tracing:
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,
         )
-        # oneDNN's LSTM is one operator, whose backward pass cannot run from a traced graph.
-        has_onednn = torch.backends.mkldnn.enabled and not torch._dynamo.config.allow_rnn
-        onednn = torch.backends.mkldnn.flags(has_onednn, None, None, None)  # pyright: ignore[reportArgumentType]
-        with traced_whole(options.strict), without_collection(), onednn:
+        with traced_whole(options.strict), without_collection():
             self.run = backend(graph, inputs)
 
     def _forward(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -121,7 +121,8 @@ class Tracer(TorchDispatchMode):
             del self.graph.nodes[start:]
             name = f"{func.namespace}.{func.overloadpacket.__name__}"
             self.fallbacks.append((name, str(error).partition("\n")[0]))
-            return self.call(f"torch.ops.{func}", func(*args, **kwargs), *args, **kwargs)
+            function = "lstm_layer" if name == "aten.mkldnn_rnn_layer" else f"torch.ops.{func}"
+            return self.call(function, func(*args, **kwargs), *args, **kwargs)
         finally:
             self._depth -= 1
 

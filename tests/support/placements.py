@@ -182,7 +182,7 @@ ENDS = {
     "map": lambda y: y * 2 + 1,
     "total": lambda y: y.square().mean(0),
     "last total": lambda y: y.amax(-1),
-    "variance": lambda y: (y.flatten().float() + 3).var(correction=0),
+    "variance": lambda y: (y.to(torch.promote_types(y.dtype, torch.float32)) + 3).var(correction=0),
     "softmax": lambda y: y.softmax(-1),
 }
 PAIRS = len(KERNELS) * len(USES)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..trees import copies, flattened, is_plain, leaves, tensors_in
 from .comparison import Verdict, compare
 from .draws import OurDraws, RandomState
-from .references import AsFlagsAllow, in_float64, perturb
+from .references import AsFlagsAllow, Noise, in_float64
 
 _PERTURBED_RUNS = 8
 _OTHER_NUMBERS = "it draws random numbers that eager PyTorch cannot be given"
@@ -78,8 +78,9 @@ class CallCheck:
 
     def _perturbed(self) -> Iterator[dict[str, Any]]:
         for seed in range(_PERTURBED_RUNS):
-            perturb(inputs := copies(self._inputs), seed)
-            with self._as_eager():
+            noise, inputs = Noise(seed), copies(self._inputs)
+            noise.perturb(tensors_in(inputs).values())
+            with self._as_eager(), noise:
                 outcome = self._outcome(self._function, inputs)
             yield outcome
 

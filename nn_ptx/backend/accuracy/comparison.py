@@ -4,7 +4,7 @@ An element may be off by twice eager's largest error among those of about its si
 large value, such as a mask's -1e9, hides no error in the small ones.
 
 One that is further off may still be small only by cancellation. It is then held to its own noise:
-how far eager's value moves when the inputs move by a last bit.
+how far eager's value moves when the inputs and the sums move by a last bit.
 """
 
 import enum
@@ -27,6 +27,7 @@ _NEAR_BINADES = 3  # Elements up to eight times as large count as being of the s
 _FEWEST_PEERS, _SHARE_OF_PEERS = 256, 1 / 8  # The smallest elements are judged together.
 _UNLIKELY_BITS = 24  # Values that fall on either side of zero leave such a gap once in 2^24.
 _NOISE_FACTOR = 8  # One error passes so many times the largest of eight others once in a million.
+_UNSEEN_ERROR = 2.0**-30  # relative, that cancellation may cost eager in float64 unnoticed
 _DOUBTFUL_SHARE = 1 / 4  # of the largest value, from which an allowance lets nearly anything pass
 
 
@@ -141,6 +142,8 @@ class _Floats:
         for suspects, *values in _pieces(self.suspects, self.ours, self.eager, self.exact, other):
             ours, eager, exact, moved = (x[suspects] for x in values)
             noise = _NOISE_FACTOR * _finite_size(_distance(moved, exact))
+            if eager.dtype is torch.float64:
+                noise = noise.maximum(_UNSEEN_ERROR * _finite_size(exact))
             allowed = noise.where(_finite_size(exact) <= noise, noise.clamp(max=self._widest))
             allowed = self._widest if perturbed is None else allowed if has_exact else noise
             suspects[suspects.clone()] = self._excess(ours, eager, exact) > allowed

@@ -1,22 +1,25 @@
 """Runs of eager PyTorch that results are compared with: in float64, in TF32, and with noise."""
 
+import itertools
+import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .. import settings
-from ..trees import copies, flattened, is_plain, leaves, tensors_in, whole_storage
+from ..trees import copies, flattened, is_plain, tensors_in, whole_storage
 
 # For each operator that may multiply in tf32, its flag and the positions of its factors.
 _FACTORS = {"convolution": ("conv", 0, 1), "convolution_backward": ("conv", 0, 1, 2)}
 _FACTORS |= dict.fromkeys(("mm", "bmm"), ("matmul", 0, 1))
 _FACTORS |= dict.fromkeys(("addmm", "baddbmm"), ("matmul", 1, 2))
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
+_SUMS = re.compile("sum|mean|mm|conv|norm|softmax|attention|var|std")  # in operators' names
 _PIECE = 1 << 24  # elements that are changed at once
 
 
@@ -78,15 +81,25 @@ def least_noise(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps, 1e-14)
 
 
-def perturb(tree: Any, seed: int) -> None:
-    """Moves its floats by up to a last bit, so that all that follows is rounded anew.
+class Noise(TorchDispatchMode):
+    """Moves the results of sums by up to a last bit, as another order of adding would."""
 
-    Whole numbers stay, since they may be counts, labels or masks.
-    """
-    tensors = {id(x): x for x in leaves(tree).values() if is_plain(x)}.values()
-    for x in (x for x in tensors if x.dtype in (*_NARROW, torch.float64)):
-        generator = torch.Generator(x.device).manual_seed(seed := seed * 31 % 2**61 + 1)
-        for piece in flattened(x).split(_PIECE):
-            noise = torch.empty_like(piece).uniform_(-1, 1, generator=generator)
-            moved = piece + piece * noise * least_noise(x.dtype)
-            piece.copy_(moved.where((piece != piece.round()) & moved.isfinite(), piece))
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seeds = itertools.count(seed << 24)
+
+    def perturb(self, tensors: Iterable[Any]) -> None:
+        """Whole numbers stay, since they may be counts, labels or masks."""
+        distinct = {id(x): x for x in tensors if is_plain(x)}.values()
+        for x in (x for x in distinct if x.dtype in (*_NARROW, torch.float64)):
+            generator = torch.Generator(x.device).manual_seed(next(self._seeds))
+            for piece in flattened(x).split(_PIECE):
+                noise = torch.empty_like(piece).uniform_(-1, 1, generator=generator)
+                moved = piece + piece * noise * least_noise(x.dtype)
+                piece.copy_(moved.where((piece != piece.round()) & moved.isfinite(), piece))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **kwargs or {})
+        if _SUMS.search(func.overloadpacket.__name__):
+            self.perturb(tree_leaves(results))
+        return results
