@@ -10,7 +10,7 @@ import torch
 
 from ..agents.kernels.tuners import TUNERS, Schedule
 from ..agents.kernels.writers import write_with_ppo
-from ..envs.kernels import KERNELS, KernelVerifier, ScheduleEnv
+from ..envs import KERNELS, KernelVerifier, ScheduleEnv
 from ..envs.kernels.drafts import NEWEST, Rules
 from ..envs.kernels.scoring import Screen
 from ..envs.kernels.writing import MAX_INSTRUCTIONS
@@ -68,7 +68,7 @@ def _case(device: Device, name: str) -> list[dict[str, Any]]:
     task = dataclasses.replace(KERNELS[name], sizes=dict.fromkeys(KERNELS[name].sizes, side))
     with closing(KernelVerifier(KERNELS[name], device)) as verifier:
         env = ScheduleEnv(task, _written(name, verifier), device=device)
-        (ours, count), (chance, _) = (_tuned(env, agent, seconds) for agent in ("ppo", "random"))
+        (ours, count), (chance, _) = (_tuned(env, agent, seconds) for agent in ("evolve", "random"))
         if not (verdict := verifier.check(ours.kernel)).right:
             raise LaunchError(f"the tuned {name} is {verdict}")
     inputs, (out,), case = env.stopwatch.inputs, env.stopwatch.outputs, f"{name}-{side}"

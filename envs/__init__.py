@@ -2,7 +2,7 @@
 
 import gymnasium
 
-from ..files import serve_as_attributes
+from .checking.kernel_verifier import KernelVerifier
 from .checking.verdict import Evidence, Verdict
 from .checking.verifier import Verifier, score
 from .compiling.episodes import CompileEnv
@@ -10,8 +10,11 @@ from .elementwise.batch import Outcome, SynthesisBatch
 from .elementwise.observations import observe
 from .elementwise.scorer import Scorer
 from .elementwise.synthesis import SynthesisEnv
-from .kernels import KERNELS, KernelEnv, KernelTask, KernelVerifier, ScheduleEnv
+from .kernels.schedule import ScheduleEnv
+from .kernels.writing import KernelEnv
+from .tasks.kernel_task import KernelTask
 from .tasks.loading import SUITES, find_task
+from .tasks.suites.kernels import KERNELS
 from .tasks.task import Task
 from .tasks.types import BF16, F16, F32, S32, U32, BF16x2, F16x2, TaskError
 
@@ -21,8 +24,6 @@ gymnasium.register("Kernel-v0", entry_point="ptxgym.envs:KernelEnv")
 gymnasium.register("Kernel-v1", entry_point="ptxgym.envs:KernelEnv", kwargs={"version": 1})
 gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
 gymnasium.register("Compile-v0", entry_point="ptxgym.envs:CompileEnv")
-serve_as_attributes(__name__)
-serve_as_attributes(f"{__name__}.kernels")
 
 __all__ = [
     "BF16",

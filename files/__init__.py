@@ -7,7 +7,6 @@ from .csv_writing import write_csv
 from .downloads import download
 from .figures import check_figure_path, write_figure
 from .markdown import duration, markdown_table
-from .old_paths import serve_as_attributes
 from .phases import announced
 from .reading import FileError, read_text
 from .settings import read_settings
@@ -33,7 +32,6 @@ __all__ = [
     "read_table",
     "read_text",
     "read_unpacked",
-    "serve_as_attributes",
     "write_bytes",
     "write_csv",
     "write_figure",

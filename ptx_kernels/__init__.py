@@ -3,14 +3,13 @@
 from .conv import conv2d, register_algorithm
 from .gemm import Matmul, matmul
 from .maps import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool2d, batch_norm, max_pool2d
-from .rows import add_bias, plus_bias, relu, softmax
+from .rows import plus_bias, relu, softmax
 from .templates import render
 
 __all__ = [
     "Matmul",
     "adaptive_avg_pool2d",
     "adaptive_max_pool2d",
-    "add_bias",
     "avg_pool2d",
     "batch_norm",
     "conv2d",

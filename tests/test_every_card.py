@@ -41,7 +41,7 @@ def test_the_hand_written_kernels(arch):
         ptx_kernels.conv2d(x, weight, algorithm=FAST_PATH, precision=precision)
     for dtype in ("f2", "f4", "f8"):
         x, row = card.empty((2, 64, 28, 64), dtype), card.empty(64, dtype)
-        ptx_kernels.add_bias(ptx_kernels.relu(ptx_kernels.softmax(x)), row)
+        ptx_kernels.plus_bias(ptx_kernels.relu(ptx_kernels.softmax(x)), row)
         ptx_kernels.batch_norm(x, row, row, row, row)
         for pool in ("max", "avg", "adaptive_max", "adaptive_avg"):
             getattr(ptx_kernels, f"{pool}_pool2d")(x, 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ptxgym.envs import KERNELS, TaskError
-from ptxgym.envs.kernels import with_examples
+from ptxgym.envs.tasks.examples import with_examples
 from ptxgym.files import FileError, read_npy, read_npz, read_table, read_text
 from ptxgym.grammar import Language, SassError, lower
 from ptxgym.grammar.kernels import lower_kernel, parse_kernel

@@ -1,18 +1,17 @@
-"""Programs written against a release keep working. The fixture is 0.1.0's own interface."""
+"""Programs written from the manual keep working.
 
-import importlib
+The fixture holds what the manual showed at commit c4cc339, less what CHANGELOG.md names.
+"""
+
 import json
 import pkgutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from ptxgym.files.old_paths import MOVED
 from support import interface
 
-RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface_0.1.0.json").read_text())
+RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface.json").read_text())
 BY_PLACE = ("positional_only", "positional_or_keyword")
 
 
@@ -50,16 +49,13 @@ def test_a_break_is_noticed(new, broken):
     assert any(breaks(old, interface.parameters(new))) == broken
 
 
-def test_every_module_imports_with_its_exported_names_and_their_parameters():
-    found = []
-    for module, old in RELEASED["modules"].items():
-        importlib.import_module(module)
-        now = interface.exported(module, [name for name in old if "." not in name])
-        found += [f"{module}.{name} is gone" for name in old if name not in now]
-        # An enum's parameters are Python's own, and change with it.
-        for name in (x for x in old if x in now and old[x] is not None and x != "Kind"):
-            found += [f"{module}.{name}: {x}" for x in breaks(old[name], now[name])]
-    assert not found, "\n".join(found)
+def test_every_name_imports_and_takes_the_parameters_that_it_took():
+    broken = []
+    for name, old in RELEASED["names"].items():
+        value = pkgutil.resolve_name(f"ptxgym.{name}")
+        if old is not None:
+            broken += [f"{name}: {how}" for how in breaks(old, interface.parameters(value))]
+    assert not broken, "\n".join(broken)
 
 
 def test_every_flag_takes_what_it_took():
@@ -71,27 +67,6 @@ def test_every_flag_takes_what_it_took():
             assert old["choices"] and set(old["choices"]) <= set(now[name]["choices"]), name
 
 
-@pytest.mark.filterwarnings("ignore:.*out of date")
 @pytest.mark.parametrize("name", RELEASED["environments"])
 def test_an_environment_keeps_its_spaces_and_tokens(name):
     assert interface.environment(name) == RELEASED["environments"][name]
-
-
-@pytest.mark.parametrize("old", MOVED)
-def test_an_old_path_gives_the_very_thing_that_replaced_it(old):
-    assert f"ptxgym.{old.partition(':')[0]}" in RELEASED["modules"]
-    assert pkgutil.resolve_name(f"ptxgym.{old}") is pkgutil.resolve_name(f"ptxgym.{MOVED[old]}")
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        "from ptxgym.envs.sources.tasks import SOURCE; from ptxgym.envs import baseline",
-        "import ptxgym.envs as e; e.verifier.Verifier, e.kernels.task.KernelTask, e.suites.bits",
-        "import ptxgym.runtime.cpu.compiler.kernel as k; k.emit_kernel",
-        "from ptxgym import agents; import ptxgym.agents.train.folder; agents.search.Agent;"
-        "assert callable(agents.train) and not hasattr(agents, 'nothing')",
-    ],
-)
-def test_an_old_path_may_be_a_programs_first_import(program):
-    subprocess.run([sys.executable, "-c", program], check=True)

@@ -101,8 +101,6 @@ class Search:
         self._tried: set[bytes] = set()
         self._patience = _PATIENCE * scorer.device.is_gpu
 
-    judge = property(lambda self: self.checker)  # its name in 0.1.0
-
     def start(self, seconds: float | None, evaluations: int | None = None) -> None:
         self._origin = time.monotonic() - self.progress.seconds
         self._began = self.progress.seconds, self.progress.evaluations
@@ -285,7 +283,7 @@ class Search:
 
     def note(
         self,
-        candidate: Candidate | Program,
+        program: Program,
         error: float,
         right: bool = False,
         measured: float | None = None,
@@ -293,7 +291,6 @@ class Search:
     ) -> None:
         """Keeps a program for the report. A wrong one must be cheaper or more exact than all."""
         found, rows = self.progress.found, self.scorer.language.instructions
-        program = candidate if isinstance(candidate, Program) else self.scorer.program(candidate)
         if estimate is None:
             estimate = self.scorer.cycles(rows.index(x.instruction) for x in program.statements)
         entry = {"sass": str(program), "right": right, "error": error}

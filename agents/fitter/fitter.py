@@ -279,4 +279,5 @@ class Fitter:
             candidate = draft.candidate(self.scorer)
             self.search.near(candidate, self._closeness(error) / len(draft.results))
             if candidate is not None and not draft.unsolved and error < 100:
-                self.search.note(candidate, self.scorer.largest_error(candidate))
+                error = self.scorer.largest_error(candidate)
+                self.search.note(self.scorer.program(candidate), error)

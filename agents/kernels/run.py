@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ...envs import KernelTask, KernelVerifier, ScheduleEnv
 from ...envs.checking.verdict import Verdict
-from ...envs.kernels import KernelTask, KernelVerifier, ScheduleEnv
 from ...envs.kernels.drafts import NEWEST, Rules
 from ...envs.kernels.reach import obstacle
 from ...envs.kernels.scoring import Screen

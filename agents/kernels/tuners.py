@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...envs.kernels import ScheduleEnv
+from ...envs import ScheduleEnv
 from ...envs.kernels.schedule import ACTIONS, Action
 from ...grammar.kernels import Kernel
 
@@ -112,4 +112,3 @@ def tune_by_evolution(env: ScheduleEnv, rng: np.random.Generator) -> Iterator[Sc
 
 
 TUNERS = {"evolve": tune_by_evolution, "random": tune_randomly}
-TUNERS["ppo"] = TUNERS["evolve"]  # its name in 0.1.0

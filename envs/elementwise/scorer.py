@@ -102,8 +102,6 @@ class Scorer:
     def interpret(self) -> Interpreter:
         return Interpreter(self.device, self.language.instructions)
 
-    derive = property(lambda self: self.interpret)  # its name in 0.1.0
-
     def seed(self, rng: np.random.Generator) -> None:
         """Draws new inputs, and forgets all that earlier candidates showed."""
         edges = rng.permutation(edge_inputs(self.task, rng), axis=1)[:, : HELD_OUT // 4]

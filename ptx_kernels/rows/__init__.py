@@ -1,5 +1,5 @@
 """Bias, ReLU and softmax, on their own."""
 
-from .launchers import add_bias, add_finish, add_softmax, plus_bias, relu, softmax
+from .launchers import add_finish, add_softmax, plus_bias, relu, softmax
 
-__all__ = ["add_bias", "add_finish", "add_softmax", "plus_bias", "relu", "softmax"]
+__all__ = ["add_finish", "add_softmax", "plus_bias", "relu", "softmax"]

@@ -77,6 +77,3 @@ def plus_bias(
 def relu(x: Any, device: str | Device | None = None, *, out: DeviceArray | None = None) -> Any:
     """max(x, 0). A NaN stays one."""
     return plus_bias(x, None, device, relu=True, out=out)
-
-
-add_bias = plus_bias  # its name in 0.1.0

@@ -11,11 +11,11 @@ from gymnasium.utils.env_checker import check_env
 
 from ptxgym.cli import main
 from ptxgym.envs import KERNELS, KernelTask, KernelVerifier, TaskError
-from ptxgym.envs.kernels import with_examples
 from ptxgym.envs.kernels.drafts import NEWEST, Draft, Rules
 from ptxgym.envs.kernels.sampling import random_drafts
 from ptxgym.envs.kernels.schedule import ACTIONS, Action, apply
 from ptxgym.envs.kernels.stopwatch import Stopwatch
+from ptxgym.envs.tasks.examples import with_examples
 from ptxgym.files import FileError
 from ptxgym.grammar.kernels import check, lower_kernel, parse_kernel
 from ptxgym.grammar.program import SassError

@@ -1,30 +1,19 @@
-"""The project's interface as plain data: its modules, exported names, flags and environments.
-
-`python -m support.interface FILE` records that of the ptxgym which Python finds.
-"""
+"""The project's interface as plain data: its parameters, flags and environments."""
 
 import argparse
-import dataclasses
-import importlib
 import inspect
-import json
-import pkgutil
-import sys
-from pathlib import Path
 
 import gymnasium
 
 import ptxgym.cli
 
-_SAMPLE_TASKS = {"Synthesis": "abs", "Kernel": "matmul", "Schedule": "vector-add"}
+_OPTIONS = {
+    "Synthesis-v1": {"task": "abs", "device": "cpu"},
+    "Kernel-v1": {"task": "matmul", "device": "cpu"},
+    "Schedule-v0": {"task": "vector-add", "device": "cpu"},
+    "Compile-v0": {},
+}
 _PLAIN = (type(None), bool, int, float, str, tuple)
-
-
-def module_names():
-    folders = Path(ptxgym.cli.__file__).parents[1].glob("*/__init__.py")
-    for top in sorted(f"ptxgym.{path.parent.name}" for path in folders):
-        inside = pkgutil.walk_packages(importlib.import_module(top).__path__, f"{top}.")
-        yield from [top, *(x.name for x in inside if not x.name.endswith("__main__"))]
 
 
 def parameters(function):
@@ -39,34 +28,6 @@ def parameters(function):
     except ValueError:  # It inherits a built-in's constructor.
         return []
     return [[x.name, x.kind.name.lower(), default(x.default)] for x in found]
-
-
-def members(class_):
-    """The public ones that this project defines."""
-    ours = [x for x in class_.__mro__ if x.__module__.startswith("ptxgym.")]
-    names = {name for x in ours for name in vars(x) if name[0] != "_" or name == "__call__"}
-    names |= (
-        {x.name for x in dataclasses.fields(class_)} if dataclasses.is_dataclass(class_) else set()
-    )
-    return sorted(names)
-
-
-def described(name, value):
-    """Its parameters, or None if it cannot be called, and then those of each of its members."""
-    is_ours = callable(value) and getattr(value, "__module__", "").startswith("ptxgym.")
-    yield name, parameters(value) if is_ours else None
-    for member in members(value) if is_ours and isinstance(value, type) else ():
-        found = getattr(value, member, None)
-        yield (
-            f"{name}.{member}",
-            parameters(found) if inspect.isroutine(found) and callable(found) else None,
-        )
-
-
-def exported(module_name, names=None):
-    module = importlib.import_module(module_name)
-    names = getattr(module, "__all__", ()) if names is None else names
-    return {key: x for name in names for key, x in described(name, getattr(module, name))}
 
 
 def flags(parser=None):
@@ -88,29 +49,7 @@ def _flag(action):
 
 
 def environment(name):
-    env = gymnasium.make(f"ptxgym.envs:{name}", task=_SAMPLE_TASKS[name[:-3]], device="cpu")
-    tokens = getattr(env.unwrapped, "tokens", None) or env.unwrapped.actions
-    with env:
+    with gymnasium.make(f"ptxgym.envs:{name}", **_OPTIONS[name]) as env:
+        tokens = getattr(env.unwrapped, "tokens", None) or getattr(env.unwrapped, "actions", ())
         spaces = {"actions": str(env.action_space), "observations": str(env.observation_space)}
         return spaces | {"tokens": list(map(str, tokens))}
-
-
-def recorded():
-    modules = {name: exported(name) for name in module_names()}
-    ours = [name for name, x in gymnasium.registry.items() if "ptxgym" in str(x.entry_point)]
-    return {"modules": modules, "flags": flags(), "environments": {x: environment(x) for x in ours}}
-
-
-def one_entry_a_line(value, depth):
-    if not (depth and value and isinstance(value, dict)):
-        return json.dumps(value)
-    entries = (f"{json.dumps(key)}: {one_entry_a_line(x, depth - 1)}" for key, x in value.items())
-    return "{\n" + ",\n".join(entries) + "\n}"
-
-
-if __name__ == "__main__":
-    parts = recorded()
-    text = ",\n".join(
-        f'"{name}": {one_entry_a_line(x, 1 if name == "flags" else 2)}' for name, x in parts.items()
-    )
-    Path(sys.argv[1]).write_text(f"{{\n{text}\n}}\n")
