@@ -11,7 +11,7 @@ import torch
 from ..agents.kernels.tuners import TUNERS, Schedule
 from ..agents.kernels.writers import write_with_ppo
 from ..envs import KERNELS, KernelVerifier, ScheduleEnv
-from ..envs.kernels.drafts import NEWEST, Rules
+from ..envs.kernels.drafts import Rules
 from ..envs.kernels.scoring import Screen
 from ..envs.kernels.writing import MAX_INSTRUCTIONS
 from ..grammar.kernels import Kernel, Lowered, lower_kernel
@@ -47,7 +47,7 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
 
 def _written(name: str, verifier: KernelVerifier) -> Kernel:
     rng = np.random.default_rng(0)
-    screen = Screen(Rules(KERNELS[name], MAX_INSTRUCTIONS, NEWEST), shared_device("cpu"), rng)
+    screen = Screen(Rules(KERNELS[name], MAX_INSTRUCTIONS), shared_device("cpu"), rng)
     with torch.enable_grad():
         kernels = (kernel for scores in write_with_ppo(screen, rng) for _, kernel in scores)
         return next(kernel for kernel in kernels if kernel and verifier.check(kernel).right)

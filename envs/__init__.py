@@ -18,10 +18,8 @@ from .tasks.suites.kernels import KERNELS
 from .tasks.task import Task
 from .tasks.types import BF16, F16, F32, S32, U32, BF16x2, F16x2, TaskError
 
-gymnasium.register("Synthesis-v0", entry_point="ptxgym.envs:SynthesisEnv")
-gymnasium.register("Synthesis-v1", entry_point="ptxgym.envs:SynthesisEnv", kwargs={"version": 1})
-gymnasium.register("Kernel-v0", entry_point="ptxgym.envs:KernelEnv")
-gymnasium.register("Kernel-v1", entry_point="ptxgym.envs:KernelEnv", kwargs={"version": 1})
+gymnasium.register("Synthesis-v1", entry_point="ptxgym.envs:SynthesisEnv")
+gymnasium.register("Kernel-v1", entry_point="ptxgym.envs:KernelEnv")
 gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
 gymnasium.register("Compile-v0", entry_point="ptxgym.envs:CompileEnv")
 

@@ -14,6 +14,11 @@ class RenderModeError(ValueError, TypeError):
     """Stable-Baselines3 asks for "rgb_array" first, and takes a `TypeError` for a no."""
 
 
+def check_version(name: str, version: int) -> None:
+    if version != 1:
+        raise ValueError(f"there is no {name}-v{version}: use {name}-v1, which is the default")
+
+
 class TaskEnv(gymnasium.Env[Observation, np.int64]):
     """Its spaces are the same for every task."""
 

@@ -58,6 +58,15 @@ def test_a_kernel_run_goes_on_and_remembers_its_effort(tmp_path):
     assert (report.sass, report.episodes) == (before["sass"], before["episodes"])
 
 
+def test_a_run_of_kernel_v0_and_the_tuner_ppo_goes_on_tuning(tmp_path):
+    out = shutil.copytree(FIXTURES / "tuned_kernel_run_v1", tmp_path / "run")
+    before = json.loads((out / "report.json").read_text())
+    options = {"agent": before["agent"], "tune": True, "device": "cpu", "progress": False}
+    report = agents.train("vector-add", 0.01, out=out, resume=True, **options)
+    assert report.solved and (report.agent, report.episodes) == ("ppo", before["episodes"])
+    assert report.tuning["kernels"] >= before["tuning"]["kernels"]
+
+
 def test_a_policy_loads():
     scorer = Scorer("abs", device="cpu")
     load_policy(FIXTURES / "policy_v1.npz", policy := Policy(scorer.words), scorer)

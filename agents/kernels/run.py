@@ -13,7 +13,7 @@ import numpy as np
 
 from ...envs import KernelTask, KernelVerifier, ScheduleEnv
 from ...envs.checking.verdict import Verdict
-from ...envs.kernels.drafts import NEWEST, Rules
+from ...envs.kernels.drafts import Rules
 from ...envs.kernels.reach import obstacle
 from ...envs.kernels.scoring import Screen
 from ...envs.kernels.writing import MAX_INSTRUCTIONS
@@ -182,7 +182,7 @@ def train_kernel(
 
         @functools.cache
         def screen() -> Screen:
-            rules = Rules(task, max_instructions, NEWEST)
+            rules = Rules(task, max_instructions)
             return Screen(rules, shared_device("cpu"), np.random.default_rng([seed, 1]))
 
         if not (has_own or given or lacking):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from ...envs.kernels.drafts import Draft
+from ...envs.kernels.drafts import FEATURES, PRIOR, TOKENS, Draft
 from ...envs.kernels.sampling import random_drafts
 from ...envs.kernels.scoring import Score, Screen
 from ..common.maskable import WholeBatch, ppo_around
@@ -32,9 +32,8 @@ class _Episodes(WholeBatch):
         self.scores: list[Score] = []
         self.best: dict[float, list[int]] = {}  # the shortest tokens for each of the best rewards
         self._episodes = [self._new() for _ in range(_EPISODES)]
-        self._tokens, features = screen.rules.vocabulary.tokens, screen.rules.vocabulary.features
-        observations = spaces.Box(0, 1, (features,), np.float32)
-        super().__init__(_EPISODES, observations, spaces.Discrete(len(self._tokens)))
+        observations = spaces.Box(0, 1, (FEATURES,), np.float32)
+        super().__init__(_EPISODES, observations, spaces.Discrete(len(TOKENS)))
 
     def _new(self) -> tuple[Draft, list[int]]:
         draft, tokens, rng = Draft(self._screen.rules), [], self._rng
@@ -67,7 +66,7 @@ class _Episodes(WholeBatch):
         return self.reset(), rewards, done, [{} for _ in done]
 
     def action_masks(self) -> np.ndarray:
-        masks = np.zeros((_EPISODES, len(self._tokens)), bool)
+        masks = np.zeros((_EPISODES, len(TOKENS)), bool)
         for row, (draft, _tokens) in enumerate(self._episodes):
             masks[row, draft.allowed] = True
         return masks
@@ -77,13 +76,12 @@ def write_with_ppo(
     screen: Screen, rng: np.random.Generator, start: Path | None = None, out: Path | None = None
 ) -> Iterator[list[Score]]:
     """It begins with the policy in `start`, and saves its own in `out` after each update."""
-    tokens = screen.rules.vocabulary.tokens
-    weights = start and read_policy(start, KERNEL_WRITER, tokens)
+    weights = start and read_policy(start, KERNEL_WRITER, TOKENS)
     while True:
         env = _Episodes(screen, rng)
         settings = {"learning_rate": 2e-3, "n_epochs": 2, "policy_kwargs": {"net_arch": [64]}}
         with one_thread():
-            model = ppo_around(screen.rules.vocabulary.prior, env, _STEPS, rng, **settings)
+            model = ppo_around(PRIOR, env, _STEPS, rng, **settings)
         if start and weights is not None:
             set_weights(model.policy, weights, start)
         level, idle = 0.0, 0
@@ -91,7 +89,7 @@ def write_with_ppo(
             with one_thread():
                 model.learn(_EPISODES * _STEPS, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]
             if out:
-                write_policy(out, KERNEL_WRITER, tokens, model.policy)
+                write_policy(out, KERNEL_WRITER, TOKENS, model.policy)
             scores, env.scores = env.scores, []
             yield scores
             reached = max(env.best, default=0)

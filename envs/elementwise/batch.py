@@ -1,4 +1,4 @@
-"""Many episodes of `Synthesis-v0` at once. The single environment is a batch of one."""
+"""Many episodes of `Synthesis-v1` at once. The single environment is a batch of one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

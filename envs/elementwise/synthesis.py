@@ -1,4 +1,4 @@
-"""The Gymnasium environments `Synthesis-v0` and `Synthesis-v1`."""
+"""The Gymnasium environment `Synthesis-v1`."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 from ...grammar import TABLE, Instruction, Program
 from ...grammar.mask import MAX_LENGTH
 from ...runtime import Device, open_device
-from ..environment import RenderModeError, TaskEnv
+from ..environment import RenderModeError, TaskEnv, check_version
 from ..tasks.loading import TaskLike
 from .batch import Outcome, SynthesisBatch
 from .checker import CandidateChecker
@@ -22,6 +22,8 @@ from .scorer import Scorer
 
 Observation = dict[str, np.ndarray]
 _FROZEN_TABLE = TABLE[:93]  # Later rows reach this id only through `instructions`.
+# Stock policies keep a module for each key, and PyTorch's modules have a method named `values`.
+_KEYS = {"values": "bits"}
 
 
 class SynthesisEnv(TaskEnv[Observation]):
@@ -37,7 +39,7 @@ class SynthesisEnv(TaskEnv[Observation]):
 
     | Key | Shape before flattening | Holds |
     |---|---|---|
-    | `bits` (in v0, `values`) | 39, 32 | the bits of R0 to R31 and P0 to P6 on each probe |
+    | `bits` | 39, 32 | the bits of R0 to R31 and P0 to P6 on each probe |
     | `targets` | 8, 32 | the bits of each output on each probe |
     | `registers` | 32, 5 | (kind + 1) / 4, whether it was read, closeness, probes passed, shape |
     | `program` | 24, 11 | opcode + 1, guard, result, negation, 3 rows + 1, 3 immediates, table |
@@ -74,8 +76,9 @@ class SynthesisEnv(TaskEnv[Observation]):
         max_instructions: int = MAX_LENGTH,
         score_every_episode: bool = False,
         render_mode: str | None = "ansi",
-        version: int = 0,
+        version: int = 1,
     ) -> None:
+        check_version("Synthesis", version)
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise RenderModeError(f"render_mode must be 'ansi' or 'human', not {render_mode!r}")
         self._scorer_for = functools.partial(
@@ -92,11 +95,8 @@ class SynthesisEnv(TaskEnv[Observation]):
         self._take(task)
         self.tokens = tuple(word.text for word in self.scorer.words)
         self.action_space = gymnasium.spaces.Discrete(len(self.tokens))
-        parts = observation_space()
-        # Stock policies keep a module for each key, and PyTorch has a method named `values`.
-        self._keys = {x: "bits" if version and x == "values" else x for x in parts}
-        renamed = gymnasium.spaces.Dict([(self._keys[x], y) for x, y in parts.items()])
-        self.observation_space = cast(gymnasium.Space[Observation], renamed)
+        parts = [(_KEYS.get(name, name), space) for name, space in observation_space().items()]
+        self.observation_space = cast(gymnasium.Space[Observation], gymnasium.spaces.Dict(parts))
 
     def _take(self, task: TaskLike) -> None:
         self.scorer = scorer = self._scorer_for(task)
@@ -123,7 +123,7 @@ class SynthesisEnv(TaskEnv[Observation]):
         return self._batch.action_masks()[0]
 
     def _observe(self) -> Observation:
-        return {self._keys[name]: part[0] for name, part in observe(self._batch).items()}
+        return {_KEYS.get(name, name): part[0] for name, part in observe(self._batch).items()}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -16,20 +16,13 @@ from ..tasks.types import TaskError
 REGISTERS, COORDINATES, MAX_SIZES = 16, 3, 8
 WRITTEN = ("MOV", "FADD", "FSUB", "FMUL", "FFMA", "FMAX", "FMIN", "FABS")
 CONSTANTS = (0.0, 1.0, -1.0, 0.5, 2.0)
+_STARTS = (*map(str, CONSTANTS), "-INF", "INF")  # what a MOV can write
 _OFFSETS, _MOST_ELEMENTS = 8, 256
 _ORIGINS = len(WRITTEN) + MAX_ARRAYS + 1  # of a register, and whether it has been read
 # How likely a token is before any learning, against the others that the mask allows.
 _WEIGHTS = {"LDG": 8, "FOR": 4, "}": 8, "FFMA": 3, "FADD": 2, "FMUL": 1.5, "FSUB": 0.4, "FMAX": 0.6}
 _WEIGHTS |= {"FMIN": 0.3, "FABS": 0.2, "0.0": 0.6}
 _WEIGHTS |= dict.fromkeys((*map(str, CONSTANTS[1:]), "-INF", "INF"), 0.1)
-
-
-class Vocabulary:
-    def __init__(self, *tokens: str) -> None:
-        self.tokens, self.numbers = tokens, {token: number for number, token in enumerate(tokens)}
-        self.prior = [float(_WEIGHTS.get(token, 1)) for token in tokens]
-        self.features = 4 * len(tokens) + REGISTERS * _ORIGINS + 2
-
 
 TOKENS = (
     *("FOR.GRID", "FOR", "}", "LDG", "STG", "+", ",", "]", *WRITTEN),
@@ -38,13 +31,12 @@ TOKENS = (
     *map(str, (*CONSTANTS, *range(_OFFSETS + 1))),
     *(f"array {n}" for n in range(MAX_ARRAYS)),
     *(f"size {n}" for n in range(MAX_SIZES)),
+    *("-INF", "INF"),
+    *(f"dimension {n}" for n in range(MAX_SIZES)),
 )
-VOCABULARIES = (  # of Kernel-v0 and Kernel-v1
-    Vocabulary(*TOKENS),
-    Vocabulary(*TOKENS, "-INF", "INF", *(f"dimension {n}" for n in range(MAX_SIZES))),
-)
-NEWEST = len(VOCABULARIES) - 1
-NUMBERS, PRIOR, FEATURES = (getattr(VOCABULARIES[0], x) for x in ("numbers", "prior", "features"))
+PRIOR = [float(_WEIGHTS.get(token, 1)) for token in TOKENS]
+FEATURES = 4 * len(TOKENS) + REGISTERS * _ORIGINS + 2
+_NUMBERS = {token: number for number, token in enumerate(TOKENS)}
 
 T = TypeVar("T")
 Choosing = Generator[list[int], int, T]  # yields the tokens that are allowed, and gets one back
@@ -53,11 +45,9 @@ Choosing = Generator[list[int], int, T]  # yields the tokens that are allowed, a
 class Rules:
     """What a task's dimensions allow."""
 
-    def __init__(self, task: KernelTask, max_instructions: int, version: int = 0) -> None:
+    def __init__(self, task: KernelTask, max_instructions: int) -> None:
         self.task, self.max_instructions = task, max_instructions
-        self.vocabulary = VOCABULARIES[version]
-        self.starts = [*map(str, CONSTANTS), *("-INF", "INF") * bool(version)]
-        named = enumerate(list(task.sizes)[: MAX_SIZES * bool(version)])
+        named = enumerate(list(task.sizes)[:MAX_SIZES])
         self.dimensions = {f"dimension {n}": name for n, name in named}
         self.grid, *others = task.shapes.outputs.values()
         if any(axes != self.grid for axes in others) or len(self.grid) > COORDINATES:
@@ -122,8 +112,7 @@ class Draft:
     """`allowed` is empty once the kernel is whole. An only choice writes itself."""
 
     def __init__(self, rules: Rules) -> None:
-        self.rules, self.features = rules, np.zeros(rules.vocabulary.features, np.float32)
-        self._size = len(rules.vocabulary.tokens)
+        self.rules, self.features = rules, np.zeros(FEATURES, np.float32)
         self.body: list[Loop | Statement] = []
         self.visible: list[str] = []  # the registers that hold a value here
         self._unread: list[str] = []
@@ -142,7 +131,7 @@ class Draft:
 
     def add(self, token: int) -> None:
         self._added.append(token)
-        features, size = self.features, self._size
+        features, size = self.features, len(TOKENS)
         for age, old in enumerate(self._recent):
             features[age * size + old] = 0
         self._recent = [token, *self._recent[:2]]
@@ -168,7 +157,7 @@ class Draft:
         return without_dead_code(Kernel(body))
 
     def _features_of(self, register: str) -> int:
-        return 4 * self._size + int(register[1:]) * _ORIGINS
+        return 4 * len(TOKENS) + int(register[1:]) * _ORIGINS
 
     def _say(self, words: str) -> None:
         self._prefix = self._prefix.after(words)
@@ -179,9 +168,8 @@ class Draft:
         words = (
             options if isinstance(options, Mapping) else dict(zip(options, options, strict=True))
         )
-        vocabulary = self.rules.vocabulary
-        allowed = [vocabulary.numbers[token] for token, x in words.items() if self._prefix.after(x)]
-        token = vocabulary.tokens[(yield allowed) if allowed[1:] else allowed[0]]
+        allowed = [_NUMBERS[token] for token, x in words.items() if self._prefix.after(x)]
+        token = TOKENS[(yield allowed) if allowed[1:] else allowed[0]]
         self._say(words[token])
         return token
 
@@ -254,7 +242,7 @@ class Draft:
         for position in range(count):
             self._say(",")
             if opcode == "MOV":
-                options = self.rules.starts
+                options = _STARTS
             elif result in self.visible and position == count - 1 and result not in chosen:
                 options = [
                     result

@@ -1,4 +1,4 @@
-"""The Gymnasium environments `Kernel-v0` and `Kernel-v1`."""
+"""The Gymnasium environment `Kernel-v1`."""
 
 from typing import Any
 
@@ -7,16 +7,16 @@ import numpy as np
 
 from ...ptx_kernels.launching import shared_device
 from ...runtime import Device
-from ..environment import TaskEnv
+from ..environment import TaskEnv, check_version
 from ..tasks.loading import find_kernel_task
-from .drafts import TOKENS, Draft, Rules
+from .drafts import FEATURES, TOKENS, Draft, Rules
 from .scoring import Screen
 
 MAX_INSTRUCTIONS = 10
 
 
 def mask_of(draft: Draft) -> np.ndarray:
-    mask = np.zeros(len(draft.rules.vocabulary.tokens), bool)
+    mask = np.zeros(len(TOKENS), bool)
     mask[draft.allowed or 0] = True  # A mask must never be empty.
     return mask
 
@@ -30,8 +30,8 @@ class KernelEnv(TaskEnv[np.ndarray]):
     and only subscripts that stay within their axis at every size. Loops are counted, one deep, and
     load only what depends on their index. An instruction's first source is the newest unread value.
     A token that is the only choice is written for the agent, as are the thread coordinates.
-    `Kernel-v1` adds `-INF` and `INF` for a `MOV`, and `dimension N`, the task's Nth dimension, for
-    a subscript such as `I1 + d`.
+    `-INF` and `INF` are for a `MOV`. `dimension N`, the task's Nth dimension, is for a subscript
+    such as `I1 + d`.
 
     ## Observations
     A vector: the last three tokens, how often each token was chosen, what wrote each register and
@@ -56,17 +56,17 @@ class KernelEnv(TaskEnv[np.ndarray]):
         device: str | Device = "auto",
         max_instructions: int = MAX_INSTRUCTIONS,
         render_mode: str | None = "ansi",
-        version: int = 0,
+        version: int = 1,
     ) -> None:
+        check_version("Kernel", version)
         self.render_mode, self._device = render_mode, shared_device(device)
-        self._limits = max_instructions, version
+        self._max_instructions = max_instructions
         self._take(task)
-        self.tokens, features = self._rules.vocabulary.tokens, self._rules.vocabulary.features
         self.action_space = gymnasium.spaces.Discrete(len(self.tokens))
-        self.observation_space = gymnasium.spaces.Box(0, 1, (features,), np.float32)
+        self.observation_space = gymnasium.spaces.Box(0, 1, (FEATURES,), np.float32)
 
     def _take(self, task: Any) -> None:
-        rules = Rules(find_kernel_task(task), *self._limits)
+        rules = Rules(find_kernel_task(task), self._max_instructions)
         self._screen = Screen(rules, self._device, np.random.default_rng(0))
         self.task, self._rules, self._draft = rules.task, rules, Draft(rules)
 

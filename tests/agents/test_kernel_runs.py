@@ -27,20 +27,14 @@ def test_the_writer_has_an_infinite_start_and_dimensions_in_subscripts(name, nee
     assert needed in train(RIGHT[name][0], 120, **QUIETLY).sass
 
 
-@pytest.mark.filterwarnings("ignore:.*Kernel-v0 is out of date")
 @pytest.mark.filterwarnings("error")
-def test_the_first_environment_keeps_its_tokens_and_the_second_adds_to_them():
-    old, new = (
-        gymnasium.make(f"ptxgym.envs:Kernel-v{n}", task=RIGHT["max"][0], device="cpu").unwrapped
-        for n in (0, 1)
-    )
-    assert (len(old.tokens), old.observation_space.shape) == (66, (538,))
-    assert new.tokens[:66] == old.tokens
-    check_env(new)
+def test_a_maximum_is_right_only_from_an_infinite_start():
+    env = gymnasium.make("ptxgym.envs:Kernel-v1", task=RIGHT["max"][0], device="cpu").unwrapped
+    check_env(env)
     for start, is_right in (("0.0", False), ("-INF", True)):
-        new.reset()
+        env.reset()
         for token in f"MOV,{start},FOR,size 1,LDG,FMAX,R0,}},STG".split(","):
-            _, _, done, _, info = new.step(new.tokens.index(token))
+            _, _, done, _, info = env.step(env.tokens.index(token))
         assert done and info["is_success"] == is_right
 
 

@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import check_env
 
 from ptxgym.cli import main
 from ptxgym.envs import KERNELS, KernelTask, KernelVerifier, TaskError
-from ptxgym.envs.kernels.drafts import NEWEST, Draft, Rules
+from ptxgym.envs.kernels.drafts import Draft, Rules
 from ptxgym.envs.kernels.sampling import random_drafts
 from ptxgym.envs.kernels.schedule import ACTIONS, Action, apply
 from ptxgym.envs.kernels.stopwatch import Stopwatch
@@ -97,7 +97,7 @@ def test_the_usual_schedule_uses_vectors_and_shared_memory(device):
 @pytest.mark.parametrize("name", KERNELS)
 def test_whatever_the_mask_allows_parses_and_is_in_bounds_at_any_size(name):
     task = KERNELS[name]
-    for draft in random_drafts(Rules(task, 10, NEWEST), np.random.default_rng(0), 40):
+    for draft in random_drafts(Rules(task, 10), np.random.default_rng(0), 40):
         kernel = draft.kernel(draft.visible[-1:])
         assert parse_kernel(str(kernel)) == kernel
         for sizes in (task.sizes, task.other_sizes(1, 9, 2), task.other_sizes(9, 2, 1)):
@@ -105,16 +105,15 @@ def test_whatever_the_mask_allows_parses_and_is_in_bounds_at_any_size(name):
     assert assemble(lower_kernel(kernel, task.shapes, task.sizes).ptx, 75)
 
 
-@pytest.mark.parametrize(("version", "recorded"), [(0, 3960168045), (1, 2934645773)])
-def test_the_masks_stay_as_recorded_when_the_grammar_grows(version, recorded):
+def test_the_masks_stay_as_recorded_when_the_grammar_grows():
     rng, masks = np.random.default_rng(0), []
     for name in ("matvec", "matmul", "matmul-4x4"):
         for _ in range(100):
-            draft = Draft(Rules(KERNELS[name], 10, version))
+            draft = Draft(Rules(KERNELS[name], 10))
             while draft.allowed:
                 masks.append(draft.allowed)
                 draft.add(draft.allowed[int(rng.random() * len(draft.allowed))])
-    assert zlib.crc32(str(masks).encode()) == recorded
+    assert zlib.crc32(str(masks).encode()) == 2934645773
 
 
 @pytest.mark.parametrize(
@@ -156,11 +155,10 @@ def test_the_verifier_catches_cheats(device):
             assert cause in verifier.check(text).reason
 
 
-@pytest.mark.filterwarnings("ignore:.*Kernel-v0 is out of date")
 @pytest.mark.filterwarnings("error")
 def test_both_environments_pass_gymnasiums_checks(device):
     task = KernelTask(lambda a, x: a @ x, {"A": "m k", "x": "k"}, {"y": "m"}, {"m": 64, "k": 48})
-    env = gymnasium.make("ptxgym.envs:Kernel-v0", task=task, device=device).unwrapped
+    env = gymnasium.make("ptxgym.envs:Kernel-v1", task=task, device=device).unwrapped
     check_env(env)
     env.reset()
     for token in "MOV,0.0,FOR,size 1,LDG,array 0,LDG,FFMA,R0,R1,},STG".split(","):

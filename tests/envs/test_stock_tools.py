@@ -11,13 +11,13 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
-from ptxgym.envs import TaskError
+from ptxgym.envs import KernelEnv, SynthesisEnv, TaskError
 
 TASKS = {"Synthesis-v1": ("abs", "sigmoid"), "Schedule-v0": ("vector-add", "matmul-4x4")}
-TASKS |= dict.fromkeys(("Kernel-v0", "Kernel-v1"), ("matmul-4x4", "vector-add"))
+TASKS["Kernel-v1"] = ("matmul-4x4", "vector-add")
 # Each step of Schedule-v0 compiles a kernel.
 NAMES = [pytest.param(x, marks=[pytest.mark.long] * (x == "Schedule-v0")) for x in TASKS]
-pytestmark = pytest.mark.filterwarnings("ignore:.*(rgb_array|out of date)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*rgb_array")
 
 
 @pytest.mark.parametrize("name", [*NAMES, "Compile-v0"])
@@ -32,6 +32,15 @@ def test_stock_agents_train(name, method):
     assert after.isfinite().all() and not torch.equal(before, after)
 
 
+@pytest.mark.parametrize(("name", "kind"), [("Synthesis", SynthesisEnv), ("Kernel", KernelEnv)])
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_asking_for_v0_names_its_successor(name, kind):
+    with pytest.raises(gymnasium.error.DeprecatedEnv, match=f"{name}-v1"):
+        gymnasium.make(f"{name}-v0")
+    with pytest.raises(ValueError, match=f"there is no {name}-v0: use {name}-v1"):
+        kind(version=0)
+
+
 def walk(env, seed, count):
     rng, steps = np.random.default_rng(seed), []
     while len(steps) < count and not (steps and steps[-1][2]):
@@ -40,9 +49,9 @@ def walk(env, seed, count):
     return steps
 
 
-@pytest.mark.parametrize("name", [*NAMES, "Synthesis-v0"])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_copy_goes_on_alone_and_the_task_can_change(device, name):
-    first, second = TASKS.get(name, TASKS["Synthesis-v1"])
+    first, second = TASKS[name]
     env = gymnasium.make(name, task=first, device=device)
     env.reset(seed=0)
     walk(env, 0, 2)

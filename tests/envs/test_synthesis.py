@@ -18,7 +18,7 @@ EVERY_KIND = Task(lambda *x: x[0], [U32(), F32(-9, 9), F16x2(), BF16x2()], [U32(
 def make(device):
     def make(task="clear-lowest-one", **options):
         return gymnasium.make(
-            "ptxgym.envs:Synthesis-v0", task=task, device=device, **options
+            "ptxgym.envs:Synthesis-v1", task=task, device=device, **options
         ).unwrapped
 
     return make
@@ -44,7 +44,6 @@ def wander(env, seed):
     return steps
 
 
-@pytest.mark.filterwarnings("ignore:.*Synthesis-v0 is out of date")
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("task", ["floor-average", "sigmoid", "u8x4-to-f16"])
 def test_both_checkers_pass(make, task):
@@ -57,7 +56,7 @@ def test_a_seed_reproduces_an_episode(make):
     first, other, again = wander(env, 3), wander(env, 4), wander(make("floor-average"), 3)
     np.testing.assert_equal(first, again)
     np.testing.assert_equal(first, wander(env, 3))
-    assert not np.array_equal(first[0][0]["values"], other[0][0]["values"])
+    assert not np.array_equal(first[0][0]["bits"], other[0][0]["bits"])
 
 
 def test_reward_rises_with_closeness_and_then_with_speed(make):
@@ -91,7 +90,7 @@ def test_any_immediate_can_be_spelled_and_render_shows_it(make):
     _, (observation, *_, info) = play(env, "LOP3.LUT R0 0x _d _e _a _d _b _e _e _f RZ _3 _c")
     assert info["is_success"]
     assert "LOP3.LUT R1, R0, 0xdeadbeef, RZ, 0x3c;\nRET R1;" in env.render()
-    np.testing.assert_array_equal(observation["values"][32:64], observation["targets"][:32])
+    np.testing.assert_array_equal(observation["bits"][32:64], observation["targets"][:32])
 
 
 def test_the_mask_follows_values_kinds_bans_and_architecture(make):
@@ -139,7 +138,7 @@ def test_an_added_row_and_a_reward_of_ones_own(make):
 def test_a_program_that_fits_only_the_probes_is_not_right_and_its_counterexample_joins_them(make):
     env = make(Task(lambda x: np.where(x == 0x55555555, 0, x), [U32()], [U32()]))
     assert not play(env, "MOV END")[1][4]["is_success"]
-    assert 0x55555555 in env.reset()[0]["values"][:32]
+    assert 0x55555555 in env.reset()[0]["bits"][:32]
 
 
 def test_scoring_every_episode_catches_what_the_screen_misses(make):
@@ -147,7 +146,7 @@ def test_scoring_every_episode_catches_what_the_screen_misses(make):
     assert play(make(task), "MOV")[0] > 2
     env = make(task, score_every_episode=True)
     assert play(env, "MOV")[0] < 1
-    assert 54321 in env.reset()[0]["values"][:32]
+    assert 54321 in env.reset()[0]["bits"][:32]
     env.close()
 
 
