@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ...files import path_for_unfinished
 from ...runtime import Device
 from ..mlp import MLP
 from ..trainer import DivergedError, Trainer, check_examples
@@ -163,7 +164,7 @@ def follow_and_save(
             on_point(point)
     except (DivergedError, KeyboardInterrupt) as error:
         if path:
-            path = path.with_stem(path.stem + ".partial") if path.exists() else path
+            path = path_for_unfinished(path)
             learner.model.save(path)
             error.add_note(f"the last good weights, after {learner.batches} batches, are in {path}")
         raise
