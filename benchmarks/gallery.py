@@ -14,7 +14,7 @@ import filelock
 from ..agents import train
 from ..envs import SUITES
 from ..files import Format
-from .suites import commit
+from .harness.results import commit
 
 GALLERY = Format("ptxgym-gallery", 1)
 _EVALUATIONS = {"bits": 6_000_000, "activations": 12_000_000, "quant": 6_000_000}

@@ -12,8 +12,8 @@ from ..files import write_figure
 from ..nn_ptx.mnist import DataSet, Point, Recipe, follow
 from ..nn_ptx.mnist.training import accuracy_of
 from ..runtime import Device
-from .racing import open_beside_torch
-from .torch_mlp import TorchTrainer
+from .harness.racing import open_beside_torch
+from .peers.torch_mlp import TorchTrainer
 
 MILESTONES = (0.6, 0.9, 0.97)
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..nn_ptx import ResNet18
 from ..nn_ptx.resnet.weights import BLOCKS, NORM_PARTS, STEM, Conv, is_quantised, quantised
-from .racing import race, relative_error
+from .harness.racing import race, relative_error
 
 TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "split": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "int8": 1e-4}
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..agents import sweep
 from ..envs import SUITES
-from .suites import RESULTS, commit
+from .harness.results import RESULTS, commit
 
 
 class Trial(NamedTuple):

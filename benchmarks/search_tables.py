@@ -7,11 +7,11 @@ from typing import Any
 from ..agents.train.report import credited
 from ..envs import SUITES
 from ..files import markdown_table
-from .discovery import geometric_mean
-from .experts import EXPERTS
 from .gallery import gallery
+from .harness.results import recorded
+from .peers.experts import EXPERTS
 from .search import ABLATIONS, AGENTS, SCORES
-from .suites import recorded
+from .suites.discovery import geometric_mean
 
 Row = dict[str, Any]
 _MEASURED = {row["task"] for row in recorded("search")["rows"]}

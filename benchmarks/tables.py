@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..files import markdown_table, read_text, write_text
 from ..grammar import TABLE, Kind
-from . import kernelbench, learning, models
+from .harness.results import by_choice, recorded, table
 from .search_tables import TABLES
-from .suites import by_choice, recorded, table
+from .suites import kernelbench, learning, models
 
 _MEANS = {"speedup": "", "rule_speedup": " by the rule"}
 _LAYOUTS = {

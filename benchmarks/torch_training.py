@@ -12,8 +12,8 @@ from ..nn_ptx.mnist import DataSet, Point, Recipe, Training, follow_and_save
 from ..nn_ptx.trainer import check_examples
 from ..ptx_kernels.mlp.shape import check_step
 from ..runtime import Device
-from .racing import open_beside_torch
-from .torch_mlp import TorchTrainer
+from .harness.racing import open_beside_torch
+from .peers.torch_mlp import TorchTrainer
 
 _WORTH_THREADS = 1 << 26  # multiply-adds in a step's forward pass
 

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> Result:
         RESULTS.write_json(arguments.out, results)
     text = f"{results['device']}\n\n{table(results)}"
     suite = importlib.import_module(
-        f"..benchmarks.{arguments.suite.replace('-', '_')}", __package__
+        f"..benchmarks.suites.{arguments.suite.replace('-', '_')}", __package__
     )
     if arguments.suite in _SUMMED_UP:
         text += f"\n\n{suite.summary(results)}"

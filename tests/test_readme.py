@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from ptxgym.benchmarks.torch_networks import resnet18
+from ptxgym.benchmarks.peers.torch_networks import resnet18
 from ptxgym.cli import main
 from ptxgym.runtime.toolchain import find_tool
 from support.digits import made_up, write_idx

@@ -12,7 +12,8 @@ from sb3_contrib import MaskablePPO
 
 from ptxgym.agents.scheduling import load_policy
 from ptxgym.agents.scheduling.fit import validated
-from ptxgym.benchmarks import learning, run_suite
+from ptxgym.benchmarks import run_suite
+from ptxgym.benchmarks.suites import learning
 from ptxgym.cli import main
 from ptxgym.compiler import Policy, Target
 from ptxgym.compiler.choosing.menus import KINDS

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from ptxgym.benchmarks import model_cases, models
+from ptxgym.benchmarks.cases import models as model_cases
+from ptxgym.benchmarks.suites import models
 from ptxgym.nn_ptx.backend import accuracy
 
 pytest.importorskip("transformers")

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from ptxgym.benchmarks import cpu, run_suite
-from ptxgym.benchmarks.cpu_kernels import Kernels
+from ptxgym.benchmarks import run_suite
+from ptxgym.benchmarks.cases.cpu_kernels import Kernels
+from ptxgym.benchmarks.suites import cpu
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 import pytest
 
-from ptxgym.benchmarks import fusion, run_suite, table
+from ptxgym.benchmarks import run_suite, table
+from ptxgym.benchmarks.suites import fusion
 
 
 def test_the_suite_checks_and_times_its_cases(monkeypatch):

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from ptxgym.benchmarks.experts import EXPERTS
 from ptxgym.benchmarks.gallery import gallery
+from ptxgym.benchmarks.peers.experts import EXPERTS
 from ptxgym.envs import Verifier
 from ptxgym.envs.checking import verifier
 from ptxgym.runtime.isolated import Isolated

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ptxgym.benchmarks.kernelbench import problems_in, summary
+from ptxgym.benchmarks.suites.kernelbench import problems_in, summary
 
 PROBLEM = """
 import os, time, torch

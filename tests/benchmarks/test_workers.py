@@ -1,6 +1,6 @@
 import pytest
 
-from ptxgym.benchmarks import workers
+from ptxgym.benchmarks.harness import workers
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import signal
 
 import pytest
 
-from ptxgym.benchmarks import mlp_train, run_suite
+from ptxgym.benchmarks import run_suite
+from ptxgym.benchmarks.suites import mlp_train
 from ptxgym.cli import main
 from ptxgym.cli import mnist as command
 from ptxgym.nn_ptx import MLP

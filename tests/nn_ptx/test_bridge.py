@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ptxgym.benchmarks.torch_networks import resnet18, vgg16
+from ptxgym.benchmarks.peers.torch_networks import resnet18, vgg16
 from ptxgym.nn_ptx import convert, swap_operation, where_possible
 from ptxgym.ptx_kernels.conv import ALGORITHMS
 from ptxgym.ptx_kernels.gemm import Product, add_product

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from ptxgym.benchmarks import resnet_reports
-from ptxgym.benchmarks.resnet_devices import SAME_EVERYWHERE
-from ptxgym.benchmarks.torch_networks import resnet18
+from ptxgym.benchmarks.peers.torch_networks import resnet18
+from ptxgym.benchmarks.suites.resnet_devices import SAME_EVERYWHERE
 from ptxgym.cli import main
 from ptxgym.nn_ptx import ResNet18
 from ptxgym.nn_ptx.resnet import class_names, read_photo

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from ptxgym.benchmarks import torch_slices
+from ptxgym.benchmarks.peers import torch_slices
 from ptxgym.nn_ptx import detect_slices
 from ptxgym.nn_ptx.slices import pool_slices
 from ptxgym.ptx_kernels.slices import launchers

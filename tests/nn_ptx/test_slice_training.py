@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ptxgym.benchmarks import torch_slices
+from ptxgym.benchmarks.peers import torch_slices
 from ptxgym.cli import main
 from ptxgym.files import FileError
 from ptxgym.nn_ptx import slices

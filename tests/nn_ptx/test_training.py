@@ -5,7 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from ptxgym.benchmarks.torch_mlp import TorchTrainer
+from ptxgym.benchmarks.peers.torch_mlp import TorchTrainer
 from ptxgym.files import FileError
 from ptxgym.nn_ptx import MLP, DivergedError, Trainer, mnist
 from ptxgym.ptx_kernels.mlp import LOSSES

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ptxgym.benchmarks.fusion_cases import CASES as FUSION_CASES
+from ptxgym.benchmarks.cases.fusion import CASES as FUSION_CASES
 from ptxgym.compiler import Target
 from ptxgym.nn_ptx.backend import calls, kernels, programs
 from ptxgym.nn_ptx.backend.explaining import recording

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from ptxgym.benchmarks.fusion_cases import CASES, int4_gemv, unpacked
+from ptxgym.benchmarks.cases.fusion import CASES, int4_gemv, unpacked
 from ptxgym.compiler import Policy, Rule, Target, Tiling
 from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..ptx_kernels import render
-from ..runtime import Device, DeviceArray
+from ...ptx_kernels import render
+from ...runtime import Device, DeviceArray
 
 _HERE = Path(__file__).parent
 _BLOCK, _EACH, TILE = 256, 256, 32

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..envs.tasks.loading import run_file
-from ..nn_ptx.backend import compile_graph
-from ..nn_ptx.backend.problems import Problem, call
-from ..nn_ptx.backend.rehearsing import NOT_STRICT, allow_warnings, hollow, rehearsed
-from ..nn_ptx.backend.timing import call_times
-from .suites import row
-from .workers import Outcome, cause_of, keep_to, serve
+from ...envs.tasks.loading import run_file
+from ...nn_ptx.backend import compile_graph
+from ...nn_ptx.backend.problems import Problem, call
+from ...nn_ptx.backend.rehearsing import NOT_STRICT, allow_warnings, hollow, rehearsed
+from ...nn_ptx.backend.timing import call_times
+from ..harness.results import row
+from ..harness.workers import Outcome, cause_of, keep_to, serve
 
 
 def _timing_cores(device: torch.device) -> int:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..ptx_kernels.gemm import tiles_for
+from ...ptx_kernels.gemm import tiles_for
+from ..harness.racing import open_beside_torch
 from .gemm import compare
-from .racing import open_beside_torch
 
 
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..nn_ptx import MLP, Trainer
-from ..nn_ptx.mnist import Examples, Recipe
-from ..ptx_kernels.mlp import why_not_fused
-from ..runtime import LaunchError
-from .racing import open_beside_torch
-from .suites import row
-from .torch_mlp import TorchTrainer
+from ...nn_ptx import MLP, Trainer
+from ...nn_ptx.mnist import Examples, Recipe
+from ...ptx_kernels.mlp import why_not_fused
+from ...runtime import LaunchError
+from ..harness.racing import open_beside_torch
+from ..harness.results import row
+from ..peers.torch_mlp import TorchTrainer
 
 EXAMPLES, STEPS, CHECKED_STEPS = 60_000, 500, 3
 _TOLERANCE = 1e-4

@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..files import markdown_table
-from ..runtime.children import Child
-from ..runtime.device import usable_cores
-from .workers import Outcome, Workers
+from ...files import markdown_table
+from ...runtime.children import Child
+from ...runtime.device import usable_cores
+from ..harness.workers import Outcome, Workers
 
 _MOST_WORKERS = 16  # Each keeps a context on the card.
 _HELPED = "level3"  # A whole network that cannot be compiled strictly may get PyTorch's help.
@@ -60,8 +60,8 @@ def run(
     device_name: str | None, folder: Path, only: Sequence[str] = (), limit: float = 600
 ) -> tuple[str, list[Outcome], dict[str, Any]]:
     problems = problems_in(Path(folder), only)
-    from ..nn_ptx.backend import problems as backend
-    from .progress import Progress
+    from ...nn_ptx.backend import problems as backend
+    from ..harness.progress import Progress
 
     device = backend.torch_device(device_name or "auto")
     workers = Workers(f"{__name__}_worker", str(device), limit)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..nn_ptx.slices import detect_slices
-from . import torch_slices
-from .racing import Work, checked_error, open_beside_torch, race
-from .suites import row
+from ...nn_ptx.slices import detect_slices
+from ..harness.racing import Work, checked_error, open_beside_torch, race
+from ..harness.results import row
+from ..peers import torch_slices
 
 SHAPE, CLASSES, SCALE = (32, 8, 10, 128, 64), 100, 0.125
 

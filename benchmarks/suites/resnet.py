@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn_ptx import ResNet18, convert
-from ..runtime import Device
-from .racing import Work, checked_error, open_beside_torch, poison, race, torch_at_its_best
-from .suites import row
-from .torch_networks import folded, resnet18, vgg16
+from ...nn_ptx import ResNet18, convert
+from ...runtime import Device
+from ..harness.racing import Work, checked_error, open_beside_torch, poison, race, torch_at_its_best
+from ..harness.results import row
+from ..peers.torch_networks import folded, resnet18, vgg16
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}
 _CASES = [("fp32", 1), ("fp32", 32), ("fp16", 1), ("fp16", 32), ("tf32", 1), ("tf32", 32)]

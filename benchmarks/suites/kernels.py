@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..agents.kernels.tuners import TUNERS, Schedule
-from ..agents.kernels.writers import write_with_ppo
-from ..envs import KERNELS, KernelVerifier, ScheduleEnv
-from ..envs.kernels.drafts import Rules
-from ..envs.kernels.scoring import Screen
-from ..envs.kernels.writing import MAX_INSTRUCTIONS
-from ..grammar.kernels import Kernel, Lowered, lower_kernel
-from ..grammar.kernels.lowering import ENTRY
-from ..ptx_kernels import Matmul
-from ..ptx_kernels.gemm.pack import packed
-from ..ptx_kernels.launching import Launches, shared_device
-from ..runtime import Device, LaunchError
-from ..runtime.toolchain import compile_cuda
-from .racing import checked_error, open_beside_torch, race, torch_at_its_best
-from .suites import row
+from ...agents.kernels.tuners import TUNERS, Schedule
+from ...agents.kernels.writers import write_with_ppo
+from ...envs import KERNELS, KernelVerifier, ScheduleEnv
+from ...envs.kernels.drafts import Rules
+from ...envs.kernels.scoring import Screen
+from ...envs.kernels.writing import MAX_INSTRUCTIONS
+from ...grammar.kernels import Kernel, Lowered, lower_kernel
+from ...grammar.kernels.lowering import ENTRY
+from ...ptx_kernels import Matmul
+from ...ptx_kernels.gemm.pack import packed
+from ...ptx_kernels.launching import Launches, shared_device
+from ...runtime import Device, LaunchError
+from ...runtime.toolchain import compile_cuda
+from ..harness.racing import checked_error, open_beside_torch, race, torch_at_its_best
+from ..harness.results import row
 
 # The side, the seconds of tuning, and the plain kernel's work for out[i][j].
 _CASES = {

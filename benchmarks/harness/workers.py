@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..runtime.children import Child, listen_to_parent
-from ..runtime.messages import Message, send
+from ...runtime.children import Child, listen_to_parent
+from ...runtime.messages import Message, send
 
 _STARTING_SECONDS = 300
 _CORES = sorted(getattr(os, "sched_getaffinity", lambda _: ())(0))

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ..nn_ptx.backend import accuracy, compile_graph
-from ..nn_ptx.backend.explaining import recording
-from .model_cases import Case, case_of
-from .suites import row
-from .workers import Outcome, keep_to, serve
+from ...nn_ptx.backend import accuracy, compile_graph
+from ...nn_ptx.backend.explaining import recording
+from ..cases.models import Case, case_of
+from ..harness.results import row
+from ..harness.workers import Outcome, keep_to, serve
 
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _SETTLING_CALLS = 5, 0.15, 300, 5
 

@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..files import markdown_table
-from ..runtime.children import Child
-from ..runtime.device import usable_cores
-from .workers import Outcome, Workers
+from ...files import markdown_table
+from ...runtime.children import Child
+from ...runtime.device import usable_cores
+from ..harness.workers import Outcome, Workers
 
 _CACHES = ("PTXGYM_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
@@ -48,9 +48,9 @@ def _prepared(
 def run(
     device_name: str | None, only: Sequence[str] = (), limit: float = 900
 ) -> tuple[str, list[Outcome], dict[str, Any]]:
-    from ..nn_ptx.backend import problems as backend
-    from .model_cases import CASES
-    from .progress import Progress
+    from ...nn_ptx.backend import problems as backend
+    from ..cases.models import CASES
+    from ..harness.progress import Progress
 
     if unknown := set(only).difference(CASES):
         raise ValueError(f"there is no case {min(unknown)}: use {', '.join(CASES)}")

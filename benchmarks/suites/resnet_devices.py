@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from ..nn_ptx import ResNet18
-from ..nn_ptx.resnet import Pass
-from ..ptx_kernels.conv import Choice
-from ..runtime import Device, open_device
-from .racing import checked_error, race
+from ...nn_ptx import ResNet18
+from ...nn_ptx.resnet import Pass
+from ...ptx_kernels.conv import Choice
+from ...runtime import Device, open_device
+from ..harness.racing import checked_error, race
+from ..harness.results import row
+from ..peers.torch_networks import resnet18
 from .resnet import TOLERANCES, in_float64
-from .suites import row
-from .torch_networks import resnet18
 
 SAME_EVERYWHERE = Choice("implicit precomp gemm", "registers-32x32")
 _POWER_SECONDS = 2

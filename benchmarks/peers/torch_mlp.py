@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..nn_ptx.mnist import Examples
+from ...nn_ptx.mnist import Examples
 
 
 def logits(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:

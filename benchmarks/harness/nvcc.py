@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from ..envs.speed.race import timed
-from ..envs.speed.timing import Timer
-from ..grammar import Body
-from ..runtime import Device, DeviceError, open_device
-from ..runtime.device import usable_cores
-from ..runtime.isolated import Isolated
-from ..runtime.toolchain import ToolError, find_tool
+from ...envs.speed.race import timed
+from ...envs.speed.timing import Timer
+from ...grammar import Body
+from ...runtime import Device, DeviceError, open_device
+from ...runtime.device import usable_cores
+from ...runtime.isolated import Isolated
+from ...runtime.toolchain import ToolError, find_tool
 
 _AT_ONCE = 12  # tasks that are compiled and checked side by side, each with a worker on the GPU
 

@@ -9,10 +9,10 @@ from typing import Any
 import numba
 import numpy as np
 
-from ..runtime import DeviceError, LaunchError, open_device
-from . import numba_peers
-from .cpu_kernels import Kernels
-from .suites import row
+from ...runtime import DeviceError, LaunchError, open_device
+from ..cases.cpu_kernels import Kernels
+from ..harness.results import row
+from ..peers import numba_peers
 
 ELEMENTS, MATRIX, SIMULATED = 1 << 24, 512, 1 << 13
 _TURNS = 9

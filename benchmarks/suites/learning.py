@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from ..agents.sweep.pool import Lost, local_workers, run_jobs
-from ..compiler import Target
-from ..compiler.choosing.networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
-from ..envs.compiling.tasks import HELD_OUT, SPLITS, graph_of, kind_of
-from ..envs.compiling.timings import SHIPPED_TIMINGS, TIMINGS_FILE
-from ..envs.tasks.base import digest
-from ..files import cache_folder, markdown_table, read_text, write_figure
-from ..runtime import DeviceError
-from ..runtime.device import usable_cores
+from ...agents.sweep.pool import Lost, local_workers, run_jobs
+from ...compiler import Target
+from ...compiler.choosing.networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
+from ...envs.compiling.tasks import HELD_OUT, SPLITS, graph_of, kind_of
+from ...envs.compiling.timings import SHIPPED_TIMINGS, TIMINGS_FILE
+from ...envs.tasks.base import digest
+from ...files import cache_folder, markdown_table, read_text, write_figure
+from ...runtime import DeviceError
+from ...runtime.device import usable_cores
+from ..harness.results import commit, row
 from .learning_worker import FILE, Contest
-from .suites import commit, row
 
 DEFAULT, SEEDS, MEASUREMENTS = "model-search", 3, 500
 TRIES = {
@@ -41,12 +41,13 @@ TITLES = {
     "random": "Random search",
     "rule": "The rule",
 }
+_POLICIES = Path(__file__).parents[1] / "policies"
 _MOST_WORKERS, _RESAMPLES = 18, 2000  # Each keeps 3.5 GB on the card.
 
 
 def _files(folder: Path | None) -> tuple[list[Path], Path, Path]:
     """Each seed has a policy that was trained with that seed."""
-    own, others = (folder, folder) if folder else (SHIPPED, Path(__file__).with_name("policies"))
+    own, others = (folder, folder) if folder else (SHIPPED, _POLICIES)
     policies = [own / POLICY_FILE, *(others / f"policy-{n}.npz" for n in range(1, SEEDS))]
     CostModel(own / COSTS_FILE)
     for path in policies:

@@ -3,17 +3,17 @@
 import statistics
 from typing import Any
 
-from ..agents import Report
-from ..envs import SUITES, Verifier
-from ..envs.speed.race import checked, peer_bodies
-from ..envs.speed.timing import Timer
-from ..grammar import Language, lower_body
-from ..runtime import Device
-from ..runtime.toolchain import ToolError
-from .experts import EXPERTS
-from .gallery import gallery
-from .racing_nvcc import Field, raced, racing_device
-from .suites import row
+from ...agents import Report
+from ...envs import SUITES, Verifier
+from ...envs.speed.race import checked, peer_bodies
+from ...envs.speed.timing import Timer
+from ...grammar import Language, lower_body
+from ...runtime import Device
+from ...runtime.toolchain import ToolError
+from ..gallery import gallery
+from ..harness.nvcc import Field, raced, racing_device
+from ..harness.results import row
+from ..peers.experts import EXPERTS
 
 TASKS = tuple(gallery())
 

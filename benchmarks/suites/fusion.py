@@ -13,14 +13,14 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ..compiler.choosing.policy import Search
-from ..nn_ptx.backend import accuracy, compile_graph
-from ..nn_ptx.backend.explaining import floor_seconds, recording
-from ..runtime import Device
-from .fusion_cases import CASES, Case, unpacked
-from .progress import Progress
-from .racing import open_beside_torch, race, relative_error, torch_at_its_best
-from .suites import row
+from ...compiler.choosing.policy import Search
+from ...nn_ptx.backend import accuracy, compile_graph
+from ...nn_ptx.backend.explaining import floor_seconds, recording
+from ...runtime import Device
+from ..cases.fusion import CASES, Case, unpacked
+from ..harness.progress import Progress
+from ..harness.racing import open_beside_torch, race, relative_error, torch_at_its_best
+from ..harness.results import row
 
 _INDUCTORS = {"Inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 

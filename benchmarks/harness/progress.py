@@ -5,10 +5,10 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from ..envs.tasks.base import digest
-from ..files import cache_folder
-from ..nn_ptx.backend.programs import fingerprint
-from .suites import RESULTS
+from ...envs.tasks.base import digest
+from ...files import cache_folder
+from ...nn_ptx.backend.programs import fingerprint
+from .results import RESULTS
 
 
 class Progress:

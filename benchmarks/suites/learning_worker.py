@@ -12,15 +12,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ..agents.scheduling import searches
-from ..agents.sweep.serving import open_once, serve
-from ..compiler.choosing.chooser import Chooser, Pick
-from ..compiler.choosing.measuring import Kernels, Taking, measured
-from ..compiler.choosing.policy import Policy, Proposer, Search
-from ..envs.compiling.outlines import outlines_for
-from ..envs.compiling.timings import Timings
-from ..envs.compiling.trials import Plan, Step, Trials
-from ..files import write_text
+from ...agents.scheduling import searches
+from ...agents.sweep.serving import open_once, serve
+from ...compiler.choosing.chooser import Chooser, Pick
+from ...compiler.choosing.measuring import Kernels, Taking, measured
+from ...compiler.choosing.policy import Policy, Proposer, Search
+from ...envs.compiling.outlines import outlines_for
+from ...envs.compiling.timings import Timings
+from ...envs.compiling.trials import Plan, Step, Trials
+from ...files import write_text
 
 FILE = "result.json"
 _GENERATION, _FAVOURITES, _RETIMED, _RETIMINGS = 8, 120, 3, 3

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..nn_ptx.tensors import captured, reachable_by_torch
-from ..runtime import Device, DeviceArray, LaunchError, open_device
+from ...nn_ptx.tensors import captured, reachable_by_torch
+from ...runtime import Device, DeviceArray, LaunchError, open_device
 
 Work = Callable[[], Any]
 _GRAPH_SECONDS = 2e-3

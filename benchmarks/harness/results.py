@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ..files import Format, duration, markdown_table
+from ...files import Format, duration, markdown_table
 
 RESULTS = Format("ptxgym-benchmark", 1)
 _EXTRAS = {  # columns that a suite may have
@@ -28,7 +28,7 @@ _EXTRAS = {  # columns that a suite may have
 
 def commit() -> str | None:
     """The checkout's commit. A copy without git can name it in PTXGYM_COMMIT."""
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     if "PTXGYM_COMMIT" in os.environ or not (root / ".git").exists():
         return os.environ.get("PTXGYM_COMMIT")
     command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
@@ -42,7 +42,7 @@ def commit() -> str | None:
 
 def run_suite(name: str, device: str | None = None, **options: Any) -> dict[str, Any]:
     """Runs a suite, and returns its device, commit and rows. Some suites have options."""
-    suite = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+    suite = importlib.import_module(f"ptxgym.benchmarks.suites.{name.replace('-', '_')}")
     device_name, rows, *more = suite.run(device, **options)
     return {"device": device_name, "commit": commit(), "rows": rows} | dict(*more)
 
@@ -56,7 +56,7 @@ def row(
 
 def recorded(name: str) -> dict[str, Any]:
     """A suite's recorded results, which come with the package."""
-    return RESULTS.read_json(Path(__file__).parent / "results" / f"{name}.json")
+    return RESULTS.read_json(Path(__file__).parents[1] / "results" / f"{name}.json")
 
 
 def table(results: dict[str, Any]) -> str:

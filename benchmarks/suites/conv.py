@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn_ptx import convert
-from ..nn_ptx.bridge import Conv2d
-from ..nn_ptx.bridge.conv import geometry_of
-from ..ptx_kernels.conv import able
-from ..ptx_kernels.conv.algorithms import FAST_PATH, GUESS
-from ..runtime import Device
-from .racing import checked_error, open_beside_torch, race, torch_at_its_best
+from ...nn_ptx import convert
+from ...nn_ptx.bridge import Conv2d
+from ...nn_ptx.bridge.conv import geometry_of
+from ...ptx_kernels.conv import able
+from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS
+from ...runtime import Device
+from ..harness.racing import checked_error, open_beside_torch, race, torch_at_its_best
+from ..peers.torch_networks import resnet18, vgg16
 from .resnet import TOLERANCES, against_the_better, images, in_both_layouts, in_float64
-from .torch_networks import resnet18, vgg16
 
 SPLIT = f"{FAST_PATH} (split)"
 

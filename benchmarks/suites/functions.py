@@ -8,21 +8,21 @@ wrong estimate shows as a loss.
 from pathlib import Path
 from typing import Any
 
-from ..agents import sweep
-from ..agents.common.folder import REPORT
-from ..envs import Evidence, Task, Verifier, find_task
-from ..envs.exports import header_body
-from ..envs.speed.race import checked, peer_bodies
-from ..envs.speed.timing import Timer
-from ..envs.tasks.guards import range_test
-from ..envs.tasks.ranges import without_ranges
-from ..envs.tasks.suites.functions import FUNCTIONS
-from ..files import read_text
-from ..grammar import Body
-from ..runtime import Device
-from ..runtime.toolchain import ToolError
-from .racing_nvcc import Field, raced, racing_device
-from .suites import commit, row
+from ...agents import sweep
+from ...agents.common.folder import REPORT
+from ...envs import Evidence, Task, Verifier, find_task
+from ...envs.exports import header_body
+from ...envs.speed.race import checked, peer_bodies
+from ...envs.speed.timing import Timer
+from ...envs.tasks.guards import range_test
+from ...envs.tasks.ranges import without_ranges
+from ...envs.tasks.suites.functions import FUNCTIONS
+from ...files import read_text
+from ...grammar import Body
+from ...runtime import Device
+from ...runtime.toolchain import ToolError
+from ..harness.nvcc import Field, raced, racing_device
+from ..harness.results import commit, row
 
 _SECONDS, _THREADS = 60, 2
 

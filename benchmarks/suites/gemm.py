@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..nn_ptx.backend import compile_graph
-from ..ptx_kernels import Matmul
-from ..ptx_kernels.gemm import tiles_for
-from ..ptx_kernels.launching import has_mma
-from ..runtime import Device
-from .racing import (
+from ...nn_ptx.backend import compile_graph
+from ...ptx_kernels import Matmul
+from ...ptx_kernels.gemm import tiles_for
+from ...ptx_kernels.launching import has_mma
+from ...runtime import Device
+from ..harness.racing import (
     checked_error,
     open_beside_torch,
     poison,
@@ -19,7 +19,7 @@ from .racing import (
     relative_error,
     torch_at_its_best,
 )
-from .suites import row
+from ..harness.results import row
 
 Sizes = tuple[int, int, int]  # m, n and k
 _DTYPES = {"fp64": torch.float64, "fp16": torch.float16}

@@ -1,0 +1,1 @@
+"""The functions, networks and kernels that suites and tests run."""

@@ -1,0 +1,1 @@
+"""What the suites share: checks, races, worker processes, saved progress and results."""

@@ -1,0 +1,1 @@
+"""What we are compared with: the same work in PyTorch, in Numba and by hand."""

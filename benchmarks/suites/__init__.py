@@ -1,0 +1,1 @@
+"""One file for each suite. One that runs in worker processes has their steps beside it."""
