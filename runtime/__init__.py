@@ -2,10 +2,11 @@
 
 from ..grammar.ptx import PtxError
 from .arrays import DeviceArray
-from .device import Device, Event
+from .device import Device
 from .errors import DeviceError, LaunchError, TimeLimitError
 from .modules import Kernel, Module
 from .opening import open_device
+from .timing import Event
 
 __all__ = [
     "Device",

@@ -22,11 +22,12 @@ from ..grammar.ptx import PtxError, parse_ptx
 from ..grammar.text import without_mark
 from .arrays import DeviceArray
 from .cards import LEAST_ARCH, fitted
-from .device import Device, Event
+from .device import Device
 from .errors import DeviceError, LaunchError, TimeLimitError, Triple
 from .modules import Kernel, Module
 from .parameters import Signature
 from .tensor_maps import TensorMap
+from .timing import Event
 
 _EXCLUSIVE_PROCESS = 3  # a compute mode
 _started_in: list[int] = []  # the process that started the driver

@@ -1,7 +1,6 @@
 """What every device offers."""
 
 import contextlib
-import itertools
 import math
 import operator
 import os
@@ -17,19 +16,12 @@ from .errors import DeviceError
 from .foreign import Strided, describe, to_host
 from .modules import Module
 from .tensor_maps import LINE, TensorMap
+from .timing import Event, Timer
 
 
 def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
-class Event(ABC):
-    """A moment in a device's queue of work."""
-
-    @abstractmethod
-    def seconds_since(self, earlier: "Event") -> float:
-        """Waits for this event."""
 
 
 class Device(ABC):
@@ -115,13 +107,7 @@ class Device(ABC):
 
     def time(self, work: Callable[[], object], repeats: int = 11, warm_up: int = 2) -> list[float]:
         """The seconds that each of several runs of `work` takes, measured with events."""
-        for _ in range(warm_up):
-            work()
-        events = [self.record()]
-        for _ in range(repeats):
-            work()
-            events.append(self.record())
-        return [end.seconds_since(start) for start, end in itertools.pairwise(events)]
+        return Timer(self.record, warm_up=warm_up, samples=repeats).sampled(work)
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that repeats the launches of `work`, at less cost on a GPU.

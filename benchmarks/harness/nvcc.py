@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ...envs.speed.race import timed
-from ...envs.speed.timing import Timer
+from ...envs.speed.timing import BodyTimer
 from ...grammar import Body
 from ...runtime import Device, DeviceError, open_device
 from ...runtime.device import usable_cores
@@ -18,7 +18,7 @@ _AT_ONCE = 12  # tasks that are compiled and checked side by side, each with a w
 class Field(NamedTuple):
     """One task's contestants, by name: ours, nvcc's two, and any others."""
 
-    timer: Timer
+    timer: BodyTimer
     bodies: dict[str, Body]
     checks: dict[str, dict[str, Any]]
 

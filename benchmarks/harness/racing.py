@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...nn_ptx.tensors import captured, reachable_by_torch
-from ...runtime import Device, DeviceArray, LaunchError, open_device
+from ...runtime import Device, DeviceArray, open_device
+from ...runtime.timing import Timer, Work
+from .results import within
 
-Work = Callable[[], Any]
 _GRAPH_SECONDS = 2e-3
 
 
@@ -36,10 +36,7 @@ def torch_at_its_best(tf32: bool = False) -> Iterator[None]:
 
 
 def checked_error(case: str, result: Any, exact: torch.Tensor, tolerance: float) -> float:
-    error = relative_error(torch.from_dlpack(result), exact)
-    if not error < tolerance:
-        raise LaunchError(f"{case} is wrong by {error:.2g}, so it is not timed")
-    return error
+    return within(tolerance, case, relative_error(torch.from_dlpack(result), exact))
 
 
 def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
@@ -50,8 +47,14 @@ def poison(array: DeviceArray) -> None:
     torch.from_dlpack(array).fill_(np.nan)
 
 
-def seconds(device: Device, work: Work, repeats: int = 11) -> float:
-    return statistics.median(device.time(work, repeats))
+def peak_bytes(device: Device, work: Work) -> int | None:
+    """What PyTorch allocates during the work, beyond what it held before."""
+    if not device.is_gpu:
+        return None
+    torch.cuda.reset_peak_memory_stats(device.location)
+    before = torch.cuda.memory_allocated(device.location)
+    work()
+    return torch.cuda.max_memory_allocated(device.location) - before
 
 
 def race(
@@ -64,27 +67,19 @@ def race(
     """The median seconds of each. On a GPU each side repeats its work in one CUDA graph.
 
     A graph holds at most `most` repeats. `ours` launch on the default stream, and `peers` on
-    PyTorch's. The sides take turns, so that none gets the card while it is cooler.
+    PyTorch's.
     """
-    replays: dict[str, tuple[Work, int]] = {}
-    for name, work in {**ours, **peers}.items():
-        count = 1
-        if device.is_gpu:
-            work()
-            record = device.graph if name in ours else functools.partial(captured, device.location)
-            once = record(work)
-            count = max(1, min(int(_GRAPH_SECONDS / device.time(once, 1, 1)[0]), most))
-
-            def repeated(work: Work = work, count: int = count) -> None:
-                for _ in range(count):
-                    work()
-
-            work = record(repeated) if count > 1 else once
-        replays[name] = work, count
-    times: dict[str, list[float]] = {name: [] for name in replays}
-    for _ in range(rounds):
-        for name, (replay, count) in replays.items():
-            times[name] += [
-                x / count for x in device.time(replay, 5 if device.is_gpu and rounds > 1 else 1, 1)
-            ]
-    return {name: statistics.median(found) for name, found in times.items()}
+    works = {**ours, **peers}
+    if not device.is_gpu:
+        return Timer(device.record, rounds).in_turns(works)
+    for work in works.values():
+        work()  # A first call may compile or tune, which a graph cannot hold.
+    captures = dict.fromkeys(peers, functools.partial(captured, device.location))
+    timer = Timer(
+        device.record,
+        rounds,
+        samples=5 if rounds > 1 else 1,
+        sample_seconds=_GRAPH_SECONDS,
+        most_calls=most,
+    )
+    return timer.in_turns(works, captures | dict.fromkeys(ours, device.graph))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...files import Format, duration, markdown_table
+from ...runtime import LaunchError
 
 RESULTS = Format("ptxgym-benchmark", 1)
 _EXTRAS = {  # columns that a suite may have
@@ -45,6 +46,13 @@ def run_suite(name: str, device: str | None = None, **options: Any) -> dict[str,
     suite = importlib.import_module(f"ptxgym.benchmarks.suites.{name.replace('-', '_')}")
     device_name, rows, *more = suite.run(device, **options)
     return {"device": device_name, "commit": commit(), "rows": rows} | dict(*more)
+
+
+def within(tolerance: float, case: str, error: float) -> float:
+    """Returns the error, unless it is too large or NaN."""
+    if not error < tolerance:
+        raise LaunchError(f"{case} is wrong by {error:.2g}, so it is not timed")
+    return error
 
 
 def row(

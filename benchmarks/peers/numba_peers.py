@@ -4,10 +4,11 @@ import importlib
 import os
 import subprocess
 import sys
-import time
 
 import numba
 import numpy as np
+
+from ...runtime.timing import HostEvent, Timer
 
 # `fastmath` lets Numba vectorise the sum and fuse the products, so the loops are at their best.
 _loops = numba.njit(parallel=True, fastmath=True)
@@ -57,9 +58,8 @@ def _simulate(n: int) -> float:
 
     globals()["cuda"] = cuda  # The simulator swaps this global for each thread's view.
     x, y = np.random.default_rng(0).random((2, n), np.float32)
-    expected, start = 2 * x + y, time.perf_counter()
-    cuda.jit(kernel)[-(-n // 256), 256](2.0, x, y)
-    seconds = time.perf_counter() - start
+    expected, launch = 2 * x + y, cuda.jit(kernel)[-(-n // 256), 256]
+    seconds = Timer(HostEvent, warm_up=0).seconds(lambda: launch(2.0, x, y))
     np.testing.assert_allclose(y, expected, rtol=1e-6)
     return seconds
 

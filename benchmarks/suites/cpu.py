@@ -1,17 +1,16 @@
 """The CPU device against plain loops in Numba, on as many cores."""
 
-import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
 
-from ...runtime import DeviceError, LaunchError, open_device
+from ...runtime import DeviceError, open_device
+from ...runtime.timing import Timer, Work
 from ..cases.cpu_kernels import Kernels
-from ..harness.results import row
+from ..harness.results import row, within
 from ..peers import numba_peers
 
 ELEMENTS, MATRIX, SIMULATED = 1 << 24, 512, 1 << 13
@@ -22,9 +21,7 @@ _PEER_TOLERANCE = 1e-3  # One running float32 sum for each vector lane loses mor
 
 def _error(got: Any, expected: np.ndarray, tolerance: float = _TOLERANCE) -> float:
     error = float(abs(np.asarray(got) - expected).max() / abs(expected).max())
-    if not error <= tolerance:
-        raise LaunchError(f"a result is wrong by {error:.2g}, so it is not timed")
-    return error
+    return within(tolerance, "a result", error)
 
 
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
@@ -33,24 +30,13 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
     device = open_device("cpu", threads=numba.get_num_threads())
     kernels, rng, rows = Kernels(device), np.random.default_rng(0), []
 
-    def medians(*sides: Callable[[], object], repeats: int = 7) -> list[float]:
-        """The sides take turns, so that a busy moment on the machine slows both."""
-        times: list[list[float]] = [[] for _ in sides]
-        for _ in range(_TURNS):
-            for seconds, work in zip(times, sides, strict=True):
-                time.sleep(0.05)  # Numba's threads spin for a while after their work.
-                seconds += device.time(work, repeats)
-        return [statistics.median(seconds) for seconds in times]
+    def timer(repeats: int) -> Timer:
+        pause = partial(time.sleep, 0.05)  # Numba's threads spin for a while after their work.
+        return Timer(device.record, _TURNS, before_turn=pause, warm_up=2, samples=repeats)
 
-    def race(
-        case: str,
-        ours: Callable[[], object],
-        peer: Callable[[], object],
-        error: float,
-        repeats: int = 7,
-    ) -> dict[str, Any]:
-        seconds, peer_seconds = medians(ours, peer, repeats=repeats)
-        return row(case, seconds, "Numba", peer_seconds, error)
+    def race(case: str, ours: Work, peer: Work, error: float, repeats: int = 7) -> dict[str, Any]:
+        times = timer(repeats).in_turns({"ours": ours, "peer": peer})
+        return row(case, times["ours"], "Numba", times["peer"], error)
 
     def saxpy(case: str, n: int, repeats: int = 7, each: int = 32) -> dict[str, Any]:
         x, y = rng.random((2, n), np.float32)
@@ -64,7 +50,7 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
         if n != SIMULATED:
             return race(case, ours, peer, error, repeats)
         simulated = numba_peers.simulated_saxpy_seconds(n)
-        return row(case, medians(ours)[0], "Numba's CUDA simulator", simulated, error)
+        return row(case, timer(repeats).seconds(ours), "Numba's CUDA simulator", simulated, error)
 
     rows.append(saxpy("saxpy", ELEMENTS))
 

@@ -6,7 +6,7 @@ from typing import Any
 from ...agents import Report
 from ...envs import SUITES, Verifier
 from ...envs.speed.race import checked, peer_bodies
-from ...envs.speed.timing import Timer
+from ...envs.speed.timing import BodyTimer
 from ...grammar import Language, lower_body
 from ...runtime import Device
 from ...runtime.toolchain import ToolError
@@ -49,7 +49,7 @@ def rows_of(report: Report) -> list[dict[str, Any]]:
 
 def _prepare(task: str, device: Device) -> Field:
     with Verifier(task, device) as verifier:
-        shape, timer = (len(verifier.task.inputs), len(verifier.task.outputs)), Timer(verifier)
+        shape, timer = (len(verifier.task.inputs), len(verifier.task.outputs)), BodyTimer(verifier)
         texts = {"ours": gallery()[task]["sass"], "expert": EXPERTS.get(task)}
         bodies = {x: lower_body(verifier.language.parse(y), *shape) for x, y in texts.items() if y}
         bodies |= peer_bodies(verifier.task, device.arch)

@@ -13,7 +13,7 @@ from ...agents.common.folder import REPORT
 from ...envs import Evidence, Task, Verifier, find_task
 from ...envs.exports import header_body
 from ...envs.speed.race import checked, peer_bodies
-from ...envs.speed.timing import Timer
+from ...envs.speed.timing import BodyTimer
 from ...envs.tasks.guards import range_test
 from ...envs.tasks.ranges import without_ranges
 from ...envs.tasks.suites.functions import FUNCTIONS
@@ -54,7 +54,7 @@ def _prepare(name: str, folder: Path, device: Device) -> Field:
     task = find_task(name, device=device)
     with Verifier(task, device) as verifier:
         ours = header_body(task, read_text(folder / "best.cuh"), device.arch)
-        timer = Timer(verifier)
+        timer = BodyTimer(verifier)
         evidence = evidence_everywhere(task, ours, verifier)
         bodies = {"ours": ours, **peer_bodies(task, device.arch)}
         checks = {name: checked(timer, verifier, body) for name, body in bodies.items()}

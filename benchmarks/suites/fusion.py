@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -17,9 +15,10 @@ from ...compiler.choosing.policy import Search
 from ...nn_ptx.backend import accuracy, compile_graph
 from ...nn_ptx.backend.explaining import floor_seconds, recording
 from ...runtime import Device
+from ...runtime.timing import HostEvent, Timer, Work
 from ..cases.fusion import CASES, Case, unpacked
 from ..harness.progress import Progress
-from ..harness.racing import open_beside_torch, race, relative_error, torch_at_its_best
+from ..harness.racing import open_beside_torch, peak_bytes, race, relative_error, torch_at_its_best
 from ..harness.results import row
 
 _INDUCTORS = {"Inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -32,7 +31,7 @@ class _Converting(Search):
 
 _VARIANTS = {"mish/atol": {"atol": 1e-3}, "int4-gemv/no-routine": {"agent": _Converting}}
 _PACKED, _HOST_TIME = "int4-gemv/packed", "small-call/host-time"
-Works = dict[str, Callable[[], Any]]
+Works = dict[str, Work]
 
 
 def _packed_int4(x: Tensor, words: Tensor, scales: Tensor) -> Works:
@@ -79,16 +78,6 @@ def _ways(
     return ways | {name: compiled(mode=x) for name, x in _INDUCTORS.items() if device.is_gpu}
 
 
-def _peak_bytes(device: Device, work: Callable[[], Any]) -> int | None:
-    """Beyond the inputs."""
-    if not device.is_gpu:
-        return None
-    torch.cuda.reset_peak_memory_stats(device.location)
-    before = torch.cuda.memory_allocated(device.location)
-    work()
-    return torch.cuda.max_memory_allocated(device.location) - before
-
-
 def _listed(results: Any) -> Sequence[Tensor]:
     return results if isinstance(results, tuple) else [results]
 
@@ -120,8 +109,8 @@ def compare(
         "share_of_floor": floor_seconds(device.location, size, *products) / seconds
         if device.is_gpu
         else None,
-        "peak_bytes": _peak_bytes(device, works["ours"]),
-        "peer_peak_bytes": _peak_bytes(device, works.get("Inductor", works[peer])),
+        "peak_bytes": peak_bytes(device, works["ours"]),
+        "peer_peak_bytes": peak_bytes(device, works.get("Inductor", works[peer])),
         "compile_seconds": ran[0][0].compile_seconds,
     }
     return row(name, seconds, peer, times[peer], error, **more)
@@ -133,15 +122,9 @@ def _host_time(device: Device) -> dict[str, Any]:
     ways = _ways(device, function)
     with recording() as ran:
         error = relative_error(ways["ours"](x), function(x.double()))
-    times: dict[str, list[float]] = {"ours": [], "Inductor": []}
-    for _ in range(15):
-        for name, found in times.items():
-            way, start = ways[name], time.perf_counter()
-            for _ in range(500):
-                way(x)
-            found.append((time.perf_counter() - start) / 500)
-            device.synchronize()
-    ours, theirs = map(statistics.median, times.values())
+    timer = Timer(HostEvent, rounds=15, before_turn=device.synchronize, warm_up=0, calls=500)
+    works = {name: functools.partial(ways[name], x) for name in ("ours", "Inductor")}
+    ours, theirs = timer.in_turns(works).values()
     blank = dict.fromkeys(
         ("rule_seconds", "rule_speedup", "share_of_floor", "peak_bytes", "peer_peak_bytes")
     )

@@ -1,14 +1,13 @@
 """The probabilities of the 784-256-128-10 network, against PyTorch in float32 and NumPy."""
 
-import statistics
-import time
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...nn_ptx import MLP
-from ..harness.racing import Work, checked_error, open_beside_torch, poison, race, seconds
+from ...runtime.timing import HostEvent, Timer
+from ..harness.racing import checked_error, open_beside_torch, poison, race
 from ..harness.results import row
 from ..mlp_infer import plot
 from ..peers.torch_mlp import logits
@@ -37,15 +36,6 @@ def _in_numpy(x: np.ndarray, weights: list[np.ndarray]) -> np.ndarray:
     return x / x.sum(1, keepdims=True)
 
 
-def _wall_seconds(work: Work, repeats: int) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
-
-
 def _batch(model: MLP, batch: int) -> list[dict[str, Any]]:
     device, case, arrays = model.device, f"batch-{batch}", list(model.state_dict().values())
     images = np.random.default_rng(batch).random((batch, WIDTHS[0]), np.float32)
@@ -63,14 +53,15 @@ def _batch(model: MLP, batch: int) -> list[dict[str, Any]]:
     rows = [row(case, times["ours"], name, times["peer"], error)]
     if batch not in _DETAILED:
         return rows
-    repeats = 51 if batch <= 1024 else 3
-    copied = _wall_seconds(lambda: model.predict_proba(images), repeats)
+    wall_clock = Timer(HostEvent, samples=51 if batch <= 1024 else 3)
+    copied = wall_clock.seconds(lambda: model.predict_proba(images))
     if device.is_gpu:
-        eager = seconds(device, ours, 51), "eager PyTorch", seconds(device, peer, 51)
-        theirs = _wall_seconds(
-            lambda: _in_torch(torch.from_numpy(images).to(x.device), weights).cpu(), repeats
+        events = Timer(device.record, warm_up=2, samples=51)
+        eager = events.seconds(ours), "eager PyTorch", events.seconds(peer)
+        theirs = wall_clock.seconds(
+            lambda: _in_torch(torch.from_numpy(images).to(x.device), weights).cpu()
         )
         rows.append(row(f"{case}/eager", *eager, error))
         rows.append(row(f"{case}/copies", copied, "eager PyTorch, with copies", theirs, error))
-    on_host = _wall_seconds(lambda: _in_numpy(images, arrays), repeats)
+    on_host = wall_clock.seconds(lambda: _in_numpy(images, arrays))
     return [*rows, row(f"{case}/numpy", copied, "NumPy on the host", on_host, error)]

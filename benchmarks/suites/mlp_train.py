@@ -1,6 +1,5 @@
 """A training step of the 784-128-10 network, against PyTorch in float32."""
 
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,9 @@ import torch
 from ...nn_ptx import MLP, Trainer
 from ...nn_ptx.mnist import Examples, Recipe
 from ...ptx_kernels.mlp import why_not_fused
-from ...runtime import LaunchError
+from ...runtime.timing import Timer
 from ..harness.racing import open_beside_torch
-from ..harness.results import row
+from ..harness.results import row, within
 from ..peers.torch_mlp import TorchTrainer
 
 EXAMPLES, STEPS, CHECKED_STEPS = 60_000, 500, 3
@@ -34,7 +33,7 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
     expected = exact.state_dict()
 
     def seconds(work: Callable[[np.ndarray], object], repeats: int = 11) -> float:
-        return statistics.median(device.time(lambda: work(order), repeats, warm_up=1)) / STEPS
+        return Timer(device.record, samples=repeats).seconds(lambda: work(order)) / STEPS
 
     peer = TorchTrainer(start, examples, learning_rate=0.02, device=device.location)
     peers = {"eager PyTorch": seconds(peer.run, 3)}
@@ -53,8 +52,7 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
             float(abs(x - expected[name]).max() / abs(expected[name]).max())
             for name, x in model.state_dict().items()
         )
-        if not error < _TOLERANCE:
-            raise LaunchError(f"the {form} form is wrong by {error:.2g}, so it is not timed")
+        within(_TOLERANCE, f"the {form} form", error)
         ours = seconds(trainer.run, 11 if device.is_gpu else 3)
         for name, theirs in peers.items():
             rows.append(

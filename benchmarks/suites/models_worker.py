@@ -2,9 +2,7 @@
 
 import functools
 import resource
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 
 from ...nn_ptx.backend import accuracy, compile_graph
 from ...nn_ptx.backend.explaining import recording
+from ...runtime.timing import HostEvent, Timer
 from ..cases.models import Case, case_of
 from ..harness.results import row
 from ..harness.workers import Outcome, keep_to, serve
@@ -25,16 +24,23 @@ def _compiled(function: Callable[..., Any], way: str) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False, **chosen)
 
 
-def _seconds(case: Case, forward: Callable[..., Any], count: int) -> float:
-    """Of one call, by the host's clock."""
+def _timer(case: Case, **method: Any) -> Timer:
+    """By the host's clock, from an idle card to an idle card."""
     wait = torch.get_device_module(case.given.device).synchronize
-    case.start()
-    wait()
-    start = time.perf_counter()
-    for _ in range(count):
-        case.call(forward)
-    wait()
-    return (time.perf_counter() - start) / count
+
+    def clock() -> HostEvent:
+        wait()
+        return HostEvent()
+
+    return Timer(clock, before_turn=case.start, warm_up=0, **method)
+
+
+def call_times(case: Case, ways: dict[str, Callable[..., Any]]) -> dict[str, float]:
+    rounds = _ROUNDS if case.given.device.type == "cuda" else 1
+    timer = _timer(
+        case, rounds=rounds, calls=2, sample_seconds=_ROUND_SECONDS, most_calls=_MOST_CALLS
+    )
+    return timer.in_turns({way: functools.partial(case.call, x) for way, x in ways.items()})
 
 
 def _host_bytes() -> int:
@@ -50,7 +56,7 @@ def _kept_bytes(case: Case) -> int:
 
 def _peak_bytes(case: Case, forward: Callable[..., Any]) -> int:
     """Once its graphs are recorded."""
-    _seconds(case, forward, _SETTLING_CALLS)
+    _timer(case, calls=_SETTLING_CALLS).seconds(functools.partial(case.call, forward))
     _kept_bytes(case)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
@@ -67,7 +73,7 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
         _compiled(lambda x: x + 1, way)(torch.ones(8, device=device))  # Imports are not timed.
         ways[way], before = _compiled(case.forward, way), _host_bytes()
         with recording() as ran:
-            found[way] = _seconds(case, ways[way], 1)
+            found[way] = _timer(case).seconds(functools.partial(case.call, ways[way]))
         if way == "ours":
             found["launches"] = sum(len(x.kernels) for x, _ in ran)
             found["compile_bytes"] = _host_bytes() - before
@@ -85,13 +91,7 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
     ours, eager = (case.results(ways[x]) for x in ("ours", "eager"))
     accuracy.check(ours, eager, exact)
     error, eager_error = (accuracy.relative_error(x[0], exact[0]) for x in (ours, eager))
-    first = {way: _seconds(case, x, 1) for way, x in ways.items()}
-    counts = {way: max(2, min(int(_ROUND_SECONDS / x), _MOST_CALLS)) for way, x in first.items()}
-    rounds = [
-        {way: _seconds(case, x, counts[way]) for way, x in ways.items()}
-        for _ in range(_ROUNDS if is_gpu else 1)
-    ]
-    times = {way: statistics.median(x[way] for x in rounds) for way in ways}
+    times = call_times(case, ways)
     seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)
     more = {"peak_bytes": peaks.get("ours"), "peer_peak_bytes": peaks.get("Inductor")}
     yield row(name, seconds, peer, times[peer], error, eager_error=eager_error, **more)

@@ -10,7 +10,8 @@ from ...attention_sim import Dynamics, Field, random_points
 from ...ptx_kernels.launching import Launches
 from ...ptx_kernels.particles import Stage, add_advance
 from ...runtime import Device
-from ..harness.racing import Work, checked_error, open_beside_torch, poison, race, relative_error
+from ...runtime.timing import Work
+from ..harness.racing import checked_error, open_beside_torch, poison, race, relative_error
 from ..harness.results import row
 
 _CHECKED = 1 << 27  # pairs; more particles than that allows are checked on evenly spaced rows

@@ -8,7 +8,8 @@ from torch import nn
 
 from ...nn_ptx import ResNet18, convert
 from ...runtime import Device
-from ..harness.racing import Work, checked_error, open_beside_torch, poison, race, torch_at_its_best
+from ...runtime.timing import Work
+from ..harness.racing import checked_error, open_beside_torch, poison, race, torch_at_its_best
 from ..harness.results import row
 from ..peers.torch_networks import folded, resnet18, vgg16
 

@@ -6,19 +6,12 @@ from typing import Any
 import torch
 
 from ...nn_ptx.slices import detect_slices
-from ..harness.racing import Work, checked_error, open_beside_torch, race
+from ...runtime.timing import Work
+from ..harness.racing import checked_error, open_beside_torch, peak_bytes, race
 from ..harness.results import row
 from ..peers import torch_slices
 
 SHAPE, CLASSES, SCALE = (32, 8, 10, 128, 64), 100, 0.125
-
-
-def _peak_bytes(work: Work) -> int:
-    """Beyond the inputs and the gradients that are given."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
@@ -49,7 +42,7 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
         "a copy of x": lambda: copy.copy_(x),
     }
     times = race(device, {}, works | alone)
-    peaks = {name: _peak_bytes(work) if device.is_gpu else None for name, work in works.items()}
+    peaks = {name: peak_bytes(device, work) for name, work in works.items()}
     times["backward"] = times["ours"] - times["forward"]
 
     def line(case: str, ours: str, peer: str, passes: int) -> dict[str, Any]:

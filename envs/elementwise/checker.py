@@ -12,7 +12,7 @@ from ...runtime.toolchain import ToolError
 from ..checking.verdict import Verdict
 from ..checking.verifier import Verifier
 from ..speed.estimates import Estimate, estimate
-from ..speed.timing import Timer, cycles_of
+from ..speed.timing import BodyTimer, cycles_of
 from ..tasks.signatures import narrowed
 from .scorer import Candidate, Scorer
 
@@ -38,8 +38,8 @@ class CandidateChecker:
         self._checked: dict[bytes, CheckedProgram] = {}
 
     @cached_property
-    def _timer(self) -> Timer:
-        return Timer(self.verifier)
+    def _timer(self) -> BodyTimer:
+        return BodyTimer(self.verifier)
 
     def body(self, program: Program) -> Body:
         return lower_body(program, len(self.scorer.task.inputs), len(self.scorer.task.outputs))

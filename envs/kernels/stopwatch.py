@@ -3,7 +3,6 @@
 It needs no worker process: lowering has proved that a kernel stays in bounds and ends.
 """
 
-import statistics
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from ...grammar.kernels import Lowered
 from ...grammar.kernels.lowering import ENTRY
 from ...ptx_kernels.launching import ceil_div, load_kernel
 from ...runtime import Device
+from ...runtime.timing import Timer
 from ..checking.kernel_verifier import GUARD, POISON, guarded
 from ..tasks.kernel_task import KernelTask
 
@@ -63,15 +63,14 @@ class Stopwatch:
         """None if the kernel is wrong. The time is a median, from the device's events."""
         kernel, device = self.device.load(lowered.ptx).kernel(entry), self.device
 
-        def launch(count: int = 1) -> None:
-            for _ in range(count):
-                kernel(*self.inputs, *self.outputs, grid=lowered.grid, block=lowered.block)
+        def launch() -> None:
+            kernel(*self.inputs, *self.outputs, grid=lowered.grid, block=lowered.block)
 
-        (first,) = device.time(launch, 1, warm_up=0)
+        first = Timer(device.record, warm_up=0).seconds(launch)
         if not self.is_right():
             return None
         if first > _WORTH_REPEATING:
             return first
-        count = max(1, min(int(_SPAN / first), 20))
-        seconds = statistics.median(device.time(device.graph(lambda: launch(count)), 5, warm_up=1))
-        return seconds / count if self.is_right() else None
+        calls = max(1, min(int(_SPAN / first), 20))
+        seconds = Timer(device.record, samples=5, calls=calls).seconds(launch, device.graph)
+        return seconds if self.is_right() else None

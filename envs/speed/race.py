@@ -9,7 +9,7 @@ from ...runtime.toolchain import ToolError
 from ..checking.verifier import Verifier
 from ..tasks.sources.wrapping import compiled_baseline, cuda_body
 from ..tasks.task import Task
-from .timing import Timer
+from .timing import BodyTimer
 
 PLAIN = "nvcc -O3"
 PEERS = {PLAIN: (), f"{PLAIN} --use_fast_math": ("--use_fast_math",)}
@@ -31,7 +31,7 @@ def peer_bodies(task: Task, arch: int) -> dict[str, Body]:
     return {"your PTX": task.origin.body} if task.origin else {}
 
 
-def checked(timer: Timer, verifier: Verifier, body: Body) -> dict[str, Any]:
+def checked(timer: BodyTimer, verifier: Verifier, body: Body) -> dict[str, Any]:
     """All that is known of a body without a clock."""
     verdict = verifier.check(body, enforce_bans=False, prove=False)
     timer.check_chain(body)
@@ -43,7 +43,7 @@ def checked(timer: Timer, verifier: Verifier, body: Body) -> dict[str, Any]:
     }
 
 
-def timed(timer: Timer, body: Body) -> dict[str, Any]:
+def timed(timer: BodyTimer, body: Body) -> dict[str, Any]:
     more = {"latency": timer.latency(body), "memory_bound": timer.stream(body)}
     return asdict(timer.time(body)) | {name: x._asdict() for name, x in more.items()}
 
@@ -69,7 +69,7 @@ def advice(timing: dict[str, Any]) -> str | None:
 
 def race(verifier: Verifier, ours: Body, peers: dict[str, Body] | None = None) -> dict[str, Any]:
     """Checks and then times our body and each peer, on the verifier's GPU."""
-    timer = Timer(verifier)
+    timer = BodyTimer(verifier)
 
     def measure(body: Body) -> dict[str, Any]:
         return checked(timer, verifier, body) | timed(timer, body)

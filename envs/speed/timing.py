@@ -66,7 +66,7 @@ def cycles_of(seconds: float, device: Device) -> float:
     return seconds * device.hertz * _WARP_LANES * _SCHEDULERS * device.multiprocessors
 
 
-class Timer:
+class BodyTimer:
     """Times bodies for a verifier's task, on its GPU and in its worker."""
 
     def __init__(self, verifier: Verifier) -> None:

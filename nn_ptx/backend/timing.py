@@ -1,17 +1,30 @@
-"""Times one kernel, or whole calls side by side."""
+"""Times one kernel, or whole calls side by side, on PyTorch's stream. It needs no PyCUDA."""
 
-import statistics
-import timeit
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 
 from ...runtime.prepared import Launch
-from ..tensors import captured
+from ...runtime.timing import Event, HostEvent, Timer, Work
+from ..tensors import captured, without_collection
 from .calls import stream_getter
 
-_REPEATS, _ROUND_SECONDS = 10, 2e-3
+_CALLS, _SAMPLE_SECONDS = 10, 2e-3
+
+
+class _StreamEvent(Event):
+    """The present end of PyTorch's current stream."""
+
+    def __init__(self, device: str | torch.device) -> None:
+        self.event = torch.cuda.Event(enable_timing=True)
+        self.event.record(torch.cuda.current_stream(device))
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, _StreamEvent)
+        self.event.synchronize()
+        return earlier.event.elapsed_time(self.event) / 1000
 
 
 def kernel_seconds(device: str, launch: Launch, pointers: Sequence[int]) -> float:
@@ -21,43 +34,22 @@ def kernel_seconds(device: str, launch: Launch, pointers: Sequence[int]) -> floa
     def work() -> None:
         launch(current(), *pointers)
 
-    work()
     if device == "cpu":
-        return timeit.timeit(work, number=1)
+        with without_collection():  # There is one sample, and a collection could fill it.
+            return Timer(HostEvent).seconds(work)
+    work()
+    timer = Timer(partial(_StreamEvent, device), samples=5, calls=_CALLS)
     with torch.cuda.device(device):
-        replay = captured(device, lambda: [work() for _ in range(_REPEATS)])
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
-        for event in events:
-            replay()
-            event.record()
-        events[-1].synchronize()
-    return (
-        statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3 / _REPEATS
-    )
+        return timer.seconds(work, partial(captured, device))
 
 
-def _call_seconds(device: torch.device, work: Callable[[], Any], count: int) -> float:
+def call_times(device: torch.device, works: Mapping[str, Work]) -> dict[str, float]:
+    """With the host's time, since a whole call may wait for the card and so fit in no graph."""
     if device.type == "cpu":
-        return timeit.timeit(work, number=count) / count
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()  # While this runs, the host gets ahead.
-    start.record(torch.cuda.current_stream(device))
-    for _ in range(count):
-        work()
-    end.record(torch.cuda.current_stream(device))
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / count
-
-
-def call_times(device: torch.device, works: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
-    """With the host's time, since a whole call may wait for the card and so fit in no graph.
-
-    The sides take turns, so that none gets the card while it is cooler.
-    """
-    first = {name: _call_seconds(device, work, 1) for name, work in works.items()}
-    times: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(3 if sum(first.values()) > 10 * _ROUND_SECONDS else 5):
-        for name, work in works.items():
-            count = max(1, min(int(_ROUND_SECONDS / first[name]), _REPEATS))
-            times[name].append(_call_seconds(device, work, count))
-    return {name: statistics.median(found) for name, found in times.items()}
+        timer = Timer(HostEvent, warm_up=0)
+    else:
+        timer = Timer(partial(_StreamEvent, device))  # During the warm-up the host gets ahead.
+    is_slow = sum(timer.in_turns(works).values()) > 10 * _SAMPLE_SECONDS
+    rounds = 3 if is_slow else 5
+    timer = replace(timer, rounds=rounds, sample_seconds=_SAMPLE_SECONDS, most_calls=_CALLS)
+    return timer.in_turns(works)

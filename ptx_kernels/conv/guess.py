@@ -5,6 +5,7 @@ import json
 import math
 
 from ...files import cached_bytes
+from ...runtime.timing import Timer
 from ..launching import Launches
 from ..maps import Ending
 from . import tensor
@@ -35,16 +36,13 @@ def seconds_of(
         add_choice(launches, conv, choice, workspace)
     except MemoryError:
         return math.inf
-    (first,) = device.time(launches, 1, warm_up=int(device.is_gpu))
-    if not device.is_gpu:
-        return first if first > 3 * to_beat + 0.01 else min(device.time(launches, 2, warm_up=0))
-    count = 10 if first < _BRIEF else 1  # A graph hides the cost of launching.
-
-    def repeated() -> None:
-        for _ in range(count):
-            launches()
-
-    return min(device.time(device.graph(repeated), 3, warm_up=1)) / count
+    first = Timer(device.record, warm_up=int(device.is_gpu)).seconds(launches)
+    if device.is_gpu:  # A graph hides the cost of launching.
+        timer = Timer(device.record, samples=3, calls=10 if first < _BRIEF else 1, statistic=min)
+        return timer.seconds(launches, device.graph)
+    if first > 3 * to_beat + 0.01:
+        return first
+    return Timer(device.record, warm_up=0, samples=2, statistic=min).seconds(launches)
 
 
 def guess(conv: Convolution, workspace: int) -> Choice:

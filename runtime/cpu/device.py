@@ -4,7 +4,6 @@ import ctypes
 import functools
 import platform
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,12 +11,13 @@ import numpy as np
 
 from ...grammar.ptx import PtxError
 from ..arrays import DeviceArray
-from ..device import Device, Event, usable_cores
+from ..device import Device, usable_cores
 from ..errors import DeviceError, Triple
 from ..foreign import Strided
 from ..modules import Kernel, Module
 from ..parameters import Signature
 from ..tensor_maps import TensorMap
+from ..timing import Event, HostEvent
 from .codegen import KERNEL_SYMBOL
 from .image import Image, build_image
 from .jit import link
@@ -45,7 +45,7 @@ class CpuDevice(Device):
         return described.for_cpu(pointer)
 
     def record(self) -> Event:
-        return _CpuEvent()
+        return HostEvent()
 
     def synchronize(self) -> None:
         """A launch has finished when it returns."""
@@ -68,15 +68,6 @@ class CpuDevice(Device):
 
     def _load(self, ptx: str) -> Module:
         return _CpuModule(self, *build_image(ptx))
-
-
-class _CpuEvent(Event):
-    def __init__(self) -> None:
-        self.moment = time.perf_counter()
-
-    def seconds_since(self, earlier: Event) -> float:
-        assert isinstance(earlier, _CpuEvent)
-        return self.moment - earlier.moment
 
 
 class _CpuModule(Module):

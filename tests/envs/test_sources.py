@@ -10,7 +10,7 @@ from ptxgym.envs import F32, S32, U32, BF16x2, F16x2, Task, TaskError, Verifier,
 from ptxgym.envs.exports import cuda_header, function_name, triton_snippet
 from ptxgym.envs.speed.calibration import COSTS, calibrate, read_costs, repeating
 from ptxgym.envs.speed.race import advice, cuda_body
-from ptxgym.envs.speed.timing import Timer
+from ptxgym.envs.speed.timing import BodyTimer
 from ptxgym.envs.tasks.inputs import random_inputs
 from ptxgym.envs.tasks.loading import run_file
 from ptxgym.envs.tasks.sources.running import Runner
@@ -162,7 +162,7 @@ def test_a_gain_within_the_noise_is_no_reason_to_switch():
 def test_the_memory_bound_kernel_computes_every_element(cpu):
     with Verifier(Task(lambda x, y: [x - y, x], [U32()] * 2, [U32()] * 2), cpu) as verifier:
         body = lower_body(Language().parse("ISUB R2, R0, R1; RET R2, R0;"), 2, 2)
-        module = cpu.load(Timer(verifier).streaming(body, 2048))
+        module = cpu.load(BodyTimer(verifier).streaming(body, 2048))
     samples = np.random.default_rng(0).integers(2**32, size=(2, 1024), dtype=np.uint32)
     for fill in (1, 0):
         module.kernel("stream")(samples, fill, grid=2, block=256)

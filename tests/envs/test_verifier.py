@@ -7,7 +7,7 @@ from ptxgym import envs
 from ptxgym.envs import F32, U32, Task, Verifier
 from ptxgym.envs.elementwise.scorer import Scorer
 from ptxgym.envs.speed.race import PEERS, baseline_body, race
-from ptxgym.envs.speed.timing import Timer, TimingError
+from ptxgym.envs.speed.timing import BodyTimer, TimingError
 from ptxgym.envs.tasks.inputs import edge_inputs
 from ptxgym.grammar import Language, lower, lower_body
 from ptxgym.grammar.lowering import apply_kernel
@@ -177,7 +177,7 @@ def test_malformed_texts_are_unusable(average):
 
 
 def test_work_removed_from_the_timing_loop_is_noticed(average):
-    timer, body = Timer(average), lower_body(Language().parse(AVERAGE), 2, 1)
+    timer, body = BodyTimer(average), lower_body(Language().parse(AVERAGE), 2, 1)
     timer.check_chain(body)
     hoistable = timer.harness(body).replace("%result, %feedback, 0x78", "0, 0, 0x78")
     with pytest.raises(TimingError):
@@ -189,7 +189,7 @@ def test_work_removed_from_the_timing_loop_is_noticed(average):
 def test_nvccs_code_fits_the_same_harness(sigmoid, options):
     body = baseline_body(sigmoid.task, min(sigmoid.device.arch, 90), *options)
     assert sigmoid.check(apply_kernel(body)).right
-    Timer(sigmoid).check_chain(body)
+    BodyTimer(sigmoid).check_chain(body)
 
 
 @pytest.mark.long
