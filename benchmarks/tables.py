@@ -4,33 +4,38 @@ import re
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 from ..files import markdown_table, read_text, write_text
 from ..grammar import TABLE, Kind
-from .harness.results import by_choice, recorded, table
+from .catalogue import SUITES, module_of
+from .harness.results import by_choice, recorded, report
 from .search_tables import TABLES
-from .suites import kernelbench, learning, models
 
 _MEANS = {"speedup": "", "rule_speedup": " by the rule"}
-_LAYOUTS = {
-    "conv": by_choice,
-    "gemm-tiles": by_choice,
-    "kernelbench": kernelbench.summary,
-    "kernelbench-level3": kernelbench.summary,
-    "learning": learning.summary,
-    "models": lambda results: f"{table(results)}\n\n{models.summary(results)}",
-}
+
+
+def _laid_out(name: str, results: dict[str, Any]) -> str:
+    """A second record of a suite has a suffix, as in `cpu-16`."""
+    suite = name if name in SUITES else name.rpartition("-")[0]
+    match SUITES[suite].in_manual:
+        case "rows":
+            return report(suite, results)
+        case "grid":
+            return by_choice(results)
+        case "summary":
+            return module_of(suite).summary(results)
 
 
 def _results(name: str) -> str:
-    results, layout = recorded(name), _LAYOUTS.get(name, table)
+    results = recorded(name)
     about = results["device"]
     if name == "fusion":
         rows = [x for x in results["rows"] if "/" not in x["case"]]
         means = {x: statistics.geometric_mean(y[x] for y in rows) for x in _MEANS}
         about += f". The geometric mean of the first {len(rows)} cases is "
         about += ", and ".join(f"{mean:.2f}{_MEANS[x]}" for x, mean in means.items())
-    return f"{about}:\n\n{layout(results)}"
+    return f"{about}:\n\n{_laid_out(name, results)}"
 
 
 def _instructions() -> str:

@@ -1,23 +1,25 @@
 """Time the product beside its peers."""
 
 import argparse
-import importlib
 from pathlib import Path
 
+from ..benchmarks.catalogue import SUITES, module_of
 from .common import Result, add_device
 
-_SUITES = ["discovery", "functions", "kernels", "mlp-train", "mlp-infer", "gemm", "conv", "resnet"]
-_SUITES += ["resnet-devices", "fusion", "kernelbench", "models", "learning", "particles", "slice"]
-_SUITES += ["cpu"]
-_SUMMED_UP = ("kernelbench", "models", "learning")
-_PASSED = {"folder": ("kernelbench", "learning"), "only": _SUMMED_UP}
-_PASSED |= {"limit": ("kernelbench", "models")}
-_PLOTTED = ("mlp-infer", "learning")
+_PASSED_ON = ("folder", "only", "limit")
+
+
+def _suites_with(option: str) -> list[str]:
+    if option == "tiles":
+        return ["gemm"]
+    if option == "plot":
+        return [name for name, suite in SUITES.items() if suite.has_plot]
+    return [name for name, suite in SUITES.items() if option in suite.options]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("suite", choices=_SUITES)
+    add("suite", choices=list(SUITES))
     add(
         "folder",
         nargs="?",
@@ -44,31 +46,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    from ..benchmarks import RESULTS, run_suite, table
+    from ..benchmarks.harness.results import RESULTS, report, run_suite
     from ..files import check_figure_path, check_writable
 
-    own = {x: y for x in _PASSED if (y := getattr(arguments, x)) is not None}
-    for option, suites in {"tiles": ("gemm",), "plot": _PLOTTED, **_PASSED}.items():
-        if getattr(arguments, option) and arguments.suite not in suites:
-            name = "DIR" if option == "folder" else f"--{option}"
-            raise ValueError(f"{name} is for the suite {' or '.join(suites)}")
-    if arguments.suite == "kernelbench" and "folder" not in own:
-        raise ValueError("kernelbench needs DIR, a checkout of ScalingIntelligence/KernelBench")
-    picture = arguments.plot or Path(f"{arguments.suite}.png")
-    if arguments.suite in _PLOTTED:
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    options = {name: given[name] for name in _PASSED_ON if name in given}
+    for option in (*options, *filter(given.get, ("tiles", "plot"))):
+        if arguments.suite not in (suites := _suites_with(option)):
+            flag = "DIR" if option == "folder" else f"--{option}"
+            raise ValueError(f"{flag} is for the suite {' or '.join(suites)}")
+    name = "gemm-tiles" if arguments.tiles else arguments.suite
+    picture = arguments.plot or Path(f"{name}.png")
+    if SUITES[name].has_plot:
         check_figure_path(picture)
     if arguments.out:
         check_writable(arguments.out)
-    results = run_suite(arguments.suite + "-tiles" * arguments.tiles, arguments.device, **own)
+    results = run_suite(name, arguments.device, **options)
     if arguments.out:
         RESULTS.write_json(arguments.out, results)
-    text = f"{results['device']}\n\n{table(results)}"
-    suite = importlib.import_module(
-        f"..benchmarks.suites.{arguments.suite.replace('-', '_')}", __package__
-    )
-    if arguments.suite in _SUMMED_UP:
-        text += f"\n\n{suite.summary(results)}"
-    if arguments.suite in _PLOTTED:
-        suite.plot(results, picture)
+    text = f"{results['device']}\n\n{report(name, results)}"
+    if SUITES[name].has_plot:
+        module_of(name).plot(results, picture)
         text += f"\n\nplot saved in {picture}"
     return Result(text, RESULTS.stamp(results))

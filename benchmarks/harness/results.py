@@ -1,6 +1,5 @@
 """Runs a suite, and reads and prints results."""
 
-import importlib
 import os
 import subprocess
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from ...files import Format, duration, markdown_table
 from ...runtime import LaunchError
+from ..catalogue import SUITES, module_of
 
 RESULTS = Format("ptxgym-benchmark", 1)
 _EXTRAS = {  # columns that a suite may have
@@ -43,8 +43,7 @@ def commit() -> str | None:
 
 def run_suite(name: str, device: str | None = None, **options: Any) -> dict[str, Any]:
     """Runs a suite, and returns its device, commit and rows. Some suites have options."""
-    suite = importlib.import_module(f"ptxgym.benchmarks.suites.{name.replace('-', '_')}")
-    device_name, rows, *more = suite.run(device, **options)
+    device_name, rows, *more = module_of(name).run(device, **options)
     return {"device": device_name, "commit": commit(), "rows": rows} | dict(*more)
 
 
@@ -79,6 +78,13 @@ def table(results: dict[str, Any]) -> str:
         more = ("" if x[key] is None else format(x[key], way) for key, (_, way) in extras.items())
         rows.append([x["case"], *times, speedup, f"{x['error']:.1g}", *more])
     return markdown_table(titles, rows)
+
+
+def report(name: str, results: dict[str, Any]) -> str:
+    """A suite's rows, and its summary if it has one."""
+    if not SUITES[name].has_summary:
+        return table(results)
+    return f"{table(results)}\n\n{module_of(name).summary(results)}"
 
 
 def by_choice(results: dict[str, Any]) -> str:

@@ -57,8 +57,13 @@ def _outcome(
 
 
 def run(
-    device_name: str | None, folder: Path, only: Sequence[str] = (), limit: float = 600
+    device_name: str | None,
+    folder: Path | None = None,
+    only: Sequence[str] = (),
+    limit: float = 600,
 ) -> tuple[str, list[Outcome], dict[str, Any]]:
+    if folder is None:
+        raise ValueError("kernelbench needs DIR, a checkout of ScalingIntelligence/KernelBench")
     problems = problems_in(Path(folder), only)
     from ...nn_ptx.backend import problems as backend
     from ..harness.progress import Progress

@@ -1,0 +1,46 @@
+"""The suites. A new one is a module under `suites/`, and a row here.
+
+Its `run(device_name, **options)` returns the device's name, the rows, and perhaps more fields.
+"""
+
+import importlib
+from typing import Any, Literal, NamedTuple
+
+
+class Suite(NamedTuple):
+    options: tuple[str, ...] = ()
+    """those of `folder`, `only` and `limit` that its `run` takes"""
+    has_summary: bool = False
+    """its `summary(results)` is printed below the rows"""
+    has_plot: bool = False
+    """its `plot(results, path)` draws the results"""
+    in_manual: Literal["rows", "grid", "summary"] = "rows"
+    """all that the command prints, a grid of the speed-ups, or the summary alone"""
+
+
+SUITES = {
+    "discovery": Suite(),
+    "functions": Suite(),
+    "kernels": Suite(),
+    "mlp-train": Suite(),
+    "mlp-infer": Suite(has_plot=True),
+    "gemm": Suite(),
+    "gemm-tiles": Suite(in_manual="grid"),
+    "conv": Suite(in_manual="grid"),
+    "resnet": Suite(),
+    "resnet-devices": Suite(),
+    "fusion": Suite(),
+    "kernelbench": Suite(("folder", "only", "limit"), has_summary=True, in_manual="summary"),
+    "models": Suite(("only", "limit"), has_summary=True),
+    "learning": Suite(("folder", "only"), has_summary=True, has_plot=True, in_manual="summary"),
+    "particles": Suite(),
+    "slice": Suite(),
+    "cpu": Suite(),
+}
+
+
+def module_of(name: str) -> Any:
+    """It is imported when it is chosen, since most suites need PyTorch, which takes seconds."""
+    if name not in SUITES:
+        raise ValueError(f"there is no suite {name}: use {', '.join(SUITES)}")
+    return importlib.import_module(f".suites.{name.replace('-', '_')}", __package__)
