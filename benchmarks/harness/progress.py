@@ -19,28 +19,30 @@ class Progress:
         key = repr((self._cases, device, settings, fingerprint())).encode()
         self._path = cache_folder() / "benchmarks" / f"{digest(key)}.json"
         saved = RESULTS.read_json(self._path) if self._path.exists() else {}
-        self._rows = {x["case"]: x for x in saved.get("rows", ())}
+        self.rows = {x["case"]: x for x in saved.get("rows", ())}
         self._failures: dict[str, str] = saved.get("failures", {})
-        self.pending = [x for x in cases if x not in self._rows and x not in self._failures]
+        self.pending = [x for x in cases if x not in self.rows and x not in self._failures]
         if done := len(cases) - len(self.pending):
             print(f"ptxgym: going on after {done} of {len(cases)} cases", file=sys.stderr)
 
     def add(self, case: str, found: dict[str, Any]) -> None:
-        """A row, or a `failure`."""
+        """A `failure`, or else fields that include the `case`."""
         with self._lock:
             if "failure" in found:
                 self._failures[case] = found["failure"]
             else:
-                self._rows[case] = found
-            fields = {"rows": [*self._rows.values()], "failures": self._failures}
+                self.rows[case] = found
+            fields = {"rows": [*self.rows.values()], "failures": self._failures}
             RESULTS.write_json(self._path, {"device": self._device, **fields})
-            news = found.get("failure") or f"{found['speedup']:.2f} times {found['peer']}"
-            done = len(self._rows) + len(self._failures)
+            news = found.get("failure", "done")
+            if "speedup" in found:
+                news = f"{found['speedup']:.2f} times {found['peer']}"
+            done = len(self.rows) + len(self._failures)
             print(f"[{done}/{len(self._cases)}] {case}: {news}", file=sys.stderr)
 
     def finish(self) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
         """The device, and the rows and failures in the order of the cases."""
         self._path.unlink(missing_ok=True)
         failures = {x: self._failures[x] for x in self._cases if x in self._failures}
-        rows = [self._rows[x] for x in self._cases if x in self._rows]
+        rows = [self.rows[x] for x in self._cases if x in self.rows]
         return self._device, rows, {"failures": failures}

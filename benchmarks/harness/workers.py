@@ -3,8 +3,9 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from ...runtime.children import Child, listen_to_parent
 from ...runtime.messages import Message, send
@@ -12,16 +13,36 @@ from ...runtime.messages import Message, send
 _STARTING_SECONDS = 300
 _CORES = sorted(getattr(os, "sched_getaffinity", lambda _: ())(0))
 Outcome = dict[str, Any]  # of a step: a row, a `failure`, or nothing yet
+Case = TypeVar("Case")
+Result = TypeVar("Result")
 
 
 class Workers:
-    """Each runs `module`, which calls `serve`. One step may take `limit` seconds."""
+    """Each runs `module`, which calls `serve`. One step may take `limit` seconds, if any."""
 
-    def __init__(self, module: str, device: str, limit: float) -> None:
-        if not 0 < limit < threading.TIMEOUT_MAX:
+    def __init__(self, module: str, device: str, limit: float | None = None) -> None:
+        if limit is not None and not 0 < limit < threading.TIMEOUT_MAX:
             raise ValueError(f"the limit must be a positive number of seconds, not {limit}")
         self._command, self._limit = (module, device), limit
         self._all, self.is_stopped = list[Child](), False
+        self._own = threading.local()
+
+    def map(
+        self, solve: Callable[[Case], Result], cases: Iterable[Case], at_once: int
+    ) -> list[Result]:
+        """Solves each case on a thread. After an error or Ctrl-C, no further case begins."""
+        pool = ThreadPoolExecutor(at_once)
+        try:
+            return list(pool.map(solve, cases))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def of_this_thread(self, environment: Mapping[str, str] | None = None) -> Child:
+        """A worker serves its thread's cases until one fails, since it takes seconds to start."""
+        child = getattr(self._own, "child", None)
+        if child is None or not child.is_alive:
+            self._own.child = child = self.started(environment)
+        return child
 
     def started(self, environment: Mapping[str, str] | None = None) -> Child:
         """Inductor gets one core in it."""
@@ -37,7 +58,7 @@ class Workers:
         child.send(case)
         return self._reply(child, self._limit)
 
-    def _reply(self, child: Child, limit: float) -> Outcome:
+    def _reply(self, child: Child, limit: float | None) -> Outcome:
         try:
             reply = child.replies.get(timeout=limit)
             found = reply[0] if reply else {"failure": f"it crashed: {child.last_words()}"}

@@ -4,17 +4,14 @@ Workers compile side by side, and take turns on the card.
 """
 
 import contextlib
-import queue
 import re
 import statistics
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ...files import markdown_table
-from ...runtime.children import Child
 from ...runtime.device import usable_cores
 from ..harness.workers import Outcome, Workers
 
@@ -39,20 +36,14 @@ def problems_in(folder: Path, only: Sequence[str] = ()) -> dict[str, Path]:
     return {x: found[x] for x in sorted(found, key=_order) if not only or names[x] & set(only)}
 
 
-def _outcome(
-    workers: Workers, idle: queue.SimpleQueue[Child], card: threading.Lock, case: str, path: Path
-) -> Outcome:
-    try:
-        child = idle.get_nowait()
-    except queue.Empty:
-        child = workers.started()
+def _outcome(workers: Workers, card: threading.Lock, case: str, path: Path) -> Outcome:
+    child = workers.of_this_thread()
     first = {"case": case, "path": str(path.resolve()), "may_help": case.startswith(_HELPED)}
     found: Outcome = {}
     for fields, turn in ((first, card), ({}, contextlib.nullcontext()), ({}, card)):
         with turn:
             if "failure" in (found := workers.step(child, **fields)):
-                return found
-    idle.put(child)
+                break
     return found
 
 
@@ -73,18 +64,15 @@ def run(
     sources = [x.read_bytes() for x in problems.values()]
     progress = Progress(problems, backend.device_name(device), sources)
     count = min(usable_cores(), _MOST_WORKERS) if device.type == "cuda" else 1
-    idle, card, pool = queue.SimpleQueue[Child](), threading.Lock(), ThreadPoolExecutor(count)
+    card = threading.Lock()
 
     def solve(case: str) -> None:
-        found = _outcome(workers, idle, card, case, problems[case])
+        found = _outcome(workers, card, case, problems[case])
         if not workers.is_stopped:
             progress.add(case, found)
 
     with workers:
-        try:
-            list(pool.map(solve, progress.pending))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        workers.map(solve, progress.pending, count)
     return progress.finish()
 
 

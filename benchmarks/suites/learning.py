@@ -3,27 +3,25 @@
 A score is the geometric mean, over the graphs, of the best known time over the time reached.
 """
 
-import json
-import shutil
-import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...agents.sweep.pool import Lost, local_workers, run_jobs
 from ...compiler import Target
 from ...compiler.choosing.networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
 from ...envs.compiling.tasks import HELD_OUT, SPLITS, graph_of, kind_of
 from ...envs.compiling.timings import SHIPPED_TIMINGS, TIMINGS_FILE
 from ...envs.tasks.base import digest
-from ...files import cache_folder, markdown_table, read_text, write_figure
+from ...files import markdown_table, write_figure
 from ...runtime import DeviceError
 from ...runtime.device import usable_cores
 from ..harness.results import commit, row
-from .learning_worker import FILE, Contest
+from ..harness.workers import Outcome, Workers
+from .learning_worker import Contest
 
 DEFAULT, SEEDS, MEASUREMENTS = "model-search", 3, 500
 TRIES = {
@@ -60,44 +58,47 @@ def _effort(task: str) -> int:
     return sum(len(x.terms) + 300 * bool(x.detail) for x in graph_of(task, Target())[0].nodes)
 
 
+def _case(task: str, seed: int) -> str:
+    return f"{task}, seed {seed}"
+
+
 def run(
     device_name: str | None, folder: Path | None = None, only: Sequence[str] = ()
 ) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
     """What is done is saved after each graph and seed."""
+    from ...nn_ptx.backend import problems as backend
+    from ..harness.progress import Progress
+
     if unknown := set(only).difference(SPLITS["test"]):
         raise ValueError(f"{min(unknown)} is no test graph: name them as in {SPLITS['test'][0]}")
     tasks, (policies, costs, timings) = only or SPLITS["test"], _files(folder and folder.absolute())
-    settings = repr((device_name, commit(), TRIES, MEASUREMENTS)).encode()
-    saved = (
-        cache_folder()
-        / "learning"
-        / digest(settings, *(x.read_bytes() for x in (*policies, costs, timings)))
-    )
+    device = backend.torch_device(device_name or "auto")
     shared = str(costs), str(timings), TRIES, -(-MEASUREMENTS // SEEDS)
-    contests = [
-        Contest(str(saved / f"{task}-{seed}"), task, seed, SEEDS, str(policy), *shared)
+    contests = {
+        _case(task, seed): Contest(task, seed, SEEDS, str(policy), *shared)
         for task in sorted(tasks, key=_effort, reverse=True)
         for seed, policy in enumerate(policies)
-    ]
-    pending = [x for x in contests if not Path(x.folder, FILE).exists()]
-    failures, ended = [], iter(range(len(contests) - len(pending) + 1, len(contests) + 1))
+    }
+    files = digest(*(path.read_bytes() for path in (*policies, costs, timings)))
+    progress = Progress(contests, backend.device_name(device), commit(), TRIES, MEASUREMENTS, files)
+    workers, failures = Workers(f"{__name__}_worker", str(device)), []
 
-    def on_end(contest: Contest, lost: Lost | None) -> None:
-        failures.extend([f"{contest.task}: {lost.cause}"] if lost else [])
-        print(
-            f"[{next(ended)}/{len(contests)}] {contest.task}, seed {contest.seed}", file=sys.stderr
-        )
+    def solve(case: str) -> None:
+        child = workers.of_this_thread({"OMP_NUM_THREADS": "1"})
+        outcome = workers.step(child, **asdict(contests[case]))
+        if "failure" in outcome:  # It is not saved: the scores need every case, so it runs again.
+            failures.append(f"{case}: {outcome['failure']}")
+        else:
+            progress.add(case, {"case": case, **outcome})
 
-    with local_workers(device_name or "auto", 1, None, min(usable_cores() + 2, _MOST_WORKERS)) as (
-        _,
-        pool,
-    ):
-        run_jobs(pending, pool, on_end)
+    count = min(usable_cores() + 2, _MOST_WORKERS) if device.type == "cuda" else usable_cores()
+    with workers:
+        workers.map(solve, progress.pending, count)
     if failures:
-        raise DeviceError(f"a worker died on {failures[0]}; the rest is saved")
-    found = scored(saved, tasks)
-    shutil.rmtree(saved)
-    return found
+        raise DeviceError(f"a worker failed on {failures[0]}; the rest is saved")
+    scores = scored(progress.rows, tasks)
+    progress.finish()
+    return scores
 
 
 def _best_known(results: list[dict[str, Any]]) -> float:
@@ -106,11 +107,13 @@ def _best_known(results: list[dict[str, Any]]) -> float:
     return min(*whole, *(seconds for x in results for *_, seconds in x["entries"]))
 
 
-def scored(saved: Path, tasks: Sequence[str]) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
+def scored(
+    outcomes: Mapping[str, Outcome], tasks: Sequence[str]
+) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
     """Intervals hold 95% of the scores when graphs and seeds are drawn again, with replacement."""
     logs, rows, device = defaultdict[tuple[str, int], Any](lambda: defaultdict(list)), [], ""
     for task in tasks:
-        results = [json.loads(read_text(saved / f"{task}-{n}" / FILE)) for n in range(SEEDS)]
+        results = [outcomes[_case(task, seed)] for seed in range(SEEDS)]
         best, first, device = _best_known(results), results[0], results[0]["device"]
         for name, count, seconds in (x for y in results for x in y["entries"]):
             logs[name, count][task].append(np.log(best / seconds))

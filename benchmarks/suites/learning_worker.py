@@ -2,36 +2,34 @@
 
 import functools
 import hashlib
-import json
 import statistics
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import numpy as np
 
 from ...agents.scheduling import searches
-from ...agents.sweep.serving import open_once, serve
 from ...compiler.choosing.chooser import Chooser, Pick
 from ...compiler.choosing.measuring import Kernels, Taking, measured
 from ...compiler.choosing.policy import Policy, Proposer, Search
 from ...envs.compiling.outlines import outlines_for
 from ...envs.compiling.timings import Timings
 from ...envs.compiling.trials import Plan, Step, Trials
-from ...files import write_text
+from ...runtime import Device, open_device
+from ..harness.workers import Outcome, serve
 
-FILE = "result.json"
 _GENERATION, _FAVOURITES, _RETIMED, _RETIMINGS = 8, 120, 3, 3
 Steps = list[Step]
 
 
 @dataclass(frozen=True)
 class Contest:
-    """A job for a sweep's workers."""
+    """One graph and one seed, with what every method needs."""
 
-    folder: str
     task: str
     seed: int
     seeds: int
@@ -40,11 +38,6 @@ class Contest:
     timings: str
     tries: dict[str, list[int]]  # the numbers of measurements at which methods are scored
     least: int  # of the kernels that it times
-    module: ClassVar[str] = __spec__.name  # pyright: ignore[reportOptionalMemberAccess]
-    threads: int = 1
-
-    def with_paths(self, change: Callable[[str], str]) -> Self:
-        return self
 
 
 def _parts(plan: Plan) -> list[tuple[str, Steps]]:
@@ -155,10 +148,10 @@ class _Arena:
         return len({tuple(x.kernel for x in y) for plan in self.plans for _, y in _parts(plan)})
 
 
-def run_contest(fields: dict[str, Any], location: str) -> None:
+def _steps(device: Device, **fields: Any) -> Iterator[Outcome]:
     """Scores come from new timings of the chosen kernels, so that luck in choosing is no gain."""
     contest = Contest(**fields)
-    trials = Trials(contest.task, open_once(location, threads=1))
+    trials = Trials(contest.task, device)
     arena = _Arena(contest, trials)
     entries, shapes = [*arena.entries()], [x for _, x in arena.ranking(arena.plans)[:_RETIMED]]
     leaders = [(key, x) for shape in shapes for key, options in shape for x in options[:_RETIMED]]
@@ -167,7 +160,7 @@ def run_contest(fields: dict[str, Any], location: str) -> None:
     times = trials.again((x, x.kernel.grid) for _ in range(repeats) for x in steps.values())
     trials.seconds = {x: statistics.median(times[n :: len(steps)]) for n, x in enumerate(steps)}
     trials.close()
-    found = {
+    yield {
         "device": trials.device.name,
         "entries": [(name, n, arena.seconds(own)) for name, n, own in entries],
         "shapes": [[key for key, _ in shape] for shape in shapes],
@@ -178,8 +171,7 @@ def run_contest(fields: dict[str, Any], location: str) -> None:
         "measurements": arena.count + len(times),
         "error": trials.largest_error,
     }
-    write_text(Path(contest.folder, FILE), json.dumps(found))
 
 
 if __name__ == "__main__":
-    serve(run_contest)
+    serve(functools.partial(_steps, open_device(sys.argv[1], threads=1)))

@@ -4,11 +4,11 @@ Each is compiled in a process with empty caches, and again in a new one that fin
 The processes compile side by side, each on one core, and afterwards take turns on the card.
 """
 
+import functools
 import queue
 import statistics
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +57,15 @@ def run(
     device = backend.torch_device(device_name or "auto")
     progress = Progress(dict.fromkeys(only or CASES), backend.device_name(device))
     names = progress.pending
-    cores, pool = queue.SimpleQueue[int](), ThreadPoolExecutor(usable_cores())
+    cores = queue.SimpleQueue[int]()
     for core in range(usable_cores()):
         cores.put(core)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         Workers(f"{__name__}_worker", str(device), limit) as workers,
     ):
-        try:
-            ready = [*pool.map(lambda x: _prepared(workers, cores, Path(folder), x), names)]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        prepare = functools.partial(_prepared, workers, cores, Path(folder))
+        ready = workers.map(prepare, names, usable_cores())
         for name, (child, found) in zip(names, ready, strict=True):
             progress.add(name, found if "failure" in found else workers.step(child) | found)
             child.stop()
