@@ -59,11 +59,11 @@ def test_a_failure_costs_one_row_and_an_interrupted_run_goes_on(tmp_path):
 
 
 @pytest.mark.long
-def test_random_numbers_prevent_the_check_only_if_they_show(tmp_path):
+def test_a_problem_with_random_numbers_is_checked_like_any_other(tmp_path):
     problems = {f"level1/{n}_a": (f"x + torch.rand_like(x) * 1e-{n}", "") for n in (1, 9)}
     results = json.loads(started(checkout(tmp_path, problems)).communicate()[0])
-    assert [x["case"] for x in results["rows"]] == ["level1-9"]
-    assert "not checked" in results["failures"]["level1-1"]
+    assert [x["case"] for x in results["rows"]] == ["level1-1", "level1-9"]
+    assert all(x["error"] < 1e-6 for x in results["rows"])
 
 
 @pytest.mark.long
