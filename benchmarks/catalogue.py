@@ -4,18 +4,16 @@ Its `run(device_name, **options)` returns the device's name, the rows, and perha
 """
 
 import importlib
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 
 class Suite(NamedTuple):
     options: tuple[str, ...] = ()
-    """those of `folder`, `only` and `limit` that its `run` takes"""
+    """those of `folder`, `only`, `limit` and `tiles` that its `run` takes"""
     has_summary: bool = False
     """its `summary(results)` is printed below the rows"""
     has_plot: bool = False
     """its `plot(results, path)` draws the results"""
-    in_manual: Literal["rows", "grid", "summary"] = "rows"
-    """all that the command prints, a grid of the speed-ups, or the summary alone"""
 
 
 SUITES = {
@@ -24,15 +22,14 @@ SUITES = {
     "kernels": Suite(),
     "mlp-train": Suite(),
     "mlp-infer": Suite(has_plot=True),
-    "gemm": Suite(),
-    "gemm-tiles": Suite(in_manual="grid"),
-    "conv": Suite(in_manual="grid"),
+    "gemm": Suite(("tiles",)),
+    "conv": Suite(),
     "resnet": Suite(),
     "resnet-devices": Suite(),
     "fusion": Suite(),
-    "kernelbench": Suite(("folder", "only", "limit"), has_summary=True, in_manual="summary"),
+    "kernelbench": Suite(("folder", "only", "limit"), has_summary=True),
     "models": Suite(("only", "limit"), has_summary=True),
-    "learning": Suite(("folder", "only"), has_summary=True, has_plot=True, in_manual="summary"),
+    "learning": Suite(("folder", "only"), has_summary=True, has_plot=True),
     "particles": Suite(),
     "slice": Suite(),
     "cpu": Suite(),

@@ -3,39 +3,35 @@
 import re
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..files import markdown_table, read_text, write_text
 from ..grammar import TABLE, Kind
-from .catalogue import SUITES, module_of
-from .harness.results import by_choice, recorded, report
+from .harness.results import by_choice, recorded, report, table
 from .search_tables import TABLES
+from .suites import kernelbench, learning
 
 _MEANS = {"speedup": "", "rule_speedup": " by the rule"}
-
-
-def _laid_out(name: str, results: dict[str, Any]) -> str:
-    """A second record of a suite has a suffix, as in `cpu-16`."""
-    suite = name if name in SUITES else name.rpartition("-")[0]
-    match SUITES[suite].in_manual:
-        case "rows":
-            return report(suite, results)
-        case "grid":
-            return by_choice(results)
-        case "summary":
-            return module_of(suite).summary(results)
+_LAYOUTS = {  # where the manual does not show what the suite's command prints
+    "conv": by_choice,
+    "cpu-16": table,
+    "gemm-tiles": by_choice,
+    "kernelbench": kernelbench.summary,
+    "kernelbench-level3": kernelbench.summary,
+    "learning": learning.summary,
+}
 
 
 def _results(name: str) -> str:
-    results = recorded(name)
+    results, layout = recorded(name), _LAYOUTS.get(name, partial(report, name))
     about = results["device"]
     if name == "fusion":
         rows = [x for x in results["rows"] if "/" not in x["case"]]
         means = {x: statistics.geometric_mean(y[x] for y in rows) for x in _MEANS}
         about += f". The geometric mean of the first {len(rows)} cases is "
         about += ", and ".join(f"{mean:.2f}{_MEANS[x]}" for x, mean in means.items())
-    return f"{about}:\n\n{_laid_out(name, results)}"
+    return f"{about}:\n\n{layout(results)}"
 
 
 def _instructions() -> str:

@@ -6,12 +6,10 @@ from pathlib import Path
 from ..benchmarks.catalogue import SUITES, module_of
 from .common import Result, add_device
 
-_PASSED_ON = ("folder", "only", "limit")
+_PASSED_ON = ("folder", "only", "limit", "tiles")
 
 
 def _suites_with(option: str) -> list[str]:
-    if option == "tiles":
-        return ["gemm"]
     if option == "plot":
         return [name for name, suite in SUITES.items() if suite.has_plot]
     return [name for name, suite in SUITES.items() if option in suite.options]
@@ -40,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of one step, for kernelbench (default 600) and models (900)",
     )
     add("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
-    add("--tiles", action="store_true", help="for gemm: every tile, side by side")
+    add("--tiles", action="store_true", default=None, help="for gemm: every tile, side by side")
     add("--plot", type=Path, metavar="FILE", help="for mlp-infer and learning (default SUITE.png)")
     add_device(parser, default=None)
 
@@ -49,13 +47,13 @@ def run(arguments: argparse.Namespace) -> Result:
     from ..benchmarks.harness.results import RESULTS, report, run_suite
     from ..files import check_figure_path, check_writable
 
-    given = {name: value for name, value in vars(arguments).items() if value is not None}
-    options = {name: given[name] for name in _PASSED_ON if name in given}
-    for option in (*options, *filter(given.get, ("tiles", "plot"))):
-        if arguments.suite not in (suites := _suites_with(option)):
+    name = arguments.suite
+    given = {option: value for option, value in vars(arguments).items() if value is not None}
+    for option in (*_PASSED_ON, "plot"):
+        if option in given and name not in (suites := _suites_with(option)):
             flag = "DIR" if option == "folder" else f"--{option}"
             raise ValueError(f"{flag} is for the suite {' or '.join(suites)}")
-    name = "gemm-tiles" if arguments.tiles else arguments.suite
+    options = {option: given[option] for option in _PASSED_ON if option in given}
     picture = arguments.plot or Path(f"{name}.png")
     if SUITES[name].has_plot:
         check_figure_path(picture)

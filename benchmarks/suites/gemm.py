@@ -31,8 +31,10 @@ _ODD_AND_SKINNY = [(1000, 1001, 1003), (1, 4096, 4096), (64, 4096, 4096), (64, 6
 _PERCEPTRON = [(65536, 256, 784), (65536, 128, 256), (65536, 10, 128)]
 
 
-def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
+def run(device_name: str | None, tiles: bool = False) -> tuple[str, list[dict[str, Any]]]:
     device = open_beside_torch(device_name)
+    if tiles:
+        return device.name, _every_tile(device)
     side = 4096 if device.is_gpu else 128
     cases: list[tuple[str, Sizes]] = [
         (precision, (side, side, side)) for precision in ("fp32", "split", "fp16", "tf32", "fp64")
@@ -47,6 +49,20 @@ def run(device_name: str | None) -> tuple[str, list[dict[str, Any]]]:
         )
         rows += compare(device, "fp16", (side, side, side), [tile])
     return device.name, [*rows, _in_bfloat16(device, side)]
+
+
+def _every_tile(device: Device) -> list[dict[str, Any]]:
+    rows = []
+    for precision in ("fp32", "split", "fp16"):
+        tiles = [
+            tile.name
+            for tile in tiles_for(device, precision)
+            if ("mma" in tile.name) == (precision != "fp32") and (device.is_gpu or tile.rows <= 64)
+            if not tile.is_thin
+        ]
+        for side in (4096, 768) if device.is_gpu else (128,):
+            rows += compare(device, precision, (side, side, side), tiles)
+    return rows
 
 
 def _operands(device: Device, sizes: Sizes, dtype: torch.dtype) -> list[torch.Tensor]:
