@@ -1,11 +1,11 @@
 """The fusing compiler: from a graph of array operations to kernels. It never imports PyTorch."""
 
-from .choosing.policy import Policy, Proposer, Search
-from .planning.choices import Chance, Cut, Rule
-from .schedules.attention import Sweep
-from .schedules.schedule import Schedule
-from .schedules.tilings import Tiling
-from .schedules.work import Target, Work
+from .codegen.attention import Sweep
+from .fusion.work import Target, Work
+from .scheduling.learned.policy import Policy, Proposer, Search
+from .scheduling.loops import Schedule
+from .scheduling.rule import Chance, Cut, Rule
+from .scheduling.tilings import Tiling
 
 __all__ = [
     "Chance",

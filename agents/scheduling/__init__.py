@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from ...compiler.choosing.networks import SHIPPED
+from ...compiler.scheduling.learned.networks import SHIPPED
 
 if TYPE_CHECKING:
     from sb3_contrib import MaskablePPO

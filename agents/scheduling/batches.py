@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...compiler import Schedule, Work
-from ...compiler.choosing.measuring import summed
-from ...compiler.choosing.policy import Policy
-from ...compiler.choosing.works import WorkFacts, rows_in_block
+from ...compiler.fusion.work import bytes_moved
 from ...compiler.graph.indices import Variable
 from ...compiler.graph.terms import substitution
-from ...compiler.schedules.work import bytes_moved
+from ...compiler.scheduling.learned.measuring import summed
+from ...compiler.scheduling.learned.policy import Policy
+from ...compiler.scheduling.learned.works import WorkFacts, rows_in_block
 from ...envs.compiling.timings import TIMINGS_FILE, Timing, Timings
 from ...envs.compiling.trials import Plan, Step, Trials, WrongPlanError, target_of
 from ...files import write_text

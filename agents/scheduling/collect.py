@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...compiler.choosing.networks import COSTS_FILE, POLICY_FILE
+from ...compiler.scheduling.learned.networks import COSTS_FILE, POLICY_FILE
 from ...envs.compiling.tasks import SPLITS
 from ...envs.compiling.timings import TIMINGS_FILE, Timings
 from ...envs.tasks.base import digest

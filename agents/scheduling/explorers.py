@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ...compiler.choosing.chooser import Chooser
-from ...compiler.choosing.menus import KERNEL_KINDS, Menu, Narrowing
-from ...compiler.choosing.policy import Policy
+from ...compiler.scheduling.learned.chooser import Chooser
+from ...compiler.scheduling.learned.menus import KERNEL_KINDS, Menu, Narrowing
+from ...compiler.scheduling.learned.policy import Policy
 
 _TRIES = 6
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from ...compiler import Target
-from ...compiler.choosing.menus import KERNEL_KINDS, Menu
-from ...compiler.choosing.networks import COSTS, COSTS_FILE, CostModel
-from ...compiler.choosing.policy import ranked
-from ...compiler.choosing.products import ProductFacts, attention_menu, product_menu
-from ...compiler.choosing.works import WorkFacts, work_menu
+from ...compiler.scheduling.learned.matmuls import TilingFacts, attention_menu, matmul_menu
+from ...compiler.scheduling.learned.menus import KERNEL_KINDS, Menu
+from ...compiler.scheduling.learned.networks import COSTS, COSTS_FILE, CostModel
+from ...compiler.scheduling.learned.policy import ranked
+from ...compiler.scheduling.learned.works import WorkFacts, work_menu
 from ...envs.compiling.tasks import SPLITS
 from ...envs.compiling.timings import TIMINGS_FILE, Timings
 from ...files import FileError, announced, check_writable
@@ -37,8 +37,8 @@ class Timed(NamedTuple):
 def _menu_with(facts: Any, choices: list[tuple[int, ...]], target: Target) -> Menu:
     if isinstance(facts, WorkFacts):
         return work_menu(facts, target, [*dict.fromkeys([facts.rule, *choices])])
-    if isinstance(facts, ProductFacts):
-        return product_menu(facts, target, is_whole=True)
+    if isinstance(facts, TilingFacts):
+        return matmul_menu(facts, target, is_whole=True)
     return attention_menu(facts, target, is_whole=True)
 
 

@@ -7,7 +7,7 @@ import torch
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from torch import Tensor, nn
 
-from ...compiler.choosing.menus import ACTIONS, KINDS, OPTION, SHARED
+from ...compiler.scheduling.learned.menus import ACTIONS, KINDS, OPTION, SHARED
 
 
 class Ensemble(nn.Module):

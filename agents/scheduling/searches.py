@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...compiler.choosing.chooser import Chooser, Pick
-from ...compiler.choosing.menus import KERNEL_KINDS, Menu, Narrowing
-from ...compiler.choosing.networks import CostModel
-from ...compiler.choosing.policy import Policy, Proposer, ranked
+from ...compiler.scheduling.learned.chooser import Chooser, Pick
+from ...compiler.scheduling.learned.menus import KERNEL_KINDS, Menu, Narrowing
+from ...compiler.scheduling.learned.networks import CostModel
+from ...compiler.scheduling.learned.policy import Policy, Proposer, ranked
 from ...envs.compiling.outlines import Fork, Outlines
 from ...envs.compiling.tasks import SPLITS
 from ...envs.compiling.timings import Timings

@@ -15,8 +15,8 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from ...compiler.choosing.menus import KINDS
-from ...compiler.choosing.networks import POLICY, POLICY_FILE, PolicyNetwork
+from ...compiler.scheduling.learned.menus import KINDS
+from ...compiler.scheduling.learned.networks import POLICY, POLICY_FILE, PolicyNetwork
 from ...envs.compiling.episodes import CompileEnv
 from ...envs.compiling.outlines import OUTLINES_FILE, Fork
 from ...files import announced, check_writable, path_for_unfinished

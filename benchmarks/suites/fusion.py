@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ...compiler.choosing.policy import Search
+from ...compiler.scheduling.learned.policy import Search
 from ...nn_ptx.backend import accuracy, compile_graph
 from ...nn_ptx.backend.explaining import floor_seconds, recording
 from ...runtime import Device

@@ -11,7 +11,7 @@ import torch
 from ...envs.tasks.loading import run_file
 from ...nn_ptx.backend import compile_graph
 from ...nn_ptx.backend.problems import Problem, call
-from ...nn_ptx.backend.rehearsing import NOT_STRICT, allow_warnings, hollow, rehearsed
+from ...nn_ptx.backend.compile_only import NOT_STRICT, allow_warnings, compile_only, hollow
 from ...nn_ptx.backend.timing import call_times
 from ..harness.results import row
 from ..harness.workers import Outcome, cause_of, keep_to, serve
@@ -35,7 +35,7 @@ def _ways(problem: Problem, is_strict: bool) -> dict[str, Any]:
 
     def compiled(backend: str, **options: Any) -> Any:
         if is_strict:
-            return rehearsed(call, (problem.model, *problem.inputs), backend, **options)
+            return compile_only(call, (problem.model, *problem.inputs), backend, **options)
         chosen = compile_graph if backend == "ptxgym" else backend
         return torch.compile(call, backend=chosen, options=options, dynamic=False)
 

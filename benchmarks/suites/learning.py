@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Target
-from ...compiler.choosing.networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
+from ...compiler.scheduling.learned.networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
 from ...envs.compiling.tasks import HELD_OUT, SPLITS, graph_of, kind_of
 from ...envs.compiling.timings import SHIPPED_TIMINGS, TIMINGS_FILE
 from ...envs.tasks.base import digest

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from ...agents.scheduling import searches
-from ...compiler.choosing.chooser import Chooser, Pick
-from ...compiler.choosing.measuring import Kernels, Taking, measured
-from ...compiler.choosing.policy import Policy, Proposer, Search
+from ...compiler.scheduling.learned.chooser import Chooser, Pick
+from ...compiler.scheduling.learned.measuring import Kernels, Taking, measured
+from ...compiler.scheduling.learned.policy import Policy, Proposer, Search
 from ...envs.compiling.outlines import outlines_for
 from ...envs.compiling.timings import Timings
 from ...envs.compiling.trials import Plan, Step, Trials

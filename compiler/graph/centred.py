@@ -112,4 +112,6 @@ KINDS |= {
 
 def centred(kind: str, centre: Expr, *values: Expr) -> Expr:
     """One term of a reduction in `KINDS`. The centre is the same for all its terms."""
-    return Expr("centred", values[-1].type.held, kind, *(x.widened for x in (centre, *values)))
+    return Expr(
+        "centred", values[-1].type.compute_type, kind, *(x.widened for x in (centre, *values))
+    )

@@ -68,21 +68,21 @@ class Expr(Term):
             return constant(self.number, type)
         if self.op == "index" and not type.is_float and _holds(type, self.arguments[0]):
             return Expr("index", type, *self.arguments)
-        if self.op == "cast" and self.arguments[0].type is type and self.type is type.held:
+        if self.op == "cast" and self.arguments[0].type is type and self.type is type.compute_type:
             return self.arguments[0]  # It was only widened.
         if self.op in ("abs", "neg", "min", "max") and all(_fits(x, type) for x in self.arguments):
             return Expr("narrow", type, self)
-        if self.type.held is not type.held and type is not type.held:
-            return Expr("cast", type.held, self).to(type)
+        if self.type.compute_type is not type.compute_type and type is not type.compute_type:
+            return Expr("cast", type.compute_type, self).to(type)
         return Expr("cast", type, self)
 
     @property
     def widened(self) -> Expr:
-        return self.to(self.type.held)
+        return self.to(self.type.compute_type)
 
     def reinterpreted(self) -> Expr:
         """A float's bits, or the float that has these bits."""
-        return Expr("bits", {F32: S32, S32: F32, F64: S64, S64: F64}[self.type.held], self)
+        return Expr("bits", {F32: S32, S32: F32, F64: S64, S64: F64}[self.type.compute_type], self)
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
@@ -114,7 +114,7 @@ class Expr(Term):
 
 def _fits(x: Expr, type: Type) -> bool:
     """Whether a float32 is known to be one of a narrower float type's values."""
-    if not (type.is_float and x.type is type.held):
+    if not (type.is_float and x.type is type.compute_type):
         return False
     if x.number is not None:
         return type.fitted(x.number) == x.number
@@ -188,7 +188,7 @@ def as_index(value: Expr, size: int) -> Index:
 
 def checked_index(value: Expr, size: int, wraps: bool = False) -> Index:
     """An index from data. One that is out of range stops the kernel with an error."""
-    value = value.to(S64 if size >= 1 << 30 else value.type.held)
+    value = value.to(S64 if size >= 1 << 30 else value.type.compute_type)
     if wraps:
         value = where(value < 0, value + size, value)
     checked = Expr("checked", value.type, value, (value >= 0) & (value < size))

@@ -9,7 +9,7 @@ from typing import Any
 
 from .terms import Term, walk
 
-# Equal layers, and the tilings of one product, repeat most of their arithmetic.
+# Equal layers, and the tilings of one matmul, repeat most of their arithmetic.
 _remembered = functools.lru_cache(maxsize=1 << 15)
 
 
@@ -219,11 +219,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
-def flat(indices: Sequence[Index | int], strides: Sequence[int], offset: int = 0) -> Index:
+def linearize(indices: Sequence[Index | int], strides: Sequence[int], offset: int = 0) -> Index:
     return weighted(zip(indices, strides, strict=True), offset)
 
 
-def digits(number: Index, shape: Sequence[int], strides: Sequence[int] | None = None) -> Indices:
+def delinearize(
+    number: Index, shape: Sequence[int], strides: Sequence[int] | None = None
+) -> Indices:
     """The indices of the element at an offset. The strides must not overlap."""
     strides, found = dense_strides(shape) if strides is None else strides, [ZERO] * len(shape)
     for axis in sorted(range(len(shape)), key=lambda axis: -strides[axis]):

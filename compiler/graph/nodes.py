@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .expressions import TRUE, Expr, apply, constant, identity
-from .indices import ZERO, Index, Indices, Variable, dense_strides, digits, flat
+from .indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
 from .terms import substitution, walk
 from .types import F32, F64, Type
 
@@ -33,9 +33,9 @@ def indices_of(shape: Sequence[int]) -> Indices:
     return tuple(x.index for x in variables_of(shape))
 
 
-def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+def storage_size_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from the first to the last."""
-    return flat([size - 1 for size in shape], strides, 1).constant * all(shape)
+    return linearize([size - 1 for size in shape], strides, 1).constant * all(shape)
 
 
 @dataclass(eq=False)
@@ -46,9 +46,9 @@ class Node:
       each prefix of its one axis.
     - A scatter changes the array `base`, where `guard` holds, and a write changes the input `base`.
     - A call runs other code, whose arrays are the results that have it as their `base`.
-    - A product is described in products.py, and attention in attention.py. Planning makes each a
+    - A matmul is described in matmuls.py, and attention in attention.py. Planning makes each a
       fused node, which is one kernel. Its arrays are the parts that have it as their `base`.
-    - Within a product's kernel, an export stores a block's share of `base`, where `guard` holds.
+    - Within a matmul's kernel, an export stores a block's share of `base`, where `guard` holds.
     """
 
     rank: int
@@ -71,8 +71,8 @@ class Node:
     helps: Any = None  # what was tiled, if the node exists only because of that tiling
 
     @functools.cached_property
-    def span(self) -> int:
-        return span_of(self.shape, self.strides)
+    def storage_size(self) -> int:
+        return storage_size_of(self.shape, self.strides)
 
     @property
     def view(self) -> View:
@@ -112,7 +112,9 @@ class View:
 
     @property
     def is_whole(self) -> bool:
-        return not self.offset and span_of(self.shape, self.strides) == self.node.span
+        return (
+            not self.offset and storage_size_of(self.shape, self.strides) == self.node.storage_size
+        )
 
     def __getitem__(self, indices: Sequence[Index | int]) -> Expr:
         """Broadcasts: extra indices in front are dropped, as are those of axes of size 1."""
@@ -123,9 +125,9 @@ class View:
 
     def in_node(self, indices: Indices) -> Indices:
         """The node's own indices of an element. They simplify best before any padding is in."""
-        offset = flat(indices_of(self.shape), self.strides, self.offset)
+        offset = linearize(indices_of(self.shape), self.strides, self.offset)
         change = substitution(dict(zip(variables_of(self.shape), indices, strict=True)))
-        return tuple(map(change, digits(offset, self.node.shape, self.node.strides)))
+        return tuple(map(change, delinearize(offset, self.node.shape, self.node.strides)))
 
     def __repr__(self) -> str:
         return repr(self.node)
@@ -147,7 +149,7 @@ class Graph:
         self, kind: str, space: Shape, body: Expr, shape: Shape, strides: Shape | None, **more: Any
     ) -> View:
         strides = dense_strides(shape) if strides is None else strides
-        place = flat(indices_of(shape), strides)
+        place = linearize(indices_of(shape), strides)
         layout = {"shape": shape, "strides": strides, "place": place}
         return self.add(kind, body.type, space=space, body=body, **layout, **more).view
 
@@ -185,12 +187,12 @@ class Graph:
             axes = tuple(sorted(axes))
             return self._computed(REDUCE, space, value.widened, shape, None, op=op, axes=axes)
         reduced = [variables_of(space)[axis] for axis in axes]
-        points = (digits(ZERO + n, lengths) for n in range(math.prod(lengths)))
+        points = (delinearize(ZERO + n, lengths) for n in range(math.prod(lengths)))
         terms = (substitution(dict(zip(reduced, x, strict=True)))(value.widened) for x in points)
         # In so little work the wider sum costs nothing, and its order no longer shows.
-        is_tiny = op == "add" and value.type.held is F32 and math.prod(space) <= _TINY
+        is_tiny = op == "add" and value.type.compute_type is F32 and math.prod(space) <= _TINY
         wide = [x.to(F64) if is_tiny else x for x in terms]
-        return self.map(shape, lambda _: _in_pairs(op, wide).to(value.type.held))
+        return self.map(shape, lambda _: _in_pairs(op, wide).to(value.type.compute_type))
 
     def scan(self, op: str, space: Sequence[int], axis: int, body: Body) -> View:
         space, value = tuple(space), body(indices_of(space)).widened
@@ -203,14 +205,16 @@ class Graph:
         target, value, guard = update(indices_of(space))
         fields = {"space": tuple(space), "body": value, "guard": guard, "base": start.node}
         layout = {"shape": start.shape, "strides": start.strides}
-        place = flat(target, start.strides or [1] * len(target))  # A scalar's index is checked too.
+        place = linearize(
+            target, start.strides or [1] * len(target)
+        )  # A scalar's index is checked too.
         return self.add(SCATTER, start.type, op=op, place=place, **layout, **fields).view
 
     def write(self, target: View, source: View) -> None:
         """Changes an input, after all that reads it."""
         indices = indices_of(target.shape)
         value = self.map(target.shape, lambda x: source[x].to(target.type), _like(target))
-        place = flat(indices, target.strides, target.offset)
+        place = linearize(indices, target.strides, target.offset)
         fields = {"space": target.shape, "body": value[indices], "place": place}
         self.add(WRITE, target.type, base=target.node, **fields)
 

@@ -34,7 +34,7 @@ class Type(Enum):
         return self.name
 
     @property
-    def held(self) -> "Type":
+    def compute_type(self) -> "Type":
         """The type of the registers that hold it, in which it is computed."""
         return {"p": BOOL, "i": S32, "l": S64, "f": F32, "d": F64}[self.letter]
 

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 
-from ...compiler.choosing.chooser import Pick, Scripted
-from ...compiler.choosing.menus import ACTIONS, KERNEL_KINDS, OBSERVATION, Narrowing
-from ...compiler.choosing.networks import COSTS_FILE, SHIPPED, CostModel
-from ...compiler.choosing.policy import loaded
+from ...compiler.scheduling.learned.chooser import Pick, Scripted
+from ...compiler.scheduling.learned.menus import ACTIONS, KERNEL_KINDS, OBSERVATION, Narrowing
+from ...compiler.scheduling.learned.networks import COSTS_FILE, SHIPPED, CostModel
+from ...compiler.scheduling.learned.policy import loaded
 from ...runtime import Device, open_device
 from ..environment import RenderModeError, TaskEnv
 from .outlines import Fork, outlines_for

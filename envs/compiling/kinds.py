@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from ...compiler.graph import functions as f
-from ...compiler.graph.attention import Heads
 from ...compiler.graph.centred import centred
 from ...compiler.graph.expressions import Expr, as_index, below, fma, masked, value_of, where
 from ...compiler.graph.indices import Index, Indices, dense_strides
 from ...compiler.graph.nodes import View
-from ...compiler.graph.products import exact_precision
+from ...compiler.graph.operators.attention import Heads
+from ...compiler.graph.operators.matmul import exact_precision
 from ...compiler.graph.types import F32, S32
 from .layers import Layers, order_of, padded
 

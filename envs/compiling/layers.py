@@ -9,14 +9,14 @@ from typing import Any
 from ...compiler.graph import functions as f
 from ...compiler.graph.centred import centred
 from ...compiler.graph.expressions import TRUE, Expr, fma, masked, where, within
-from ...compiler.graph.indices import Index, Indices, dense_strides, digits, flat
+from ...compiler.graph.indices import Index, Indices, delinearize, dense_strides, linearize
 from ...compiler.graph.nodes import INPUT, Graph, View, permuted
-from ...compiler.graph.products import (
-    Product,
+from ...compiler.graph.operators.matmul import (
+    Contraction,
     Window,
+    contraction,
     exact_precision,
-    matrices_multiplied,
-    product,
+    matmul,
 )
 from ...compiler.graph.types import BF16, F16, F32, Type
 
@@ -189,7 +189,7 @@ class Layers:
         def body(i: Indices) -> Expr:
             total = None
             for n in range(math.prod(window)):
-                tap = digits(Index((), n), window)
+                tap = delinearize(Index((), n), window)
                 at = (y * stride + own - padding for y, own in zip(i[2:], tap, strict=True))
                 a, b = padded(x, (*i[:2], *at)), weights[(i[1], *tap)]
                 total = a * b if total is None else fma(a, b, total)
@@ -202,7 +202,7 @@ class Layers:
 
     def product(self, a: View, b: View) -> View:
         """Each is [batch, line, k]. The result is scaled, so that values stay near 1."""
-        found = matrices_multiplied(self.graph, a, b, self.precision(self.allows_tf32))
+        found = matmul(self.graph, a, b, self.precision(self.allows_tf32))
         shape, scale = (*a.shape[:2], b.shape[1]), a.shape[2] ** -0.5
         return self.graph.map(shape, lambda i: (found[i] * scale).to(self.type))
 
@@ -232,26 +232,28 @@ class Layers:
         if is_joined:
             windows = [Window(*[math.prod(lengths)] * 2)]
         precision = self.precision(self.allows_tf32 or self.chance(0.8))
-        form = Product(x.shape[0], groups, channels, filters, tuple(windows), precision, transposed)
+        problem = Contraction(
+            x.shape[0], groups, channels, filters, tuple(windows), precision, transposed
+        )
         is_last = x.strides[1] == 1
         shape = (x.shape[0], groups * filters, *lengths)
         weights = self.input(
             shape[1],
             channels,
             *[taps] * len(windows),
-            order=channels_last(len(form.shape)) if is_last else None,
+            order=channels_last(len(problem.shape)) if is_last else None,
         )
-        found = product(
+        found = contraction(
             self.graph,
-            form,
-            lambda i: x[(*i[:2], *digits(i[2], lengths)) if is_joined else i],
+            problem,
+            lambda i: x[(*i[:2], *delinearize(i[2], lengths)) if is_joined else i],
             lambda i: weights[i[1:]],
-            dense_strides(form.shape, channels_last(len(form.shape)) if is_last else None),
+            dense_strides(problem.shape, channels_last(len(problem.shape)) if is_last else None),
         )
         bias, scale = self.input(shape[1]), (channels * taps ** (rank - 2)) ** -0.5
 
         def body(i: Indices) -> Expr:
-            at = (*i[:2], flat(i[2:], dense_strides(lengths))) if is_joined else i
+            at = (*i[:2], linearize(i[2:], dense_strides(lengths))) if is_joined else i
             return fma(found[at], scale, bias[i[1:2]].widened).to(self.type)
 
         return self.graph.map(shape, body, dense_strides(shape, order_of(x)))

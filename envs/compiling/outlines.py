@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...compiler import Target
-from ...compiler.choosing.chooser import Chooser, Pick, menu_for
-from ...compiler.choosing.menus import Menu
-from ...compiler.choosing.questions import Question
-from ...compiler.choosing.storing import as_json, from_json, whole
-from ...compiler.choosing.works import WorkFacts, work_menu
+from ...compiler.scheduling.learned.chooser import Chooser, Pick, menu_for
+from ...compiler.scheduling.learned.menus import Menu
+from ...compiler.scheduling.learned.questions import Question
+from ...compiler.scheduling.learned.storing import as_json, from_json, whole
+from ...compiler.scheduling.learned.works import WorkFacts, work_menu
 from ...files import Format
 from .tasks import SPLITS, planned
 

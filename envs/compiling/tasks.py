@@ -4,10 +4,10 @@ import random
 from typing import NamedTuple
 
 from ...compiler import Rule, Target
+from ...compiler.codegen.attention import sweeps
+from ...compiler.codegen.kernels import Launch
 from ...compiler.graph.nodes import ATTENTION, PRODUCT, Graph, Node, View
-from ...compiler.planning.launches import Launch
-from ...compiler.planning.plan import plan
-from ...compiler.schedules.attention import sweeps
+from ...compiler.pipeline import plan
 from ..tasks.types import TaskError
 from .kinds import KINDS
 from .layers import Layers
@@ -57,16 +57,16 @@ def kind_of(task: str) -> str:
 
 def _fits(graph: Graph, target: Target) -> bool:
     small = not target.is_gpu
-    sizes = [x.span * x.type.size for x in graph.nodes if x.kind != PRODUCT]
+    sizes = [x.storage_size * x.type.size for x in graph.nodes if x.kind != PRODUCT]
     if min(min(x.shape, default=1) for x in graph.nodes) < 1:
         return False
-    for form in (x.detail for x in graph.nodes if x.kind in (PRODUCT, ATTENTION)):
-        most = 1 << 22 if small else _MOST_MULTIPLICATIONS.get(form.precision, 1.4e11)
-        if not (0 if small else 1 << 22) <= form.multiplications <= most:
+    for problem in (x.detail for x in graph.nodes if x.kind in (PRODUCT, ATTENTION)):
+        most = 1 << 22 if small else _MOST_MULTIPLICATIONS.get(problem.precision, 1.4e11)
+        if not (0 if small else 1 << 22) <= problem.multiplications <= most:
             return False
     if not all(sweeps(x.detail, target) for x in graph.nodes if x.kind == ATTENTION):
         return False
-    given = sum(x.span * x.type.size for x in graph.nodes if x.kind == "input")
+    given = sum(x.storage_size * x.type.size for x in graph.nodes if x.kind == "input")
     return (
         max(sizes) <= 1 << 17
         if small

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...compiler import Target
-from ...compiler.choosing.menus import FIELDS
-from ...compiler.choosing.storing import as_json, from_json, whole
+from ...compiler.scheduling.learned.menus import FIELDS
+from ...compiler.scheduling.learned.storing import as_json, from_json, whole
 from ...files import Format
 
 TIMINGS, TIMINGS_FILE = Format("ptxgym-timings", 1), "timings.npz"

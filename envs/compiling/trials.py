@@ -17,8 +17,8 @@ import filelock
 import numpy as np
 
 from ...compiler import Rule, Target
-from ...compiler.choosing.chooser import Chooser, Pick
 from ...compiler.graph.nodes import INPUT, Node
+from ...compiler.scheduling.learned.chooser import Chooser, Pick
 from ...files import cache_folder
 from ...grammar.kernels import lower_kernel
 from ...grammar.kernels.lowering import ENTRY
@@ -115,7 +115,7 @@ class _Workbench:
     def differences(self, like: Node, found: int, expected: int) -> float:
         """The largest, as a share of the largest expected value. It poisons what was found."""
         self.peaks.write(0)
-        self.each(like.type.name, like.span, found, expected, self.peaks)
+        self.each(like.type.name, like.storage_size, found, expected, self.peaks)
         gap, size = self.peaks.numpy().tolist()
         return gap / size if 0 < size < math.inf else math.inf
 
@@ -124,7 +124,7 @@ _workbench = functools.cache(_Workbench)
 
 
 def _bytes(node: Node) -> int:
-    return node.span * node.type.size
+    return node.storage_size * node.type.size
 
 
 class Trials:

@@ -16,9 +16,9 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ...compiler.graph.attention import Attention, factors
-from ...compiler.graph.products import exact_precision
-from ...compiler.schedules.attention import sweeps
+from ...compiler.codegen.attention import sweeps
+from ...compiler.graph.operators.attention import Attention, factors
+from ...compiler.graph.operators.matmul import exact_precision
 from .operations import TYPES
 from .programs import target_of
 

@@ -95,7 +95,7 @@ class Compiled:
             owners = Counter(x.untyped_storage()._cdata for x in inputs if isinstance(x, Tensor))
             for n in self._restores.donated:
                 if isinstance(x := inputs[n], Tensor) and owners[x.untyped_storage()._cdata] == 1:
-                    described[n] = described[n]._replace(is_spare=True)
+                    described[n] = described[n]._replace(is_donated=True)
         return described
 
     def _first_call(self, key: Any, inputs: list[Any]) -> tuple[Program, Callable[..., Any]]:
@@ -111,9 +111,9 @@ class Compiled:
         if self._options.verify:
             self._verify(run, inputs)
         if self._options.graphs and program.can_be_replayed:
-            shown = self._saves.num_user_outputs if self._saves else None
+            num_user_outputs = self._saves.num_user_outputs if self._saves else None
             rerecords = _BACKWARD_RERECORDS if self._is_backward else 0
-            run = Replayed(run, program.devices[0], program.changed, shown, rerecords)
+            run = Replayed(run, program.devices[0], program.changed, num_user_outputs, rerecords)
         self._known[key] = program, run
         return program, run
 

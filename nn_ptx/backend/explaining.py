@@ -21,7 +21,7 @@ from .timing import call_times, kernel_seconds
 from .trees import copies, flattened, is_plain, tensors_in
 
 _REACHED = 0.9  # of the memory's peak, by the best copies
-# By one of an H100's multiprocessors in a second, in the fastest large products that we have timed.
+# By one of an H100's multiprocessors in a second, in the fastest large matmuls that we have timed.
 _MULTIPLICATIONS = {"f16": 2.84e12, "bf16": 2.84e12, "tf32": 1.31e12, "split": 4.85e11}
 _MULTIPLICATIONS |= {"f64": 2.4e11}
 

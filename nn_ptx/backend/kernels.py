@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from ...compiler import Target
+from ...compiler.codegen.kernels import Launch
 from ...compiler.graph.nodes import INPUT, Node
-from ...compiler.planning.launches import Launch
 from ...grammar.kernels.entries import ENTRY, FAILED_ASSERTION, Entry, Lowered, side_by_side
 from ...grammar.kernels.lowering import entry_of
 from ...ptx_kernels import loops
@@ -37,7 +37,7 @@ class CompiledKernel:
     bytes_moved: int
     shared: int = 0  # bytes of dynamic shared memory
     maps: Sequence[tuple[int, TensorMap]] = ()  # each with its array's position
-    multiplications: int = 0  # of a product
+    multiplications: int = 0  # of a matmul
     precision: str = ""
     seconds: float | None = None
     floor_seconds: float | None = None
@@ -77,7 +77,7 @@ def _ready_bytes(parts: Sequence[Launch]) -> tuple[int, ...]:
     found, left = [], _MOST_FETCHED
     for part in parts:
         for array in part.arrays:
-            size = array.span * array.type.size
+            size = array.storage_size * array.type.size
             counts = array.kind == INPUT and array.aligned and size <= part.bytes_moved
             found.append(min(size, left) * counts)
             left -= found[-1]
@@ -100,14 +100,14 @@ class Lowering:
             self._entries[key] = entry_of(launch.kernel, arch=arch, routines=loops.ROUTINES)
         return self._entries[key]
 
-    def kernel(self, parts: list[Launch], hosts: Mapping[Node, Node]) -> CompiledKernel:
-        """`hosts` are the arrays in whose memory some others lie."""
+    def kernel(self, parts: list[Launch], aliases: Mapping[Node, Node]) -> CompiledKernel:
+        """`aliases` are the arrays in whose memory some others lie."""
         device, entries = parts[0].device, [*map(self.entry, parts)]
         text, target = "\n".join(self._texts[id(x)] for x in parts), self._targets[device]
         overlaps = self._for_graphs and target.is_gpu and target.arch >= 90
         overlaps = overlaps and all(x.is_short for x in parts)
         ready = _ready_bytes(parts) if overlaps else ()
-        overwrites = hosts.get(parts[0].arrays[-1]) in parts[0].arrays
+        overwrites = aliases.get(parts[0].arrays[-1]) in parts[0].arrays
         if (key := (text, device, overlaps, overwrites, ready)) not in self._whole:
             whole = side_by_side(entries).coherent() if overwrites else side_by_side(entries)
             self._whole[key] = (whole.overlapping(ready) if overlaps else whole).lowered()
@@ -121,7 +121,7 @@ class Lowering:
             text,
             *self._whole[key],
             device,
-            [x.span * x.type.size for x in arrays],
+            [x.storage_size * x.type.size for x in arrays],
             sum(x.bytes_moved for x in parts),
             max(x.shared for x in entries),
             maps,

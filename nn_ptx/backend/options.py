@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...compiler.choosing.policy import Plugged, Policy, Proposer, Search
-from ...compiler.planning.choices import Chance, Rule
+from ...compiler.scheduling.learned.policy import Plugged, Policy, Proposer, Search
+from ...compiler.scheduling.rule import Chance, Rule
 
 _AGENTS = {"ppo": Policy, "search": Search, "rule": Rule, "random": Chance}
 MOST_MEASUREMENTS = 256

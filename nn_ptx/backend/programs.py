@@ -14,21 +14,21 @@ import torch
 
 from ... import compiler, grammar
 from ...compiler import Rule, Target
-from ...compiler.choosing.chooser import Chooser, Pick
-from ...compiler.choosing.measuring import Kernels, Timer, measured
-from ...compiler.choosing.policy import Proposer
+from ...compiler.codegen.kernels import Launch, arrays_of
+from ...compiler.executable.horizontal import joined
+from ...compiler.executable.memory import Arena, arena_for
+from ...compiler.fusion.in_place import overwritten
 from ...compiler.graph.nodes import INPUT, RESULT, View
-from ...compiler.planning.in_place import overwritten
-from ...compiler.planning.joining import joined
-from ...compiler.planning.launches import Launch, arrays_of
-from ...compiler.planning.plan import plan
+from ...compiler.pipeline import plan
+from ...compiler.scheduling.learned.chooser import Chooser, Pick
+from ...compiler.scheduling.learned.measuring import Kernels, Timer, measured
+from ...compiler.scheduling.learned.policy import Proposer
 from ...files import cached_bytes
 from ...grammar.kernels.program import ATOMIC
 from ...ptx_kernels import loops
 from ...runtime import prepared
 from ..tensors import without_collection
 from . import calls, settings
-from .arena import Arena, arena_for
 from .kernels import CompiledKernel, Lowering, loaded
 from .operations import NAMESPACES
 from .options import Options
@@ -115,16 +115,16 @@ def _compiled(
         steps = joined(planned, lowering.entry, targets, for_graphs)
     else:
         steps = [[x] if isinstance(x, Launch) else x for x in planned]
-    spare = {node for n, node in given.items() if inputs[n].is_spare}
+    donated = {node for n, node in given.items() if inputs[n].is_donated}
     if for_graphs:  # A graph never frees its arrays.
-        spare |= {x for step in steps for x in arrays_of(step) if x.kind not in (INPUT, RESULT)}
+        donated |= {x for step in steps for x in arrays_of(step) if x.kind not in (INPUT, RESULT)}
     returned = {x.memory for x in results}
-    hosts = overwritten(steps, spare if joins else (), returned)
-    arena = arena_for(steps, returned, hosts) if for_graphs and len(targets) == 1 else Arena()
-    kernels = [lowering.kernel(x, hosts) for x in steps if isinstance(x, list)]
+    aliases = overwritten(steps, donated if joins else (), returned)
+    arena = arena_for(steps, returned, aliases) if for_graphs and len(targets) == 1 else Arena()
+    kernels = [lowering.kernel(x, aliases) for x in steps if isinstance(x, list)]
     launches = (x for x in planned if isinstance(x, Launch))
     arguments = [given.get(n) for n in range(len(inputs))]
-    source = write_wrapper(arguments, steps, outputs, hosts, arena)
+    source = write_wrapper(arguments, steps, outputs, aliases, arena)
     picks = [agent.behind(x) if isinstance(agent, Chooser) else None for x in launches]
     program = Program(source, kernels, tracer.fallbacks, devices=sorted(targets), changed=changed)
     return program, picks

@@ -51,7 +51,12 @@ def _clones(arrays: list[Tensor]) -> list[Tensor]:
 
 class _Graph:
     def __init__(
-        self, device: str, run: Run, inputs: list[Any], moving: Collection[int], shown: int | None
+        self,
+        device: str,
+        run: Run,
+        inputs: list[Any],
+        moving: Collection[int],
+        num_user_outputs: int | None,
     ) -> None:
         self._buffers = {n: torch.empty_like(flattened(inputs[n])) for n in moving}
         given = [
@@ -71,7 +76,7 @@ class _Graph:
             return _Result(base, x.shape, x.stride(), offset)
 
         self._results = [described(x) if isinstance(x, Tensor) else x for x in results]
-        copied = {_start(x) for x in results[:shown] if isinstance(x, Tensor)}
+        copied = {_start(x) for x in results[:num_user_outputs] if isinstance(x, Tensor)}
         self._lent = {x: x.untyped_storage() for start, x in arrays.items() if start not in copied}
         bases = dict.fromkeys(x.base for x in self._results if isinstance(x, _Result))
         self._copied = [x for x in bases if isinstance(x, Tensor) and x not in self._lent]
@@ -114,15 +119,20 @@ class _OnOneStream:
 class Replayed:
     """Takes the place of `run`. `changed` are the positions of the inputs that it writes to.
 
-    The caller sees the first `shown` results. An input is copied once it has moved more than
-    `patience` times.
+    The caller sees the first `num_user_outputs` results. An input is copied once it has moved
+    more than `max_rerecords` times.
     """
 
     def __init__(
-        self, run: Run, device: str, changed: Collection[int], shown: int | None, patience: int
+        self,
+        run: Run,
+        device: str,
+        changed: Collection[int],
+        num_user_outputs: int | None,
+        max_rerecords: int,
     ) -> None:
         self.launch, self._device, self._changed = run, device, changed
-        self._shown, self._patience = shown, patience
+        self._num_user_outputs, self._max_rerecords = num_user_outputs, max_rerecords
         self._stream, self._streams = stream_getter(device), dict[int, _OnOneStream]()
         self._lock = threading.Lock()  # Threads on one stream share the graph's buffers.
 
@@ -141,10 +151,12 @@ class Replayed:
                 own.addresses[n] = addresses[n]
             if addresses != own.addresses or own.graph is None:
                 own.moves.update(n for n, x in enumerate(addresses) if x != own.addresses[n])
-                own.moving = {n for n, count in own.moves.items() if count > self._patience}
+                own.moving = {n for n, count in own.moves.items() if count > self._max_rerecords}
                 own.addresses, own.graph = addresses, None
                 with without_modes():  # Arrays made in inference mode could not be used outside.
-                    own.graph = _Graph(self._device, self.launch, inputs, own.moving, self._shown)
+                    own.graph = _Graph(
+                        self._device, self.launch, inputs, own.moving, self._num_user_outputs
+                    )
             results = own.graph(inputs, self._changed)
         inputs.clear()
         return results

@@ -97,8 +97,8 @@ def aliasing_steps(module: GraphModule, num_user_outputs: int | None) -> set[Nod
     graph, output = module.graph, module.graph.output_node()
     steps = {x for x in graph.nodes if str(x.target).startswith(_SWAP_STORAGE)}
     results: list[Any] = [*output.args[0]]  # pyright: ignore
-    shown = enumerate(results[:num_user_outputs])
-    chains = {n: _views_behind(x) for n, x in shown if isinstance(x, Node)}
+    visible = enumerate(results[:num_user_outputs])
+    chains = {n: _views_behind(x) for n, x in visible if isinstance(x, Node)}
     uses = Counter(chain[0] for chain in chains.values())
     for n, (base, *views) in chains.items():
         if uses[base] > 1 and base.op != "placeholder" and _changes_type([base, *views]):

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...compiler.graph.expressions import TRUE
-from ...compiler.graph.indices import dense_strides, digits, flat
+from ...compiler.graph.indices import delinearize, dense_strides, linearize
 from ...compiler.graph.nodes import CALL, INPUT, PART, RESULT, Graph, Node, View
 from ...compiler.graph.types import U8, Type
 from .operations import DTYPES, TYPES, Site, UnsupportedError, decomposition_of, rule_of
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     aligned: bool = True
-    is_spare: bool = False  # whether nobody needs it afterwards
+    is_donated: bool = False  # whether nobody needs it afterwards
 
     @classmethod
     def of(cls, x: Tensor, aligned: bool = True) -> "Layout":
@@ -198,8 +198,8 @@ class Tracer(TorchDispatchMode):
 
     def _checked_views(self, results: Any) -> Any:
         for view in map(self.view, _tensors(results)):
-            last = flat([size - 1 for size in view.shape], view.strides, view.offset).constant
-            if all(view.shape) and last >= view.node.span:
+            last = linearize([size - 1 for size in view.shape], view.strides, view.offset).constant
+            if all(view.shape) and last >= view.node.storage_size:
                 raise UnsupportedError("it reaches outside its tensor")
         return results
 
@@ -227,9 +227,9 @@ class Tracer(TorchDispatchMode):
             start = graph.map(whole.shape, whole.__getitem__, whole.strides)
 
             def update(i: Any) -> Any:
-                return [flat(i, place.strides, place.offset)], source[i].to(whole.type), TRUE
+                return [linearize(i, place.strides, place.offset)], source[i].to(whole.type), TRUE
 
-            flattened = replace(start, shape=(start.node.span,), strides=(1,))
+            flattened = replace(start, shape=(start.node.storage_size,), strides=(1,))
             changed = graph.scatter("", flattened, place.shape, update)
             changed.node.shape, changed.node.strides = whole.shape, whole.strides
         return self._bind(target, changed.node)
@@ -264,4 +264,4 @@ def _constant_of(x: Any) -> Any:
 def _reshaped(view: View, shape: tuple[int, ...]) -> Callable[[Any], Any]:
     if view.shape == shape:
         return view.__getitem__
-    return lambda i: view[digits(flat(i, dense_strides(shape)), view.shape)]
+    return lambda i: view[delinearize(linearize(i, dense_strides(shape)), view.shape)]

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ...compiler.codegen.kernels import Launch, arrays_of
+from ...compiler.executable.memory import Arena
 from ...compiler.graph.nodes import INPUT, RESULT, Node, View
-from ...compiler.planning.launches import Launch, arrays_of
-from .arena import Arena
 from .operations import DTYPES
 from .tracing import Passed
 
@@ -36,10 +36,10 @@ def write_wrapper(
     inputs: Sequence[Node | None],
     steps: Sequence[list[Launch] | Node],
     outputs: Sequence[Any],
-    hosts: Mapping[Node, Node],
+    aliases: Mapping[Node, Node],
     arena: Arena,
 ) -> str:
-    """`run` takes the inputs, and kernel n is `kernels[n]`. `hosts` lend arrays their memory."""
+    """`run` takes the inputs, and kernel n is `kernels[n]`. `aliases` lend arrays their memory."""
     views = [x for x in outputs if isinstance(x, View)]
     last = {array: step for step in steps for array in arrays_of(step)}
     last |= {view.node.memory: None for view in views}
@@ -64,8 +64,8 @@ def write_wrapper(
         return f"{array}.data_ptr()" if offset is None else f"start + {offset}"
 
     def allocate(array: Node) -> None:
-        if array in hosts and array not in made:
-            lines.append(f"{array} = view_of({hosts[array]}, {array.shape}, {array.strides}, 0)")
+        if array in aliases and array not in made:
+            lines.append(f"{array} = view_of({aliases[array]}, {array.shape}, {array.strides}, 0)")
         elif array.kind not in (INPUT, RESULT) and array not in made:
             view, number = (
                 layouts.get(array, array.view),

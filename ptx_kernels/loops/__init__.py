@@ -1,4 +1,4 @@
-"""The main loops of products. `matmul`, `conv2d` and the compiler each fill in their slots."""
+"""The main loops of matmuls. `matmul`, `conv2d` and the compiler each fill in their slots."""
 
 from .persistent import Persistent
 from .staged import Multiply, Pipeline, Term

@@ -13,7 +13,7 @@ _ROOM, _WARP_BOX = 224 << 10, 2048
 
 @dataclass(frozen=True)
 class Persistent(Routine):
-    """Takes the shared memory's address, `m n k span tiles a_step b_step`, and the slot `ending`.
+    """Takes the shared memory's address, `m n k span tiles a_step b_step`, and the slot `epilogue`.
 
     A block sums over `span` of k. The steps count the matrices from one of a batch to the next.
     """
@@ -23,16 +23,16 @@ class Persistent(Routine):
     cluster: int = 1
     a_along_k: bool = True
     b_along_k: bool = True
-    leaves_as: str = ""  # a 16-bit type, in which the sums go to `c_map` after the ending
-    alternates: bool = False  # whether each warpgroup takes whole tiles, in turn with the other
+    leaves_as: str = ""  # a 16-bit type, in which the sums go to `c_map` after the epilogue
+    ping_pong: bool = False  # whether each warpgroup takes whole tiles, in turn with the other
     slices: int = 1  # With more, a tile has 64 rows, and a cluster along y shares its k.
-    in_rows: bool = False  # whether a thread gets eight neighbours in a row, for its ending
+    in_rows: bool = False  # whether a thread gets eight neighbours in a row, for its epilogue
     THREADS = 384
 
     def __post_init__(self) -> None:
         if self.type not in ("f16", "bf16", "tf32", "split") or self.columns % (64 * self.cluster):
             raise ValueError(f"there is no loop in {self.type} for {self.columns} columns")
-        if not self.in_halves and (self.alternates or not self.a_along_k or not self.b_along_k):
+        if not self.in_halves and (self.ping_pong or not self.a_along_k or not self.b_along_k):
             raise ValueError("only 16-bit operands can be transposed, or taken in turn")
         if self.in_rows and self.leaves_as:
             raise ValueError("sums that are in rows cannot leave through the copy engine")
@@ -57,7 +57,7 @@ class Persistent(Routine):
     @property
     def blocks(self) -> int:
         """Of 64 rows, for each warpgroup."""
-        return 2 if self.alternates else 1
+        return 2 if self.ping_pong else 1
 
     @property
     def stage_bytes(self) -> int:

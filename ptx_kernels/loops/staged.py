@@ -1,4 +1,4 @@
-"""A loop over stages in shared memory that the block itself fills, and one stage's products."""
+"""A loop over stages in shared memory that the block itself fills, and one stage's matmuls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -16,8 +16,8 @@ from ptxgym.benchmarks import run_suite
 from ptxgym.benchmarks.suites import learning
 from ptxgym.cli import main
 from ptxgym.compiler import Policy, Target
-from ptxgym.compiler.choosing.menus import KINDS
-from ptxgym.compiler.choosing.networks import POLICY, SHIPPED
+from ptxgym.compiler.scheduling.learned.menus import KINDS
+from ptxgym.compiler.scheduling.learned.networks import POLICY, SHIPPED
 from ptxgym.envs.compiling.tasks import SPLITS, planned
 from ptxgym.envs.compiling.timings import SHIPPED_TIMINGS, Timings
 from ptxgym.envs.compiling.trials import lowered

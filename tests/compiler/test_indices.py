@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ptxgym.compiler.graph.indices import ZERO, Variable, dense_strides, digits, flat
+from ptxgym.compiler.graph.indices import ZERO, Variable, delinearize, dense_strides, linearize
 from ptxgym.compiler.graph.terms import substitution
 from ptxgym.grammar.kernels.writer import reciprocal
 
@@ -39,7 +39,7 @@ def test_a_simplified_index_keeps_its_values_and_its_range(seed):
 
 def test_splitting_a_number_and_joining_it_costs_nothing():
     number, shape = Variable("n", 210).index, (5, 6, 7)
-    assert flat(digits(number, shape), dense_strides(shape)) is number
+    assert linearize(delinearize(number, shape), dense_strides(shape)) is number
 
 
 @settings(derandomize=True)

@@ -25,7 +25,7 @@ def test_a_plan_keeps_its_kernels_and_assembles(name):
     kernels = h100.PLANS[name]()
     assert summary(kernels) == json.loads(EXPECTED.read_text())[name]
     if toolchain.find_tool("ptxas"):
-        assert all(toolchain.assemble(x, 90) for x in {x.ptx for x in kernels})
+        assert all(toolchain.assemble(x, "90a") for x in {x.ptx for x in kernels})
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from ptxgym.compiler import Rule
-from ptxgym.compiler.choosing.chooser import Chooser
-from ptxgym.compiler.choosing.menus import KINDS, OPTION
+from ptxgym.compiler.scheduling.learned.chooser import Chooser
+from ptxgym.compiler.scheduling.learned.menus import KINDS, OPTION
 from ptxgym.envs import TaskError
 from ptxgym.envs.compiling import episodes, trials
 from ptxgym.envs.compiling.outlines import outline_of

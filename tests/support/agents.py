@@ -3,7 +3,7 @@
 import math
 
 from ptxgym.compiler import Chance, Rule
-from ptxgym.compiler.schedules.schedule import by_rule
+from ptxgym.compiler.scheduling.loops import by_rule
 
 
 class Plausible(Chance):

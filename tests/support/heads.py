@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from ptxgym.compiler.graph import attention
-from ptxgym.compiler.schedules import attention as schedules
+from ptxgym.compiler.codegen import attention as schedules
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
 

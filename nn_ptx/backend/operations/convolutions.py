@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....compiler.graph.expressions import TRUE, Expr, below, fma, masked, within
-from ....compiler.graph.indices import ZERO, Indices, dense_strides, digits, flat
+from ....compiler.graph.indices import ZERO, Indices, delinearize, dense_strides, linearize
 from ....compiler.graph.nodes import Body, View
-from ....compiler.graph.products import Product, Window, matrix_product, product
+from ....compiler.graph.operators.matmul import Contraction, Window, batched_matmul, contraction
+from .matmuls import LEAST_MULTIPLICATIONS, precision_of
 from .movement import padded
-from .products import LEAST_MULTIPLICATIONS, precision_of
 from .table import Site, lowers
 from .windows import each_axis
 
@@ -59,21 +59,23 @@ class _Geometry:
 
         def apart(indices: Indices, shape: Sequence[int]) -> Indices:
             return tuple(
-                y for x, n in zip(indices, parts, strict=True) for y in digits(x, shape[n])
+                y for x, n in zip(indices, parts, strict=True) for y in delinearize(x, shape[n])
             )
 
         channels, filters = (self.inputs, self.outputs)[:: -1 if transposed else 1]
         precision = precision_of(site, x, "conv")
-        form = Product(x.shape[0], self.groups, channels, filters, windows, precision, transposed)
-        rank, is_last = len(form.shape), result.stride(1) == 1 and result.shape[1] > 1
-        strides = dense_strides(form.shape, [0, *range(2, rank), 1] if is_last else None)
+        problem = Contraction(
+            x.shape[0], self.groups, channels, filters, windows, precision, transposed
+        )
+        rank, is_last = len(problem.shape), result.stride(1) == 1 and result.shape[1] > 1
+        strides = dense_strides(problem.shape, [0, *range(2, rank), 1] if is_last else None)
         sides = (
             (lambda i: x[(*i[:2], *apart(i[2:], sizes))]),
             (lambda i: b((*i[1:3], *apart(i[3:], self.taps)))),
         )
-        found = product(site.graph, form, *sides, strides)
+        found = contraction(site.graph, problem, *sides, strides)
         return lambda i: found[
-            (*i[:2], *(flat(i[2:][n], dense_strides(lengths[n])) for n in parts))
+            (*i[:2], *(linearize(i[2:][n], dense_strides(lengths[n])) for n in parts))
         ]
 
     def _wide(self, wide: View, image: Any, outer: Any, inner: Any, at: Any, taps: Any) -> Expr:
@@ -87,7 +89,7 @@ class _Geometry:
         if self.weight.type.is_float and 0 < count <= _MOST_UNROLLED:
 
             def body(i: Indices) -> Expr:
-                terms, chains = [factors(i, digits(ZERO + n, over)) for n in range(count)], []
+                terms, chains = [factors(i, delinearize(ZERO + n, over)) for n in range(count)], []
                 for (a, b), *rest in (terms[n : n + _CHAIN] for n in range(0, count, _CHAIN)):
                     chains.append(
                         functools.reduce(lambda total, x: fma(x[0], x[1], total), rest, a * b)
@@ -141,17 +143,19 @@ class _Geometry:
             return self._sum(site, self.weight.shape, over, factors)
 
         def a(i: Indices) -> Expr:
-            return factors((i[0] * self.outputs, *digits(i[1], window)), digits(i[2], over))[0]
+            return factors(
+                (i[0] * self.outputs, *delinearize(i[1], window)), delinearize(i[2], over)
+            )[0]
 
         def b(i: Indices) -> Expr:
-            return factors((i[0] * self.outputs + i[1], *[ZERO] * len(window)), digits(i[2], over))[
-                1
-            ]
+            return factors(
+                (i[0] * self.outputs + i[1], *[ZERO] * len(window)), delinearize(i[2], over)
+            )[1]
 
         sizes = self.groups, math.prod(window), self.outputs, math.prod(over)
-        found = matrix_product(site.graph, a, b, sizes, precision_of(site, wide, "conv"))
+        found = batched_matmul(site.graph, a, b, sizes, precision_of(site, wide, "conv"))
         steps = dense_strides(window)
-        return lambda i: found[i[0] // self.outputs, flat(i[1:], steps), i[0] % self.outputs]
+        return lambda i: found[i[0] // self.outputs, linearize(i[1:], steps), i[0] % self.outputs]
 
 
 @lowers("convolution")

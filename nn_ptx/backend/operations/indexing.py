@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ....compiler.graph import ordered
 from ....compiler.graph.expressions import (
     TRUE,
     Expr,
@@ -20,6 +19,7 @@ from ....compiler.graph.expressions import (
 )
 from ....compiler.graph.indices import ZERO, Index, Indices
 from ....compiler.graph.nodes import MAP, Body, Update, View
+from ....compiler.graph.operators import ordered
 from ....compiler.graph.types import BOOL, S32, S64, U8, Type
 from .table import RULES, TYPES, Site, UnsupportedError, composes, element, lowers, with_index
 
@@ -87,7 +87,7 @@ def _masked_index(site: Site, x: View, mask: View, indices: Any, fill: float) ->
 
 def scattered(site: Site, op: str, start: Body, space: Sequence[int], update: Update) -> View:
     """Atomics work on whole words, so narrow types are widened meanwhile."""
-    type: Type = (S32 if site.type is BOOL else site.type.held) if op else site.type
+    type: Type = (S32 if site.type is BOOL else site.type.compute_type) if op else site.type
     op = {"add": "max", "mul": "min"}.get(op, op) if site.type is BOOL else op
 
     def widened(i: Indices) -> tuple[Sequence[Index], Expr, Expr]:
@@ -162,7 +162,7 @@ def _scatter_reduce(
     )
 
     def mean(i: Indices) -> Expr:
-        value, count = total[i].to(site.type).widened, counts[i].max(1).to(site.type.held)
+        value, count = total[i].to(site.type).widened, counts[i].max(1).to(site.type.compute_type)
         return (
             value / count
             if site.type.is_float

@@ -18,7 +18,7 @@ from ....compiler.graph.expressions import (
     value_of,
     within,
 )
-from ....compiler.graph.indices import Index, Indices, dense_strides, flat
+from ....compiler.graph.indices import Index, Indices, dense_strides, linearize
 from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import BF16, BOOL, F16, F32, F64, S32, S64, Type
 from .table import RULES, Site, axes_of, composes, element, lowers, with_index
@@ -182,7 +182,7 @@ def _drawn(site: Site, draw: Any, generator: Any = None) -> Body:
     if generator is not None:
         raise NotImplementedError("it has a generator of its own")
     seed = site.call("seed", (), S64, site.result.device)[()]
-    return lambda i: draw(seed, flat(i, dense_strides(site.shape)))
+    return lambda i: draw(seed, linearize(i, dense_strides(site.shape)))
 
 
 @lowers("rand rand_like")

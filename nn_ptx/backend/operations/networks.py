@@ -74,10 +74,10 @@ def _group_norm(site: Site, x: View, weight: Any, bias: Any, *sizes: Any) -> Any
 @lowers("_native_batch_norm_legit_no_training")
 def _batch_norm(site: Site, x: View, weight: Any, bias: Any, *statistics: Any) -> Any:
     mean, variance, _, eps = statistics
-    inverse = then(site, variance, lambda y: 1 / f.sqrt(y.to(site.type.held) + eps))
+    inverse = then(site, variance, lambda y: 1 / f.sqrt(y.to(site.type.compute_type) + eps))
 
     def body(i: Indices) -> Expr:
-        centred = x[i] - mean[i[1:2]].to(site.type.held)
+        centred = x[i] - mean[i[1:2]].to(site.type.compute_type)
         return _scaled(site, centred * inverse[i[1:2]], weight, bias, i[1:2])
 
     return body, mean.__getitem__, inverse.__getitem__

@@ -9,9 +9,9 @@ import torch
 
 from ....compiler.graph.centred import centred, matches
 from ....compiler.graph.expressions import Expr, as_index, value_of, where
-from ....compiler.graph.indices import Indices, dense_strides, flat
+from ....compiler.graph.indices import Indices, dense_strides, linearize
 from ....compiler.graph.nodes import Body, View, permuted
-from ....compiler.graph.sorting import argsort, keys_of, least
+from ....compiler.graph.operators.sorting import argsort, keys_of, least
 from ....compiler.graph.types import BOOL, F64, U8
 from .table import COMPOSITES, RULES, Site, axes_of, composes, count_of, lowers, with_index
 
@@ -55,7 +55,7 @@ def mean_of(site: Site, x: View, axes: Sequence[int], body: Body) -> View:
 
 @lowers("mean")
 def _mean(site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
-    return mean_of(site, x, axes_of(x, dim), lambda i: x[i].to(site.type.held))
+    return mean_of(site, x, axes_of(x, dim), lambda i: x[i].to(site.type.compute_type))
 
 
 def moments(site: Site, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
@@ -90,7 +90,7 @@ def _with_position(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__
     best, count = reduced(site, op, x, axes, x.__getitem__), count_of(x, axes)
 
     def position(i: Indices) -> Expr:
-        own = flat([i[axis] for axis in axes], dense_strides([x.shape[axis] for axis in axes]))
+        own = linearize([i[axis] for axis in axes], dense_strides([x.shape[axis] for axis in axes]))
         return centred(op, best[i], x[i].to(best.type), value_of(own, value_of(count).type))
 
     return best, reduced(site, "min", x, axes, position)

@@ -67,7 +67,9 @@ def _sampled(site: Site, image: View, grid: View, mode: int, padding: int, corne
         return weighted if mode == _CUBIC else where(inside, weighted, 0)
 
     def body(i: Indices) -> Expr:
-        point = (grid[(i[0], *i[2:], n)].to(site.type.held) for n in reversed(range(len(sizes))))
+        point = (
+            grid[(i[0], *i[2:], n)].to(site.type.compute_type) for n in reversed(range(len(sizes)))
+        )
         axes = (
             _taps(x, size, mode, padding, corners) for x, size in zip(point, sizes, strict=True)
         )

@@ -20,7 +20,7 @@ from ....compiler.graph.expressions import (
     where,
     within,
 )
-from ....compiler.graph.indices import Index, Indices, dense_strides, digits, flat
+from ....compiler.graph.indices import Index, Indices, delinearize, dense_strides, linearize
 from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import S32
 from .indexing import scattered
@@ -109,13 +109,13 @@ def _average(site: Site, x: View, windows: Windows) -> Body:
         return masked(inside, x[at])
 
     total = windows.reduce(site, "add", site.shape, term)
-    return lambda i: total(i) / windows.divisor(i).to(site.type.held)
+    return lambda i: total(i) / windows.divisor(i).to(site.type.compute_type)
 
 
 def _average_gradient(site: Site, gradient: View, windows: Windows) -> View:
     def update(i: Indices) -> tuple[Indices, Expr, Expr]:
         (at, inside), own = windows.tap(i), i[: len(gradient.shape)]
-        return at, gradient[own] / windows.divisor(own).to(site.type.held), inside
+        return at, gradient[own] / windows.divisor(own).to(site.type.compute_type), inside
 
     space = (*gradient.shape, *windows.taps)
     return scattered(site, "add", lambda _: constant(0, site.type), space, update)
@@ -131,7 +131,7 @@ def _maximum(site: Site, x: View, windows: Windows) -> tuple[Body, Body]:
     def position(i: Indices) -> Expr:
         """Of the first maximum, or less than 0 by that of the last NaN."""
         (at, inside), value = windows.tap(i), term(i)
-        own = value_of(flat(at[-rank:], dense_strides(x.shape[-rank:])))
+        own = value_of(linearize(at[-rank:], dense_strides(x.shape[-rank:])))
         return where(
             inside & matches(value, best(i)), where(value.ne(value), ~own, own), own.type.limits[1]
         )
@@ -144,7 +144,7 @@ def _maximum(site: Site, x: View, windows: Windows) -> tuple[Body, Body]:
 def _maximum_gradient(rank: int, site: Site, gradient: View, x: View, *given: Any) -> View:
     def update(i: Indices) -> tuple[Indices, Expr, Expr]:
         at = checked_index(given[-1][i], math.prod(x.shape[-rank:]))
-        return (*i[:-rank], *digits(at, x.shape[-rank:])), gradient[i], TRUE
+        return (*i[:-rank], *delinearize(at, x.shape[-rank:])), gradient[i], TRUE
 
     return scattered(site, "add", lambda _: constant(0, site.type), gradient.shape, update)
 

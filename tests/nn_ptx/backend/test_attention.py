@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from ptxgym.compiler import Target
-from ptxgym.compiler.graph.attention import Attention
-from ptxgym.compiler.schedules.attention import sweeps
+from ptxgym.compiler.codegen.attention import sweeps
+from ptxgym.compiler.graph.operators.attention import Attention
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
 from support import heads
@@ -60,7 +60,7 @@ def test_layers_share_a_packed_mask_and_skip_what_it_hides(place, monkeypatch, r
         first = attend(queries, keys, values, mask, enable_gqa=True)
         return attend(first, keys, values, mask, enable_gqa=True)
 
-    monkeypatch.setattr("ptxgym.compiler.graph.attention._LEAST_PACKED", 0)
+    monkeypatch.setattr("ptxgym.compiler.graph.operators.attention._LEAST_PACKED", 0)
     given = [x.to(place) for x in operands(150, 250, heads=(4, 2))]
     mask = torch.ones(rows, 250, dtype=torch.bool, device=place).tril(70 - rows // 3).triu(-40)
     mask[:, 120:] = False

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ptxgym.compiler.planning.choices import Chance
+from ptxgym.compiler.scheduling.rule import Chance
 
 
 def parts(kernels):

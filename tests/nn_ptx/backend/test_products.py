@@ -231,7 +231,7 @@ def test_a_gradient_overwrites_a_saved_array_only_if_nobody_can_see_it(
                 found = torch.autograd.grad(loss, (x, weight), retain_graph=retains)
         return *found, seen
 
-    monkeypatch.setattr("ptxgym.compiler.planning.in_place._LEAST_SPARED_BYTES", 0)
+    monkeypatch.setattr("ptxgym.compiler.fusion.in_place._LEAST_DONATED_BYTES", 0)
     x, weight = (torch.randn(y, device=place, requires_grad=True) for y in ((40, 16), (16, 48)))
     options = {"strict": True, "graphs": True}
     with recording() as ran:

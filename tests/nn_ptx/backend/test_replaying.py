@@ -133,7 +133,7 @@ def test_nothing_is_lent_to_hooks_that_may_keep_it(place, monkeypatch):
         kept.append((x, x.clone()))
         return x
 
-    monkeypatch.setattr("ptxgym.compiler.planning.in_place._LEAST_SPARED_BYTES", 0)
+    monkeypatch.setattr("ptxgym.compiler.fusion.in_place._LEAST_DONATED_BYTES", 0)
     weight, kept = torch.randn(16, 48, device=place, requires_grad=True), []
     ours, x = replayed(function), torch.empty(40, 16, device=place)
     for _ in range(3):
@@ -216,7 +216,7 @@ def test_an_array_that_pytorch_has_made_a_view_of_is_not_overwritten(agrees, mon
         pairs = torch.view_as_complex(y := x.cumsum(0))
         return y.sin().flip(0).cumsum(0), pairs * 2
 
-    monkeypatch.setattr("ptxgym.compiler.planning.in_place._LEAST_SPARED_BYTES", 0)
+    monkeypatch.setattr("ptxgym.compiler.fusion.in_place._LEAST_DONATED_BYTES", 0)
     agrees(function, torch.randn(50, 2), agent=Unfused(0), graphs=True, strict=False)
 
 

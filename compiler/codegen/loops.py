@@ -1,0 +1,231 @@
+"""Writes the kernel for some work and a schedule, in one pass."""
+
+from ...grammar.kernels import Affine, Kernel, Place
+from ...grammar.kernels.program import (
+    ATOMIC,
+    CLUSTER,
+    GRID,
+    LETTERS,
+    REDUCE,
+    SCAN,
+    SPLIT,
+    THREAD,
+    Body,
+)
+from ..fusion.work import Access, Store, Work, depth
+from ..graph.centred import KINDS
+from ..graph.expressions import TRUE, Expr, below, identity, where, within
+from ..graph.indices import Index, Variable, dense_strides, linearize
+from ..graph.nodes import EXPORT, SCATTER, Node
+from ..graph.terms import Term, substitution
+from ..scheduling.loops import Schedule
+from ..scheduling.vectors import aligned, in_whole_vectors, row_start, shared_vectors
+from .frames import Frame, enclosed
+from .opcodes import opcode
+from .statements import NO_STEP, Statements, Value
+
+
+def _number(*delinearize: Variable) -> Index:
+    return linearize([x.index for x in delinearize], dense_strides([x.size for x in delinearize]))
+
+
+class _Builder(Statements):
+    def __init__(self, frame: Frame, work: Work, schedule: Schedule) -> None:
+        along, rows, columns = schedule.along_columns, work.row.size, work.column.size
+        self.rank = Variable("I1", schedule.cluster)
+        self.row_thread = Variable("I2" if along else "I3", schedule.row_threads)
+        self.thread = Variable("I3" if along else "I2", schedule.column_threads)
+        step = Variable("I4", schedule.steps(work))
+        self.unroll, self.lane = Variable("I5", schedule.unroll), Variable("I6", schedule.width)
+        down = [self.unroll] * (columns == 1) + [self.row_thread] + [self.lane] * (not along)
+        across = [
+            step,
+            self.rank,
+            *[self.unroll] * (columns > 1),
+            self.thread,
+            *[self.lane] * along,
+        ]
+        self.block = Variable("I0", -(-rows // (_number(*down).high + 1)))
+        row, column = _number(self.block, *down), _number(*across)
+        width = schedule.width if along else 1
+        self.start = substitution({work.row: row})(row_start(work, width))
+        coordinates, column = column.variables, column - self.start % width
+        self.in_rows, self.in_columns = below(row, rows), within(column, columns)
+        coordinates &= self.in_columns.variables
+        guards = (self.in_rows, self.in_rows.variables), (self.in_columns, coordinates)
+        super().__init__(frame, step, (self.unroll, self.lane), guards)
+        self.is_ragged = along and self.lane in self.in_columns.variables
+        first = column - self.lane.index
+        self.partly_inside = self.in_rows & below(first, columns)
+        self.wholly_inside = within(first, columns - width + 1)
+        self.along, self.placed = along, substitution({work.row: row, work.column: column})
+        self.of_rows = frozenset(self.tile) & row.variables
+        self.of_columns = frozenset([step, *self.tile]) & column.variables
+        is_single = not self.tile and step.size == 1
+        placed = (Access(x.node, self.placed(x.offset)) for x in work.accesses if is_single)
+        self._neighbours: dict[tuple[Node, Index], int] = {**shared_vectors(placed)}
+
+    def threads(self, kind: str) -> list[tuple[str, Variable]]:
+        both = sorted((self.row_thread, self.thread), key=lambda x: x.name)
+        return [(kind, x) for x in both if x.size > 1]
+
+    def evaluate(self, expr: Expr, mask: Expr) -> Value:
+        return self._scanned(*expr.arguments) if expr.op == "scan" else super().evaluate(expr, mask)
+
+    def _as_vector(self, node: Node, offset: Index, mask: Expr) -> Index | None:
+        """Of an access that a row's ragged ends would otherwise cut into single elements."""
+        if not self.is_ragged or mask is not TRUE or offset.is_from_data:
+            return None
+        fits = in_whole_vectors(node, self.lane.size)
+        return aligned(offset, self.lane, self.start) if fits else None
+
+    def load(self, node: Node, offset: Index, mask: Expr) -> Value:
+        if vector := self._as_vector(node, offset, mask):
+            return self.loaded(node, self.element(node, vector, mask), self.partly_inside)
+        if (width := self._neighbours.get((node, offset), 1)) > 1:
+            return self._one_of_vector(node, offset, mask, width)
+        return super().load(node, offset, mask)
+
+    def _one_of_vector(self, node: Node, offset: Index, mask: Expr, width: int) -> Value:
+        lane, own = Variable("I7", width), offset.constant % width
+        whole = Expr("load", node.type, node, offset - own + lane.index)
+        if (whole, mask) not in self.known:
+            inner = Statements(self.frame, NO_STEP, (lane,), self._guards)
+            inner.known, inner.outside = self.known, self.outside
+            self.known[whole, mask], self._open = inner.load(node, whole.arguments[1], mask), None
+        register = self.known[whole, mask].operand
+        assert isinstance(register, Place)
+        return Value(Place(register.name, (Affine((), own),)))
+
+    def _local(self, op: str, operand: Expr) -> Expr:
+        """The reduction of a thread's elements in one step. Whole vectors are masked at once."""
+        over, neutral = self.of_columns - {self.step}, identity(op, operand.type)
+        steps = self.of_columns & {self.step}
+        is_masked = operand.op == "where" and operand.arguments[::2] == (self.in_columns, neutral)
+        if is_masked and not self.is_ragged:
+            inner = over - self.in_columns.variables
+            operand = where(
+                self.in_columns, self.folded(op, operand.arguments[1], inner, steps), neutral
+            )
+            over -= inner
+        return self.folded(op, operand, over, steps)
+
+    def accumulate(self, reduction: Expr) -> Expr:
+        """A thread's share. Each step is summed by itself first, which loses less to rounding."""
+        op, operand = reduction.arguments
+        if operand.op == "centred" and self.depth(operand) == self.depth(reduction):
+            return self._streamed(*operand.arguments)
+        part = self._local(op, where(self.in_columns, operand, identity(op, operand.type)))
+        if self.step.size == 1:
+            return part
+        value = self.value(part)
+        total = self.started(op, operand, value.varies & self.of_rows)
+        self.fold(opcode(op, operand.type), total, value, value.varies)
+        return self.named(total, operand.type)
+
+    def _streamed(self, name: str, centre: Expr, *values: Expr) -> Expr:
+        kind, each = KINDS[name], self.of_rows | {self.step}
+        start = kind.start(*values)
+        state = [self.in_register(self.value(x), x.type, self.of_rows) for x in start]
+
+        def seen(varies: frozenset[Variable]) -> list[Expr]:
+            pairs = zip(state, start, strict=True)
+            return [self.named(Value(x.operand, varies), like.type) for x, like in pairs]
+
+        after = kind.step(seen(each), self.in_columns, self._local, *values)
+        pairs = list(zip(state, after, map(self.value, after), strict=True))
+        moves = (self.statement(opcode("mov", like.type), x, new) for x, like, new in pairs)
+        self.add(each, *moves, alone=True)
+        return kind.share(seen(self.of_rows), centre)
+
+    def depth(self, *roots: Term) -> int:
+        return depth(*roots, streaming=self.step.size > 1)
+
+    def finish(self, reduction: Expr, share: Expr) -> None:
+        total, name = self.value(share), opcode(reduction.arguments[0], reduction.type)
+        for coordinate in (self.thread, self.rank):
+            if coordinate.size > 1:
+                own, total = total, self.register(reduction.type, total.varies)
+                self.across(REDUCE, name, total, own, coordinate)
+        self.known[reduction, TRUE] = total
+
+    def _scanned(self, op: str, operand: Expr) -> Value:
+        value, type, name = self.value(operand), operand.type, opcode(op, operand.type)
+        everything, move = self.of_rows | self.of_columns, opcode("mov", type)
+        carried = self.started(op, operand, self.of_rows)
+
+        def running(total: Value, value: Value, varies: frozenset[Variable], after: bool) -> Value:
+            seen = self.register(type, varies)
+            steps = self.statement(move, seen, total), self.statement(name, total, total, value)
+            self.add(varies, *steps[:: -1 if after else 1], alone=True)
+            return seen
+
+        if self.thread.size == 1:
+            return running(carried, value, everything, after=True)
+        vectors = everything - {self.lane}
+        own, whole = self.started(op, operand, vectors), self.register(type, vectors)
+        running_total, starts = running(own, value, everything, after=True), carried
+        if vectors:
+            self.across(REDUCE, name, whole, own, self.thread)
+            starts = running(carried, whole, vectors, after=False)
+        self.across(SCAN, name, starts, own, self.thread)
+        return self.compute(name, type, starts, running_total)
+
+    def store(self, stores: list[Store]) -> None:
+        """All is loaded first, since a store may overwrite an input."""
+        ready = []
+        for node, offset, value, guard, in_every_column in stores:
+            is_first = below(self.rank.index + self.thread.index, 1)
+            inside = self.in_rows & (self.in_columns if in_every_column else is_first)
+            source = self.stored(value, node, TRUE if node.kind == EXPORT else guard)
+            adds = node.kind == SCATTER and node.op
+            name = (
+                f"{ATOMIC}.{opcode(node.op, node.type)}"
+                if adds
+                else f"ST{LETTERS[self.frame.space_of(node)]}"
+            )
+            varies = self.of_rows | self.of_columns if in_every_column else self.of_rows
+            ways = [(offset, inside & guard)]
+            if in_every_column and (vector := self._as_vector(node, offset, guard)):
+                whole = self.wholly_inside
+                ways = [(vector, self.in_rows & whole), (vector, inside & ~whole)]
+            for place, mask in ways:
+                element, when = self.element(node, place, guard), self.condition(mask)
+                ready.append((varies, self.statement(name, element, source, when=when)))
+        for varies, statement in ready:
+            self.add(varies, statement)
+
+
+def _written(frame: Frame, work: Work, schedule: Schedule) -> _Builder:
+    builder = _Builder(frame, work, schedule)
+    placed = builder.placed
+    stores = [
+        x._replace(offset=placed(x.offset), value=placed(x.value), guard=placed(x.guard))
+        for x in work.stores
+    ]
+    reductions = list(dict.fromkeys(placed(x) for x in work.collectives if x.op == "reduce"))
+    depth = builder.depth
+    levels = [depth(x.offset, x.value, x.guard) if x.in_every_column else -1 for x in stores]
+    for level in range(1 + depth(*reductions)):
+        totals = [(x, builder.accumulate(x)) for x in reductions if depth(x) == level + 1]
+        builder.store([x for x, own in zip(stores, levels, strict=True) if own == level])
+        builder.close_loop()
+        for reduction, total in totals:
+            builder.finish(reduction, total)
+    builder.store([x for x in stores if not x.in_every_column])
+    return builder
+
+
+def build(work: Work, schedule: Schedule) -> tuple[Kernel, list[Node]]:
+    """Also returns the nodes whose arrays are its arguments."""
+    frame = Frame()
+    frame.write_to(x.node for x in work.stores)
+    builder = _written(frame, work, schedule)
+    loops = [(GRID, builder.block), (CLUSTER, builder.rank), *builder.threads(THREAD)]
+    return frame.kernel(enclosed(loops, tuple(builder.outside)))
+
+
+def within_block(frame: Frame, work: Work, schedule: Schedule) -> Body:
+    """As a part of another kernel, whose block does the work of all blocks in turn."""
+    builder = _written(frame, work, schedule)
+    return enclosed([*builder.threads(SPLIT), ("", builder.block)], tuple(builder.outside))

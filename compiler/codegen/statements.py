@@ -1,0 +1,298 @@
+"""Turns expressions into statements, each inside the loops that its value varies with."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ...grammar.kernels import Affine, Loop, Place, Statement
+from ...grammar.kernels.opcodes import OPCODES
+from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VECTOR
+from ...grammar.kernels.writer import reciprocal
+from ..graph.centred import KINDS
+from ..graph.expressions import TRUE, Expr, constant, identity
+from ..graph.functions import by_reciprocal
+from ..graph.indices import Atom, Gathered, Index, Quotient, Remainder, Variable
+from ..graph.nodes import Node
+from ..graph.terms import Term
+from ..graph.types import BOOL, F32, S32, S64, Type
+from .frames import Frame
+from .opcodes import conversion, opcode
+
+Varying = frozenset[Variable]
+NO_STEP = Variable("I7", 1)
+
+
+class Value(NamedTuple):
+    operand: Place | Affine | float
+    varies: Varying = frozenset()  # with the step, and with the tile's indices
+
+
+class Statements:
+    """`guards` hold for the threads inside the work, and keep the others out of memory.
+
+    Each applies to what depends on one of its coordinates.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        step: Variable,
+        tile: Sequence[Variable],
+        guards: Sequence[tuple[Expr, Varying]],
+    ) -> None:
+        self.step, self.tile, self._guards = step, [x for x in tile if x.size > 1], guards
+        self.frame, self._vector = frame, tile[-1]
+        self.outside: list[Loop | Statement] = []
+        self.inside: list[Loop | Statement] = []  # the loop over the steps
+        self.known: dict[tuple[Term, Expr], Value] = {}
+        self._open, self._touches = None, {}
+
+    def register(self, type: Type, varies: Iterable[Variable]) -> Value:
+        number, varies = next(self.frame.numbers), frozenset(varies)
+        subscripts = tuple(Affine.named(x.name) for x in self.tile if x in varies)
+        return Value(Place(f"{'P' if type is BOOL else 'R'}{number}", subscripts), varies)
+
+    def statement(self, name: str, *values: Value, when: Value | None = None) -> Statement:
+        predicate = when.operand if when else None
+        assert predicate is None or isinstance(predicate, Place)
+        return Statement(name, tuple(x.operand for x in values), predicate=predicate)
+
+    def add(self, varies: Varying, *statements: Statement, alone: bool = False) -> None:
+        """Arithmetic shares its loops with what came just before, and all else has its own."""
+        body = self.inside if self.step in varies else self.outside
+        loops = [x for x in self.tile if x in varies]
+        alone = alone or any(x.opcode not in OPCODES for x in statements)
+        items: tuple[Loop | Statement, ...] = statements
+        if self._open and not alone and self._open[0] == varies and body[-1:] and loops:
+            items = (*self._open[1], *statements)
+            body.pop()
+        self._open = None if alone else (varies, items)
+        for x in reversed(loops):
+            kind = VECTOR if x is self._vector and statements[0].element else UNROLL
+            items = (Loop(kind, x.name, Affine((), x.size), items),)
+        body += items
+
+    def close_loop(self) -> None:
+        if self.inside:
+            self.outside.append(
+                Loop("", self.step.name, Affine((), self.step.size), (*self.inside,))
+            )
+        self.inside, self._open = [], None
+        self.known = {key: x for key, x in self.known.items() if self.step not in x.varies}
+
+    def compute(self, name: str, type: Type, *sources: Value, when: Value | None = None) -> Value:
+        varies = frozenset().union(*(x.varies for x in (*sources, when) if x))
+        result = self.register(type, varies)
+        self.add(varies, self.statement(name, result, *sources, when=when))
+        return result
+
+    def in_register(self, value: Value, type: Type, varies: Varying = frozenset()) -> Value:
+        """It also varies with `varies`."""
+        if isinstance(value.operand, Place) and varies <= value.varies:
+            return value
+        return self.compute(opcode("mov", type), type, Value(value.operand, value.varies | varies))
+
+    def started(self, op: str, like: Expr, varies: Varying) -> Value:
+        """A register of its own."""
+        return self.in_register(self.value(identity(op, like.type)), like.type, varies)
+
+    def fold(self, name: str, total: Value, value: Value, varies: Varying) -> None:
+        self.add(varies, self.statement(name, total, total, value), alone=True)
+
+    def across(self, family: str, name: str, result: Value, value: Value, by: Variable) -> None:
+        if by.size > 1:
+            index = Value(Affine.named(by.name))
+            self.add(result.varies, self.statement(f"{family}.{name}", result, value, index))
+
+    def named(self, value: Value, type: Type) -> Expr:
+        """An expression that stands for a register."""
+        expr = Expr("register", type, str(value.operand), self.step in value.varies)
+        self.known[expr, TRUE] = value
+        return expr
+
+    def folded(self, op: str, operand: Expr, over: Varying, steps: Varying = frozenset()) -> Expr:
+        """Over some of the tile's indices, afresh for each of `steps`."""
+        expr = Expr("folded", operand.type, op, operand, *sorted(over, key=str))
+        if (expr, TRUE) not in self.known:
+            fuses = (op, operand.op) == ("add", "mul") and operand.type.is_float
+            values = [self.value(x) for x in (operand.arguments if fuses else [operand])]
+            varies = over.union(steps, *(x.varies for x in values))
+            self.known[expr, TRUE] = part = self.started(op, operand, varies - over)
+            sources = (*values, part) if fuses else (part, *values)
+            name = opcode("fma" if fuses else op, operand.type)
+            self.add(varies, self.statement(name, part, *sources), alone=True)
+        return self.named(self.known[expr, TRUE], operand.type)
+
+    def condition(self, mask: Expr) -> Value | None:
+        return None if mask is TRUE else self.in_register(self.value(mask), BOOL)
+
+    def guarded(self, mask: Expr, *terms: Term) -> Expr:
+        """The mask, and the guards of the coordinates that it and these terms depend on."""
+        variables = mask.variables.union(*(x.variables for x in terms))
+        for guard, coordinates in self._guards:
+            mask = mask if coordinates.isdisjoint(variables) else guard & mask
+        return mask
+
+    def affine(self, index: Index, mask: Expr) -> Value:
+        atoms = [(self._atom(atom, mask), factor) for atom, factor in index.terms]
+        total = Affine.of(((str(x.operand), factor) for x, factor in atoms), index.constant)
+        return Value(total, frozenset().union(*(x.varies for x, _ in atoms)))
+
+    def element(self, node: Node, offset: Index, mask: Expr) -> Value:
+        subscript, varies = self.affine(offset, mask)
+        assert isinstance(subscript, Affine)
+        return Value(Place(self.frame.name_of(node), (subscript,)), varies)
+
+    def stored(self, value: Expr, node: Node, mask: Expr = TRUE) -> Value:
+        """The register to store in an array."""
+        if (
+            value.op == "cast"
+            and value.type is node.type
+            and node.type.is_float
+            and node.type.bits == 16
+        ):
+            value = value.arguments[0].widened  # The store rounds.
+        return self.in_register(self.value(value, mask), node.type)
+
+    def put(self, node: Node, offset: Index, value: Expr, mask: Expr, varies: Varying) -> None:
+        """Stores a value whose own loads are safe everywhere."""
+        source, name = self.stored(value, node), f"ST{LETTERS[self.frame.space_of(node)]}"
+        element, when = self.element(node, offset, TRUE), self.condition(mask)
+        self.add(varies, self.statement(name, element, source, when=when))
+
+    def use(
+        self, routine: Any, *sums: Index | tuple[Node, Index], slots: Iterable[Loop] = ()
+    ) -> None:
+        """A pair stands for an address: so many bytes into an array in shared memory."""
+        operands = []
+        for array, offset in (x if isinstance(x, tuple) else (None, x) for x in sums):
+            total = self.affine(offset, TRUE).operand
+            assert isinstance(total, Affine)
+            operands.append(total + Affine.named(self.frame.name_of(array)) if array else total)
+        settings = json.dumps(dataclasses.asdict(routine))
+        self.outside += slots
+        name = f"{USE}.{type(routine).__name__.lower()}"
+        self.add(frozenset(), Statement(name, (settings, *operands)))
+
+    def _number(self, index: Index, mask: Expr, type: Type | None = None) -> tuple[Value, Type]:
+        type = type or (S32 if max(-index.low, index.high) < 1 << 31 else S64)
+        return self.compute(
+            "LEA" if type is S32 else "LEA.64", type, self.affine(index, mask)
+        ), type
+
+    def _atom(self, atom: Atom, mask: Expr) -> Value:
+        if isinstance(atom, Variable):
+            return Value(Place(atom.name), frozenset([atom]) & {self.step, *self.tile})
+        if isinstance(atom, Gathered):
+            return self.in_register(self.value(atom.value, mask), atom.value.type)
+        assert isinstance(atom, Quotient | Remainder)
+        if (key := self._key(atom, mask)) not in self.known:
+            self.known[key] = self._divided(atom, mask)
+        return self.known[key]
+
+    def _divided(self, atom: Quotient | Remainder, mask: Expr) -> Value:
+        if isinstance(atom, Remainder) and atom.divisor & atom.divisor - 1:
+            whole = self._atom(Quotient(atom.of, atom.divisor), mask)
+            total, varies = self.affine(atom.of, mask)
+            assert isinstance(total, Affine)
+            left = Value(total + Affine.of([(str(whole.operand), -atom.divisor)], 0), varies)
+            return self.compute(*(("LEA", S32) if atom.size < 1 << 31 else ("LEA.64", S64)), left)
+        if atom.of.high >> 63:
+            raise OverflowError(f"the index {atom} does not fit in 64 bits")
+        number, type = self._number(atom.of, mask)
+        if isinstance(atom, Remainder):
+            return self.compute(opcode("and", type), type, number, Value(atom.divisor - 1))
+        shift = atom.divisor.bit_length() - 1
+        if atom.divisor & atom.divisor - 1:
+            factor, shift = reciprocal(atom.divisor, type.bits)
+            number = self.compute(opcode("mulhi", type), type, number, Value(factor))
+        return self.compute("SHR.U32" if type is S32 else "LSHR", type, number, Value(shift))
+
+    def _key(self, term: Term, mask: Expr) -> tuple[Term, Expr]:
+        return term, mask if self._reads_memory(term) else TRUE
+
+    def _reads_memory(self, term: Term) -> bool:
+        """Or checks an index. A collective's own reads do not depend on where it is used."""
+        if term not in self._touches:
+            op = term.op if isinstance(term, Expr) else ""
+            self._touches[term] = op in ("load", "checked") or (
+                op not in ("reduce", "scan") and any(map(self._reads_memory, term.children))
+            )
+        return self._touches[term]
+
+    def value(self, expr: Expr, mask: Expr = TRUE) -> Value:
+        if (key := self._key(expr, mask)) not in self.known:
+            self.known[key] = self.known.get((expr, TRUE)) or self.evaluate(expr, key[1])
+        return self.known[key]
+
+    def evaluate(self, expr: Expr, mask: Expr) -> Value:
+        op, type, arguments = expr.op, expr.type, expr.arguments
+        if op == "constant":
+            return Value(expr.number if type.is_float else int(expr.number))
+        if op == "index":
+            return self._number(arguments[0], mask, type.compute_type)[0]
+        if op == "negative":
+            return self._is_negative(arguments[0], mask)
+        if op == "load":
+            return self.load(arguments[0], arguments[1], mask)
+        if op == "centred":
+            return self.value(KINDS[arguments[0]].term(*arguments[1:]), mask)
+        if op == "div" and type is F32 and self._shares_divisor(expr, mask):
+            return self.value(by_reciprocal(*arguments), mask)
+        if op == "checked":
+            holds = self.in_register(self.value(arguments[1], mask), BOOL)
+            when = self.condition(self.guarded(mask, expr))
+            varies = holds.varies | (when.varies if when else frozenset())
+            self.add(varies, self.statement(ASSERT, holds, when=when))
+            return self.value(arguments[0], mask)
+        if op == "after":
+            self.value(arguments[1], mask)
+            return self.value(arguments[0], mask)
+        if op in ("where", "masked"):
+            holds, inner = self.value(arguments[0], mask), mask & arguments[0]
+            first = self.value(arguments[1], inner if op == "masked" else mask)
+            if (
+                op == "masked"
+                and arguments[1].op == "load"
+                and arguments[2] is constant(0, type)
+                and (arguments[1], TRUE) not in self.known
+            ):
+                return first  # The load itself gives 0.
+            return self.compute(
+                opcode(op, type), type, first, self.value(arguments[2], mask), holds
+            )
+        sources, given = [self.value(x, mask) for x in arguments], arguments[0].type
+        if op in ("bits", "narrow"):
+            return self.in_register(sources[0], given)
+        name = conversion(given, type) if op == "cast" else opcode(op, given)
+        return self.compute(name, type, *sources) if name else sources[0]
+
+    def _is_negative(self, index: Index, mask: Expr) -> Value:
+        """The tile's part is known once unrolled, so each element needs only a comparison."""
+        own = Index(tuple(x for x in index.terms if x[0] in self.tile), 0)
+        reach = max(-index.low, index.high) + own.high - own.low
+        type = S32 if reach < 1 << 31 else S64
+        limit = self._number(0 - own, mask, type)[0] if own.terms else Value(0)
+        return self.compute(
+            opcode("lt", type), BOOL, self._number(index - own, mask, type)[0], limit
+        )
+
+    def _shares_divisor(self, quotient: Expr, mask: Expr) -> bool:
+        above, below = (self.value(x, mask).varies for x in quotient.arguments)
+        is_shared = quotient.arguments[1].number or not below.issuperset(above & {*self.tile})
+        return quotient.arguments[0].number != 1 and bool(is_shared)
+
+    def load(self, node: Node, offset: Index, mask: Expr) -> Value:
+        inside = (
+            not offset.is_from_data and offset.low >= 0 and offset.high < node.memory.storage_size
+        )
+        inside &= self.frame.space_of(node) != ONCHIP  # Its padding is never written.
+        element = self.element(node, offset, mask)
+        return self.loaded(node, element, mask if inside else self.guarded(mask, offset))
+
+    def loaded(self, node: Node, element: Value, mask: Expr) -> Value:
+        when = self.condition(mask)
+        letter = LETTERS[self.frame.space_of(node)]
+        when = None if letter == "R" else when
+        return self.compute(f"LD{letter}{'.Z' * bool(when)}", node.type, element, when=when)

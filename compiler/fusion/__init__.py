@@ -1,0 +1,1 @@
+"""Stage 2: cuts a graph into regions, each of which becomes one kernel."""

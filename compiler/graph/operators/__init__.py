@@ -1,0 +1,1 @@
+"""The operators that take several nodes, written once for the backend and the environments."""

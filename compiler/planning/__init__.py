@@ -1,1 +1,0 @@
-"""Cuts a graph into kernels, and orders them."""

@@ -1,1 +1,0 @@
-"""How a kernel shares its work among threads, and the builder that writes it."""

@@ -1,0 +1,157 @@
+"""An agent that is shown each choice as a menu. Training and compiling both go through it."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ...codegen.attention import Sweep
+from ...codegen.kernels import Launch
+from ...fusion.work import Target, Work
+from ...graph.nodes import SCATTER
+from ...graph.operators.attention import Attention
+from ...graph.types import F64
+from ..epilogue_costs import EpilogueCosts
+from ..loops import Schedule
+from ..rule import Cut, Handover, Rows, Rule
+from ..tilings import Tiling
+from ..windows import Windows
+from . import questions
+from .matmuls import (
+    AttentionFacts,
+    TilingFacts,
+    attention_menu,
+    matmul_menu,
+    sweep_of,
+    tiling_facts,
+    tiling_of,
+)
+from .menus import Menu
+from .questions import Question, question_menu
+from .works import WorkFacts, facts_of, work_menu
+
+Facts = WorkFacts | TilingFacts | AttentionFacts | Question
+
+
+def menu_for(facts: Facts, target: Target) -> Menu:
+    if isinstance(facts, Question):
+        return question_menu(facts)
+    if isinstance(facts, WorkFacts):
+        return work_menu(facts, target)
+    make = matmul_menu if isinstance(facts, TilingFacts) else attention_menu
+    return make(facts, target)  # pyright: ignore[reportArgumentType]
+
+
+remembered_menu = functools.lru_cache(maxsize=32)(menu_for)
+
+
+class Pick(NamedTuple):
+    menu: Menu
+    row: int
+
+    @property
+    def choice(self) -> tuple[int, ...]:
+        return tuple(self.menu.choices[:, self.row].tolist())
+
+
+class Chooser(Rule):
+    """Override `pick`. Scatters and work in float64 are left to the rule."""
+
+    least_elements = 0  # Smaller kernels are left to the rule too, and more on the CPU device.
+
+    def __init__(self) -> None:
+        self._answers: dict[Question, int] = {}
+        self._picks: dict[int, tuple[Any, Pick]] = {}
+        self.picks: list[Pick] = []  # of the latest plan, in order
+
+    def pick(self, menu: Menu) -> int:
+        """A row of the menu."""
+        return menu.rule
+
+    def behind(self, launch: Launch) -> Pick | None:
+        """The pick that a kernel of the latest plan came from."""
+        return self._picks.get(id(launch.subject), (None, None))[1]
+
+    def begin(self) -> None:
+        self._answers, self._picks, self.picks = {}, {}, []
+
+    def _is_small(self, elements: int, target: Target) -> bool:
+        return elements < self.least_elements * (1 if target.is_gpu else 16)
+
+    def _picked(self, menu: Menu) -> Pick:
+        self.picks.append(Pick(menu, self.pick(menu)))
+        return self.picks[-1]
+
+    def _answer(self, question: Question | None) -> int:
+        """The option's number. A question that comes again gets the same answer."""
+        if question is not None and question not in self._answers:
+            self._answers[question] = self._picked(question_menu(question)).row
+        return 0 if question is None else self._answers[question]
+
+    def _choice(self, subject: Any, facts: Facts, target: Target) -> tuple[int, ...]:
+        self._picks[id(subject)] = subject, (pick := self._picked(remembered_menu(facts, target)))
+        return pick.choice
+
+    def stores(self, cut: Cut) -> bool:
+        by_rule = super().stores(cut)
+        return by_rule != bool(self._answer(questions.about_cut(cut, by_rule)))
+
+    def turns(self, handover: Handover) -> bool:
+        return bool(self._answer(questions.about_layout(handover)))
+
+    def finishes(self, rows: Rows) -> bool:
+        return not self._answer(questions.about_finishing(rows))
+
+    def parts(self, work: Work, target: Target, is_spread: bool) -> int:
+        by_rule = super().parts(work, target, is_spread)
+        question = questions.about_parts(work, target, is_spread, by_rule)
+        return int(question.options[self._answer(question)][0]) if question else by_rule
+
+    def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
+        blocks = questions.blocks_to_try(windows, super().block(windows, target))
+        return blocks[self._answer(questions.about_block(windows, blocks, target))]
+
+    def schedule(self, work: Work, target: Target) -> Schedule:
+        is_odd = any(x.node.kind == SCATTER or x.node.type is F64 for x in work.accesses)
+        if is_odd or self._is_small(work.row.size * work.column.size, target):
+            return super().schedule(work, target)
+        return Schedule.of(self._choice(work, facts_of(work, target), target))
+
+    def tiling(self, epilogue_costs: EpilogueCosts) -> Tiling:
+        problem, target = epilogue_costs.tilings.facts.problem, epilogue_costs.tilings.target
+        if not _is_modelled(problem.precision, target) or self._is_small(
+            problem.multiplications // 64, target
+        ):
+            return super().tiling(epilogue_costs)
+        facts = tiling_facts(epilogue_costs)
+        return tiling_of(facts, self._choice(epilogue_costs, facts, target))
+
+    def sweep(self, problem: Attention, target: Target) -> Sweep:
+        if not _is_modelled(problem.precision, target) or self._is_small(
+            problem.multiplications // 64, target
+        ):
+            return super().sweep(problem, target)
+        return sweep_of(self._choice(problem, AttentionFacts.of(problem), target))
+
+
+def _is_modelled(precision: str, target: Target) -> bool:
+    """For exact float32, the rule gives the CPU device the kernels that it runs fastest."""
+    return precision != "f64" and (target.is_gpu or precision != "split")
+
+
+class Scripted(Chooser):
+    """Repeats picks. For a menu that none of them is from, it takes the rule's row."""
+
+    def __init__(self, picks: Iterable[Pick]) -> None:
+        super().__init__()
+        self._picks_to_repeat = [(x.menu.facts, x.row) for x in picks]
+
+    def begin(self) -> None:
+        super().begin()
+        self._rows = defaultdict[Any, list[int]](list)
+        for facts, row in reversed(self._picks_to_repeat):
+            self._rows[facts].append(row)
+
+    def pick(self, menu: Menu) -> int:
+        rows = self._rows[menu.facts]
+        return rows.pop() if rows else menu.rule

@@ -1,0 +1,200 @@
+"""The menus of a matmul and of attention."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...codegen.attention import Sweep, sweeps
+from ...fusion.work import Target
+from ...graph.operators.attention import Attention
+from ...graph.operators.matmul import PRECISIONS
+from .. import listing
+from ..epilogue_costs import SPLIT_K, EpilogueCost, EpilogueCosts
+from ..estimates import BYTES_A_SECOND, HERTZ, LAUNCH_SECONDS, Estimate, tilings
+from ..listing import WIDTHS, MatmulFacts, exponent
+from ..tilings import TMA, Tiling
+from .menus import Menu, menu_of, stacked
+
+_UNITS = ("fma", "mma", "wgmma", TMA)
+_AXES = 4  # of a box, at most
+_SLOWEST, _MORE_EPILOGUES = 3, 3
+
+
+class TilingFacts(NamedTuple):
+    facts: MatmulFacts
+    combines: bool
+    epilogue_costs: tuple[tuple[int, EpilogueCost], ...]
+
+    @property
+    def context(self) -> list[Any]:
+        problem, a, b, *flags = self.facts
+        last = problem.windows[-1]
+        return [
+            *(
+                *problem[:4],
+                math.prod(x.length for x in problem.windows),
+                len(problem.windows),
+                last.length,
+            ),
+            *(
+                math.prod(x.taps for x in problem.windows),
+                last.stride,
+                last.dilation,
+                problem.transposed,
+            ),
+            *(problem.precision == "tf32", problem.precision == "split", problem.is_plain_matmul),
+            *(*a[1:], *b[1:], *flags, self.combines, *(x & -x for x in (last.size, last.length))),
+            *(x & -x for x in (problem.channels, problem.filters)),
+            problem.multiplications / (a.bytes_read + b.bytes_read + math.prod(problem.shape)),
+        ]
+
+
+class AttentionFacts(NamedTuple):
+    batch: int
+    heads: int
+    held: int
+    streamed: int
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+    precision: str
+    parts: int
+    has_softmax: bool
+    skips_first: bool
+    skips_last: bool
+
+    @classmethod
+    def of(cls, problem: Attention) -> "AttentionFacts":
+        return cls(
+            *problem[:7],
+            problem.parts,
+            bool(problem.exponent),
+            problem.skips_first,
+            problem.skips_last,
+        )
+
+    @property
+    def context(self) -> tuple[Any, ...]:
+        context = self.batch * self.heads, *self[2:4], sum(self.depths), sum(self.widths)
+        context += self.widths[0] & -self.widths[0], "16" in self.precision, *self[7:]
+        return context
+
+    @property
+    def problem(self) -> Attention:
+        """One that has the same sweeps."""
+        return Attention(
+            *self[:7], exponent=self.has_softmax, parts=self.parts, skips_last=self.skips_last
+        )
+
+
+def tiling_facts(epilogue_costs: EpilogueCosts) -> TilingFacts:
+    epilogue_costs.quickest(_MORE_EPILOGUES)
+    return TilingFacts(
+        epilogue_costs.tilings.facts, epilogue_costs.combines, (*epilogue_costs.known.items(),)
+    )
+
+
+def tiling_of(facts: TilingFacts, numbers: Any) -> Tiling:
+    unit, *rest, alternates = map(int, numbers)
+    box = rest[0], *rest[_AXES - len(facts.facts.problem.windows) : _AXES]
+    return Tiling(_UNITS[unit], box, *rest[_AXES:], alternates=bool(alternates))
+
+
+def sweep_of(numbers: Any) -> Sweep:
+    unit, *rest = map(int, numbers)
+    return Sweep(_UNITS[unit], *rest)
+
+
+def _of_unit(estimate: Estimate, facts: MatmulFacts, target: Target) -> np.ndarray:
+    """The choices, the waves of the parts, and then the figures."""
+    layout, cycles = estimate.layouts, estimate.cycles
+    unit, (batch, *places), *numbers = layout.tiling
+    box, units = (batch, *[1] * (_AXES - 1 - len(places)), *places), target.multiprocessors
+    is_staged, count = unit != TMA, np.ceil(cycles.tiles / units)
+    tile, problem = math.prod(layout.tile_shape), facts.problem
+    done = cycles.tiles * tile * (layout.depth * layout.step_shape[0] * layout.tiling.parts)
+    idle = done / (layout.tiling.parts * math.prod(problem.shape) * problem.channels) - 1
+    micro, spans = estimate.seconds * 1e6, layout.tile_shape
+    edges = (
+        (problem.filters, spans[1]),
+        (problem.shape[-1], spans[-1]),
+        (problem.channels, layout.depth),
+    )
+    return stacked(
+        len(layout),
+        *(_UNITS.index(unit), *box, *numbers, estimate.waves),
+        *(*(unit == x for x in _UNITS), batch, places[-1], math.prod(box), *numbers),
+        *(cycles.total / HERTZ * 16e6 / micro, estimate.before * 16e6 / micro),
+        *(estimate.reading * 16e6 / micro, *cycles[1:5], cycles.tiles / units, cycles.resident),
+        *((count * units / cycles.tiles - 1) * 16, np.ceil(count / cycles.resident), layout.steps),
+        *(idle.clip(0) * 16, layout.row_blocks, layout.sums, layout.swizzled),
+        *(listing.is_stored(layout, facts.a, False), listing.is_stored(layout, facts.b, True)),
+        cycles.registers,
+        listing.instructions(layout) if is_staged else 0,
+        layout.a_lines * layout.depth / layout.threads,
+        layout.block_counts[1],
+        *(-size % each / size * 16 for size, each in edges),
+        layout.a_lines * 4 / math.prod(box),
+        layout.b_lines * layout.depth / layout.threads,
+        listing.shared_bytes(layout) / 1024 if is_staged else 0,
+        np.minimum(count, cycles.resident) * layout.threads / 128,
+        layout.tiling.width // layout.tiling.across,
+    )
+
+
+def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> Menu:
+    """Unless it `is_whole`, tilings with a far larger estimate than the least are left out."""
+    listed, problem = tilings(facts.facts, target), facts.facts.problem
+    epilogue_costs = EpilogueCosts(listed, facts.combines, dict(facts.epilogue_costs))
+    table, epilogue_cost = (
+        np.hstack([_of_unit(x, listed.facts, target) for x in listed.units]),
+        epilogue_costs.table(),
+    )
+    fields, is_split = len(Tiling._fields) - 1 + _AXES, epilogue_costs.keys == SPLIT_K
+    seconds = listed.seconds + epilogue_cost.seconds + LAUNCH_SECONDS
+    again = 1.5 * math.prod(problem.shape) * PRECISIONS[problem.precision].size / BYTES_A_SECOND
+    later = epilogue_cost.later_seconds + is_split * facts.combines * (again + LAUNCH_SECONDS)
+    total, rule = seconds + later, epilogue_costs.quickest()
+    order = np.flatnonzero(total <= (1e9 if is_whole else _SLOWEST * total[rule]))
+    unit, *box, width, down, across, chunks, stepped, stages, _, cluster, alternates, waves = table[
+        : fields + 1
+    ]
+    sizes = (math.prod(box), box[3], box[2], box[1], chunks, down)
+    codes = [unit, np.searchsorted(WIDTHS, width), stepped, *map(exponent, sizes)]
+    codes += [across, stages, cluster, alternates, waves]
+    micro = np.minimum(seconds, 1) * 1e6
+    more = epilogue_cost.stored_bytes / BYTES_A_SECOND * 16e6 / micro, later * 16e6 / micro, micro
+    columns = {"choices": table[:fields].astype(np.int16), "codes": np.array(codes)}
+    columns |= {
+        "figures": np.vstack(
+            [table[fields + 1 :], stacked(len(micro), *more, epilogue_cost.absorbed)]
+        )
+    }
+    columns |= {
+        "seconds": seconds,
+        "later_seconds": later,
+        "branches": np.int64(epilogue_cost.absorbed * facts.combines),
+    }  # pyright: ignore
+    return menu_of("product", facts, columns, rule, order[total[order].argsort()])
+
+
+def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False) -> Menu:
+    found = sweeps(facts.problem, target)
+    choices = np.array([(_UNITS.index(x.unit), *x[1:]) for x in found]).T
+    cycles, blocks, resident, *rest = np.array([*found.values()]).T
+    (unit, groups, lines, stages, width), units = choices, target.multiprocessors
+    slower = np.array([16, 1.5 if "16" in facts.precision else 8, 1])[unit]
+    seconds, each = cycles * slower / HERTZ + LAUNCH_SECONDS, np.ceil(blocks / units)
+    idle = [
+        (-size % step) / size * 16
+        for size, step in ((facts.held, 64 * groups), (facts.streamed, lines))
+    ]
+    figures = stacked(
+        len(seconds),
+        *(unit == 0, unit == 1, *choices[1:], blocks / units, resident, *rest, *idle),
+        *((each * units / blocks - 1) * 16, np.ceil(each / resident), seconds * 1e6),
+    )
+    codes = np.array([unit, groups, exponent(lines), exponent(width), stages])
+    columns = {"figures": figures, "choices": choices, "codes": codes, "seconds": seconds}
+    order = np.flatnonzero(seconds <= (1e9 if is_whole else 2 * _SLOWEST * seconds[0]))
+    return menu_of("attention", facts, columns, 0, order[seconds[order].argsort()])

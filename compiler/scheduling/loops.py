@@ -1,0 +1,257 @@
+"""A schedule is a record of choices. This file lists those that can be built, and has the rule."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..fusion.work import Access, Target, Work, bytes_moved, first_step, loads
+from ..graph.indices import Variable
+from ..graph.nodes import PART
+from .vectors import moves_in_vectors, row_start
+
+WARP, MOST_THREADS, MOST_CLUSTER = 32, 1024, 8
+_MOST_INSTRUCTIONS = 6000  # in a thread's tile, beyond which assembling it takes long
+_MOST_ELEMENTS = 64  # that a thread keeps in registers
+_MOST_LOADED = 128  # elements in flight, beyond which a map's registers spill
+_EXCHANGED_BYTES = 16 << 10
+UNROLLS = (1, 2, 3, 4, 8)
+
+
+class Schedule(NamedTuple):
+    """How a kernel's threads share its work. A map's unrolled vectors lie down the rows."""
+
+    along_columns: bool  # whether neighbouring threads, and a vector, lie along a row
+    width: int  # the elements of a vector
+    unroll: int  # the vectors that a thread takes at a time
+    row_threads: int
+    column_threads: int = 1
+    cluster: int = 1  # the blocks that share a row
+
+    @classmethod
+    def of(cls, numbers: Iterable[int]) -> "Schedule":
+        along, *rest = map(int, numbers)
+        return cls(bool(along), *rest)
+
+    @property
+    def columns_at_once(self) -> int:
+        vector = self.width if self.along_columns else 1
+        return vector * self.unroll * self.column_threads * self.cluster
+
+    def steps(self, work: Work) -> int:
+        width = self.width if self.along_columns else 1
+        return _ceil_div(reach(work, width), self.columns_at_once)
+
+    def describe(self, work: Work) -> str:
+        tile = f"{self.unroll} x {self.width} elements a thread"
+        if work.column.size == 1:
+            return f"map, {self.row_threads} threads, {tile}"
+        steps = self.steps(work)
+        parts = [
+            ("scan" if work.scans else "reduce") + (" along" if self.along_columns else " across"),
+            f"{self.column_threads} threads a row, {self.row_threads} side by side",
+            *[f"a cluster of {self.cluster}"] * (self.cluster > 1),
+            tile,
+            f"{steps} steps" if steps > 1 else "in registers",
+        ]
+        return ", ".join(parts)
+
+
+def reach(work: Work, width: int) -> int:
+    """The columns, and those before a row in its first vector."""
+    return work.column.size + (row_start(work, width) % width).high
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_above(x: float) -> int:
+    return 1 << (max(int(-(-x // 1)), 1) - 1).bit_length()
+
+
+def _power_below(x: float) -> int:
+    return 1 << max(int(x), 1).bit_length() - 1
+
+
+@functools.cache
+def _all_schedules(is_map: bool) -> np.ndarray:
+    """An unroll of 0 stands for as many vectors as hold a whole row."""
+    powers = [1 << n for n in range(11)]
+    choices = (False, True), powers[:4], (0, *UNROLLS), powers, powers, powers[:4]
+    found = (
+        x
+        for x in itertools.starmap(Schedule, itertools.product(*choices))
+        if WARP <= x.row_threads * x.column_threads <= MOST_THREADS
+        and (x.along_columns or x.unroll and x.cluster == 1)
+        and (x.cluster == 1 or x.row_threads == 1)
+        and not (is_map and (x.along_columns or x.column_threads > 1))
+    )
+    return np.array(list(found), np.int32).T.copy()
+
+
+def schedules(
+    columns: int, instructions: int, scans: bool, target: Target, slack: int = 0
+) -> np.ndarray:
+    """All that can be built, by field, without those whose tiles are far larger than the work.
+
+    `slack` is by how many columns a row may start inside its first vector.
+    """
+    found = _all_schedules(columns == 1).copy()
+    along, width, unroll, row_threads, column_threads, cluster = found
+    vectors = (1 + along * (width - 1)) * column_threads * cluster
+    enough = _ceil_div(min(columns + slack, 1 << 24), vectors)  # pyright: ignore
+    is_new = (unroll > 0) | (enough > 4) & (enough != 8) & (enough <= 16)
+    unroll += enough * (unroll == 0)
+    tile = width * unroll
+    fits = is_new & ((tile == 1) | (tile <= _MOST_INSTRUCTIONS // max(instructions, 1)))
+    if columns > 1:
+        few = min(columns, 1 << 24)
+        fits &= (column_threads < 2 * few) & (vectors * unroll < 4 * few) & (tile <= _MOST_ELEMENTS)
+        fits &= (cluster == 1) | (target.has_clusters and not scans)
+        exchanged = row_threads * column_threads // WARP * np.minimum(row_threads, WARP) * width * 8
+        fits &= (along == 1) | (column_threads == 1) | (exchanged <= _EXCHANGED_BYTES) & (not scans)
+    return found.compress(fits, 1)
+
+
+def _is_packed(access: Access, variable: Variable) -> bool:
+    return not access.node.type.is_float and first_step(access.offset, variable) < 1
+
+
+def _widest_vector(work: Work, variable: Variable) -> int:
+    """That half of the bytes can move in, of 16 bytes of the narrowest large array."""
+    moving = [x for x in work.accesses if variable in x.offset.variables]
+    total = sum(map(bytes_moved, moving))
+    large = [x for x in moving if 8 * bytes_moved(x) >= total]
+    # A word that holds several elements counts as a narrow one.
+    sizes = [2 if _is_packed(x, variable) else x.node.type.size for x in large] or [4]
+    width = min(
+        16 // min(sizes),
+        32 // max(sizes),
+        _power_below(_MOST_INSTRUCTIONS / (work.instruction_count + 1)),
+    )
+    while width > 1:
+        moved = sum(bytes_moved(x) for x in moving if moves_in_vectors(x, work, variable, width))
+        if 2 * moved >= total:
+            break
+        width //= 2
+    return width
+
+
+def streams(work: Work) -> int:
+    """The loads that differ for nearly every element, and at least 1."""
+    reached = (bytes_moved(x) // x.node.type.size for x in work.accesses[: -len(work.stores)])
+    return max(sum(2 * x >= work.row.size * work.column.size for x in reached), 1)
+
+
+def by_rule(work: Work, target: Target) -> Schedule:
+    """Fills the card with threads first, and then gives each thread more elements."""
+    rows, columns, along = work.row.size, work.column.size, work.runs_along_columns
+    share = _power_below(rows * columns / (target.multiprocessors * MOST_THREADS))
+    most = max(1, min(_MOST_INSTRUCTIONS // (work.instruction_count + 1), _MOST_ELEMENTS))
+    width = _widest_vector(work, work.column if along else work.row)
+    if columns == 1:
+        is_streaming = all(first_step(x.offset, work.row) <= 1 for x in work.accesses)
+        most = min(most, _power_below(_MOST_LOADED / len(work.accesses)))
+        width = min(width, 2 * share if rows > 4096 else 1, max(most, 4 // len(work.stores), 1))
+        if width == 4 and share >= 64 and is_streaming:
+            return Schedule(False, width, 1, 512)
+        unroll = _power_below(min(share, most, 16 if width > 2 else 8, 2 * width + 6) / width)
+        return Schedule(False, width, min(unroll, 2 if width > 2 else 8), 128)
+    if along:
+        return _along(work, target, width, share, most)
+    width = min(width, share, 8)
+    unroll = min(_power_below(most / width / streams(work)), _power_below(columns), 8)
+    if work.scans:
+        return Schedule(False, 1 if rows < 1 << 18 else width, unroll, 64)
+    if width == 1 and rows >= 512 * target.multiprocessors and columns >= 256:
+        return Schedule(False, 1, min(unroll, 4), 128, 4)  # Wide, since the lines are not aligned.
+    row_threads = min(_power_above(rows / width), WARP)
+    column_threads = min(_power_above(columns / unroll), 256 // row_threads)
+    if rows >= target.multiprocessors * MOST_THREADS * width:
+        column_threads = 1
+    return Schedule(False, width, unroll, max(row_threads, 128 // column_threads), column_threads)
+
+
+def _along(work: Work, target: Target, width: int, share: int, most: int) -> Schedule:
+    columns = work.column.size
+    is_packed = _is_packed(max(work.accesses, key=bytes_moved), work.column)
+    held = _MOST_ELEMENTS if is_packed else 32 // _power_below(streams(work))
+    wanted = max(width, min(share, most, held))
+    width = min(width, _power_below(columns / WARP)) if columns < 256 and share < 8 else width
+    threads = min(_power_above(columns / wanted), MOST_THREADS)
+    unroll = _ceil_div(reach(work, width), threads * width)
+    registers = held + width * (threads < MOST_THREADS)
+    worth_keeping = columns <= 16384 or work.passes > 1 and work.row.size >= target.multiprocessors
+    if unroll * width > min(most, registers, wanted * 2) or not worth_keeping:
+        return _long_rows(work, target, width, _power_below(min(most, 32) / width))
+    row_threads = max(1, min(128 // threads, _power_above(work.row.size)), WARP // threads)
+    return Schedule(True, width, unroll, row_threads, threads)
+
+
+def _long_rows(work: Work, target: Target, width: int, unroll: int) -> Schedule:
+    """Rows that are read twice are spread widely, so that few are open and they stay in L2."""
+    rows, columns = work.row.size, work.column.size
+    if target.has_clusters and work.passes > 1 and not work.scans and width == 4:
+        vectors = _ceil_div(reach(work, width), width * 512 * MOST_CLUSTER)
+        if 4 <= vectors <= unroll // streams(work) and rows >= target.multiprocessors:
+            return Schedule(True, width, vectors, 1, 512, MOST_CLUSTER)  # in registers
+        if vectors > 16 and rows * MOST_CLUSTER > target.multiprocessors:
+            return Schedule(True, width, max(unroll // 2, 1), 1, MOST_THREADS, MOST_CLUSTER)
+    needed = 2 * target.multiprocessors / rows if work.passes == 1 else columns / 8192
+    is_few = rows * MOST_CLUSTER <= target.multiprocessors
+    cluster = min(_power_below(needed), _power_below(columns / 4096), MOST_CLUSTER)
+    cluster = cluster if target.has_clusters and not work.scans else 1
+    threads = 512 if is_few or work.passes > 1 and cluster == 1 else 256
+    # Larger blocks with shorter tiles are faster, unless a partly empty step leaves some waiting.
+    if work.passes > 1 and not is_few and not columns % (256 * unroll * width * cluster):
+        threads, unroll = 512, max(unroll // 2, 1)
+    threads = min(threads, _power_above(columns / width / unroll))
+    return Schedule(True, width, unroll, max(WARP // threads, 1), threads, cluster)
+
+
+def in_one_block(work: Work, threads: int) -> Schedule:
+    """For a matmul's epilogue, whose operands are in shared memory."""
+    rows, columns = work.row.size, work.column.size
+    most = _power_below(min(16, _MOST_INSTRUCTIONS / 4 / (work.instruction_count + 1)))
+    if (
+        columns == 1
+        and sum(x.node.kind == PART and rows < x.node.storage_size for x in loads(*work.roots)) >= 4
+    ):
+        return Schedule(False, 1, 1, threads)  # A window's neighbouring loads become vectors.
+    if columns == 1:
+        width = min(_widest_vector(work, work.row), _power_below(rows / threads))
+        return Schedule(False, width, _power_below(min(most, rows / threads) / width), threads)
+    leaves = any(x.in_every_column for x in work.stores)
+    along = work.runs_along_columns
+    if along:
+        width = min(_widest_vector(work, work.column), _power_below(columns / 4))
+        sharing = max(_power_above(threads / rows), _power_above(columns / 32), 4)
+        sharing = max(sharing, 64 // width // 2) if leaves else sharing
+        sharing = min(sharing, _power_above(columns / width), threads)
+    else:
+        width, sharing = 1, min(_power_below(threads / min(rows, threads)), _power_above(columns))
+        sharing = max(sharing, min(_power_above(columns / 64), threads // WARP))
+    unroll = min(_ceil_div(columns, sharing * width), max(most * 4 // width, 1))
+    return Schedule(along, width, unroll, threads // sharing, sharing)
+
+
+def parts_by_rule(work: Work, target: Target) -> int:
+    """Into how many parts to cut the rows of a reduction or scan that would leave the card idle."""
+    rows, columns = work.row.size, work.column.size
+    if work.runs_along_columns:
+        together = MOST_CLUSTER if target.has_clusters and not work.scans else 1
+        blocks, least = rows * together, 8192
+        if blocks >= 2 * target.multiprocessors or columns <= together * 32768:
+            return 1
+        wanted = 8 * target.multiprocessors / rows
+    else:
+        width = _widest_vector(work, work.row)
+        blocks, least = _ceil_div(rows, WARP * width), 128
+        least *= max(1, WARP // _power_above(rows))
+        if blocks >= 2 * target.multiprocessors or columns <= 4 * least:
+            return 1
+        wanted = min(16 / width, 8) * target.multiprocessors / blocks
+    return _power_below(min(wanted, columns / least))

@@ -1,0 +1,135 @@
+"""The choices that a plan is made of, and two agents that make them: the rule, and chance."""
+
+import random
+from typing import NamedTuple
+
+from ..codegen.attention import Sweep, sweeps
+from ..fusion.work import Target, Work
+from ..graph.operators.attention import Attention
+from ..graph.operators.matmul import Contraction
+from .epilogue_costs import EpilogueCosts
+from .loops import Schedule, by_rule, parts_by_rule, schedules
+from .tilings import Tiling
+from .windows import Windows
+
+
+class Cut(NamedTuple):
+    """A map that can be stored, or computed again by each node that reads it."""
+
+    elements: int
+    evaluations: int  # if it is not stored
+    readers: int
+    weight: int  # about the instructions for one element
+    loads: int
+    bytes_read: int
+    bytes_stored: int
+    is_operand: bool  # of a matmul
+
+
+class Handover(NamedTuple):
+    """An array that is stored for a convolution, and that the caller never sees."""
+
+    elements: int
+    size: int  # of an element
+    channels_last: bool
+    readers: int
+    maker: Contraction | None  # whose epilogue stores it
+    reader: Contraction
+
+
+class Rows(NamedTuple):
+    """Those of a reduction."""
+
+    rows: int
+    columns: int
+    along_columns: bool  # whether a row's elements lie side by side
+    size: int  # of an element
+
+
+class Rule:
+    """Makes each choice by a plain rule. Another agent overrides any of its methods."""
+
+    def begin(self) -> None:
+        """Is called before each plan."""
+
+    def stores(self, cut: Cut) -> bool:
+        """A stored map that only its own kernel reads still stays in registers."""
+        if cut.evaluations <= cut.elements:
+            return False
+        if cut.weight > 30 or cut.loads > 8:
+            return True
+        if cut.evaluations >= max(64 * cut.elements, 1 << 22) and cut.weight > 4:
+            return True
+        if cut.is_operand and cut.readers > 1 and cut.weight > 12:
+            return True  # Each matmul would store a copy of its own.
+        return cut.readers > 1 and cut.bytes_read > 2 * cut.bytes_stored
+
+    def dequantises(self) -> bool:
+        """Whether four-bit weights become floats by the search's routine."""
+        return True
+
+    def turns(self, handover: Handover) -> bool:
+        """Whether its channels move from first to last, or from last to first."""
+        return False
+
+    def parts(self, work: Work, target: Target, is_spread: bool) -> int:
+        """Into how many parts a reduction or a scan is cut, for different blocks.
+
+        `is_spread` says whether its results go into a map over the whole rows, as in a softmax.
+        """
+        return parts_by_rule(work, target)
+
+    def fuses(self) -> bool:
+        """Whether a node joins a kernel that it could join."""
+        return True
+
+    def finishes(self, rows: Rows) -> bool:
+        """Whether a reduction's kernel goes on to a map over its whole rows."""
+        return True
+
+    def schedule(self, work: Work, target: Target) -> Schedule:
+        return by_rule(work, target)
+
+    def tiling(self, epilogue_costs: EpilogueCosts) -> Tiling:
+        """One of `epilogue_costs.tilings`, which maps each to an estimate of its seconds."""
+        return epilogue_costs.tilings.at(epilogue_costs.quickest())
+
+    def sweep(self, problem: Attention, target: Target) -> Sweep:
+        return next(iter(sweeps(problem, target)))
+
+    def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
+        """How many neighbours along each axis a thread computes, of a map whose loads overlap."""
+        return windows.best_block(target)
+
+
+class Chance(Rule):
+    """Makes any choice that is allowed."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._random = random.Random(seed)
+
+    def stores(self, cut: Cut) -> bool:
+        return self._random.random() < 0.3
+
+    def turns(self, handover: Handover) -> bool:
+        return self._random.random() < 0.5
+
+    def parts(self, work: Work, target: Target, is_spread: bool) -> int:
+        return self._random.choice([1, 1, 1, 2, 3, 8]) if work.column.size > 32 else 1
+
+    def fuses(self) -> bool:
+        return self._random.random() < 0.8
+
+    def schedule(self, work: Work, target: Target) -> Schedule:
+        found = schedules(work.column.size, work.instruction_count, work.scans, target)
+        return Schedule.of(self._random.choice(found.T))
+
+    def tiling(self, epilogue_costs: EpilogueCosts) -> Tiling:
+        layouts = self._random.choice(epilogue_costs.tilings.units).layouts
+        return layouts.one(self._random.randrange(len(layouts)))
+
+    def sweep(self, problem: Attention, target: Target) -> Sweep:
+        return self._random.choice(list(sweeps(problem, target)))
+
+    def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
+        return self._random.choice(windows.blocks)
