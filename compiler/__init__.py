@@ -1,11 +1,13 @@
 """The fusing compiler: from a graph of array operations to kernels. It never imports PyTorch."""
 
-from .codegen.attention import Sweep
-from .fusion.work import Target, Work
+from .fusion.choices import Cut
+from .fusion.work import Work
 from .scheduling.learned.policy import Policy, Proposer, Search
 from .scheduling.loops import Schedule
-from .scheduling.rule import Chance, Cut, Rule
+from .scheduling.rule import Chance, Rule
+from .scheduling.sweeps import Sweep
 from .scheduling.tilings import Tiling
+from .target import Target
 
 __all__ = [
     "Chance",

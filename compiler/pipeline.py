@@ -1,91 +1,76 @@
-"""From a graph to its steps: kernels and calls, in the order in which they run."""
+"""The compiler's stages. Each is a function of the one before, and of the agent's choices."""
 
-import math
-from collections import Counter
-from collections.abc import Collection
+from typing import NamedTuple
 
-from .codegen.kernels import Launch
-from .codegen.loops import build
-from .fusion.grouping import grouped, stored_by
-from .fusion.groups import Group, alone, sources
-from .fusion.in_place import scatter_in_place
-from .fusion.inlining import stored_nodes
-from .fusion.splitting import split
-from .fusion.work import Target
-from .graph.nodes import FUSED, INPUT, MAP, WRITE, Graph, Node
-from .scheduling.attention import with_attention_fused
-from .scheduling.matmuls import with_products_fused
+from .codegen.kernels import Kernels, generated
+from .executable import executable
+from .executable.assembly import Assembler, Usage
+from .fusion import regions
+from .fusion.grouping import coefficients_first, grouped
+from .fusion.in_place import with_scatters_in_place
+from .fusion.inlining import inlined
+from .fusion.layouts import with_layouts
+from .fusion.splitting import with_rows_split
+from .fusion.work import Work
+from .graph import graph as graphs
+from .graph.graph import Graph
+from .graph.nodes import Loop
+from .scheduling import schedules
+from .scheduling.attention import with_tiled_attention
+from .scheduling.matmuls import with_tiled_matmuls
 from .scheduling.rule import Rule
-from .scheduling.windows import windows_of
-
-_COEFFICIENT_USES = 64
-
-
-def _launch(group: Group, stored: set[Node], agent: Rule, target: Target) -> Launch | None:
-    if not (work := group.work(stored)).stores:
-        return None
-    moved, note = work.bytes_moved, ""
-    agent = Rule() if group.anchor.helps else agent
-    if group.is_one_map and (
-        windows := windows_of(group.anchor.space, group.stores(stored, on_grid=False))
-    ):
-        if max(block := agent.block(windows, target)) > 1:
-            work = windows.in_blocks(block, group.order)
-            note = f", in blocks of {' x '.join(str(x) for x in block if x > 1)}"
-    schedule = agent.schedule(work, target)
-    operations = list(dict.fromkeys(x for node in group.members for x in node.origins))
-    about = operations, schedule.describe(work) + note, moved, group.anchor.helps or work
-    return Launch(*build(work, schedule), *about)
+from .scheduling.scheduler import agent_for, scheduled
+from .target import Targets
 
 
-def _widest(nodes: list[Node]) -> Counter[Node]:
-    """The largest space that each one's results go into."""
-    widest = Counter[Node]()
-    for node in reversed(nodes):
-        for source in sources(node):
-            own = max(math.prod(node.space), widest[node] * (node.kind == MAP))
-            widest[source] = max(widest[source], own)
-    return widest
+class Plan(NamedTuple):
+    """Each stage prints."""
+
+    graph: Graph
+    regions: regions.Regions
+    schedules: schedules.Schedules
+    kernels: Kernels
+    executable: executable.Executable
 
 
-def _coefficients_first(nodes: list[Node]) -> list[Node]:
-    """Left in place, those of a batch norm would part a kernel from the map that follows it."""
-    widest, early = _widest(nodes), dict[Node, None]()
-    for node in nodes:
-        is_small = node.kind == MAP and math.prod(node.space) * _COEFFICIENT_USES <= widest[node]
-        if node.kind == INPUT or is_small and all(x in early for x in sources(node)):
-            early[node] = None
-    return [*(early | dict.fromkeys(nodes))]
+def fuse(graph: Graph, agent: Rule, targets: Targets) -> regions.Regions:
+    """Matmuls and attention get their tiles here, since those decide what else fits beside them."""
 
+    def parts_for(node: Loop, work: Work, is_spread: bool) -> int:
+        return agent_for(node, agent).parts(work, targets[node.device], is_spread)
 
-def _in_parts(
-    graph: Graph, nodes: list[Node], agent: Rule, targets: dict[str, Target]
-) -> list[Node]:
-    widest, found = _widest(nodes), []
-    for node in nodes:
-        if node.axes and all(node.space):
-            work, is_spread = alone(node).work({node}), widest[node] >= math.prod(node.space)
-            parts = (Rule() if node.helps else agent).parts(work, targets[node.device], is_spread)
-            found += split(graph, node, parts) if parts > 1 else []
-        found.append(node)
-    return found
-
-
-def plan(
-    graph: Graph, outputs: Collection[Node], agent: Rule, target: dict[str, Target]
-) -> list[Launch | Node]:
-    """A step that is a node is a call. `target` describes each device. The graph is used up."""
     agent.begin()
-    scatter_in_place(graph, outputs)
-    nodes = with_attention_fused(graph, stored_nodes(graph, outputs, agent), agent, target)
-    nodes = with_products_fused(graph, nodes, outputs, agent, target)
-    nodes = _in_parts(graph, _coefficients_first(nodes), agent, target)
-    nodes.sort(key=lambda node: node.kind == WRITE)  # All else sees the inputs as they came.
-    steps = grouped(nodes, agent)
-    stored, planned = stored_by(steps) | {x.memory for x in outputs}, list[Launch | Node]()
-    for step in steps:
-        if isinstance(step, Node):
-            planned.append(step.detail if step.kind == FUSED else step)
-        elif launch := _launch(step, stored, agent, target[step.anchor.device]):
-            planned.append(launch)
-    return planned
+    graph = graph.pruned()
+    graphs.validate(graph)
+    graph = with_scatters_in_place(graph)
+    graph = inlined(graph, agent)
+    graph = with_layouts(graph, agent)
+    graph = with_tiled_attention(graph, agent, targets)
+    graph = with_tiled_matmuls(graph, agent, targets)
+    graph = coefficients_first(graph)
+    graph = with_rows_split(graph, parts_for)
+    fused = grouped(graph, agent)
+    regions.validate(fused)
+    return fused
+
+
+def schedule(fused: regions.Regions, agent: Rule, targets: Targets) -> schedules.Schedules:
+    chosen = scheduled(fused, agent, targets)
+    schedules.validate(chosen, targets)
+    return chosen
+
+
+class Compiler:
+    """For some devices, and one way to run. It can plan a graph many times, with other agents."""
+
+    def __init__(self, targets: Targets, usage: Usage = Usage()) -> None:  # noqa: B008
+        self.targets = targets
+        self._assembler = Assembler(targets, usage)
+
+    def plan(self, graph: Graph, agent: Rule) -> Plan:
+        fused = fuse(graph, agent, self.targets)
+        chosen = schedule(fused, agent, self.targets)
+        kernels = generated(chosen, self.targets)
+        assembled = self._assembler.assembled(kernels)
+        executable.validate(assembled)
+        return Plan(graph, fused, chosen, kernels, assembled)

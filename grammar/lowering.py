@@ -39,10 +39,11 @@ def _target(arch: int) -> int:
     return max(x for x in _VERSIONS if x <= max(arch, OLDEST_ARCH))
 
 
-def header(arch: int, version: str = "") -> str:
+def header(arch: int, version: str = "", is_specific: bool = False) -> str:
     """The oldest version that knows the architecture, so that old drivers load it."""
     target = _target(arch)
-    return f".version {version or _VERSIONS[target]}\n.target sm_{target}\n.address_size 64\n"
+    name = f"sm_{target}a" if is_specific else f"sm_{target}"
+    return f".version {version or _VERSIONS[target]}\n.target {name}\n.address_size 64\n"
 
 
 def header_for(rows: Collection[Instruction]) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 
 import jinja2
 
+from ..grammar.kernels.routines import ALONE
+
 # Jinja's usual delimiters collide with PTX's `{%r1, %r2}`.
 _ENVIRONMENT = jinja2.Environment(
     block_start_string="<%",
@@ -42,6 +44,7 @@ _EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(
 _NAMES = {"exact": _exact, "listed": _listed, "vector": _vector, "EXP2_SERIES": _EXP2_SERIES}
 _NAMES |= {
     "BYTES": {"s8": 1, "f16": 2, "f32": 4, "f64": 8},
+    "ALONE": ALONE,
     "INFINITY": math.inf,
     "LOG2_E": 1 / math.log(2),
 }
@@ -57,10 +60,10 @@ def _environment(folder: Path) -> jinja2.Environment:
     return environment
 
 
-def macro(template: Path, name: str, *arguments: Any) -> str:
+def macro(template: Path, name: str, *arguments: Any, **keywords: Any) -> str:
     """Calls one of a template's macros."""
     module = _environment(template.parent).get_template(template.name).module
-    return str(getattr(module, name)(*arguments)).translate(_ASCII)
+    return str(getattr(module, name)(*arguments, **keywords)).translate(_ASCII)
 
 
 def render(template: Path, **values: Any) -> str:

@@ -18,6 +18,7 @@ from .cards import fitted
 from .cuda import checked, import_bindings
 from .device import Device
 from .errors import LaunchError
+from .modules import Module
 from .tensor_maps import TensorMap
 
 Launch = Callable[..., None]  # takes the stream's handle, and then the pointers
@@ -35,15 +36,14 @@ class Shape(NamedTuple):
     overlaps: bool = False  # It may start early, and waits with `griddepcontrol.wait`.
 
 
-def on_cpu(device: Device, ptx: str, shape: Shape, sizes: Sequence[int]) -> Launch:
-    """`sizes` are the arrays' bytes, to which the device holds every access."""
-    module = device.load(ptx)
+def on_device(device: Device, module: Module, shape: Shape, sizes: Sequence[int]) -> Launch:
+    """On the device's own stream. The CPU device holds every access to the arrays' `sizes`."""
     kernel = module.kernel(*module.signatures)
 
     def launch(_stream: int, *pointers: int) -> None:
         pairs = zip(pointers, sizes, strict=True)
         arrays = [DeviceArray(device, pointer, (size,), _BYTE, None) for pointer, size in pairs]
-        maps = (x.for_cpu(pointers[array]) for array, x in shape.maps)
+        maps = (device.encode_map(described, pointers[array]) for array, described in shape.maps)
         kernel(*maps, *arrays, grid=shape.grid, block=shape.block, shared=shape.shared)
 
     return launch
@@ -107,7 +107,7 @@ class Card:
 
     def _encoded(self, described: TensorMap, pointer: int) -> Any:
         found = self._in_context(lambda: described.for_gpu(self._api, pointer))
-        return checked(found, "describing an array to the copy engine")
+        return checked(found, "describing an array to TMA")
 
     def _starter(self, function: Any, shape: Shape) -> Callable[..., Any]:
         """It takes the stream, and then what the driver's own functions end with."""

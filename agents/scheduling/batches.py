@@ -57,7 +57,7 @@ def _shorter(step: Step, shares: np.ndarray) -> Iterator[tuple[Any, int]]:
         held = rows_in_block(facts, schedule)
         for rows in {math.ceil(facts.rows * x) for x in shares} - {facts.rows}:
             fewer, blocks = facts.of_first(rows), -(-rows // held)
-            is_exact = blocks * held <= 1.03 * rows and _is_prefix(step.launch.subject, rows)
+            is_exact = blocks * held <= 1.03 * rows and _is_prefix(step.subject, rows)
             if is_exact and fewer.bytes_read + fewer.bytes_written >= 1 << 17:
                 yield (fewer, step.pick.choice), blocks * schedule.cluster
 

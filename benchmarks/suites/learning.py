@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Target
-from ...compiler.scheduling.learned.networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
+from ...compiler.graph.nodes import Loop
+from ...compiler.scheduling.learned.networks import (
+    COSTS_FILE,
+    POLICY_FILE,
+    SHIPPED,
+    CostModel,
+    PolicyNetwork,
+)
 from ...envs.compiling.tasks import HELD_OUT, SPLITS, graph_of, kind_of
 from ...envs.compiling.timings import SHIPPED_TIMINGS, TIMINGS_FILE
 from ...envs.tasks.base import digest
@@ -55,7 +62,8 @@ def _files(folder: Path | None) -> tuple[list[Path], Path, Path]:
 
 def _effort(task: str) -> int:
     """The longest jobs go first."""
-    return sum(len(x.terms) + 300 * bool(x.detail) for x in graph_of(task, Target())[0].nodes)
+    nodes = graph_of(task, Target()).steps
+    return sum(len(node.terms) + (0 if isinstance(node, Loop) else 300) for node in nodes)
 
 
 def _case(task: str, seed: int) -> str:

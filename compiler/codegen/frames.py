@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from ...grammar.kernels import Affine, Kernel, Loop
 from ...grammar.kernels.program import GLOBAL, THREAD, Array, Body
+from ...runtime.tensor_maps import TensorMap
+from ..graph.buffers import Buffer
 from ..graph.indices import Variable
-from ..graph.nodes import PART, Node
 from ..graph.types import Type
 
 
@@ -15,39 +16,48 @@ class Frame:
 
     def __init__(self) -> None:
         self.numbers = itertools.count(1)  # for registers
-        self._inputs: dict[Node, str] = {}
-        self._outputs: dict[Node, str] = {}
-        self._own: dict[Node, Array] = {}
+        self.maps: list[tuple[Buffer, TensorMap]] = []  # the kernel's first arguments
+        self._inputs: dict[Buffer, str] = {}
+        self._outputs: dict[Buffer, str] = {}
+        self._own: dict[Buffer, Array] = {}
 
-    def write_to(self, nodes: Iterable[Node]) -> None:
-        self._outputs |= {x.memory: f"y{n}" for n, x in enumerate(nodes)}
+    def write_to(self, buffers: Iterable[Buffer]) -> None:
+        self._outputs |= {buffer.memory: f"y{n}" for n, buffer in enumerate(buffers)}
 
-    def place(self, node: Node, name: str, space: str, start: int = 0) -> Node:
+    def place(self, buffer: Buffer, name: str, space: str, start: int = 0) -> Buffer:
         """In shared memory, or in registers."""
-        self._own[node] = Array(name, node.type.name, node.storage_size, True, True, space, start)
-        return node
+        self._own[buffer] = Array(
+            name, buffer.type.name, buffer.storage_size, True, True, space, start
+        )
+        return buffer
 
-    def declare(self, name: str, type: Type, size: int, space: str, start: int = 0) -> Node:
-        node = Node(-1 - len(self._own), PART, type, "", (), (size,), (1,))
-        return self.place(node, name, space, start)
+    def declare(self, name: str, type: Type, size: int, space: str, start: int = 0) -> Buffer:
+        buffer = Buffer(-1 - len(self._own), type, (size,), (1,), "", is_on_chip=True)
+        return self.place(buffer, name, space, start)
 
-    def space_of(self, node: Node) -> str:
-        return self._own[node].space if node in self._own else GLOBAL
+    def add_map(self, buffer: Buffer, described: TensorMap) -> None:
+        self.name_of(buffer)
+        self.maps.append((buffer.memory, described))
 
-    def name_of(self, node: Node) -> str:
-        if node in self._own:
-            return self._own[node].name
-        name = self._outputs.get(node.memory)
-        return name or self._inputs.setdefault(node.memory, f"x{len(self._inputs)}")
+    def space_of(self, buffer: Buffer) -> str:
+        return self._own[buffer].space if buffer in self._own else GLOBAL
 
-    def kernel(self, body: Body) -> tuple[Kernel, list[Node]]:
-        """Also returns the nodes whose arrays are its arguments."""
+    def name_of(self, buffer: Buffer) -> str:
+        if buffer in self._own:
+            return self._own[buffer].name
+        name = self._outputs.get(buffer.memory)
+        return name or self._inputs.setdefault(buffer.memory, f"x{len(self._inputs)}")
+
+    def kernel(self, body: Body) -> tuple[Kernel, tuple[Buffer, ...]]:
+        """Also returns the buffers that are its arguments."""
         names = self._inputs | self._outputs
         given = (
-            Array(names[x], x.type.name, x.storage_size, x in self._outputs, x.aligned)
-            for x in names
+            Array(
+                name, buffer.type.name, buffer.storage_size, buffer in self._outputs, buffer.aligned
+            )
+            for buffer, name in names.items()
         )
-        return Kernel(body, arrays=(*given, *self._own.values())), list(names)
+        return Kernel(body, arrays=(*given, *self._own.values())), tuple(names)
 
 
 def enclosed(loops: Sequence[tuple[str, Variable]], body: Body) -> Body:

@@ -1,37 +1,76 @@
-"""A kernel as a step of a plan."""
+"""Writes each scheduled region's program in the kernel language."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from ...grammar.kernels import Kernel
+from ...grammar.kernels.program import Body
 from ...runtime.tensor_maps import TensorMap
-from ..graph.nodes import Node
+from ..fusion.regions import LoopRegion
+from ..graph.buffers import Buffer
+from ..graph.graph import Stage, require
+from ..graph.nodes import Call, Node
+from ..scheduling.attention import TiledAttention
+from ..scheduling.loops import Schedule
+from ..scheduling.matmuls import TiledMatmul
+from ..scheduling.schedules import ScheduledRegion, Schedules
+from ..scheduling.tilings import TMA
+from ..target import Target, Targets
+from .attention import attention_kernel
+from .frames import Frame
+from .loops import loop_kernel
+from .staged_matmul import staged_kernel
+from .tma_matmul import tma_kernel
 
-_SHORT_BYTES, _SHORT_MULTIPLICATIONS = 48e6, 4e9  # about ten times a launch's gap on an H100
 
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    arrays: list[Node]
-    operations: list[str]
-    schedule: str
-    bytes_moved: int
-    subject: Any  # what the agent was shown when it made the choice that led to this kernel
-    maps: tuple[tuple[Node, TensorMap], ...] = ()  # its first arguments
-    multiplications: int = 0  # of a matmul
-    precision: str = ""
+@dataclass(frozen=True, eq=False)
+class GeneratedKernel:
+    scheduled: ScheduledRegion
+    program: Kernel
+    text: str  # of the program
+    arrays: tuple[Buffer, ...]  # its arguments: those that it reads, and then those that it writes
+    maps: tuple[tuple[Buffer, TensorMap], ...]  # come before them
 
     @property
     def device(self) -> str:
-        return self.arrays[-1].device
+        return self.scheduled.device
 
     @property
-    def is_short(self) -> bool:
-        """Whether the gap before it counts beside its own time."""
-        return self.bytes_moved < _SHORT_BYTES and self.multiplications < _SHORT_MULTIPLICATIONS
+    def written(self) -> set[Buffer]:
+        return {buffer.memory for buffer in self.scheduled.outputs}
+
+    def __str__(self) -> str:
+        return f"kernel({', '.join(map(str, self.arrays))})\n{self.text}"
 
 
-def arrays_of(step: list[Launch] | Node) -> list[Node]:
-    """Of kernels that share a launch, or of a call."""
-    if isinstance(step, list):
-        return [x for part in step for x in part.arrays]
-    return [*(view.node.memory for view in step.views), *filter(None, step.detail.results)]
+class Kernels(Stage[GeneratedKernel | Call]):
+    @property
+    def kernels(self) -> list[GeneratedKernel]:
+        return [step for step in self.steps if isinstance(step, GeneratedKernel)]
+
+
+def _body(frame: Frame, step: ScheduledRegion, target: Target) -> Body:
+    region = step.region
+    if isinstance(region, TiledAttention):
+        return attention_kernel(frame, region, target)
+    if isinstance(region, TiledMatmul):
+        write = tma_kernel if region.layout.tiling.unit == TMA else staged_kernel
+        return write(frame, region, target)
+    assert isinstance(region, LoopRegion) and isinstance(step.schedule, Schedule)
+    return loop_kernel(frame, region.work, step.schedule)
+
+
+def _generated(step: Node, targets: Targets) -> GeneratedKernel | Call:
+    if isinstance(step, Call):
+        return step
+    assert isinstance(step, ScheduledRegion)
+    frame = Frame()
+    program, arrays = frame.kernel(_body(frame, step, targets[step.device]))
+    fits = program.shared_bytes <= step.footprint.shared_bytes
+    require(fits, repr(step), "takes more shared memory than its schedule said")
+    return GeneratedKernel(step, program, str(program), arrays, tuple(frame.maps))
+
+
+def generated(schedules: Schedules, targets: Targets) -> Kernels:
+    """The language checks each program when it is lowered to PTX."""
+    steps = tuple(_generated(step, targets) for step in schedules.steps)
+    return Kernels(steps, schedules.outputs, schedules.num_inputs)

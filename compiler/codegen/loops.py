@@ -1,6 +1,8 @@
 """Writes the kernel for some work and a schedule, in one pass."""
 
-from ...grammar.kernels import Affine, Kernel, Place
+from collections import defaultdict
+
+from ...grammar.kernels import Affine, Place
 from ...grammar.kernels.program import (
     ATOMIC,
     CLUSTER,
@@ -12,11 +14,13 @@ from ...grammar.kernels.program import (
     THREAD,
     Body,
 )
+from ..fusion.regions import Export
 from ..fusion.work import Access, Store, Work, depth
+from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
 from ..graph.expressions import TRUE, Expr, below, identity, where, within
 from ..graph.indices import Index, Variable, dense_strides, linearize
-from ..graph.nodes import EXPORT, SCATTER, Node
+from ..graph.nodes import Scatter
 from ..graph.terms import Term, substitution
 from ..scheduling.loops import Schedule
 from ..scheduling.vectors import aligned, in_whole_vectors, row_start, shared_vectors
@@ -25,8 +29,9 @@ from .opcodes import opcode
 from .statements import NO_STEP, Statements, Value
 
 
-def _number(*delinearize: Variable) -> Index:
-    return linearize([x.index for x in delinearize], dense_strides([x.size for x in delinearize]))
+def _number(*digits: Variable) -> Index:
+    strides = dense_strides([digit.size for digit in digits])
+    return linearize([digit.index for digit in digits], strides)
 
 
 class _Builder(Statements):
@@ -37,20 +42,18 @@ class _Builder(Statements):
         self.thread = Variable("I3" if along else "I2", schedule.column_threads)
         step = Variable("I4", schedule.steps(work))
         self.unroll, self.lane = Variable("I5", schedule.unroll), Variable("I6", schedule.width)
-        down = [self.unroll] * (columns == 1) + [self.row_thread] + [self.lane] * (not along)
-        across = [
-            step,
-            self.rank,
-            *[self.unroll] * (columns > 1),
-            self.thread,
-            *[self.lane] * along,
-        ]
+        down = [self.row_thread] if along else [self.row_thread, self.lane]
+        across = [self.thread, self.lane] if along else [self.thread]
+        (down if columns == 1 else across).insert(0, self.unroll)
         self.block = Variable("I0", -(-rows // (_number(*down).high + 1)))
-        row, column = _number(self.block, *down), _number(*across)
+        row = _number(self.block, *down)
+        column = _number(step, self.rank, *across)
         width = schedule.width if along else 1
         self.start = substitution({work.row: row})(row_start(work, width))
-        coordinates, column = column.variables, column - self.start % width
-        self.in_rows, self.in_columns = below(row, rows), within(column, columns)
+        coordinates = column.variables
+        column -= self.start % width
+        self.in_rows = below(row, rows)
+        self.in_columns = within(column, columns)
         coordinates &= self.in_columns.variables
         guards = (self.in_rows, self.in_rows.variables), (self.in_columns, coordinates)
         super().__init__(frame, step, (self.unroll, self.lane), guards)
@@ -58,12 +61,12 @@ class _Builder(Statements):
         first = column - self.lane.index
         self.partly_inside = self.in_rows & below(first, columns)
         self.wholly_inside = within(first, columns - width + 1)
-        self.along, self.placed = along, substitution({work.row: row, work.column: column})
+        self.placed = substitution({work.row: row, work.column: column})
         self.of_rows = frozenset(self.tile) & row.variables
         self.of_columns = frozenset([step, *self.tile]) & column.variables
         is_single = not self.tile and step.size == 1
-        placed = (Access(x.node, self.placed(x.offset)) for x in work.accesses if is_single)
-        self._neighbours: dict[tuple[Node, Index], int] = {**shared_vectors(placed)}
+        placed = (Access(buffer, self.placed(at)) for buffer, at in work.accesses if is_single)
+        self._neighbours: dict[tuple[Buffer, Index], int] = {**shared_vectors(placed)}
 
     def threads(self, kind: str) -> list[tuple[str, Variable]]:
         both = sorted((self.row_thread, self.thread), key=lambda x: x.name)
@@ -72,27 +75,27 @@ class _Builder(Statements):
     def evaluate(self, expr: Expr, mask: Expr) -> Value:
         return self._scanned(*expr.arguments) if expr.op == "scan" else super().evaluate(expr, mask)
 
-    def _as_vector(self, node: Node, offset: Index, mask: Expr) -> Index | None:
+    def _as_vector(self, buffer: Buffer, offset: Index, mask: Expr) -> Index | None:
         """Of an access that a row's ragged ends would otherwise cut into single elements."""
         if not self.is_ragged or mask is not TRUE or offset.is_from_data:
             return None
-        fits = in_whole_vectors(node, self.lane.size)
+        fits = in_whole_vectors(buffer, self.lane.size)
         return aligned(offset, self.lane, self.start) if fits else None
 
-    def load(self, node: Node, offset: Index, mask: Expr) -> Value:
-        if vector := self._as_vector(node, offset, mask):
-            return self.loaded(node, self.element(node, vector, mask), self.partly_inside)
-        if (width := self._neighbours.get((node, offset), 1)) > 1:
-            return self._one_of_vector(node, offset, mask, width)
-        return super().load(node, offset, mask)
+    def load(self, buffer: Buffer, offset: Index, mask: Expr) -> Value:
+        if vector := self._as_vector(buffer, offset, mask):
+            return self.loaded(buffer, self.element(buffer, vector, mask), self.partly_inside)
+        if (width := self._neighbours.get((buffer, offset), 1)) > 1:
+            return self._one_of_vector(buffer, offset, mask, width)
+        return super().load(buffer, offset, mask)
 
-    def _one_of_vector(self, node: Node, offset: Index, mask: Expr, width: int) -> Value:
+    def _one_of_vector(self, buffer: Buffer, offset: Index, mask: Expr, width: int) -> Value:
         lane, own = Variable("I7", width), offset.constant % width
-        whole = Expr("load", node.type, node, offset - own + lane.index)
+        whole = Expr("load", buffer.type, buffer, offset - own + lane.index)
         if (whole, mask) not in self.known:
             inner = Statements(self.frame, NO_STEP, (lane,), self._guards)
             inner.known, inner.outside = self.known, self.outside
-            self.known[whole, mask], self._open = inner.load(node, whole.arguments[1], mask), None
+            self.known[whole, mask], self._open = inner.load(buffer, whole.arguments[1], mask), None
         register = self.known[whole, mask].operand
         assert isinstance(register, Place)
         return Value(Place(register.name, (Affine((), own),)))
@@ -177,20 +180,19 @@ class _Builder(Statements):
         for node, offset, value, guard, in_every_column in stores:
             is_first = below(self.rank.index + self.thread.index, 1)
             inside = self.in_rows & (self.in_columns if in_every_column else is_first)
-            source = self.stored(value, node, TRUE if node.kind == EXPORT else guard)
-            adds = node.kind == SCATTER and node.op
-            name = (
-                f"{ATOMIC}.{opcode(node.op, node.type)}"
-                if adds
-                else f"ST{LETTERS[self.frame.space_of(node)]}"
-            )
+            buffer = node.output
+            source = self.stored(value, buffer, TRUE if isinstance(node, Export) else guard)
+            name = f"ST{LETTERS[self.frame.space_of(buffer)]}"
+            if isinstance(node, Scatter) and node.op:
+                name = f"{ATOMIC}.{opcode(node.op, buffer.type)}"
             varies = self.of_rows | self.of_columns if in_every_column else self.of_rows
             ways = [(offset, inside & guard)]
-            if in_every_column and (vector := self._as_vector(node, offset, guard)):
+            if in_every_column and (vector := self._as_vector(buffer, offset, guard)):
                 whole = self.wholly_inside
                 ways = [(vector, self.in_rows & whole), (vector, inside & ~whole)]
             for place, mask in ways:
-                element, when = self.element(node, place, guard), self.condition(mask)
+                element = self.element(buffer, place, guard)
+                when = self.condition(mask)
                 ready.append((varies, self.statement(name, element, source, when=when)))
         for varies, statement in ready:
             self.add(varies, statement)
@@ -198,31 +200,29 @@ class _Builder(Statements):
 
 def _written(frame: Frame, work: Work, schedule: Schedule) -> _Builder:
     builder = _Builder(frame, work, schedule)
-    placed = builder.placed
-    stores = [
-        x._replace(offset=placed(x.offset), value=placed(x.value), guard=placed(x.guard))
-        for x in work.stores
-    ]
-    reductions = list(dict.fromkeys(placed(x) for x in work.collectives if x.op == "reduce"))
-    depth = builder.depth
-    levels = [depth(x.offset, x.value, x.guard) if x.in_every_column else -1 for x in stores]
-    for level in range(1 + depth(*reductions)):
-        totals = [(x, builder.accumulate(x)) for x in reductions if depth(x) == level + 1]
-        builder.store([x for x, own in zip(stores, levels, strict=True) if own == level])
+    stores = [store.changed(builder.placed) for store in work.stores]
+    placed = (builder.placed(term) for term in work.collectives if term.op == "reduce")
+    reductions = {term: builder.depth(term) for term in placed}
+    by_pass = defaultdict[int, list[Store]](list)
+    for store in stores:
+        if store.in_every_column:
+            by_pass[builder.depth(store.offset, store.value, store.guard)].append(store)
+    for level in range(1 + max(reductions.values(), default=0)):
+        due = (reduction for reduction, depth in reductions.items() if depth == level + 1)
+        totals = [(reduction, builder.accumulate(reduction)) for reduction in due]
+        builder.store(by_pass[level])
         builder.close_loop()
         for reduction, total in totals:
             builder.finish(reduction, total)
-    builder.store([x for x in stores if not x.in_every_column])
+    builder.store([store for store in stores if not store.in_every_column])
     return builder
 
 
-def build(work: Work, schedule: Schedule) -> tuple[Kernel, list[Node]]:
-    """Also returns the nodes whose arrays are its arguments."""
-    frame = Frame()
-    frame.write_to(x.node for x in work.stores)
+def loop_kernel(frame: Frame, work: Work, schedule: Schedule) -> Body:
+    frame.write_to(store.buffer for store in work.stores)
     builder = _written(frame, work, schedule)
     loops = [(GRID, builder.block), (CLUSTER, builder.rank), *builder.threads(THREAD)]
-    return frame.kernel(enclosed(loops, tuple(builder.outside)))
+    return enclosed(loops, tuple(builder.outside))
 
 
 def within_block(frame: Frame, work: Work, schedule: Schedule) -> Body:

@@ -9,18 +9,23 @@ from ...grammar.kernels import Affine, Loop, Place, Statement
 from ...grammar.kernels.opcodes import OPCODES
 from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VECTOR
 from ...grammar.kernels.writer import reciprocal
+from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
 from ..graph.expressions import TRUE, Expr, constant, identity
 from ..graph.functions import by_reciprocal
 from ..graph.indices import Atom, Gathered, Index, Quotient, Remainder, Variable
-from ..graph.nodes import Node
-from ..graph.terms import Term
-from ..graph.types import BOOL, F32, S32, S64, Type
+from ..graph.terms import Term, walk
+from ..graph.types import BF16, BOOL, F16, F32, S32, S64, Type
 from .frames import Frame
 from .opcodes import conversion, opcode
 
 Varying = frozenset[Variable]
 NO_STEP = Variable("I7", 1)
+_DEEPEST = 64
+
+
+class _TooDeepError(Exception):
+    """Its arguments are an expression and its mask."""
 
 
 class Value(NamedTuple):
@@ -39,14 +44,21 @@ class Statements:
         frame: Frame,
         step: Variable,
         tile: Sequence[Variable],
-        guards: Sequence[tuple[Expr, Varying]],
+        guards: Sequence[tuple[Expr, Varying]] = (),
     ) -> None:
         self.step, self.tile, self._guards = step, [x for x in tile if x.size > 1], guards
         self.frame, self._vector = frame, tile[-1]
         self.outside: list[Loop | Statement] = []
         self.inside: list[Loop | Statement] = []  # the loop over the steps
         self.known: dict[tuple[Term, Expr], Value] = {}
-        self._open, self._touches = None, {}
+        self._open = None
+        self._touches: dict[Term, bool] = {}
+        self._depth = 0
+
+    @classmethod
+    def over(cls, frame: Frame, *tile: Variable) -> "Statements":
+        """With no loop over steps, and no guards."""
+        return Statements(frame, NO_STEP, tile or (NO_STEP,))
 
     def register(self, type: Type, varies: Iterable[Variable]) -> Value:
         number, varies = next(self.frame.numbers), frozenset(varies)
@@ -139,30 +151,25 @@ class Statements:
         total = Affine.of(((str(x.operand), factor) for x, factor in atoms), index.constant)
         return Value(total, frozenset().union(*(x.varies for x, _ in atoms)))
 
-    def element(self, node: Node, offset: Index, mask: Expr) -> Value:
+    def element(self, buffer: Buffer, offset: Index, mask: Expr) -> Value:
         subscript, varies = self.affine(offset, mask)
         assert isinstance(subscript, Affine)
-        return Value(Place(self.frame.name_of(node), (subscript,)), varies)
+        return Value(Place(self.frame.name_of(buffer), (subscript,)), varies)
 
-    def stored(self, value: Expr, node: Node, mask: Expr = TRUE) -> Value:
+    def stored(self, value: Expr, buffer: Buffer, mask: Expr = TRUE) -> Value:
         """The register to store in an array."""
-        if (
-            value.op == "cast"
-            and value.type is node.type
-            and node.type.is_float
-            and node.type.bits == 16
-        ):
+        if value.op == "cast" and value.type is buffer.type and buffer.type in (F16, BF16):
             value = value.arguments[0].widened  # The store rounds.
-        return self.in_register(self.value(value, mask), node.type)
+        return self.in_register(self.value(value, mask), buffer.type)
 
-    def put(self, node: Node, offset: Index, value: Expr, mask: Expr, varies: Varying) -> None:
+    def put(self, buffer: Buffer, offset: Index, value: Expr, mask: Expr, varies: Varying) -> None:
         """Stores a value whose own loads are safe everywhere."""
-        source, name = self.stored(value, node), f"ST{LETTERS[self.frame.space_of(node)]}"
-        element, when = self.element(node, offset, TRUE), self.condition(mask)
+        source, name = self.stored(value, buffer), f"ST{LETTERS[self.frame.space_of(buffer)]}"
+        element, when = self.element(buffer, offset, TRUE), self.condition(mask)
         self.add(varies, self.statement(name, element, source, when=when))
 
     def use(
-        self, routine: Any, *sums: Index | tuple[Node, Index], slots: Iterable[Loop] = ()
+        self, routine: Any, *sums: Index | tuple[Buffer, Index], slots: Iterable[Loop] = ()
     ) -> None:
         """A pair stands for an address: so many bytes into an array in shared memory."""
         operands = []
@@ -214,16 +221,35 @@ class Statements:
 
     def _reads_memory(self, term: Term) -> bool:
         """Or checks an index. A collective's own reads do not depend on where it is used."""
-        if term not in self._touches:
-            op = term.op if isinstance(term, Expr) else ""
-            self._touches[term] = op in ("load", "checked") or (
-                op not in ("reduce", "scan") and any(map(self._reads_memory, term.children))
-            )
-        return self._touches[term]
+        touches = self._touches
+        for part in () if term in touches else walk(term, skips=touches.__contains__):
+            inherits = part.op not in ("reduce", "scan") and any(map(touches.get, part.children))
+            touches[part] = inherits or part.op in ("load", "checked")
+        return touches[term]
 
     def value(self, expr: Expr, mask: Expr = TRUE) -> Value:
+        """Where recursion would go too deep, it does the inner part first and starts again."""
+        if self._depth:
+            return self._recursed(expr, mask)
+        waiting = [(expr, mask)]
+        while True:
+            try:
+                value = self._recursed(*waiting[-1])
+            except _TooDeepError as error:
+                waiting.append(error.args)
+                self._depth = 0
+                continue
+            waiting.pop()
+            if not waiting:
+                return value
+
+    def _recursed(self, expr: Expr, mask: Expr) -> Value:
         if (key := self._key(expr, mask)) not in self.known:
+            if self._depth > _DEEPEST:
+                raise _TooDeepError(expr, mask)
+            self._depth += 1
             self.known[key] = self.known.get((expr, TRUE)) or self.evaluate(expr, key[1])
+            self._depth -= 1
         return self.known[key]
 
     def evaluate(self, expr: Expr, mask: Expr) -> Value:
@@ -252,12 +278,8 @@ class Statements:
         if op in ("where", "masked"):
             holds, inner = self.value(arguments[0], mask), mask & arguments[0]
             first = self.value(arguments[1], inner if op == "masked" else mask)
-            if (
-                op == "masked"
-                and arguments[1].op == "load"
-                and arguments[2] is constant(0, type)
-                and (arguments[1], TRUE) not in self.known
-            ):
+            is_load = arguments[1].op == "load" and (arguments[1], TRUE) not in self.known
+            if op == "masked" and is_load and arguments[2] is constant(0, type):
                 return first  # The load itself gives 0.
             return self.compute(
                 opcode(op, type), type, first, self.value(arguments[2], mask), holds
@@ -283,16 +305,16 @@ class Statements:
         is_shared = quotient.arguments[1].number or not below.issuperset(above & {*self.tile})
         return quotient.arguments[0].number != 1 and bool(is_shared)
 
-    def load(self, node: Node, offset: Index, mask: Expr) -> Value:
+    def load(self, buffer: Buffer, offset: Index, mask: Expr) -> Value:
         inside = (
-            not offset.is_from_data and offset.low >= 0 and offset.high < node.memory.storage_size
+            not offset.is_from_data and offset.low >= 0 and offset.high < buffer.memory.storage_size
         )
-        inside &= self.frame.space_of(node) != ONCHIP  # Its padding is never written.
-        element = self.element(node, offset, mask)
-        return self.loaded(node, element, mask if inside else self.guarded(mask, offset))
+        inside &= self.frame.space_of(buffer) != ONCHIP  # Its padding is never written.
+        element = self.element(buffer, offset, mask)
+        return self.loaded(buffer, element, mask if inside else self.guarded(mask, offset))
 
-    def loaded(self, node: Node, element: Value, mask: Expr) -> Value:
+    def loaded(self, buffer: Buffer, element: Value, mask: Expr) -> Value:
         when = self.condition(mask)
-        letter = LETTERS[self.frame.space_of(node)]
+        letter = LETTERS[self.frame.space_of(buffer)]
         when = None if letter == "R" else when
-        return self.compute(f"LD{letter}{'.Z' * bool(when)}", node.type, element, when=when)
+        return self.compute(f"LD{letter}{'.Z' * bool(when)}", buffer.type, element, when=when)

@@ -1,4 +1,4 @@
-"""Lays a plan's intermediate arrays out in one allocation.
+"""Plans memory: which kernels overwrite what they read, and where arrays lie in one arena.
 
 PyTorch's allocator cuts small arrays out of freed large ones, and a CUDA graph keeps every block
 that this leads to. Here all sizes and lifetimes are known beforehand.
@@ -8,46 +8,92 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ...ptx_kernels.launching import round_up
-from ..codegen.kernels import Launch, arrays_of
-from ..graph.nodes import INPUT, Node
+from ..codegen.kernels import GeneratedKernel
+from ..fusion.regions import LoopRegion
+from ..graph.buffers import Buffer
+from ..graph.nodes import Call, Map
 
 _ALIGNMENT = 512  # as in PyTorch's allocator
-_LEAST_RATIO = 8  # of its size to that of the results, which cannot take over its freed memory
+_LEAST_RATIO = 8  # of an arena's size to that of the results, which cannot take over its memory
+_LEAST_DONATED_BYTES = 16 << 20
+Step = list[GeneratedKernel] | Call  # The kernels of a list share one launch.
 
 
 class Arena(NamedTuple):
     size: int = 0
-    offsets: Mapping[Node, int] = {}
+    offsets: Mapping[Buffer, int] = {}
 
 
-def _bytes(array: Node) -> int:
-    return round_up(array.storage_size * array.type.size, _ALIGNMENT)
+def arrays_of(step: Step) -> list[Buffer]:
+    if isinstance(step, Call):
+        return [buffer.memory for buffer in (*step.inputs, *step.outputs)]
+    return [buffer for kernel in step for buffer in kernel.arrays]
+
+
+def _seen_by_calls(steps: Sequence[Step]) -> set[Buffer]:
+    return {buffer for step in steps if isinstance(step, Call) for buffer in arrays_of(step)}
+
+
+def aliases_for(
+    steps: Sequence[Step], donated: Collection[Buffer], results: Collection[Buffer]
+) -> dict[Buffer, Buffer]:
+    """Large maps, each with the donated array that it is the last to read, element by element."""
+    last = {buffer: step for step in steps for buffer in arrays_of(step)}
+    # A call's result may be a view of its argument.
+    donated = set(donated).difference(results, _seen_by_calls(steps))
+    aliases = {}
+    for step in steps:
+        region = step[0].scheduled.region if isinstance(step, list) and len(step) == 1 else None
+        if not isinstance(region, LoopRegion) or region.serves or region.work.collectives:
+            continue
+        store, *others = region.work.stores
+        made = store.buffer
+        # Timing repeats a kernel, which in place would drive indices out of range.
+        is_large = made.nbytes >= _LEAST_DONATED_BYTES and made.type.is_float
+        if others or not isinstance(store.node, Map) or made in results or not is_large:
+            continue
+        for old in (buffer for buffer, _ in region.work.reads if buffer in donated):
+            is_alike = old.type is made.type and old.nbytes == made.nbytes and old.aligned
+            offsets = {offset for buffer, offset in region.work.reads if buffer.memory is old}
+            if is_alike and last[old] is step and offsets == {store.offset}:
+                aliases[made] = old
+    return aliases
+
+
+def _padded_bytes(buffer: Buffer) -> int:
+    return round_up(buffer.nbytes, _ALIGNMENT)
 
 
 def arena_for(
-    steps: Sequence[list[Launch] | Node], outputs: Collection[Node], aliases: Mapping[Node, Node]
+    steps: Sequence[Step], results: Collection[Buffer], aliases: Mapping[Buffer, Buffer]
 ) -> Arena:
     """Each array, the largest first, takes the lowest place that is free for all its life."""
-
-    def owner(array: Node) -> Node:
-        return owner(aliases[array]) if array in aliases else array
-
-    lives, tensors = dict[Node, range](), set(outputs)
-    for number, step in enumerate(steps):
-        for array in map(owner, arrays_of(step)):
-            lives[array] = range(lives[array].start if array in lives else number, number + 1)
-            if array.kind == INPUT or isinstance(step, Node):
-                tensors.add(array)
-    taken, offsets, size = [list[tuple[int, int]]() for _ in steps], dict[Node, int](), 0
-    for array in sorted((x for x in lives if x not in tensors), key=_bytes, reverse=True):
-        at, length = 0, _bytes(array)
-        for start, end in sorted({x for number in lives[array] for x in taken[number]}):
-            if at + length <= start:
+    owners: dict[Buffer, Buffer] = {}
+    for new, old in aliases.items():
+        owners[new] = owners.get(old, old)
+    lives: dict[Buffer, range] = {}
+    for at, step in enumerate(steps):
+        for buffer in arrays_of(step):
+            owner = owners.get(buffer, buffer)
+            lives[owner] = range(lives[owner].start if owner in lives else at, at + 1)
+    tensors = {*results, *(owners.get(buffer, buffer) for buffer in _seen_by_calls(steps))}
+    inner = (buffer for buffer in lives if buffer not in tensors and buffer.position is None)
+    taken = [list[tuple[int, int]]() for _ in steps]
+    offsets: dict[Buffer, int] = {}
+    size = 0
+    for buffer in sorted(inner, key=_padded_bytes, reverse=True):
+        offset = 0
+        length = _padded_bytes(buffer)
+        for start, end in sorted({stretch for at in lives[buffer] for stretch in taken[at]}):
+            if offset + length <= start:
                 break
-            at = max(at, end)
-        for number in lives[array]:
-            taken[number].append((at, at + length))
-        offsets[array], size = at, max(size, at + length)
-    if size < _LEAST_RATIO * sum(_bytes(x) for x in outputs if x.kind != INPUT):
+            offset = max(offset, end)
+        for at in lives[buffer]:
+            taken[at].append((offset, offset + length))
+        offsets[buffer] = offset
+        size = max(size, offset + length)
+    if size < _LEAST_RATIO * sum(_padded_bytes(x) for x in results if x.position is None):
         return Arena()
-    return Arena(size, offsets | {x: offsets[owner(x)] for x in aliases if owner(x) in offsets})
+    return Arena(
+        size, offsets | {new: offsets[old] for new, old in owners.items() if old in offsets}
+    )

@@ -5,14 +5,16 @@ one block holds. If it reduces the whole axis, each block leaves a partial resul
 itself combines those later.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..graph.buffers import Buffer, Shape, indices_of, placed_at, variables_of
+from ..graph.builder import GraphBuilder
 from ..graph.centred import KINDS
-from ..graph.expressions import TRUE, Expr, below, fma, identity, masked, value_of, where, within
+from ..graph.expressions import TRUE, Expr, fma, identity, masked, where, within
 from ..graph.indices import (
     Gathered,
     Index,
@@ -21,63 +23,20 @@ from ..graph.indices import (
     delinearize,
     dense_strides,
     linearize,
+    with_index,
 )
-from ..graph.nodes import EXPORT, MAP, PART, REDUCE, Graph, Node, indices_of, variables_of
-from ..graph.terms import rewriter, substitution, walk
-from ..scheduling.tilings import Span
-from .groups import MOST_ARRAYS, sources
+from ..graph.nodes import Loop, Map, Matmul, Node, Reduce
+from ..graph.terms import rewriter, substitution
+from .groups import MOST_ARRAYS
+from .regions import Export
+from .spans import Axis, Span, UnfitError, followed
 from .work import instruction_count, loads
 
 _MOST_INSTRUCTIONS, _MOST_MEMBERS = 600, 32
 
 
-class _UnfitError(Exception):
-    """The node needs elements that other blocks hold."""
-
-
-class Axis(NamedTuple):
-    """Variables of a node that count as one, the first of them slowest."""
-
-    variables: tuple[Variable, ...]
-    span: Span | None = None  # A block holds all of an axis that has none.
-    is_reduced: bool = False
-
-    @property
-    def sizes(self) -> list[int]:
-        return [x.size for x in self.variables]
-
-    @property
-    def size(self) -> int:
-        return self.span.size if self.span else math.prod(self.sizes)
-
-    @property
-    def coordinate(self) -> Index:
-        return linearize([x.index for x in self.variables], dense_strides(self.sizes))
-
-    def whole(self, local: Index) -> Index:
-        return self.span.origin + local * self.span.spacing if self.span else local
-
-    def inside(self, local: Index) -> Expr:
-        return below(self.whole(local), math.prod(self.sizes))
-
-    def local(self, coordinate: Index) -> Index:
-        if self.span is None or self.span.blocks == 1:
-            return coordinate
-        found, spacing = coordinate - self.span.origin, self.span.spacing
-        leaves = found.low < 0 or found.high >= self.size * spacing or (found % spacing).high
-        if leaves or found.variables & self.span.block.variables:
-            raise _UnfitError
-        return found // spacing
-
-    @property
-    def existing(self) -> Expr:
-        """How many of the block's elements exist."""
-        left = math.prod(self.sizes) - self.whole(Index((), 0))
-        spacing = self.span.spacing if self.span else 1
-        return value_of((left + spacing - 1) // spacing).max(0).min(self.size)
-
-
 class _Member(NamedTuple):
+    node: Node
     axes: list[Axis]
     value: Expr  # in the variables of the block's own space
 
@@ -86,265 +45,274 @@ def _all(conditions: Iterable[Expr]) -> Expr:
     return functools.reduce(Expr.__and__, conditions, TRUE)
 
 
+def _space_of(axes: Iterable[Axis]) -> Shape:
+    return tuple(axis.size for axis in axes)
+
+
+def _without_reduced(axes: Iterable[Axis]) -> list[Axis]:
+    return [Axis(()) if axis.is_reduced else axis for axis in axes]
+
+
 def _whole_indices(axes: Sequence[Axis]) -> dict[Variable, Index]:
-    own = zip(axes, indices_of([x.size for x in axes]), strict=True)
-    found = (zip(x.variables, delinearize(x.whole(i), x.sizes), strict=True) for x, i in own)
-    return {variable: index for pairs in found for variable, index in pairs}
+    indices = {}
+    for axis, local in zip(axes, indices_of(_space_of(axes)), strict=True):
+        indices |= zip(axis.variables, delinearize(axis.whole(local), axis.sizes), strict=True)
+    return indices
 
 
-@dataclass
-class Epilogue:
-    """`nodes` run in the block, on `tile`. `changes` say what becomes of the graph's own nodes."""
-
-    graph: Graph
-    product: Node
-    tile: Node
-    nodes: list[Node] = field(default_factory=list)
-    members: dict[Node, _Member] = field(default_factory=dict)
-    changes: dict[Node, dict[str, Any]] = field(default_factory=dict)
-    origins: list[str] = field(default_factory=list)
-
-    def _node(self, kind: str, like: Node, **fields: Any) -> Node:
-        return self.graph.add(kind, like.type, **fields)
-
-    def _coordinates(self, member: Node, offset: Index) -> Indices:
-        own = zip(
-            variables_of(member.space),
-            delinearize(offset, member.shape, member.strides),
-            strict=True,
-        )
-        change = substitution(dict(own))
-        return tuple(change(x.coordinate) for x in self.members[member].axes)
-
-    def _axes(self, node: Node, value: Expr) -> list[Axis]:
-        """They follow those of the largest member that it reads."""
-        variables = variables_of(node.space)
-        reduced, axes = {variables[axis] for axis in node.axes}, list[Axis]()
-        read = (x for x in loads(value) if x.node in self.members)
-        member, offset = max(read, key=lambda x: math.prod(x.node.shape))
-        own = zip(self.members[member].axes, self._coordinates(member, offset), strict=True)
-        for axis, coordinate in own:
-            taken = {x for other in axes for x in other.variables}
-            if axis.span and (found := _followed(axis.span, coordinate, reduced, taken)):
-                axes.append(found)
-            elif axis.span and axis.span.blocks > 1:
-                raise _UnfitError
-        taken = {x for axis in axes for x in axis.variables}
-        axes += [Axis((x,), None, x in reduced) for x in variables if x not in taken and x.size > 1]
-        if math.prod(x.size for x in axes) > 4 * math.prod(self.tile.shape):
-            raise _UnfitError
-        return axes
-
-    def _in_block(self, value: Expr, axes: list[Axis]) -> Expr:
-        """Members come from the block's own arrays, and other loads keep within theirs."""
-        own = list(zip(axes, variables_of([x.size for x in axes]), strict=True))
-
-        def marked(term: Any) -> Any:
-            if getattr(term, "op", "") == "load" and term.arguments[0] in self.members:
-                node, offset = term.arguments
-                return Expr("member", term.type, node, self._coordinates(node, offset))
-            return term
-
-        def resolved(term: Any) -> Any:
-            if getattr(term, "op", "") == "member":
-                their_axes, value = self.members[term.arguments[0]]
-                local = list(map(Axis.local, their_axes, term.arguments[1]))
-                variables = variables_of([x.size for x in their_axes])
-                value = substitution(dict(zip(variables, local, strict=True)))(value)
-                # Beyond the result's edge, an index may pass the end of what the block keeps.
-                return masked(_all(map(within, local, (x.size for x in their_axes))), value)
-            if getattr(term, "op", "") != "load":
-                return term
-            node, offset = term.arguments
-            if offset.low >= 0 and offset.high < node.memory.storage_size:
-                return term
-            return masked(_all(x.inside(y.index) for x, y in own if _moves(offset, x, y)), term)
-
-        return rewriter(resolved)(substitution(_whole_indices(axes))(rewriter(marked)(value)))
-
-    def _kept(self, like: Node, axes: list[Axis], body: Expr, op: str = "") -> Expr:
-        """Adds a node whose results stay in the block, and returns one of them."""
-        space = tuple(x.size for x in axes)
-        shape = tuple(1 if x.is_reduced else x.size for x in axes)
-        own = list(zip(axes, indices_of(space), strict=True))
-        if op:
-            inside = _all(axis.inside(i) for axis, i in own if axis.is_reduced)
-            body = where(inside, body, identity(op, body.type))
-        steps = {x: -like.strides[int(x.name[1:])] for axis in axes for x in axis.variables}
-        order = sorted(
-            range(len(axes)),
-            key=lambda n: max(map(steps.__getitem__, axes[n].variables), default=0),
-        )
-        strides, reduced = (
-            dense_strides(shape, order),
-            [n for n, x in enumerate(axes) if x.is_reduced],
-        )
-        place = linearize(indices_of(shape), strides)
-        layout = {"space": space, "shape": shape, "strides": strides, "place": place}
-        node = self._node(REDUCE if op else MAP, like, body=body, op=op, axes=(*reduced,), **layout)
-        self.nodes.append(node)
-        return Expr("load", node.type, node, place)
-
-    def export(self, target: Node, axes: list[Axis], value: Expr, place: Index) -> None:
-        axes = [Axis(()) if x.is_reduced else x for x in axes]
-        space = tuple(x.size for x in axes)
-        guard = _all(map(Axis.inside, axes, indices_of(space)))
-        place = substitution(_whole_indices(axes))(place)
-        fields = {"space": space, "body": value, "place": place, "guard": guard, "base": target}
-        self.nodes.append(self._node(EXPORT, target, **fields))
-
-    def _partial(self, node: Node, axes: list[Axis], value: Expr) -> Expr:
-        """Stores the block's share, and returns one of the shares as the node will read them."""
-        spans = [x.span for x in axes if x.is_reduced and x.span]
-        counts = [x.blocks for x in spans]
-        count, first = math.prod(counts), node.axes[0]
-        shape = tuple(count if n == first else x for n, x in enumerate(node.shape))
-        others = sorted(set(range(len(shape))) - {first}, key=lambda n: -node.strides[n])
-        # A store to a part of a sector is slow, so neighbours should come from one block.
-        is_last = count >= 32 and math.prod(x.size for x in axes if not x.is_reduced) < 8
-        strides = dense_strides(shape, [*others, first] if is_last else [first, *others])
-        shares = self._node(PART, node, shape=shape, strides=strides)
-        number = linearize([x.block for x in spans], dense_strides(counts))
-        self.export(
-            shares,
-            axes,
-            value,
-            linearize(indices_of(node.shape), strides) + number * strides[first],
-        )
-        self.changes[node] = {"space": shape, "axes": (first,)}
-        return Expr("load", node.type, shares, linearize(indices_of(shape), strides))
-
-    def _squares(self, node: Node, centre: Expr, x: Expr) -> None:
-        """Each block sums about its own mean (Chan, Golub and LeVeque, 1979)."""
-        axes = self._axes(node, x)
-        if not _is_partial(axes):
-            raise _UnfitError
-        x, counts = self._in_block(x, axes), (y.existing.to(x.type) for y in axes if y.is_reduced)
-        count = functools.reduce(Expr.__mul__, counts)
-        mean = self._kept(node, axes, x, "add") / count.max(1)
-        squares = self._kept(node, axes, KINDS["square"].term(mean, x), "add")
-        mean, squares = (self._partial(node, axes, y) for y in (mean, squares))
-        spans = [y.span for y in axes if y.is_reduced and y.span]
-        share = indices_of(self.changes[node]["space"])[node.axes[0]]
-        blocks = zip(spans, delinearize(share, [y.blocks for y in spans]), strict=True)
-        change = {}
-        for span, number in blocks:
-            variables = [y for y, _ in span.block.terms]
-            change |= zip(variables, delinearize(number, [y.size for y in variables]), strict=True)
-        moved = KINDS["square"].term(centre, mean)
-        self.changes[node]["body"] = fma(substitution(change)(count), moved, squares)
-
-    def _absorb(self, node: Node, in_registers: bool, may_be_partial: bool) -> None:
-        axes = self._axes(node, node.body)
-        value, is_whole = (
-            self._in_block(node.body, axes),
-            _matches(axes, self.members[self.product].axes),
-        )
-        if in_registers and (node.axes or not is_whole or not self._reads_own(value, axes)):
-            raise _UnfitError
-        if node.axes and _is_partial(axes):
-            if not may_be_partial or math.prod(x.size for x in axes if x.is_reduced) < 4:
-                raise _UnfitError
-            share = self._partial(node, axes, self._kept(node, axes, value, node.op))
-            self.changes[node]["body"] = share
-            return
-        shrinks = 2 * math.prod(x.size for x in axes) <= math.prod(self.tile.shape)
-        if node.axes or shrinks and not is_whole:
-            value = self._kept(node, axes, value, node.op)
-        self.members[node] = _Member([Axis(()) if x.is_reduced else x for x in axes], value)
-
-    def _reads_own(self, value: Expr, axes: list[Axis]) -> bool:
-        own = linearize(indices_of([x.size for x in axes]), self.tile.strides)
-        return all(x.offset is own for x in loads(value) if x.node is self.tile)
+def _reduced_spans(axes: Iterable[Axis]) -> list[Span]:
+    return [axis.span for axis in axes if axis.is_reduced and axis.span]
 
 
-def _moves(offset: Index, axis: Axis, local: Variable) -> bool:
-    return not offset.variables.isdisjoint(axis.whole(local.index).variables)
+def _is_partial(axes: Iterable[Axis]) -> bool:
+    return any(span.blocks > 1 for span in _reduced_spans(axes))
 
 
-def _matches(axes: list[Axis], others: list[Axis]) -> bool:
-    return [x.span for x in axes] == [x.span for x in others]
-
-
-def _is_partial(axes: list[Axis]) -> bool:
-    return any(x.is_reduced and x.span and x.span.blocks > 1 for x in axes)
-
-
-def _followed(span: Span, at: Index, reduced: set[Variable], taken: set[Variable]) -> Axis | None:
-    """The leading variables of an index, if the rest of it never leaves a block."""
-    chain: list[Any] = []
-    step, rest = 1, at
-    for atom, factor in at.terms:
-        differs = chain and (
-            (atom in reduced) != (chain[0] in reduced) or step != factor * atom.size
-        )
-        if not isinstance(atom, Variable) or atom in taken or factor < 0 or differs:
-            break
-        chain, step, rest = [*chain, atom], factor, rest - atom.index * factor
-    fits = rest.low >= 0 and rest.high < step and not span.size % step
-    if not fits or step > 1 and span.spacing > 1 or not chain and span.blocks > 1:
-        return None
-    if math.prod(x.size for x in chain) * step > span.blocks * span.size:
-        return None  # It reaches past the last block, as a `cat` or a padding does.
-    return Axis(
-        (*chain,), span._replace(size=span.size // step), bool(chain) and chain[0] in reduced
-    )
+def _buffers_in(value: Expr) -> set[Buffer]:
+    return {access.buffer for access in loads(value)}
 
 
 def _is_plain(node: Node) -> bool:
     """What lies beyond the result's edge must never serve as an index."""
-    terms = walk(node.body)
-    checks = any(isinstance(x, Gathered) or getattr(x, "op", "") == "checked" for x in terms)
-    return node.kind in (MAP, REDUCE) and all(node.space) and not checks
+    checks = any(isinstance(term, Gathered) or term.op == "checked" for term in node.terms)
+    return isinstance(node, Map | Reduce) and all(node.space) and not checks
 
 
-def epilogue_of(
-    graph: Graph,
-    product: Node,
-    tile: Node,
-    spans: Sequence[Span],
-    followers: Sequence[Node],
-    in_registers: bool = False,
-) -> Epilogue:
-    """`followers` depend on the matmul, and are in order. Nothing is exported yet."""
-    epilogue, after = Epilogue(graph, product, tile), set(followers)
-    axes = [Axis((x,), y) for x, y in zip(variables_of(product.space), spans, strict=True)]
-    own = linearize(indices_of([x.size for x in spans]), tile.strides)
-    epilogue.members[product] = _Member(axes, Expr("load", tile.type, tile, own))
-    centres = (x.body.arguments[:2] for x in followers if x.body.op == "centred")
-    whole_rows = {y.node for kind, x in centres if kind != "square" for y in loads(x)}
-    arrays: set[Node] = set()
-    for node in followers:
-        given, before = set(sources(node)), len(epilogue.nodes)
-        late = given & after - epilogue.members.keys()
-        is_light = (
-            instruction_count(node.body, *(x.value for x in epilogue.members.values()))
-            <= _MOST_INSTRUCTIONS
+class Epilogue:
+    """Builds the `nodes` that run in a block, on its `tile`. Unless `in_registers`, it may reduce.
+
+    It computes the `members` whole. `rests` take the place of the nodes that it does a part of.
+    """
+
+    def __init__(
+        self,
+        builder: GraphBuilder,
+        matmul: Matmul,
+        tile: Buffer,
+        spans: Sequence[Span],
+        in_registers: bool,
+    ) -> None:
+        self._builder, self._in_registers = builder, in_registers
+        self.matmul, self.tile = matmul, tile
+        variables = variables_of(matmul.output.shape)
+        axes = [Axis((variable,), span) for variable, span in zip(variables, spans, strict=True)]
+        own = tile.load(linearize(indices_of(_space_of(axes)), tile.strides))
+        self.members = {matmul.output: _Member(matmul, axes, own)}
+        self.rests: dict[Node, Loop] = {}
+        self.nodes: list[Loop] = []
+
+    @property
+    def absorbed(self) -> list[Node]:
+        return [*(member.node for member in self.members.values()), *self.rests]
+
+    def _coordinates(self, member: Buffer, offset: Index) -> Indices:
+        indices = delinearize(offset, member.shape, member.strides)
+        placed = substitution(dict(zip(variables_of(member.shape), indices, strict=True)))
+        return tuple(placed(axis.coordinate) for axis in self.members[member].axes)
+
+    def _axes(self, node: Loop, value: Expr) -> list[Axis]:
+        """They follow those of the largest member that it reads."""
+        variables = variables_of(node.space)
+        reduced = {variables[axis] for axis in node.axes}
+        read = (access for access in loads(value) if access.buffer in self.members)
+        member, offset = max(read, key=lambda access: math.prod(access.buffer.shape))
+        axes: list[Axis] = []
+        taken: set[Variable] = set()
+        for theirs, at in zip(
+            self.members[member].axes, self._coordinates(member, offset), strict=True
+        ):
+            if theirs.span and (axis := followed(theirs.span, at, reduced, taken)):
+                axes.append(axis)
+                taken.update(axis.variables)
+            elif theirs.span and theirs.span.blocks > 1:
+                raise UnfitError
+        others = (variable for variable in variables if variable not in taken and variable.size > 1)
+        axes += [Axis((variable,), None, variable in reduced) for variable in others]
+        if math.prod(_space_of(axes)) > 4 * math.prod(self.tile.shape):
+            raise UnfitError
+        return axes
+
+    def _member_at(self, member: Buffer, coordinates: Indices) -> Expr:
+        _, axes, value = self.members[member]
+        local = list(map(Axis.local, axes, coordinates))
+        value = placed_at(value, variables_of(_space_of(axes)), local)
+        # Beyond the result's edge, an index may pass the end of what the block keeps.
+        return masked(_all(map(within, local, _space_of(axes))), value)
+
+    def _in_block(self, value: Expr, axes: list[Axis]) -> Expr:
+        """Members come from the block's own arrays, and other loads keep within theirs."""
+        own = list(zip(axes, indices_of(_space_of(axes)), strict=True))
+
+        @rewriter
+        def marked(term: Any) -> Any:
+            if term.op != "load" or term.arguments[0] not in self.members:
+                return term
+            return Expr("member", term.type, term.arguments[0], self._coordinates(*term.arguments))
+
+        @rewriter
+        def resolved(term: Any) -> Any:
+            if term.op == "member":
+                return self._member_at(*term.arguments)
+            if term.op != "load":
+                return term
+            buffer, offset = term.arguments
+            if offset.low >= 0 and offset.high < buffer.memory.storage_size:
+                return term
+            moving = ((axis, at) for axis, at in own if offset.variables & axis.whole(at).variables)
+            return masked(_all(axis.inside(at) for axis, at in moving), term)
+
+        return resolved(substitution(_whole_indices(axes))(marked(value)))
+
+    def _kept(self, like: Loop, axes: list[Axis], body: Expr, op: str = "") -> Expr:
+        """Adds a node whose results stay in the block, and returns one of them."""
+        space = _space_of(axes)
+        if op:
+            own = zip(axes, indices_of(space), strict=True)
+            inside = _all(axis.inside(at) for axis, at in own if axis.is_reduced)
+            body = where(inside, body, identity(op, body.type))
+        steps = dict(zip(variables_of(like.space), like.output.strides, strict=True))
+
+        def least_step(number: int) -> int:
+            return min((steps[variable] for variable in axes[number].variables), default=0)
+
+        shape = _space_of(_without_reduced(axes))
+        strides = dense_strides(shape, sorted(range(len(axes)), key=lambda n: -least_step(n)))
+        output = self._builder.buffer(like.output.type, shape, strides, is_on_chip=True)
+        reduced = tuple(number for number, axis in enumerate(axes) if axis.is_reduced)
+        kind = Reduce if op else Map
+        self.nodes.append(
+            kind(output=output, space=space, body=body, place=output.place, op=op, axes=reduced)
         )
-        if given.isdisjoint(epilogue.members) or not is_light or not _is_plain(node):
-            continue
-        if len(arrays | given) > MOST_ARRAYS:
-            continue
-        try:
-            if not late:
-                epilogue._absorb(node, in_registers, node not in whole_rows)
-            elif node.body.op == "centred" and node.body.arguments[0] == "square":
-                _, centre, x = node.body.arguments
-                read = {y.node for y in loads(x)}
-                if (
-                    in_registers
-                    or read & late
-                    or read.isdisjoint(epilogue.members)
-                    or any(y.node in epilogue.members for y in loads(centre))
-                ):
-                    continue
-                epilogue._squares(node, centre, x)
-            else:
+        return output.load(output.place)
+
+    def export(self, target: Buffer, axes: list[Axis], value: Expr, place: Index) -> None:
+        axes = _without_reduced(axes)
+        space = _space_of(axes)
+        guard = _all(map(Axis.inside, axes, indices_of(space)))
+        place = substitution(_whole_indices(axes))(place)
+        self.nodes.append(Export(output=target, space=space, body=value, place=place, guard=guard))
+
+    def _partial(self, node: Loop, axes: list[Axis], value: Expr) -> Loop:
+        """Stores the block's partial result, and returns the node that combines the blocks'."""
+        spans = _reduced_spans(axes)
+        counts = [span.blocks for span in spans]
+        first = node.axes[0]
+        shape = with_index(node.kept_shape, first, math.prod(counts))
+        others = [axis for axis in node.output.view.order if axis != first]
+        # A store to a part of a sector is slow, so neighbours should come from one block.
+        is_last = shape[first] >= 32 and math.prod(_space_of(_without_reduced(axes))) < 8
+        strides = dense_strides(shape, [*others, first] if is_last else [first, *others])
+        partials = self._builder.buffer(node.output.type, shape, strides)
+        number = linearize([span.block for span in spans], dense_strides(counts))
+        place = linearize(with_index(indices_of(node.kept_shape), first, number), strides)
+        self.export(partials, axes, value, place)
+        body = partials.load(partials.place)
+        return dataclasses.replace(node, space=shape, axes=(first,), body=body)
+
+    def _squares(self, node: Loop, centre: Expr, value: Expr) -> None:
+        """Each block sums about its own mean (Chan, Golub and LeVeque, 1979)."""
+        axes = self._axes(node, value)
+        if not _is_partial(axes):
+            raise UnfitError
+        value = self._in_block(value, axes)
+        counts = (axis.existing.to(value.type) for axis in axes if axis.is_reduced)
+        count = functools.reduce(Expr.__mul__, counts)
+        own_mean = self._kept(node, axes, value, "add") / count.max(1)
+        own_squares = self._kept(node, axes, KINDS["square"].term(own_mean, value), "add")
+        mean = self._partial(node, axes, own_mean).body
+        rest = self._partial(node, axes, own_squares)
+        spans = _reduced_spans(axes)
+        numbers = delinearize(indices_of(rest.space)[node.axes[0]], [x.blocks for x in spans])
+        for_block = {}
+        for span, number in zip(spans, numbers, strict=True):
+            variables = [variable for variable, _ in span.block.terms]
+            digits = delinearize(number, [variable.size for variable in variables])
+            for_block |= zip(variables, digits, strict=True)
+        body = fma(substitution(for_block)(count), KINDS["square"].term(centre, mean), rest.body)
+        self.rests[node] = dataclasses.replace(rest, body=body)
+
+    def _absorb(self, node: Loop, may_be_partial: bool) -> None:
+        axes = self._axes(node, node.body)
+        value = self._in_block(node.body, axes)
+        spans = [axis.span for axis in self.members[self.matmul.output].axes]
+        is_whole = [axis.span for axis in axes] == spans
+        if self._in_registers and (node.axes or not is_whole or not self._reads_own(value, axes)):
+            raise UnfitError
+        if node.axes and _is_partial(axes):
+            if not may_be_partial or math.prod(x.size for x in axes if x.is_reduced) < 4:
+                raise UnfitError
+            self.rests[node] = self._partial(node, axes, self._kept(node, axes, value, node.op))
+            return
+        shrinks = 2 * math.prod(_space_of(axes)) <= math.prod(self.tile.shape)
+        if node.axes or shrinks and not is_whole:
+            value = self._kept(node, axes, value, node.op)
+        self.members[node.output] = _Member(node, _without_reduced(axes), value)
+
+    def _reads_own(self, value: Expr, axes: list[Axis]) -> bool:
+        own = linearize(indices_of(_space_of(axes)), self.tile.strides)
+        return all(offset is own for buffer, offset in loads(value) if buffer is self.tile)
+
+    def _take(self, node: Loop, late: set[Buffer], may_be_partial: bool) -> None:
+        """`late` are its inputs that exist only after this kernel. A variance's mean may be one."""
+        if not late:
+            self._absorb(node, may_be_partial)
+            return
+        if self._in_registers or node.body.op != "centred" or node.body.arguments[0] != "square":
+            raise UnfitError
+        _, centre, value = node.body.arguments
+        read = _buffers_in(value)
+        if (
+            read & late
+            or read.isdisjoint(self.members)
+            or self.members.keys() & _buffers_in(centre)
+        ):
+            raise UnfitError
+        self._squares(node, centre, value)
+
+    def take(self, followers: Sequence[Node]) -> None:
+        """As many as fit. They depend on the matmul, and are in order."""
+        after = {buffer for node in followers for buffer in node.outputs}
+        whole_rows: set[Buffer] = set()  # the centres that must share a kernel with their sums
+        for node in followers:
+            if isinstance(node, Loop) and node.body.op == "centred":
+                kind, centre, *_ = node.body.arguments
+                if kind != "square":
+                    whole_rows |= _buffers_in(centre)
+        arrays: set[Buffer] = set()
+        for node in followers:
+            given = set(node.inputs)
+            if given.isdisjoint(self.members) or len(arrays | given) > MOST_ARRAYS:
                 continue
-            epilogue.origins += node.origins
-            arrays |= given
-        except _UnfitError:
-            del epilogue.nodes[before:]
-        if len(epilogue.members) >= _MOST_MEMBERS:
-            break
-    return epilogue
+            if not isinstance(node, Loop) or not _is_plain(node):
+                continue
+            values = (member.value for member in self.members.values())
+            if instruction_count(node.body, *values) > _MOST_INSTRUCTIONS:
+                continue
+            before = len(self.nodes)
+            try:
+                self._take(
+                    node, (given & after) - self.members.keys(), node.output not in whole_rows
+                )
+                arrays |= given
+            except UnfitError:
+                del self.nodes[before:]
+            if len(self.members) >= _MOST_MEMBERS:
+                break
+
+    def in_partial_sums(self, parts: int, part: Index) -> None:
+        """For split-K: each block stores its sums, and a reduction takes the matmul's place."""
+        output = self.matmul.output
+        _, axes, value = self.members.pop(output)
+        partials = self._builder.buffer(output.type, (parts * output.storage_size,))
+        self.export(partials, axes, value, output.place + part * output.storage_size)
+        space = *output.shape, parts
+        body = partials.load(linearize(indices_of(space), (*output.strides, output.storage_size)))
+        self.rests[self.matmul] = Reduce(
+            origins=self.matmul.origins,
+            output=output,
+            space=space,
+            body=body,
+            place=output.place,
+            op="add",
+            axes=(len(output.shape),),
+        )

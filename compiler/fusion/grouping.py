@@ -1,69 +1,121 @@
-"""Puts nodes into kernels, in an order in which those can run."""
+"""Puts a graph's loops into regions, in an order in which those can run."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
 
-from ..graph.nodes import CALL, EXPORT, FUSED, INPUT, PART, RESULT, SCAN, SCATTER, WRITE, Node
-from ..scheduling.rule import Rows, Rule
-from .groups import Group, alone, loads_of, reading_order, sources
+from ..graph.buffers import Buffer
+from ..graph.graph import Graph
+from ..graph.nodes import Empty, Loop, Map, Node, Scan, Write
+from .choices import Agent, Rows
+from .groups import Group, alone, loads_of, reading_order
+from .regions import Regions
 from .work import bytes_moved, instruction_count
 
 _MOST_MEMBERS, _MOST_INSTRUCTIONS, _MOST_TRIES = 48, 3000, 4
+_COEFFICIENT_USES = 64
 
 
-def _may_join(node: Node, group: Group, agent: Rule) -> bool:
+def widest_uses(graph: Graph) -> Counter[Buffer]:
+    """The largest space that each array's elements go into."""
+    widest = Counter[Buffer]()
+    for node in reversed(graph.steps):
+        reach = math.prod(node.space) if isinstance(node, Loop) else 1
+        if isinstance(node, Map):
+            reach = max(reach, widest[node.output])
+        for buffer in node.inputs:
+            widest[buffer] = max(widest[buffer], reach)
+    return widest
+
+
+def coefficients_first(graph: Graph) -> Graph:
+    """Left in place, those of a batch norm would part a kernel from the map that follows it."""
+    widest = widest_uses(graph)
+    early: dict[Buffer, Node] = {}
+    for node in graph.steps:
+        if isinstance(node, Map):
+            is_small = math.prod(node.space) * _COEFFICIENT_USES <= widest[node.output]
+            if is_small and all(x in early or x.position is not None for x in node.inputs):
+                early[node.output] = node
+    return graph.with_steps(dict.fromkeys([*early.values(), *graph.steps]))
+
+
+def _may_join(node: Loop, group: Group, agent: Agent) -> bool:
     anchor = group.anchor
     if not agent.fuses():
         return False
     is_whole = not node.axes and math.prod(node.space) == math.prod(anchor.space)
-    if not is_whole or not anchor.axes or anchor.kind == SCAN or anchor.helps:
+    if not is_whole or not anchor.axes or isinstance(anchor, Scan) or anchor.serves:
         return True
     along = reading_order(anchor)[-1] in anchor.axes
-    size = max(loads_of(anchor), key=bytes_moved).node.type.size if loads_of(anchor) else 4
+    largest = max(loads_of(anchor), key=bytes_moved, default=None)
+    size = largest.buffer.type.size if largest else 4
     return agent.finishes(Rows(group.row.size, group.column.size, along, size))
 
 
-def grouped(nodes: list[Node], agent: Rule) -> list[Group | Node]:
-    """Each node joins the first kernel that it can, after all that it must follow."""
-    steps: list[Group | Node] = []
-    position: dict[Node, int] = {}  # of the step that makes each array
-    last_read: dict[Node, int] = {}
-    weights: dict[int, int] = {}
-    for node in nodes:
-        given = [x for x in sources(node) if node.kind != EXPORT or x is not node.base]
-        if (
-            node.kind in (INPUT, RESULT, PART)
-            or node.kind not in (CALL, FUSED)
-            and not all(node.space)
-        ):
-            position[node] = position[node.base] if node.base else -1
-            continue
-        earliest = max((position.get(x, -1) for x in given), default=-1)
-        if node.kind in (SCATTER, WRITE):
-            assert node.base
-            earliest = max(earliest, position[node.base] + 1, last_read.get(node.memory, -1))
-        tried = [
-            earliest,
-            *sorted({last_read[x] for x in given if last_read.get(x, -1) > earliest}),
-        ]
-        own, at = instruction_count(node.body), len(steps)
-        for n in tried[:_MOST_TRIES] if node.kind not in (CALL, FUSED) else ():
-            group = steps[n] if 0 <= n < len(steps) else None
+class _Steps:
+    """Each loop joins the first group that it can, after all that it must follow."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.steps: list[Group | Node] = []
+        self._agent = agent
+        self._written_at: dict[Buffer, int] = {}
+        self._last_read_at: dict[Buffer, int] = {}
+        self._instructions = Counter[int]()
+
+    def _candidates(self, node: Loop) -> list[int]:
+        """The earliest step that it may join, and the later ones that read what it reads."""
+        earliest = max((self._written_at.get(buffer, -1) for buffer in node.inputs), default=-1)
+        if base := node.output.base:
+            last_read = self._last_read_at.get(base.memory, -1)
+            earliest = max(earliest, self._written_at.get(base, -1) + 1, last_read)
+        readers = {self._last_read_at.get(buffer, -1) for buffer in node.inputs}
+        return [earliest, *sorted(at for at in readers if at > earliest)][:_MOST_TRIES]
+
+    def _join(self, node: Loop) -> int:
+        own = instruction_count(node.body)
+        for at in self._candidates(node):
+            group = self.steps[at] if 0 <= at < len(self.steps) else None
             if not isinstance(group, Group) or group.anchor.device != node.device:
                 continue
-            has_room = len(group.members) < _MOST_MEMBERS and weights[n] + own <= _MOST_INSTRUCTIONS
-            if has_room and _may_join(node, group, agent) and (joined := group.joined_by(node)):
-                steps[n], at = joined, n
+            is_light = self._instructions[at] + own <= _MOST_INSTRUCTIONS
+            may_join = is_light and len(group.members) < _MOST_MEMBERS
+            if may_join and _may_join(node, group, self._agent) and (new := group.joined_by(node)):
+                self.steps[at] = new
                 break
         else:
-            steps.append(node if node.kind in (CALL, FUSED) else alone(node))
-        position[node], weights[at] = at, weights.get(at, 0) + own
-        for source in given:
-            last_read[source] = max(last_read.get(source, -1), at)
-    return steps
+            at = len(self.steps)
+            self.steps.append(alone(node))
+        self._instructions[at] += own
+        return at
+
+    def add(self, node: Node) -> None:
+        if isinstance(node, Loop):
+            at = self._join(node)
+        else:
+            at = len(self.steps)
+            self.steps.append(node)
+        self._written_at |= dict.fromkeys(node.outputs, at)
+        for buffer in node.inputs:
+            self._last_read_at[buffer] = max(self._last_read_at.get(buffer, -1), at)
 
 
-def stored_by(steps: Sequence[Group | Node]) -> set[Node]:
-    """The arrays that pass from one step to another."""
-    members = (step.members if isinstance(step, Group) else [step] for step in steps)
-    return {x.memory for own in members for node in own for x in sources(node) if x not in own}
+def grouped(graph: Graph, agent: Agent) -> Regions:
+    builder = _Steps(agent)
+    regions: list[Node] = []
+    # Writes come last, so that all else sees the inputs as they came.
+    for node in sorted(graph.steps, key=lambda node: isinstance(node, Write)):
+        if isinstance(node, Empty):
+            regions.append(node)
+        elif not isinstance(node, Loop) or all(node.space):
+            builder.add(node)
+    stored = set(graph.results)
+    for step in builder.steps:
+        members = step.members if isinstance(step, Group) else [step]
+        own = {buffer for node in members for buffer in node.outputs}
+        stored.update(buffer for node in members for buffer in node.inputs if buffer not in own)
+    for step in builder.steps:
+        if not isinstance(step, Group):
+            regions.append(step)
+        elif (region := step.region(stored)).outputs:
+            regions.append(region)
+    return Regions(tuple(regions), graph.outputs, graph.num_inputs)

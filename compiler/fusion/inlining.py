@@ -2,129 +2,120 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
 from typing import Any
 
-from ..graph.expressions import Expr
-from ..graph.indices import delinearize, linearize
-from ..graph.nodes import (
-    ATTENTION,
-    CALL,
-    MAP,
-    PRODUCT,
-    WRITE,
-    Graph,
-    Node,
-    indices_of,
-    variables_of,
-)
-from ..graph.terms import rewriter, substitution
-from ..scheduling.rule import Cut, Rule
-from .groups import MOST_ARRAYS, loads_of, reads, sources
-from .layouts import other_layout, turned
-from .rewrites import rewrite
-from .work import bytes_moved, instruction_count, loads
+from ..graph.buffers import Buffer, placed_at, variables_of
+from ..graph.graph import Graph
+from ..graph.indices import linearize
+from ..graph.nodes import Loop, Map, Matmul, Node, buffer_of
+from ..graph.terms import rewriter
+from .choices import Agent, Cut
+from .groups import MOST_ARRAYS, loads_of
+from .rewrites import cheaper
+from .work import bytes_moved, instruction_count
 
 _MOST_INSTRUCTIONS = 400  # A heavier map is always stored, which bounds the work of putting it in.
 
 
-def needed(nodes: list[Node], outputs: Collection[Node]) -> list[Node]:
-    live = set(outputs)
-    for node in reversed(nodes):
-        if node in live or node.kind == CALL or node.changes_an_input:
-            live.update([node, *sources(node)])
-    return [x for x in nodes if x in live]
-
-
-def latest_matmuls(nodes: list[Node]) -> dict[Node, Node | None]:
+def latest_matmuls(graph: Graph) -> dict[Node, Matmul]:
     """Of those that each node depends on. Only that one's kernel can take the node in."""
-    latest: dict[Node, Node | None] = {}
-    for node in nodes:
-        found = [node] if node.kind == PRODUCT else filter(None, map(latest.get, sources(node)))
-        latest[node] = max(found, key=lambda x: x.rank, default=None)
+    latest: dict[Any, Matmul] = {}
+    for node in graph.steps:
+        earlier = filter(None, (latest.get(graph.producers.get(x)) for x in node.inputs))
+        if isinstance(node, Matmul):
+            latest[node] = node
+        elif matmul := max(earlier, key=lambda matmul: matmul.output.id, default=None):
+            latest[node] = matmul
     return latest
 
 
-def _epilogues(nodes: list[Node]) -> set[Node]:
+def _epilogues(graph: Graph) -> set[Node]:
     """The maps that follow a matmul element by element. They are kept for its kernel to do."""
-    latest, found = latest_matmuls(nodes), set[Node]()
-    for node, product in latest.items():
-        if product and node.kind == MAP and math.prod(node.shape) == math.prod(product.shape):
-            if all(x is product or x in found for x in sources(node) if latest[x] is product):
-                found.add(node)
-    return {x for x in found if not _only_widens(x)}
+    latest = latest_matmuls(graph)
+    maps: set[Map] = set()
+    for node, matmul in latest.items():
+        if isinstance(node, Map) and math.prod(node.space) == math.prod(matmul.output.shape):
+            sources = filter(None, map(graph.producers.get, node.inputs))
+            if all(x is matmul or x in maps for x in sources if latest.get(x) is matmul):
+                maps.add(node)
+    return {node for node in maps if not _only_widens(node)}
 
 
-def _only_widens(node: Node) -> bool:
+def _only_widens(node: Map) -> bool:
     """Its readers had better read the narrow numbers."""
     given = node.body.arguments[0] if node.body.op == "cast" else node.body
-    return given.op == "read" and given.type.size < node.type.size
+    return given.op == "read" and given.type.size < node.output.type.size
 
 
-def stored_nodes(graph: Graph, outputs: Collection[Node], agent: Rule) -> list[Node]:
-    """Changes the graph's nodes, whose reads become loads of the nodes that are returned."""
-    nodes = needed(graph.nodes, outputs)
-    whole, readers, evaluations = {*outputs}, Counter[Node](), Counter[Node]()
-    epilogues, operands = (
-        _epilogues(nodes),
-        {y for x in nodes if x.kind == PRODUCT for y in sources(x)},
-    )
-    for node in nodes:
-        whole.update(sources(node) if node.kind == WRITE else (x.node for x in node.views))
-        whole.update(filter(None, [node.base]))
-        for read in reads(node):
-            readers[read.arguments[0].node] += 1
-            is_operand = node.kind in (PRODUCT, ATTENTION)
-            space = [x.size for x in read.variables] if is_operand else node.space
-            evaluations[read.arguments[0].node] += math.prod(space)
-    inlined: set[Node] = set()
+def stored_buffers(graph: Graph) -> frozenset[Buffer]:
+    """Those that must lie in memory just as the graph has them."""
+    return graph.results.union(*(node.stored_inputs for node in graph.steps))
+
+
+class _Uses:
+    """How often each array is read, and how many of its elements in all."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._reads = Counter[Buffer]()
+        self._evaluations = Counter[Buffer]()
+        for node in graph.steps:
+            for read in node.reads:
+                sizes = (variable.size for variable in read.variables)
+                points = math.prod(node.space if isinstance(node, Loop) else sizes)
+                self._reads[buffer_of(read)] += 1
+                self._evaluations[buffer_of(read)] += points
+
+    def cut(self, node: Map) -> Cut:
+        accesses = loads_of(node)
+        elements = math.prod(node.space)
+        return Cut(
+            elements=elements,
+            evaluations=self._evaluations[node.output],
+            readers=self._reads[node.output],
+            weight=instruction_count(node.body),
+            loads=len(accesses),
+            bytes_read=sum(map(bytes_moved, accesses)),
+            bytes_stored=elements * node.output.type.size,
+            is_operand=any(isinstance(x, Matmul) for x in self._graph.readers[node.output]),
+        )
+
+
+def inlined(graph: Graph, agent: Agent) -> Graph:
+    """Each read of a view becomes a map's body, or a load from a buffer."""
+    stored = stored_buffers(graph)
+    epilogues = _epilogues(graph)
+    uses = _Uses(graph)
+    dequantises = agent.dequantises()
+    maps: dict[Buffer, Map] = {}  # that are inlined
 
     def resolve(term: Any) -> Any:
-        if not isinstance(term, Expr) or term.op != "read":
+        if term.op != "read":
             return term
         view, indices = term.arguments
-        if view.node not in inlined:
-            return Expr("load", term.type, view.node, linearize(indices, view.strides, view.offset))
-        own = dict(zip(variables_of(view.node.space), view.in_node(indices), strict=True))
-        return substitution(own)(view.node.body)
+        if (source := maps.get(view.buffer)) is None:
+            return view.buffer.load(linearize(indices, view.strides, view.offset))
+        return placed_at(source.body, variables_of(source.space), view.in_buffer(indices))
 
-    kept, resolved, dequantises = [], rewriter(resolve), agent.dequantises()
-    for node in nodes:
-        if len({x.node for x in loads(resolved(node.body))}) > MOST_ARRAYS:
-            stored = inlined.intersection(sources(node))
-            inlined -= stored
-            kept, resolved = sorted([*kept, *stored], key=lambda x: x.rank), rewriter(resolve)
-        taken = (origin for x in sources(node) if x in inlined for origin in x.origins)
-        node.origins = tuple(dict.fromkeys([*taken, *node.origins]))
-        node.body, node.place, node.guard = map(resolved, (node.body, node.place, node.guard))
-        if node.kind == MAP and node not in whole and node not in epilogues:
-            found, elements = loads_of(node), math.prod(node.shape)
-            cost = instruction_count(node.body), len(found), sum(map(bytes_moved, found))
-            cost += elements * node.type.size, node in operands
-            cut = Cut(elements, evaluations[node], readers[node], *cost)
+    resolved = rewriter(resolve)
+
+    def with_loads(node: Node) -> Node:
+        taken = (name for x in node.inputs if x in maps for name in maps[x].origins)
+        return node.rewritten(resolved, origins=tuple(dict.fromkeys([*taken, *node.origins])))
+
+    steps = []
+    for old in graph.steps:
+        node = with_loads(old)
+        if len(set(map(buffer_of, node.reads))) > MOST_ARRAYS:
+            for buffer in old.inputs:
+                maps.pop(buffer, None)
+            resolved = rewriter(resolve)
+            node = with_loads(old)
+        if isinstance(node, Map) and node.output not in stored and old not in epilogues:
+            cut = uses.cut(node)
             if cut.weight <= _MOST_INSTRUCTIONS and not agent.stores(cut):
-                inlined.add(node)
+                maps[node.output] = node
+                steps.append(node)  # It is pruned, unless a reader with many arrays needs it.
                 continue
-        rewrite(node, dequantises)
-        kept.append(node)
-    kept = needed(kept, outputs)
-    _turn(kept, turned(kept, whole, agent))
-    return kept
-
-
-def _turn(nodes: list[Node], turning: set[Node]) -> None:
-    """Gives some of them their other layout, and mends the loads of those."""
-
-    def mended(term: Any) -> Any:
-        if getattr(term, "op", "") != "load" or term.arguments[0] not in turning:
-            return term
-        node, offset = term.arguments
-        indices = delinearize(offset, node.shape, node.strides)
-        return Expr("load", term.type, node, linearize(indices, other_layout(node)))
-
-    mend = rewriter(mended)
-    for node in nodes if turning else ():
-        node.body, node.place, node.guard = map(mend, (node.body, node.place, node.guard))
-    for node in turning:
-        node.strides = other_layout(node)
-        node.place = linearize(indices_of(node.shape), node.strides)
+        steps.append(cheaper(node, dequantises))
+    return graph.with_steps(steps).pruned()

@@ -1,54 +1,81 @@
 """Chooses whether the arrays that convolutions read have their channels first or last."""
 
+import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Iterator
+from typing import Any
 
-from ..graph.indices import dense_strides
-from ..graph.nodes import MAP, PRODUCT, Node, Shape
-from ..graph.operators.matmul import Contraction
-from ..scheduling.rule import Handover, Rule
-from .groups import loads_of, sources
-
-
-def _is_last(node: Node) -> bool:
-    return node.strides[1] == 1
+from ..graph.buffers import Buffer
+from ..graph.graph import Graph
+from ..graph.indices import delinearize, dense_strides, linearize
+from ..graph.nodes import Map, Matmul, Node
+from ..graph.terms import rewriter
+from .choices import Agent, Handover
+from .inlining import stored_buffers
 
 
-def other_layout(node: Node) -> Shape:
-    rank = len(node.shape)
-    return dense_strides(node.shape, None if _is_last(node) else [0, *range(2, rank), 1])
+def _is_last(buffer: Buffer) -> bool:
+    return buffer.strides[1] == 1
 
 
-def _has_channels(node: Node, like: Node) -> bool:
-    is_image = len(node.shape) > 2 and min(node.shape[1], math.prod(node.shape[2:])) > 1
-    return is_image and node.shape[:2] == like.shape[:2] and _is_last(node) == _is_last(like)
+def _turned(buffer: Buffer) -> Buffer:
+    order = None if _is_last(buffer) else [0, *range(2, len(buffer.shape)), 1]
+    return dataclasses.replace(buffer, strides=dense_strides(buffer.shape, order))
 
 
-def turned(nodes: list[Node], fixed: Collection[Node], agent: Rule) -> set[Node]:
-    """Those that take the other layout. A map takes along the matmul whose epilogue it is."""
-    readers = defaultdict[Node, list[Node]](list)
-    for node in nodes:
-        for source in dict.fromkeys(sources(node)):
-            readers[source].append(node)
-    found = set[Node]()
-    for node in nodes:
-        forms: list[Contraction] = [x.detail for x in readers[node] if x.kind == PRODUCT]
-        if node.kind != MAP or node in fixed or not forms or not _has_channels(node, node):
+def _has_channels(buffer: Buffer, like: Buffer) -> bool:
+    is_image = len(buffer.shape) > 2 and min(buffer.shape[1], math.prod(buffer.shape[2:])) > 1
+    return is_image and buffer.shape[:2] == like.shape[:2] and _is_last(buffer) == _is_last(like)
+
+
+def _chain(graph: Graph, last: Map, fixed: frozenset[Buffer]) -> list[Map | Matmul]:
+    """A map takes along the maps before it, and the matmul whose epilogue they are."""
+    chain: list[Map | Matmul] = [last]
+    for member in chain:
+        for buffer in member.inputs if isinstance(member, Map) else ():
+            source = graph.producers.get(buffer)
+            if not isinstance(source, Map | Matmul) or source in chain or buffer in fixed:
+                continue
+            is_as_large = buffer.storage_size == last.output.storage_size
+            if is_as_large and _has_channels(buffer, last.output):
+                chain.append(source)
+    return chain
+
+
+def _buffers_to_turn(graph: Graph, agent: Agent) -> Iterator[Buffer]:
+    fixed = stored_buffers(graph)
+    for node in graph.steps:
+        if not isinstance(node, Map) or (buffer := node.output) in fixed:
             continue
-        if (problem := forms[0]).batch != node.shape[0] or problem.a_variables[
-            1
-        ].size != node.shape[1]:
+        readers = graph.readers[buffer]
+        problem = next((reader.problem for reader in readers if isinstance(reader, Matmul)), None)
+        if problem is None or not _has_channels(buffer, buffer):
             continue
-        chain = [node]
-        for member in chain:
-            given = dict.fromkeys(x.node for x in loads_of(member) if member.kind == MAP)
-            own = (
-                x for x in given if x.kind in (MAP, PRODUCT) and x.storage_size == node.storage_size
-            )
-            chain += [x for x in own if _has_channels(x, node) and x not in (*chain, *fixed)]
-        makers = [x.detail for x in chain if x.kind == PRODUCT]
-        about = _is_last(node), len(readers[node]), makers[0] if makers else None, problem
-        if agent.turns(Handover(node.storage_size, node.type.size, *about)):
-            found.update(chain)
-    return found
+        if buffer.shape[:2] != (problem.batch, problem.groups * problem.channels):
+            continue
+        chain = _chain(graph, node, fixed)
+        maker = next((member.problem for member in chain if isinstance(member, Matmul)), None)
+        sizes = buffer.storage_size, buffer.type.size
+        if agent.turns(Handover(*sizes, _is_last(buffer), len(readers), maker, problem)):
+            yield from (member.output for member in chain)
+
+
+def with_layouts(graph: Graph, agent: Agent) -> Graph:
+    turned = {buffer: _turned(buffer) for buffer in _buffers_to_turn(graph, agent)}
+
+    @rewriter
+    def with_new_loads(term: Any) -> Any:
+        if term.op != "load" or term.arguments[0] not in turned:
+            return term
+        old, offset = term.arguments
+        indices = delinearize(offset, old.shape, old.strides)
+        return turned[old].load(linearize(indices, turned[old].strides))
+
+    def mended(node: Node) -> Node:
+        if isinstance(node, Map) and (new := turned.get(node.output)):
+            return node.rewritten(with_new_loads, output=new, place=new.place)
+        if isinstance(node, Matmul) and (new := turned.get(node.output)):
+            return node.rewritten(with_new_loads, output=new)
+        return node.rewritten(with_new_loads)
+
+    return graph.with_steps(map(mended, graph.steps)) if turned else graph

@@ -1,9 +1,10 @@
 """Cheaper forms of what only shows once maps are inlined: unpacked weights, and summed products."""
 
+import dataclasses
 from typing import Any
 
 from ..graph.expressions import Expr, value_of
-from ..graph.nodes import REDUCE, Node
+from ..graph.nodes import Node, Reduce
 from ..graph.routines import four_bits
 from ..graph.terms import rewriter
 from ..graph.types import F32, S32, S64, Type
@@ -35,21 +36,19 @@ def _unpacked(x: Expr) -> Expr | None:
     if word.type is S64 or word.type.bits != 32 or shift.op != "index":
         return None
     (shift,) = shift.arguments
-    return (
-        four_bits(word.to(S32), value_of(shift), zero)
-        if 0 <= shift.low <= shift.high < 32
-        else None
-    )
+    if shift.low < 0 or shift.high >= 32:
+        return None
+    return four_bits(word.to(S32), value_of(shift), zero)
 
 
 def _dequantised(term: Any) -> Any:
-    if getattr(term, "op", "") != "cast" or not term.type.is_float:
+    if term.op != "cast" or not term.type.is_float:
         return term
     (x,) = term.arguments
     if x.op == "narrow" and x.type is F32 and term.type.bits == 16:  # as made below
         return Expr("narrow", term.type, x.arguments[0])
-    found = _unpacked(x) if term.type is F32 and not x.type.is_float else None
-    return term if found is None else Expr("narrow", F32, found)
+    unpacked = _unpacked(x) if term.type is F32 and not x.type.is_float else None
+    return term if unpacked is None else Expr("narrow", F32, unpacked)
 
 
 def _unrounded(x: Expr) -> Expr:
@@ -63,8 +62,9 @@ def _unrounded(x: Expr) -> Expr:
     return x
 
 
-def rewrite(node: Node, dequantises: bool) -> None:
-    if dequantises:
-        node.body = rewriter(_dequantised)(node.body)
-    if node.kind == REDUCE and node.op == "add":
-        node.body = _unrounded(node.body)
+def cheaper(node: Node, dequantises: bool) -> Node:
+    if dequantises and any(term.op == "shr" or term.op == "narrow" for term in node.terms):
+        node = node.rewritten(rewriter(_dequantised))
+    if isinstance(node, Reduce) and node.op == "add":
+        return dataclasses.replace(node, body=_unrounded(node.body))
+    return node

@@ -1,31 +1,40 @@
 """Cuts long rows into parts for different blocks. The parts combine in a fixed order."""
 
+import dataclasses
 import math
-from dataclasses import replace
+from collections.abc import Callable
 
+from ..graph.buffers import View, indices_of, variables_of
+from ..graph.builder import GraphBuilder
 from ..graph.expressions import Expr, apply, below, identity, masked
-from ..graph.indices import Index, Indices, linearize
-from ..graph.nodes import MAP, REDUCE, SCAN, Graph, Node, indices_of, variables_of
+from ..graph.graph import Graph
+from ..graph.indices import ZERO, Index, Indices, dense_strides, linearize, with_index
+from ..graph.nodes import Loop, Map, Reduce
 from ..graph.terms import substitution
-from .groups import reading_order, spread
+from .grouping import widest_uses
+from .groups import alone, reading_order, spread
+from .work import Work
 
 _ALIGNMENT = 16  # of a part's length, so that vectors stay aligned
 
 
-def _loaded(node: Node, indices: Indices) -> Expr:
-    return Expr("load", node.type, node, linearize(indices, node.strides))
+def _loaded(view: View, indices: Indices) -> Expr:
+    return view.buffer.load(linearize(indices, view.strides))
 
 
-def split(graph: Graph, node: Node, parts: int) -> list[Node]:
-    """Returns new nodes that come first, and changes the node to finish their work."""
-    order, start = reading_order(node), len(graph.nodes)
-    kept, reduced = ([x for x in order if (x in node.axes) == y] for y in (False, True))
-    columns, rows = (math.prod(node.space[axis] for axis in axes) for axes in (reduced, kept))
+def _split(builder: GraphBuilder, node: Loop, parts: int) -> None:
+    """Adds nodes that work on the parts, and then one that combines those."""
+    order = reading_order(node)
+    kept = [axis for axis in order if axis not in node.axes]
+    reduced = [axis for axis in order if axis in node.axes]
+    rows = math.prod(node.kept_shape)
+    columns = math.prod(node.space) // rows
     length = -(-columns // (parts * _ALIGNMENT)) * _ALIGNMENT
-    parts, neutral = -(-columns // length), identity(node.op, node.type)
+    parts = -(-columns // length)
     if parts == 1:
-        return []
-    graph.device, old = node.device, replace(node)
+        builder.nodes.append(node)
+        return
+    neutral = identity(node.op, node.output.type)
     by_rows = order[-1] in reduced or rows == 1
     space = (rows, parts, length) if by_rows else (parts, rows, length)
 
@@ -35,32 +44,38 @@ def split(graph: Graph, node: Node, parts: int) -> list[Node]:
     def element(indices: Indices) -> Expr:
         row, part, step = arranged(*indices)
         column = part * length + step
-        found = spread(row, old.space, kept) | spread(column, old.space, reduced)
-        change = substitution({x: found[n] for n, x in enumerate(variables_of(old.space))})
-        return masked(below(column, columns), change(old.body), neutral)
+        at = spread(row, node.space, kept) | spread(column, node.space, reduced)
+        placed = substitution({old: at[axis] for axis, old in enumerate(variables_of(node.space))})
+        return masked(below(column, columns), placed(node.body), neutral)
 
-    totals, zero = graph.reduce(node.op, space, [2], element).node, Index((), 0)
-    if node.kind == REDUCE:
-        node.space = tuple(parts if n == reduced[0] else x for n, x in enumerate(node.shape))
-        node.axes = (reduced[0],)
-    own = indices_of(node.space)
-    steps = [math.prod(node.space[x] for x in kept[n + 1 :]) for n in range(len(kept))]
-    row, column = linearize([own[axis] for axis in kept], steps), own[reduced[0]]
-    if node.kind == SCAN:
-        before = graph.scan(node.op, totals.shape, int(by_rows), lambda i: _loaded(totals, i)).node
+    builder.follow(node, node.serves)
+    totals = builder.reduce(node.op, space, [2], element)
+    is_reduction = isinstance(node, Reduce)
+    last_space = with_index(node.kept_shape, reduced[0], parts) if is_reduction else node.space
+    own = indices_of(last_space)
+    row = linearize([own[axis] for axis in kept], dense_strides([node.space[n] for n in kept]))
+    column = own[reduced[0]]
+    if is_reduction:
+        body = _loaded(totals, arranged(row, column, ZERO))
+        last = dataclasses.replace(node, space=last_space, axes=(reduced[0],), body=body)
+        builder.nodes.append(last)
+        return
+    before = builder.scan(node.op, totals.shape, int(by_rows), lambda i: _loaded(totals, i))
+    within = builder.scan(node.op, space, 2, element)
+    part = column // length
+    carried = masked(below(0 - part, 0), _loaded(before, arranged(row, part - 1, ZERO)), neutral)
+    body = apply(node.op, carried, _loaded(within, arranged(row, part, column % length)))
+    builder.add(Map, output=node.output, space=node.space, body=body, place=node.place)
 
-        def carried(indices: Indices) -> Expr:
-            row, part, _ = arranged(*indices)
-            return masked(
-                below(0 - part, 0), _loaded(before, arranged(row, part - 1, zero)), neutral
-            )
 
-        within = graph.scan(node.op, space, 2, element).node
-        indices = arranged(row, column // length, column % length)
-        node.body = apply(node.op, carried(indices), _loaded(within, indices))
-        node.kind, node.op, node.axes = MAP, "", ()
-    else:
-        node.body = _loaded(totals, arranged(row, column, zero))
-    for new in graph.nodes[start:]:
-        new.origins, new.helps = node.origins, node.helps
-    return graph.nodes[start:]
+def with_rows_split(graph: Graph, parts_for: Callable[[Loop, Work, bool], int]) -> Graph:
+    """`parts_for` also takes whether the results go into a map over the whole rows."""
+    widest = widest_uses(graph)
+    builder = GraphBuilder(graph.next_id)
+    for node in graph.steps:
+        if isinstance(node, Loop) and node.axes and all(node.space):
+            is_spread = widest[node.output] >= math.prod(node.space)
+            _split(builder, node, parts_for(node, alone(node).work(node.outputs), is_spread))
+        else:
+            builder.nodes.append(node)
+    return graph.with_steps(builder.nodes)

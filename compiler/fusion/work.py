@@ -3,60 +3,55 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..graph.buffers import Buffer
 from ..graph.expressions import Expr
 from ..graph.indices import ZERO, Index, Variable
-from ..graph.nodes import Node
+from ..graph.nodes import Loop
 from ..graph.terms import Term, substitution, walk
 
 COLLECTIVES = ("reduce", "scan")
-_FREE = ("constant", "load", "bits", "narrow", "after")
-_COSTS = {
-    "div": 10,
-    "sqrt": 10,
-    "rem": 20,
-    "centred": 4,
-}  # in instructions; other operations take one
+# In instructions. Other operations take one.
+_COSTS = {"div": 10, "sqrt": 10, "rem": 20, "centred": 4}
+_COSTS |= dict.fromkeys(("", "constant", "load", "bits", "narrow", "after"), 0)
 
 
-class Target(NamedTuple):
-    """What a schedule depends on of a device."""
-
-    arch: int = 90
-    multiprocessors: int = 132
-    has_clusters: bool = False
-    shared_bytes: int = 227 << 10  # that a block can have
-    is_gpu: bool = True
+class Access(NamedTuple):
+    buffer: Buffer
+    offset: Index
 
 
 class Store(NamedTuple):
-    node: Node
+    node: Loop
     offset: Index
     value: Expr
     guard: Expr
     in_every_column: bool  # and not once for each row
 
+    @property
+    def buffer(self) -> Buffer:
+        return self.node.output
 
-class Access(NamedTuple):
-    node: Node
-    offset: Index
+    def changed(self, change: Callable[[Any], Any]) -> "Store":
+        offset, value, guard = map(change, (self.offset, self.value, self.guard))
+        return self._replace(offset=offset, value=value, guard=guard)
 
 
 def instruction_count(*roots: Term) -> int:
     """About how many instructions they take."""
-    found = (x for x in walk(*roots) if isinstance(x, Expr) and x.op not in _FREE)
-    return sum(_COSTS.get(x.op, 1) for x in found)
+    return sum(_COSTS.get(term.op, 1) for term in walk(*roots))
 
 
 def loads(*roots: Term) -> list[Access]:
-    return [Access(*x.arguments) for x in walk(*roots) if isinstance(x, Expr) and x.op == "load"]
+    return [Access(*term.arguments) for term in walk(*roots) if term.op == "load"]
 
 
 def bytes_moved(access: Access) -> int:
     reached = math.prod(variable.size for variable in access.offset.variables)
-    return min(reached, access.node.memory.storage_size) * access.node.type.size
+    return min(reached, access.buffer.memory.storage_size) * access.buffer.type.size
 
 
 def first_step(offset: Index, variable: Variable) -> float:
@@ -82,26 +77,32 @@ class Work:
 
     @functools.cached_property
     def roots(self) -> list[Term]:
-        return [x for store in self.stores for x in (store.offset, store.value, store.guard)]
+        return [term for store in self.stores for term in (store.offset, store.value, store.guard)]
 
     @functools.cached_property
+    def reads(self) -> list[Access]:
+        return loads(*self.roots)
+
+    @functools.cached_property
+    def writes(self) -> list[Access]:
+        return [Access(store.buffer, store.offset) for store in self.stores]
+
+    @property
     def accesses(self) -> list[Access]:
-        return loads(*self.roots) + [Access(store.node, store.offset) for store in self.stores]
+        return self.reads + self.writes
 
     @property
     def bytes_moved(self) -> int:
         """An array that is read at several offsets counts at most once."""
-        read = Counter[Node]()
-        for access in loads(*self.roots):
-            read[access.node] += bytes_moved(access)
-        stored = sum(map(bytes_moved, self.accesses[-len(self.stores) :]))
-        return stored + sum(
-            min(size, x.memory.storage_size * x.type.size) for x, size in read.items()
-        )
+        read = Counter[Buffer]()
+        for access in self.reads:
+            read[access.buffer] += bytes_moved(access)
+        distinct = sum(min(size, buffer.memory.nbytes) for buffer, size in read.items())
+        return distinct + sum(map(bytes_moved, self.writes))
 
     @functools.cached_property
     def collectives(self) -> list[Expr]:
-        return [x for x in walk(*self.roots) if isinstance(x, Expr) and x.op in COLLECTIVES]
+        return [term for term in walk(*self.roots) if term.op in COLLECTIVES]
 
     @functools.cached_property
     def instruction_count(self) -> int:
@@ -109,13 +110,13 @@ class Work:
 
     @property
     def scans(self) -> bool:
-        return any(x.op == "scan" for x in self.collectives)
+        return any(term.op == "scan" for term in self.collectives)
 
     @functools.cached_property
     def passes(self) -> int:
         """Over a row, if none of it stays in registers."""
-        stored = (x for x in self.stores if x.in_every_column)
-        last = (1 + depth(x.value, streaming=True) for x in stored)
+        values = (store.value for store in self.stores if store.in_every_column)
+        last = (1 + depth(value, streaming=True) for value in values)
         return max([1, depth(*self.collectives, streaming=True), *last])
 
     @property
@@ -123,7 +124,8 @@ class Work:
         """Whether more of its bytes lie side by side along a row than down a column."""
 
         def vote(access: Access) -> int:
-            along, down = (first_step(access.offset, x) for x in (self.column, self.row))
+            along = first_step(access.offset, self.column)
+            down = first_step(access.offset, self.row)
             return bytes_moved(access) * ((along < down) - (down < along))
 
         return self.column.size > 1 and (self.row.size == 1 or sum(map(vote, self.accesses)) >= 0)
@@ -136,9 +138,9 @@ def depth(*roots: Term, streaming: bool = False) -> int:
     """
     depths: dict[Term, int] = {}
     for term in walk(*roots):
-        reduces = isinstance(term, Expr) and term.op == "reduce"
-        depths[term] = reduces + max((depths[x] for x in term.children), default=0)
+        reduces = term.op == "reduce"
+        depths[term] = reduces + max((depths[child] for child in term.children), default=0)
         if streaming and reduces and term.arguments[1].op == "centred":
             _, centre, *values = term.arguments[1].arguments
-            depths[term] = max(depths[centre], *(depths[x] + 1 for x in values))
+            depths[term] = max(depths[centre], *(depths[value] + 1 for value in values))
     return max(depths.values(), default=0)

@@ -1,1 +1,1 @@
-"""The graph: index arithmetic, expressions for one element, and nodes that fill arrays."""
+"""Stage 1: an immutable graph of nodes, each of which computes arrays from index expressions."""

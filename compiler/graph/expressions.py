@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .indices import Gathered, Index
-from .terms import Term
+from .terms import Term, changed
 from .types import BOOL, F32, F64, S32, S64, Number, Type
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
 _EXACT |= {name: getattr(operator, name) for name in COMPARISONS}
+_PRINTED_HEIGHT = 12  # Shared parts print again and again.
 _ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and", "ne": "xor"}
 
 
@@ -25,7 +26,7 @@ class Expr(Term):
     """An operation, the type of its result, and its arguments. These are not arithmetic:
 
     - `constant(text)`, and `index(i)`: an index's value. `negative(i)` is whether it is below 0.
-    - `read(view, indices)`, which planning makes a `load(node, offset)` or replaces.
+    - `read(view, indices)`, which fusion makes a `load(buffer, offset)` or replaces.
     - `masked(condition, value, other)`: the value's loads and checks happen only where it holds.
     - `checked(value, condition)`: the value, or an error.
     - `after(value, check)`: the value, once a check has passed whose result it may not need.
@@ -42,12 +43,7 @@ class Expr(Term):
         self.op, self.type, self.arguments = parts[0], parts[1], parts[2:]
 
     def rebuilt(self, change: Callable[[Any], Any]) -> Expr:
-        def changed(x: Any) -> Any:
-            if isinstance(x, tuple):
-                return tuple(map(changed, x))
-            return change(x) if isinstance(x, Term) else x
-
-        return _simplest(self.op, self.type, *map(changed, self.arguments))
+        return _simplest(self.op, self.type, *changed(self.arguments, change))
 
     @property
     def number(self) -> Any:
@@ -108,8 +104,13 @@ class Expr(Term):
     def __repr__(self) -> str:
         if self.op in ("constant", "index"):
             return str(self.arguments[0])
-        shown = (f"{x.op}(…)" if isinstance(x, Expr) and x.children else x for x in self.arguments)
-        return f"{self.op}({', '.join(map(str, shown))})"
+        if self.op in ("read", "load"):
+            source, at = self.arguments
+            return f"{source}{list(at) if self.op == 'read' else [at]}"
+        if self.height > _PRINTED_HEIGHT:
+            return f"{self.op}(…)"
+        name = self.type.name.lower() if self.op == "cast" else self.op
+        return f"{name}({', '.join(map(str, self.arguments))})"
 
 
 def _fits(x: Expr, type: Type) -> bool:

@@ -195,7 +195,9 @@ def _weighted(parts: tuple[tuple[Index | Atom | int, int], ...], constant: int) 
     for atom, factor in factors.items():
         if isinstance(atom, Remainder) and (joined := _joined(atom, factor, factors)):
             return weighted([*factors.items(), *joined], constant)
-    return Index(tuple(sorted(factors.items(), key=lambda x: (-abs(x[1]), x[0].rank))), constant)
+    return Index(
+        tuple(sorted(factors.items(), key=lambda x: (-abs(x[1]), x[0].sort_key))), constant
+    )
 
 
 def _joined(low: Remainder, factor: int, factors: dict[Atom, int]) -> list[tuple[Index, int]]:
@@ -209,6 +211,10 @@ def _joined(low: Remainder, factor: int, factors: dict[Atom, int]) -> list[tuple
             if len(both.terms) == 1:
                 return [(low.index, -factor), (atom.index, -step), (both, factor)]
     return []
+
+
+def with_index(indices: tuple[Any, ...], axis: int, index: Any) -> tuple[Any, ...]:
+    return tuple(index if n == axis % len(indices) else old for n, old in enumerate(indices))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:

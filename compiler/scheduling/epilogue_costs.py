@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .estimates import BYTES_A_SECOND, LAUNCH_SECONDS, Tilings
+from .estimates import Tilings
 from .listing import Layouts, exponent
 from .tilings import TMA, Tiling
 
@@ -47,12 +47,15 @@ class EpilogueCosts:
 
     def table(self) -> EpilogueCost:
         """Each field has a number for each tiling. Unknown outcomes take for ever."""
-        problem, units = self.tilings.facts.problem, self.tilings.units
+        problem = self.tilings.facts.problem
+        units, target = self.tilings.units, self.tilings.target
         parts = np.concatenate([x.layouts.tiling.parts for x in units])  # pyright: ignore
         stored = parts * math.prod(problem.shape) * units[0].layouts.type.compute_type.size
         found = np.zeros((len(EpilogueCost._fields), len(parts)))
         found[0] = stored
-        found[1] = np.where(parts > 1, 2 * stored / BYTES_A_SECOND + LAUNCH_SECONDS, math.inf)
+        found[1] = np.where(
+            parts > 1, 2 * stored / target.bytes_a_second + target.launch_seconds, math.inf
+        )
         for key, epilogue_cost in self.known.items():
             found[:, self.keys == key] = np.array(epilogue_cost)[:, None]
         return EpilogueCost(*found)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops.staged import CHUNK
-from ..fusion.work import Target
+from ..target import Target
 from .listing import (
     Layouts,
     MatmulFacts,
@@ -26,7 +26,6 @@ from .listing import (
 )
 from .tilings import TMA, Layout, Tiling
 
-HERTZ, BYTES_A_SECOND, LAUNCH_SECONDS = 1.7e9, 2.8e12, 2e-6
 _SCATTERED_COPY = 1.8  # cycles for each chunk that cp.async takes from a line into a plane
 
 
@@ -122,9 +121,11 @@ def _estimate(layout: Layouts, waves: np.ndarray, facts: MatmulFacts, target: Ta
     for side, is_b in ((facts.a, False), (facts.b, True)):
         planes = 1 + (is_b and is_streamed and layout.precision == "split")
         size, stored = side.elements * layout.type.size * planes, is_stored(layout, side, is_b)
-        before += stored * ((side.bytes_read + size) / BYTES_A_SECOND + LAUNCH_SECONDS)
-        reading += np.where(stored, size, side.bytes_read) / BYTES_A_SECOND
-    seconds = before + np.hypot(cycles.total / HERTZ, reading)
+        before += stored * (
+            (side.bytes_read + size) / target.bytes_a_second + target.launch_seconds
+        )
+        reading += np.where(stored, size, side.bytes_read) / target.bytes_a_second
+    seconds = before + np.hypot(cycles.total / target.hertz, reading)
     if not target.is_gpu and facts.problem.precision in ("split", "f64"):
         seconds = _cpu_seconds(layout)
     return Estimate(layout, waves, cycles, before, reading, seconds)

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops.staged import CHUNK
-from ..fusion.work import Target
-from ..graph.operators.matmul import PRECISIONS, Contraction, Window
+from ..graph.problems import PRECISIONS, Contraction, Window
+from ..target import Target
 from .tilings import ROWS, TMA, Layout, Patch, Tiling
 
 WIDTHS = (8, 16, 24, 32, 48, 64, 96, 128, 256)
@@ -197,7 +197,7 @@ def registers(layout: Layout, facts: MatmulFacts) -> Any:
 
 def resident(layout: Layout, needed: Any, target: Target) -> Any:
     """The blocks that fit on a multiprocessor, if a thread needs so many registers."""
-    by_registers = 65536 // layout.threads // np.maximum(round_up(needed, 8), 64)
+    by_registers = target.registers // layout.threads // np.maximum(round_up(needed, 8), 64)
     return np.minimum(by_registers, target.shared_bytes // shared_bytes(layout))
 
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..fusion.work import Access, Target, Work, bytes_moved, first_step, loads
+from ...ptx_kernels.launching import ceil_div
+from ..fusion.work import Access, Work, bytes_moved, first_step
+from ..graph.buffers import Buffer
 from ..graph.indices import Variable
-from ..graph.nodes import PART
+from ..target import Target
 from .vectors import moves_in_vectors, row_start
 
 WARP, MOST_THREADS, MOST_CLUSTER = 32, 1024, 8
@@ -36,36 +38,39 @@ class Schedule(NamedTuple):
         return cls(bool(along), *rest)
 
     @property
+    def threads(self) -> int:
+        return self.row_threads * self.column_threads
+
+    @property
+    def exchanged_bytes(self) -> int:
+        """Of shared memory, through which the warps combine a reduction."""
+        return self.threads // WARP * np.minimum(self.row_threads, WARP) * self.width * 8
+
+    @property
     def columns_at_once(self) -> int:
         vector = self.width if self.along_columns else 1
         return vector * self.unroll * self.column_threads * self.cluster
 
     def steps(self, work: Work) -> int:
         width = self.width if self.along_columns else 1
-        return _ceil_div(reach(work, width), self.columns_at_once)
+        return ceil_div(reach(work, width), self.columns_at_once)
 
     def describe(self, work: Work) -> str:
         tile = f"{self.unroll} x {self.width} elements a thread"
         if work.column.size == 1:
             return f"map, {self.row_threads} threads, {tile}"
         steps = self.steps(work)
-        parts = [
-            ("scan" if work.scans else "reduce") + (" along" if self.along_columns else " across"),
-            f"{self.column_threads} threads a row, {self.row_threads} side by side",
-            *[f"a cluster of {self.cluster}"] * (self.cluster > 1),
-            tile,
-            f"{steps} steps" if steps > 1 else "in registers",
-        ]
-        return ", ".join(parts)
+        kind = "scan" if work.scans else "reduce"
+        facts = [f"{kind} {'along' if self.along_columns else 'across'}"]
+        facts.append(f"{self.column_threads} threads a row, {self.row_threads} side by side")
+        if self.cluster > 1:
+            facts.append(f"a cluster of {self.cluster}")
+        return ", ".join([*facts, tile, f"{steps} steps" if steps > 1 else "in registers"])
 
 
 def reach(work: Work, width: int) -> int:
     """The columns, and those before a row in its first vector."""
     return work.column.size + (row_start(work, width) % width).high
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _power_above(x: float) -> int:
@@ -81,15 +86,15 @@ def _all_schedules(is_map: bool) -> np.ndarray:
     """An unroll of 0 stands for as many vectors as hold a whole row."""
     powers = [1 << n for n in range(11)]
     choices = (False, True), powers[:4], (0, *UNROLLS), powers, powers, powers[:4]
-    found = (
-        x
-        for x in itertools.starmap(Schedule, itertools.product(*choices))
-        if WARP <= x.row_threads * x.column_threads <= MOST_THREADS
-        and (x.along_columns or x.unroll and x.cluster == 1)
-        and (x.cluster == 1 or x.row_threads == 1)
-        and not (is_map and (x.along_columns or x.column_threads > 1))
+    possible = (
+        schedule
+        for schedule in itertools.starmap(Schedule, itertools.product(*choices))
+        if WARP <= schedule.threads <= MOST_THREADS
+        and (schedule.along_columns or schedule.unroll and schedule.cluster == 1)
+        and (schedule.cluster == 1 or schedule.row_threads == 1)
+        and not (is_map and (schedule.along_columns or schedule.column_threads > 1))
     )
-    return np.array(list(found), np.int32).T.copy()
+    return np.array(list(possible), np.int32).T.copy()
 
 
 def schedules(
@@ -99,10 +104,10 @@ def schedules(
 
     `slack` is by how many columns a row may start inside its first vector.
     """
-    found = _all_schedules(columns == 1).copy()
-    along, width, unroll, row_threads, column_threads, cluster = found
+    table = _all_schedules(columns == 1).copy()
+    along, width, unroll, _, column_threads, cluster = table
     vectors = (1 + along * (width - 1)) * column_threads * cluster
-    enough = _ceil_div(min(columns + slack, 1 << 24), vectors)  # pyright: ignore
+    enough = ceil_div(min(columns + slack, 1 << 24), vectors)  # pyright: ignore
     is_new = (unroll > 0) | (enough > 4) & (enough != 8) & (enough <= 16)
     unroll += enough * (unroll == 0)
     tile = width * unroll
@@ -111,30 +116,31 @@ def schedules(
         few = min(columns, 1 << 24)
         fits &= (column_threads < 2 * few) & (vectors * unroll < 4 * few) & (tile <= _MOST_ELEMENTS)
         fits &= (cluster == 1) | (target.has_clusters and not scans)
-        exchanged = row_threads * column_threads // WARP * np.minimum(row_threads, WARP) * width * 8
+        exchanged = Schedule(*table).exchanged_bytes
         fits &= (along == 1) | (column_threads == 1) | (exchanged <= _EXCHANGED_BYTES) & (not scans)
-    return found.compress(fits, 1)
+    return table.compress(fits, 1)
 
 
 def _is_packed(access: Access, variable: Variable) -> bool:
-    return not access.node.type.is_float and first_step(access.offset, variable) < 1
+    return not access.buffer.type.is_float and first_step(access.offset, variable) < 1
 
 
 def _widest_vector(work: Work, variable: Variable) -> int:
     """That half of the bytes can move in, of 16 bytes of the narrowest large array."""
-    moving = [x for x in work.accesses if variable in x.offset.variables]
+    moving = [access for access in work.accesses if variable in access.offset.variables]
     total = sum(map(bytes_moved, moving))
-    large = [x for x in moving if 8 * bytes_moved(x) >= total]
+    large = [access for access in moving if 8 * bytes_moved(access) >= total]
     # A word that holds several elements counts as a narrow one.
-    sizes = [2 if _is_packed(x, variable) else x.node.type.size for x in large] or [4]
+    sizes = [2 if _is_packed(access, variable) else access.buffer.type.size for access in large]
+    sizes = sizes or [4]
     width = min(
         16 // min(sizes),
         32 // max(sizes),
         _power_below(_MOST_INSTRUCTIONS / (work.instruction_count + 1)),
     )
     while width > 1:
-        moved = sum(bytes_moved(x) for x in moving if moves_in_vectors(x, work, variable, width))
-        if 2 * moved >= total:
+        whole = (access for access in moving if moves_in_vectors(access, work, variable, width))
+        if 2 * sum(map(bytes_moved, whole)) >= total:
             break
         width //= 2
     return width
@@ -142,8 +148,8 @@ def _widest_vector(work: Work, variable: Variable) -> int:
 
 def streams(work: Work) -> int:
     """The loads that differ for nearly every element, and at least 1."""
-    reached = (bytes_moved(x) // x.node.type.size for x in work.accesses[: -len(work.stores)])
-    return max(sum(2 * x >= work.row.size * work.column.size for x in reached), 1)
+    reached = (bytes_moved(access) // access.buffer.type.size for access in work.reads)
+    return max(sum(2 * count >= work.row.size * work.column.size for count in reached), 1)
 
 
 def by_rule(work: Work, target: Target) -> Schedule:
@@ -153,7 +159,7 @@ def by_rule(work: Work, target: Target) -> Schedule:
     most = max(1, min(_MOST_INSTRUCTIONS // (work.instruction_count + 1), _MOST_ELEMENTS))
     width = _widest_vector(work, work.column if along else work.row)
     if columns == 1:
-        is_streaming = all(first_step(x.offset, work.row) <= 1 for x in work.accesses)
+        is_streaming = all(first_step(offset, work.row) <= 1 for _, offset in work.accesses)
         most = min(most, _power_below(_MOST_LOADED / len(work.accesses)))
         width = min(width, 2 * share if rows > 4096 else 1, max(most, 4 // len(work.stores), 1))
         if width == 4 and share >= 64 and is_streaming:
@@ -182,7 +188,7 @@ def _along(work: Work, target: Target, width: int, share: int, most: int) -> Sch
     wanted = max(width, min(share, most, held))
     width = min(width, _power_below(columns / WARP)) if columns < 256 and share < 8 else width
     threads = min(_power_above(columns / wanted), MOST_THREADS)
-    unroll = _ceil_div(reach(work, width), threads * width)
+    unroll = ceil_div(reach(work, width), threads * width)
     registers = held + width * (threads < MOST_THREADS)
     worth_keeping = columns <= 16384 or work.passes > 1 and work.row.size >= target.multiprocessors
     if unroll * width > min(most, registers, wanted * 2) or not worth_keeping:
@@ -195,7 +201,7 @@ def _long_rows(work: Work, target: Target, width: int, unroll: int) -> Schedule:
     """Rows that are read twice are spread widely, so that few are open and they stay in L2."""
     rows, columns = work.row.size, work.column.size
     if target.has_clusters and work.passes > 1 and not work.scans and width == 4:
-        vectors = _ceil_div(reach(work, width), width * 512 * MOST_CLUSTER)
+        vectors = ceil_div(reach(work, width), width * 512 * MOST_CLUSTER)
         if 4 <= vectors <= unroll // streams(work) and rows >= target.multiprocessors:
             return Schedule(True, width, vectors, 1, 512, MOST_CLUSTER)  # in registers
         if vectors > 16 and rows * MOST_CLUSTER > target.multiprocessors:
@@ -212,19 +218,17 @@ def _long_rows(work: Work, target: Target, width: int, unroll: int) -> Schedule:
     return Schedule(True, width, unroll, max(WARP // threads, 1), threads, cluster)
 
 
-def in_one_block(work: Work, threads: int) -> Schedule:
+def in_one_block(work: Work, threads: int, tile: Buffer) -> Schedule:
     """For a matmul's epilogue, whose operands are in shared memory."""
     rows, columns = work.row.size, work.column.size
     most = _power_below(min(16, _MOST_INSTRUCTIONS / 4 / (work.instruction_count + 1)))
-    if (
-        columns == 1
-        and sum(x.node.kind == PART and rows < x.node.storage_size for x in loads(*work.roots)) >= 4
-    ):
+    tile_loads = sum(access.buffer is tile for access in work.reads)
+    if columns == 1 and rows < tile.storage_size and tile_loads >= 4:
         return Schedule(False, 1, 1, threads)  # A window's neighbouring loads become vectors.
     if columns == 1:
         width = min(_widest_vector(work, work.row), _power_below(rows / threads))
         return Schedule(False, width, _power_below(min(most, rows / threads) / width), threads)
-    leaves = any(x.in_every_column for x in work.stores)
+    leaves = any(store.in_every_column for store in work.stores)
     along = work.runs_along_columns
     if along:
         width = min(_widest_vector(work, work.column), _power_below(columns / 4))
@@ -234,7 +238,7 @@ def in_one_block(work: Work, threads: int) -> Schedule:
     else:
         width, sharing = 1, min(_power_below(threads / min(rows, threads)), _power_above(columns))
         sharing = max(sharing, min(_power_above(columns / 64), threads // WARP))
-    unroll = min(_ceil_div(columns, sharing * width), max(most * 4 // width, 1))
+    unroll = min(ceil_div(columns, sharing * width), max(most * 4 // width, 1))
     return Schedule(along, width, unroll, threads // sharing, sharing)
 
 
@@ -249,7 +253,7 @@ def parts_by_rule(work: Work, target: Target) -> int:
         wanted = 8 * target.multiprocessors / rows
     else:
         width = _widest_vector(work, work.row)
-        blocks, least = _ceil_div(rows, WARP * width), 128
+        blocks, least = ceil_div(rows, WARP * width), 128
         least *= max(1, WARP // _power_above(rows))
         if blocks >= 2 * target.multiprocessors or columns <= 4 * least:
             return 1

@@ -1,207 +1,247 @@
-"""Makes each matmul one kernel with its loads and its epilogue."""
+"""Makes each matmul a region. Its tiling comes first, since that decides what its epilogue fits."""
 
+import dataclasses
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from ..codegen import tma_matmul as streaming
-from ..codegen.kernels import Launch
-from ..codegen.staged_matmul import operands, staged_kernel
-from ..codegen.staging import Operand
-from ..fusion.epilogues import Epilogue, epilogue_of
-from ..fusion.grouping import grouped, stored_by
-from ..fusion.groups import Group, sources
-from ..fusion.inlining import latest_matmuls, needed
-from ..fusion.work import Target, bytes_moved, instruction_count, loads
-from ..graph.expressions import TRUE, Expr
-from ..graph.indices import Index, linearize
-from ..graph.nodes import FUSED, PART, PRODUCT, REDUCE, SCATTER, Graph, Node, indices_of
-from ..graph.operators.matmul import PRECISIONS, Contraction, at
+from ...ptx_kernels.launching import round_up
+from ...ptx_kernels.loops.staged import CHUNK
+from ..fusion.epilogues import Epilogue
+from ..fusion.grouping import grouped
+from ..fusion.inlining import latest_matmuls
+from ..fusion.regions import Export, LoopRegion, MatmulRegion
+from ..fusion.work import Work, bytes_moved, instruction_count, loads
+from ..graph.buffers import Buffer, placed_at
+from ..graph.builder import GraphBuilder
+from ..graph.graph import Graph
+from ..graph.nodes import Loop, Matmul, Node
+from ..graph.problems import PRECISIONS
+from ..target import Target, Targets
 from .epilogue_costs import EpilogueCost, EpilogueCosts
-from .estimates import BYTES_A_SECOND, LAUNCH_SECONDS, tilings
+from .estimates import tilings
 from .listing import MatmulFacts, Side, is_stored, registers, resident
+from .operands import Matrices, Operand, as_matrices, packed_matrices, staged_operands
 from .rule import Rule
+from .schedules import Footprint, ScheduledRegion
 from .tilings import TMA, Layout, Tiling
 
 _EXCHANGE_BYTES = 4096  # of shared memory, through which a reduction's warps combine
+_TMA_REGISTERS = 168  # at its start. The loop then moves them from its producer to its consumers.
 
 
-def _side(node: Node, number: int) -> Side:
-    problem: Contraction = node.detail
-    value, type = node.body.arguments[number], PRECISIONS[problem.precision]
-    variables = problem.b_variables if number else problem.a_variables
-    k, line = (variables[2], variables[1]) if number else (variables[1], variables[-1])
+def on_chip_starts(tile: Buffer, works: Sequence[Work]) -> tuple[dict[Buffer, int], int]:
+    """In bytes, of the tile and of what its epilogue keeps beside it. Also returns their end."""
+    starts, end = {}, 0
+    for buffer in (tile, *(store.buffer for work in works for store in work.stores)):
+        if buffer.is_on_chip:
+            starts[buffer] = round_up(end, CHUNK)
+            end = starts[buffer] + buffer.nbytes
+    return starts, end
 
-    def element(own: Index, step: Index) -> Expr:
-        return at(value, (line, k), (own, step))
 
-    probe = Operand(element, line.size, max(k.size * type.size // 16, 1), type)
-    is_plain = (
-        probe.is_plain and not problem.channels * type.size % 16 and problem.precision != "tf32"
+def _staged_bytes(layout: Layout, tile: Buffer, works: Sequence[Work]) -> int:
+    exchanged = _EXCHANGE_BYTES if any(work.collectives for work in works) else 0
+    return max(layout.stages_bytes, on_chip_starts(tile, works)[1]) + exchanged
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class TiledMatmul(MatmulRegion):
+    layout: Layout
+    operands: tuple[Operand | Matrices, ...]
+    works: tuple[Work, ...]  # The staged loop's epilogue runs them in turn.
+    costs: EpilogueCosts
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        operands = [buffer for operand in self.operands for buffer in operand.buffers]
+        others = [x for node in self.epilogue for x in node.inputs if not x.is_on_chip]
+        is_tma = self.layout.tiling.unit == TMA
+        return tuple(dict.fromkeys(others + operands if is_tma else operands + others))
+
+    @property
+    def resident(self) -> int:
+        facts, target = self.costs.tilings.facts, self.costs.tilings.target
+        return int(resident(self.layout, registers(self.layout, facts), target))
+
+    def scheduled(self) -> ScheduledRegion:
+        layout, facts = self.layout, self.costs.tilings.facts
+        if layout.tiling.unit == TMA:
+            loop = layout.persistent
+            footprint = Footprint(loop.THREADS, _TMA_REGISTERS, loop.MOST_SHARED, loop.cluster)
+        else:
+            shared_bytes = _staged_bytes(layout, self.tile, self.works)
+            footprint = Footprint(layout.threads, int(registers(layout, facts)), shared_bytes)
+        stored = sum(buffer.nbytes for buffer in self.outputs)
+        return ScheduledRegion(
+            origins=self.origins,
+            region=self,
+            schedule=layout.tiling,
+            description=layout.tiling.describe(),
+            footprint=footprint,
+            subject=self.costs,
+            bytes_moved=facts.a.bytes_read + facts.b.bytes_read + stored,
+            multiplications=layout.problem.multiplications,
+            precision=layout.problem.precision,
+        )
+
+
+def _side(node: Matmul, is_b: bool) -> Side:
+    problem = node.problem
+    if is_b:
+        value, (_, line, k, *_) = node.b, problem.b_variables
+    else:
+        value, (_, k, *_, line) = node.a, problem.a_variables
+    type = PRECISIONS[problem.precision]
+    chunks = max(k.size * type.size // CHUNK, 1)
+    probe = Operand.of(lambda *at: placed_at(value, (line, k), at), line.size, chunks, type)
+    is_ragged = problem.channels * type.size % CHUNK
+    return Side(
+        elements=math.prod(variable.size for variable in value.variables),
+        bytes_read=sum(map(bytes_moved, loads(value))),
+        instruction_count=instruction_count(value),
+        along_k=probe.lies_along_k,
+        is_plain=probe.is_plain and not is_ragged and problem.precision != "tf32",
+        suits_tma=problem.is_plain_matmul and as_matrices(node, is_b) is not None,
     )
-    suits_tma = problem.is_plain_matmul and streaming.as_it_lies(node, number) is not None
-    sizes = math.prod(x.size for x in value.variables), sum(map(bytes_moved, loads(value)))
-    return Side(*sizes, instruction_count(value), probe.lies_along_k, is_plain, suits_tma)
 
 
-class _Fusion:
+class _Tiler:
+    """For one matmul. Its `followers` are the nodes that depend on no later one."""
+
     def __init__(
-        self, graph: Graph, node: Node, followers: Sequence[Node], readers: dict[Node, set[Node]]
+        self,
+        graph: Graph,
+        builder: GraphBuilder,
+        node: Matmul,
+        followers: list[Node],
+        target: Target,
     ) -> None:
-        self.graph, self.node, self.followers, self.readers = graph, node, followers, readers
-        self.problem: Contraction = node.detail
-        self.fused = graph.add(FUSED, node.type)
-        self.filters_last = node.strides[1] == 1 and node.shape[1] > 1
+        self._graph, self._builder, self._node = graph, builder, node
+        self._followers, self._target = followers, target
+        self._filters_last = node.output.strides[1] == 1 and node.output.shape[1] > 1
+        elements = math.prod(node.output.shape)
+        combines = any(
+            not isinstance(follower, Loop) or follower.axes or math.prod(follower.space) < elements
+            for follower in followers
+        )
+        self.costs = EpilogueCosts(tilings(self._facts(), target), combines, work_out=self._cost)
 
-    def facts(self) -> MatmulFacts:
-        near = {self.node}
-        for node in self.followers:
-            given = set(sources(node)).intersection([self.node, *self.followers])
-            if given <= near and 4 * math.prod(node.space) > math.prod(self.node.shape):
-                near |= {node} if not node.axes else set()
-        own = instruction_count(*(x.body for x in near if x is not self.node))
-        is_batched = self.problem.b_variables[0] in self.node.body.arguments[1].variables
-        sides = _side(self.node, 0), _side(self.node, 1)
-        return MatmulFacts(self.problem, *sides, is_batched, self.filters_last, min(own, 60))
+    def _facts(self) -> MatmulFacts:
+        node = self._node
+        few = math.prod(node.output.shape) / 4
+        far: set[Buffer] = set()
+        bodies = []  # of the maps that are likely to join
+        for follower in self._followers:
+            is_near = far.isdisjoint(follower.inputs)
+            loop = follower if isinstance(follower, Loop) else None
+            if is_near and loop and not loop.axes and math.prod(loop.space) > few:
+                bodies.append(loop.body)
+            else:
+                far.update(follower.outputs)
+        is_batched = node.problem.b_variables[0] in node.b.variables
+        sides = _side(node, False), _side(node, True)
+        instructions = min(instruction_count(*bodies), 60)
+        return MatmulFacts(node.problem, *sides, is_batched, self._filters_last, instructions)
 
-    def epilogue(self, layout: Layout) -> Epilogue:
-        """With its exports. In parts, the matmul itself becomes their sum."""
-        node, is_streamed, parts = self.node, layout.tiling.unit == TMA, layout.tiling.parts
-        spans, part = streaming.spans_of(layout) if is_streamed else (layout.spans, layout.part)
-        strides = layout.tile_strides(self.filters_last)
-        tile = self.graph.add(PART, node.type, shape=layout.tile_shape, strides=strides)
-        followers = self.followers if parts == 1 else ()
-        epilogue = epilogue_of(self.graph, node, tile, spans, followers, is_streamed)
-        place = linearize(indices_of(node.shape), node.strides)
-        if parts > 1:
-            shares = self.graph.add(
-                PART, node.type, shape=(parts * node.storage_size,), strides=(1,)
-            )
-            epilogue.export(shares, *epilogue.members[node], place + part * node.storage_size)
-            space = (*node.shape, parts)
-            body = Expr(
-                "load",
-                node.type,
-                shares,
-                linearize(indices_of(space), (*node.strides, node.storage_size)),
-            )
-            layout_of_sum = {
-                "shape": (*node.shape, 1),
-                "strides": (*node.strides, 1),
-                "place": place,
-            }
-            fields = {"kind": REDUCE, "op": "add", "axes": (len(node.shape),), "detail": None}
-            epilogue.changes[node] = {"space": space, "body": body, **layout_of_sum, **fields}
+    def _epilogue(self, layout: Layout, followers: Sequence[Node]) -> Epilogue:
+        strides = layout.tile_strides(self._filters_last)
+        type = self._node.output.type
+        tile = self._builder.buffer(type, layout.tile_shape, strides, is_on_chip=True)
+        epilogue = Epilogue(
+            self._builder, self._node, tile, layout.spans, layout.tiling.unit == TMA
+        )
+        if layout.tiling.parts > 1:
+            epilogue.in_partial_sums(layout.tiling.parts, layout.part)
             return epilogue
-        for member, (axes, value) in epilogue.members.items():
-            if self.readers[member] - epilogue.members.keys() - epilogue.changes.keys():
-                epilogue.export(member, axes, value, place if member is node else member.place)
+        epilogue.take(followers)
+        absorbed = set(epilogue.absorbed)
+        for buffer, (_, axes, value) in epilogue.members.items():
+            if buffer in self._graph.results or not absorbed.issuperset(
+                self._graph.readers[buffer]
+            ):
+                epilogue.export(buffer, axes, value, buffer.place)
         return epilogue
 
-    def epilogue_cost(self, tiling: Tiling) -> EpilogueCost:
+    def _cost(self, tiling: Tiling) -> EpilogueCost:
         """Of what its epilogue stores, and of reading that again."""
-        epilogue, stored, own, later = self.epilogue(Layout(self.problem, tiling)), 0, 0, 0
-        for target in (x.base for x in epilogue.nodes if x.base):
-            size = target.storage_size * target.type.size
-            left = self.readers[target].intersection(self.followers) - epilogue.members.keys()
-            stored, once = stored + size, size / BYTES_A_SECOND
-            own += once + (once + LAUNCH_SECONDS) * (target.kind == PART)
-            later += bool(left) * (once + LAUNCH_SECONDS) + any(x.axes for x in left) * once / 2
-        return EpilogueCost(stored, own, later, len(epilogue.members) + len(epilogue.changes))
+        epilogue = self._epilogue(Layout(self._node.problem, tiling), self._followers)
+        outside = set(self._followers) - {member.node for member in epilogue.members.values()}
+        stored = seconds = later_seconds = 0
+        for buffer in (node.output for node in epilogue.nodes if isinstance(node, Export)):
+            once = buffer.nbytes / self._target.bytes_a_second
+            again = once + self._target.launch_seconds
+            readers = outside.intersection(self._graph.readers[buffer])
+            reduces = any(isinstance(reader, Loop) and reader.axes for reader in readers)
+            stored += buffer.nbytes
+            seconds += once if buffer in epilogue.members else once + again
+            later_seconds += (again if readers else 0) + (once / 2 if reduces else 0)
+        return EpilogueCost(stored, seconds, later_seconds, len(epilogue.absorbed))
 
-    def epilogue_costs(self, target: Target) -> EpilogueCosts:
-        elements = math.prod(self.node.shape)
-        combines = any(x.axes or math.prod(x.space) < elements for x in self.followers)
-        return EpilogueCosts(tilings(self.facts(), target), combines, work_out=self.epilogue_cost)
+    def _fitting_epilogue(self, layout: Layout) -> tuple[Epilogue, tuple[Work, ...]]:
+        """It halves the followers until what the epilogue keeps beside the tile fits."""
+        followers = self._followers
+        while True:
+            epilogue = self._epilogue(layout, followers)
+            if layout.tiling.unit == TMA:
+                return epilogue, ()
+            exports = tuple(node.output.view for node in epilogue.nodes if isinstance(node, Export))
+            regions = grouped(Graph(tuple(epilogue.nodes), exports, 0).pruned(), Rule())
+            works = tuple(step.work for step in regions.steps if isinstance(step, LoopRegion))
+            fits = _staged_bytes(layout, epilogue.tile, works) <= self._target.shared_bytes
+            if fits or not followers:
+                return epilogue, works
+            followers = followers[: len(followers) // 2]
 
-    def finish(self, tiling: Tiling, epilogue_costs: EpilogueCosts) -> None:
-        facts, target = epilogue_costs.tilings.facts, epilogue_costs.tilings.target
-        node, layout, start = self.node, Layout(self.problem, tiling), len(self.graph.nodes)
-        epilogue, maps = self.epilogue(layout), ()
-        exports = [x for x in epilogue.nodes if x.base]
-        if tiling.unit == TMA:
-            pair = [
-                streaming.as_it_lies(node, n) or streaming.stored(self.graph, node, n)
-                for n in (0, 1)
-            ]
-            built = streaming.streamed_kernel(
-                layout, pair, epilogue.tile, exports, target.multiprocessors
-            )
-            kernel, arrays, maps = built
+    def _operands(self, layout: Layout) -> Iterator[Operand | Matrices]:
+        node, builder, facts = self._node, self._builder, self.costs.tilings.facts
+        if layout.tiling.unit == TMA:
+            for is_b in (False, True):
+                yield as_matrices(node, is_b) or packed_matrices(builder, node, is_b)
         else:
-            sides = zip(
-                operands(layout, node, target.arch), (facts.a, facts.b), (False, True), strict=True
-            )
-            pair = [
-                x.stored(self.graph) if is_stored(layout, side, is_b) else x
-                for x, side, is_b in sides
-            ]
-            steps = [
-                x for x in grouped(needed(epilogue.nodes, exports), Rule()) if isinstance(x, Group)
-            ]
-            kept = stored_by(steps)
-            works = [work for x in steps if (work := x.work(kept)).stores]
-            limits = target.arch >= 80, int(resident(layout, registers(layout, facts), target))
-            kernel, arrays = staged_kernel(layout, pair, epilogue.tile, works, *limits)
-            more = _EXCHANGE_BYTES * any(x.collectives for x in works)
-            if kernel.shared_bytes + more > target.shared_bytes and self.followers:
-                # What an epilogue keeps beside the tile shows only once it is written.
-                self.followers = self.followers[: len(self.followers) // 2]
-                self.finish(tiling, epilogue_costs)
-                return
-        for new in self.graph.nodes[start:]:
-            new.origins, new.helps = node.origins, epilogue_costs
-        made = [x.memory for x in exports]
-        size = (
-            sum(x.storage_size * x.type.size for x in made)
-            + facts.a.bytes_read
-            + facts.b.bytes_read
+            a, b = staged_operands(layout, node, self._target.arch)
+            yield a.packed(builder) if is_stored(layout, facts.a, False) else a
+            yield b.packed(builder) if is_stored(layout, facts.b, True) else b
+
+    def replacements(self, tiling: Tiling) -> dict[Node, Node | None]:
+        """What becomes of the nodes that it absorbs. The builder gets its region and packs."""
+        layout = Layout(self._node.problem, tiling)
+        epilogue, works = self._fitting_epilogue(layout)
+        self._builder.follow(self._node, self.costs)
+        absorbed = epilogue.absorbed
+        done = (node for node in (self._node, *self._followers) if node in absorbed)
+        region = TiledMatmul(
+            origins=tuple(dict.fromkeys(name for node in done for name in node.origins)),
+            anchor=self._node,
+            tile=epilogue.tile,
+            epilogue=tuple(epilogue.nodes),
+            layout=layout,
+            operands=tuple(self._operands(layout)),
+            works=works,
+            costs=self.costs,
         )
-        about = list(dict.fromkeys([*node.origins, *epilogue.origins])), tiling.describe(), size
-        work = self.problem.multiplications, self.problem.precision
-        self.fused.detail = Launch(kernel, arrays, *about, epilogue_costs, tuple(maps), *work)
-        # An array that is read may have been changed by a scatter, which must come first.
-        scatters = (x for y in (node, *epilogue.nodes) for x in sources(y) if x.kind == SCATTER)
-        self.fused.views = tuple(x.view for x in (*arrays, *scatters) if x not in made)
-        for part in made:
-            part.kind, part.base, part.body, part.axes = PART, self.fused, TRUE, ()
-        for changed, fields in epilogue.changes.items():
-            vars(changed).update(fields, helps=epilogue_costs)
+        self._builder.nodes.append(region)
+        new: dict[Node, Node | None] = {}
+        for buffer, member in epilogue.members.items():
+            new[member.node] = region if buffer in region.outputs else None
+        for node, rest in epilogue.rests.items():
+            new[node] = dataclasses.replace(rest, serves=self.costs)
+        return new
 
 
-def with_products_fused(
-    graph: Graph,
-    nodes: list[Node],
-    outputs: Collection[Node],
-    agent: Rule,
-    targets: dict[str, Target],
-) -> list[Node]:
-    products = [x for x in nodes if x.kind == PRODUCT]
-    if not products:
-        return nodes
-    followers, readers = (
-        defaultdict[Node | None, list[Node]](list),
-        defaultdict[Node, set[Node]](set),
-    )
-    for node, product in latest_matmuls(nodes).items():
-        followers[product] += [node] * (node is not product)
-        for source in sources(node):
-            readers[source].add(node)
-    for node in outputs:
-        readers[node].add(graph.add(PART, node.type))
-    for node in products:
-        graph.device, target = node.device, targets[node.device]
-        fusion = _Fusion(graph, node, followers[node] if agent.fuses() else [], readers)
-        epilogue_costs = fusion.epilogue_costs(target)
-        fusion.finish(agent.tiling(epilogue_costs), epilogue_costs)
-    order: dict[Node, None] = {}
-
-    def visit(node: Node) -> None:
-        if node not in order:
-            for source in sources(node):
-                visit(source)
-            order[node] = None
-
-    for node in nodes:
-        visit(node)
-    return needed(list(order), outputs)
+def with_tiled_matmuls(graph: Graph, agent: Rule, targets: Targets) -> Graph:
+    followers = defaultdict[Matmul, list[Node]](list)
+    for node, matmul in latest_matmuls(graph).items():
+        followers[matmul] += [] if node is matmul else [node]
+    builder = GraphBuilder(graph.next_id)
+    new: dict[Node, Node | None] = {}
+    for matmul, later in followers.items():
+        builder.device = matmul.device
+        tiler = _Tiler(
+            graph, builder, matmul, later if agent.fuses() else [], targets[matmul.device]
+        )
+        new |= tiler.replacements(agent.tiling(tiler.costs))
+    steps = filter(None, (new.get(node, node) for node in graph.steps))
+    return graph.with_steps([*steps, *builder.nodes]).in_order().pruned() if new else graph

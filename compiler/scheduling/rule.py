@@ -1,49 +1,16 @@
 """The choices that a plan is made of, and two agents that make them: the rule, and chance."""
 
 import random
-from typing import NamedTuple
 
-from ..codegen.attention import Sweep, sweeps
-from ..fusion.work import Target, Work
-from ..graph.operators.attention import Attention
-from ..graph.operators.matmul import Contraction
+from ..fusion.choices import Cut, Handover, Rows
+from ..fusion.work import Work
+from ..graph.problems import AttentionProblem
+from ..target import Target
 from .epilogue_costs import EpilogueCosts
 from .loops import Schedule, by_rule, parts_by_rule, schedules
+from .sweeps import Sweep, sweeps
 from .tilings import Tiling
 from .windows import Windows
-
-
-class Cut(NamedTuple):
-    """A map that can be stored, or computed again by each node that reads it."""
-
-    elements: int
-    evaluations: int  # if it is not stored
-    readers: int
-    weight: int  # about the instructions for one element
-    loads: int
-    bytes_read: int
-    bytes_stored: int
-    is_operand: bool  # of a matmul
-
-
-class Handover(NamedTuple):
-    """An array that is stored for a convolution, and that the caller never sees."""
-
-    elements: int
-    size: int  # of an element
-    channels_last: bool
-    readers: int
-    maker: Contraction | None  # whose epilogue stores it
-    reader: Contraction
-
-
-class Rows(NamedTuple):
-    """Those of a reduction."""
-
-    rows: int
-    columns: int
-    along_columns: bool  # whether a row's elements lie side by side
-    size: int  # of an element
 
 
 class Rule:
@@ -94,7 +61,7 @@ class Rule:
         """One of `epilogue_costs.tilings`, which maps each to an estimate of its seconds."""
         return epilogue_costs.tilings.at(epilogue_costs.quickest())
 
-    def sweep(self, problem: Attention, target: Target) -> Sweep:
+    def sweep(self, problem: AttentionProblem, target: Target) -> Sweep:
         return next(iter(sweeps(problem, target)))
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
@@ -121,14 +88,14 @@ class Chance(Rule):
         return self._random.random() < 0.8
 
     def schedule(self, work: Work, target: Target) -> Schedule:
-        found = schedules(work.column.size, work.instruction_count, work.scans, target)
-        return Schedule.of(self._random.choice(found.T))
+        table = schedules(work.column.size, work.instruction_count, work.scans, target)
+        return Schedule.of(self._random.choice(table.T))
 
     def tiling(self, epilogue_costs: EpilogueCosts) -> Tiling:
         layouts = self._random.choice(epilogue_costs.tilings.units).layouts
         return layouts.one(self._random.randrange(len(layouts)))
 
-    def sweep(self, problem: Attention, target: Target) -> Sweep:
+    def sweep(self, problem: AttentionProblem, target: Target) -> Sweep:
         return self._random.choice(list(sweeps(problem, target)))
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops import Multiply, Persistent, Pipeline, Term
 from ...ptx_kernels.loops.staged import CHUNK, LINE, plane_bytes, swizzled_pairs
+from ..fusion.spans import Span
 from ..graph.expressions import TRUE, Expr, below, within
 from ..graph.indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
-from ..graph.operators.matmul import PRECISIONS, Contraction, Window, precision_on
+from ..graph.problems import PRECISIONS, Contraction, Window, precision_on
 from ..graph.types import F32, Type
 
 GROUP, ROWS = 128, 64  # the threads of a warpgroup, and the rows that it multiplies at once
@@ -34,27 +35,18 @@ class Tiling(NamedTuple):
     alternates: bool = False
 
     def describe(self) -> str:
-        tile = " x ".join(map(str, (*self.box[self.box[0] == 1 :], self.width)))
-        parts = [f"matmul by {'wgmma and TMA' if self.unit == TMA else self.unit}, tiles of {tile}"]
+        box = self.box[1:] if self.box[0] == 1 else self.box
+        unit = "wgmma and TMA" if self.unit == TMA else self.unit
+        facts = [f"matmul by {unit}, tiles of {' x '.join(map(str, (*box, self.width)))}"]
         if self.unit != TMA:
-            parts += [f"{GROUP * self.down * self.across} threads, {self.stages} stages"]
-        parts += [f"a cluster of {self.cluster}"] * (self.cluster > 1)
-        parts += ["ping-pong"] * self.alternates + [f"{self.parts} parts"] * (self.parts > 1)
-        return ", ".join(parts)
-
-
-class Span(NamedTuple):
-    """What a block holds of one axis of the result: `size` elements, `spacing` apart."""
-
-    block: Index
-    blocks: int
-    size: int
-    spacing: int = 1
-
-    @property
-    def origin(self) -> Index:
-        first = self.block // self.spacing * (self.size * self.spacing)
-        return first + self.block % self.spacing
+            facts.append(f"{GROUP * self.down * self.across} threads, {self.stages} stages")
+        if self.cluster > 1:
+            facts.append(f"a cluster of {self.cluster}")
+        if self.alternates:
+            facts.append("ping-pong")
+        if self.parts > 1:
+            facts.append(f"{self.parts} parts")
+        return ", ".join(facts)
 
 
 def block_variable(number: int, size: int) -> Index:
@@ -195,22 +187,41 @@ class Layout:
         return batch, filters, *(x.blocks for x in self.patches)
 
     @functools.cached_property
+    def tile_variables(self) -> list[Variable]:
+        """The persistent loop gives them to its epilogue: the matrix, the top and the left."""
+        batch, columns, rows = self.problem.shape
+        down = round_up(ceil_div(rows, 128), self.tiling.cluster)
+        counts = batch * self.tiling.parts, down, ceil_div(columns, self.tiling.width)
+        return [Variable(f"I{11 + number}", count) for number, count in enumerate(counts)]
+
+    @functools.cached_property
     def spans(self) -> list[Span]:
         """For each axis of the result. Filters go in bands, to share the L2 cache."""
+        if self.tiling.unit == TMA:
+            matrix, top, left = self.tile_variables
+            samples = Span(matrix.index // self.tiling.parts, self.problem.batch, 1)
+            columns = Span(left.index, left.size, self.tiling.width)
+            return [samples, columns, Span(top.index, top.size, 128)]
         batch, blocks, *_ = self.block_counts
         band = blocks if blocks <= 16 or self.problem.groups > 1 else math.gcd(blocks, 16)
         number = block_variable(2, blocks // band) * band + block_variable(9, band)
-        found = [Span(block_variable(1, batch), batch, self.tiling.box[0])]
-        found.append(Span(number, blocks, self._filters))
-        for n, (patch, size) in enumerate(zip(self.patches, self.tile_shape[2:], strict=True)):
-            found.append(
-                Span(block_variable(3 + n, patch.blocks), patch.blocks, size, patch.spacing)
-            )
-        return found
+        spans = [Span(block_variable(1, batch), batch, self.tiling.box[0])]
+        spans.append(Span(number, blocks, self._filters))
+        for axis, (patch, size) in enumerate(zip(self.patches, self.tile_shape[2:], strict=True)):
+            block = block_variable(3 + axis, patch.blocks)
+            spans.append(Span(block, patch.blocks, size, patch.spacing))
+        return spans
 
     @property
     def part(self) -> Index:
+        """Of k, for split-K."""
+        if self.tiling.unit == TMA:
+            return self.tile_variables[0].index % self.tiling.parts
         return block_variable(0, self.tiling.parts)
+
+    @property
+    def step(self) -> Variable:
+        return Variable("I8", self.steps)
 
     @functools.cached_property
     def blocks(self) -> int:
@@ -283,6 +294,10 @@ class Layout:
     @property
     def stage_bytes(self) -> int:
         return round_up(self.a_bytes + self.tiling.chunks * self.planes[1], LINE)
+
+    @property
+    def stages_bytes(self) -> int:
+        return min(self.tiling.stages, self.steps) * self.stage_bytes
 
     @functools.cached_property
     def row_blocks(self) -> int:

@@ -9,10 +9,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..fusion.work import Access, Store, Target, Work, instruction_count, loads
-from ..graph.indices import Index, Variable, delinearize
-from ..graph.nodes import variables_of
+from ...ptx_kernels.launching import ceil_div, round_up
+from ..fusion.groups import spread
+from ..fusion.work import Access, Store, Work, instruction_count, loads
+from ..graph.buffers import variables_of
+from ..graph.indices import Index, Variable
 from ..graph.terms import substitution
+from ..target import Target
 
 _SIZES = (1, 2, 4, 8)
 _MOST_RESULTS, _MOST_FMAS = 16, 2400
@@ -28,72 +31,72 @@ class Windows:
     families: dict[Access, list[int]]
 
     def _steps(self, access: Access) -> list[int]:
-        return [access.offset.step(x) or 0 for x in variables_of(self.space)]
+        return [access.offset.step(variable) or 0 for variable in variables_of(self.space)]
+
+    def _overlaps_along(self, axis: int) -> bool:
+        for access, starts in self.families.items():
+            step = self._steps(access)[axis]
+            if step and {start + n * step for start in starts for n in (1, 2, 3)} & {*starts}:
+                return True
+        return False
+
+    @functools.cached_property
+    def instruction_count(self) -> int:
+        return instruction_count(*(store.value for store in self.stores))
 
     @functools.cached_property
     def blocks(self) -> list[tuple[int, ...]]:
         """Those along which some loads overlap."""
-        sizes, cost = [], instruction_count(*(x.value for x in self.stores))
-        for axis, length in enumerate(self.space):
-            steps = ((self._steps(x)[axis], set(starts)) for x, starts in self.families.items())
-            overlaps = any(
-                step and x + n * step in starts
-                for step, starts in steps
-                for x in starts
-                for n in (1, 2, 3)
-            )
-            sizes.append([x for x in _SIZES if x <= length and (overlaps or x == 1)])
-        most = max(1, min(_MOST_RESULTS, 2 * _MOST_FMAS // (cost + 1)))
-        return [x for x in itertools.product(*sizes) if math.prod(x) <= most]
+        sizes = [
+            [size for size in _SIZES if size <= length] if self._overlaps_along(axis) else [1]
+            for axis, length in enumerate(self.space)
+        ]
+        most = max(1, min(_MOST_RESULTS, 2 * _MOST_FMAS // (self.instruction_count + 1)))
+        return [block for block in itertools.product(*sizes) if math.prod(block) <= most]
 
     def _cost(self, block: Sequence[int]) -> float:
         """In instructions for each result. Lanes that lie apart need more trips to the cache."""
         total = 0
         for access, starts in self.families.items():
-            steps = self._steps(access)
-            points = itertools.product(
-                *(range(0, n * x or 1, x or 1) for n, x in zip(block, steps, strict=True))
-            )
-            distinct = {start + sum(x) for x in points for start in starts}
-            apart = min((n * abs(x) for n, x in zip(block, steps, strict=True) if x), default=1)
-            total += len(distinct) * max(4, min(apart * access.node.type.size, 128) / 2)
-        repeats = math.prod(-(-x // n) * n / x for x, n in zip(self.space, block, strict=True))
+            moves = [pair for pair in zip(block, self._steps(access), strict=True) if pair[1]]
+            points = itertools.product(*(range(0, size * step, step) for size, step in moves))
+            distinct = {start + sum(point) for point in points for start in starts}
+            apart = min((size * abs(step) for size, step in moves), default=1)
+            total += len(distinct) * max(4, min(apart * access.buffer.type.size, 128) / 2)
+        axes = zip(self.space, block, strict=True)
+        repeats = math.prod(round_up(length, size) / length for length, size in axes)
         return repeats * (total / math.prod(block) + sum(map(len, self.families.values())) / 2)
 
     @functools.cached_property
     def costs(self) -> dict[tuple[int, ...], float]:
-        return {x: self._cost(x) for x in self.blocks}
+        return {block: self._cost(block) for block in self.blocks}
 
     def best_block(self, target: Target) -> tuple[int, ...]:
         most = math.prod(self.space) / (512 * target.multiprocessors) if target.is_gpu else 1
-        return min(
-            (x for x in self.blocks if math.prod(x) <= max(most, 1)), key=self.costs.__getitem__
-        )
+        fitting = (block for block in self.blocks if math.prod(block) <= max(most, 1))
+        return min(fitting, key=self.costs.__getitem__)
 
     def in_blocks(self, block: Sequence[int], order: Sequence[int]) -> Work:
         """The last block along an axis overlaps the one before, so that none passes the edge."""
-        counts = [-(-x // n) for x, n in zip(self.space, block, strict=True)]
-        row, corner = Variable("row", math.prod(counts)), dict[int, Index]()
-        for axis, number in zip(
-            order, delinearize(row.index, [counts[x] for x in order]), strict=True
-        ):
+        counts = list(map(ceil_div, self.space, block))
+        row = Variable("row", math.prod(counts))
+        corner = []
+        for axis, number in sorted(spread(row.index, counts, order).items()):
             excess = counts[axis] * block[axis] - self.space[axis]
-            corner[axis] = number * block[axis] - number // max(counts[axis] - 1, 1) * excess
+            corner.append(number * block[axis] - number // max(counts[axis] - 1, 1) * excess)
         stores = []
         for point in itertools.product(*map(range, block)):
-            own = enumerate(zip(variables_of(self.space), point, strict=True))
-            placed = substitution({x: corner[axis] + n for axis, (x, n) in own})
-            stores += [
-                x._replace(offset=placed(x.offset), value=placed(x.value)) for x in self.stores
-            ]
+            indices = map(Index.__add__, corner, point)
+            placed = substitution(dict(zip(variables_of(self.space), indices, strict=True)))
+            stores += [store.changed(placed) for store in self.stores]
         return Work(row, Variable("column", 1), tuple(stores))
 
 
 def windows_of(space: tuple[int, ...], stores: tuple[Store, ...]) -> Windows | None:
     families: dict[Access, list[int]] = {}
-    for node, offset in loads(*(x.value for x in stores)):
-        families.setdefault(Access(node, offset - offset.constant), []).append(offset.constant)
+    for buffer, offset in loads(*(store.value for store in stores)):
+        families.setdefault(Access(buffer, offset - offset.constant), []).append(offset.constant)
     if max(map(len, families.values()), default=0) < _LEAST_LOADS:
         return None
-    found = Windows(space, stores, families)
-    return found if found.blocks[1:] else None
+    windows = Windows(space, stores, families)
+    return windows if windows.blocks[1:] else None

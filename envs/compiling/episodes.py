@@ -17,7 +17,7 @@ from ...runtime import Device, open_device
 from ..environment import RenderModeError, TaskEnv
 from .outlines import Fork, outlines_for
 from .tasks import SPLITS, kind_of, planned
-from .trials import Trials, WrongPlanError, lowered, target_of
+from .trials import Trials, WrongPlanError, target_of
 
 WRONG = -8.0  # the return of a plan whose results are wrong
 _LARGEST = 64.0  # of an observation's logarithms
@@ -158,6 +158,5 @@ class CompileEnv(TaskEnv[np.ndarray]):
 
     def render(self) -> str:  # pyright: ignore[reportIncompatibleMethodOverride]
         """The PTX of each kernel."""
-        target = self.outlines.target
-        launches = planned(self.task, self.agent, target).launches
-        return "\n".join(f"// {x.schedule}\n{lowered(x, target).ptx}" for x in launches)
+        kernels = planned(self.task, self.agent, self.outlines.target).executable.kernels
+        return "\n".join(f"// {kernel.schedule}\n{kernel.ptx}" for kernel in kernels)

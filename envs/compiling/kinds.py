@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from ...compiler.graph import functions as f
+from ...compiler.graph.buffers import View
 from ...compiler.graph.centred import centred
 from ...compiler.graph.expressions import Expr, as_index, below, fma, masked, value_of, where
 from ...compiler.graph.indices import Index, Indices, dense_strides
-from ...compiler.graph.nodes import View
 from ...compiler.graph.operators.attention import Heads
-from ...compiler.graph.operators.matmul import exact_precision
+from ...compiler.graph.operators.movement import padded
+from ...compiler.graph.problems import exact_precision
 from ...compiler.graph.types import F32, S32
-from .layers import Layers, order_of, padded
+from .layers import Layers
 
 Kind = Callable[[Layers], View | Sequence[View]]
 KINDS: dict[str, Kind] = {}
@@ -28,7 +29,7 @@ def _elementwise(g: Layers, x: View, most: int = 3) -> View:
             x = g.activation(x)
         else:
             shape = g.rng.choice(shapes)
-            other = g.input(*shape, order=order_of(x) if shape == x.shape else None)
+            other = g.input(*shape, order=x.order if shape == x.shape else None)
             x = g.map(g.rng.choice([Expr.__add__, Expr.__mul__]), x, other)
     return x
 
@@ -77,7 +78,7 @@ def transpose(g: Layers) -> View:
 def move(g: Layers) -> View:
     """Joins, pads, slices or enlarges."""
     x, way = g.images(rank=2), g.rng.randrange(4)
-    (n, c, h, w), other = x.shape, g.input(*x.shape, order=order_of(x))
+    (n, c, h, w), other = x.shape, g.input(*x.shape, order=x.order)
 
     def joined(i: Indices) -> Expr:
         second = padded(other, (i[0], i[1] - c, *i[2:]))
@@ -89,7 +90,7 @@ def move(g: Layers) -> View:
         ((n, c, h // 2, w // 2), lambda i: x[i[0], i[1], i[2] * 2, i[3] * 2]),
         ((n, c, h * 2, w * 2), lambda i: x[i[0], i[1], i[2] // 2, i[3] // 2]),
     ][way]
-    return g.graph.map(shape, body, dense_strides(shape, order_of(x)))
+    return g.graph.map(shape, body, dense_strides(shape, x.order))
 
 
 @_kind
@@ -260,7 +261,7 @@ def convolution(g: Layers) -> View:
 @_kind
 def grouped_convolution(g: Layers) -> View:
     x, groups = g.images(16, 512), g.rng.choice([2, 4, 8])
-    x = g.input(x.shape[0], -(-x.shape[1] // groups) * groups, *x.shape[2:], order=order_of(x))
+    x = g.input(x.shape[0], -(-x.shape[1] // groups) * groups, *x.shape[2:], order=x.order)
     return g.convolution(x, g.size(8, 64), 3, g.rng.choice([1, 2]), groups, g.chance(0.3))
 
 

@@ -1,44 +1,31 @@
 """Layers in the compiler's own graph, as the PyTorch backend would trace them, at random sizes."""
 
-import functools
 import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...compiler.graph import functions as f
+from ...compiler.graph.buffers import View
+from ...compiler.graph.builder import GraphBuilder
 from ...compiler.graph.centred import centred
-from ...compiler.graph.expressions import TRUE, Expr, fma, masked, where, within
+from ...compiler.graph.expressions import Expr, fma, where
 from ...compiler.graph.indices import Index, Indices, delinearize, dense_strides, linearize
-from ...compiler.graph.nodes import INPUT, Graph, View, permuted
-from ...compiler.graph.operators.matmul import (
-    Contraction,
-    Window,
-    contraction,
-    exact_precision,
-    matmul,
-)
+from ...compiler.graph.operators.matmul import _oriented
+from ...compiler.graph.operators.movement import padded
+from ...compiler.graph.problems import Contraction, Window, exact_precision
 from ...compiler.graph.types import BF16, F16, F32, Type
-
-
-def padded(x: View, indices: Sequence[Index], fill: float = 0) -> Expr:
-    inside = functools.reduce(Expr.__and__, map(within, indices, x.shape), TRUE)
-    return masked(inside, x[indices], fill)
 
 
 def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def order_of(x: View) -> list[int]:
-    return sorted(range(len(x.shape)), key=lambda axis: -x.strides[axis])
-
-
 class Layers:
     """Builds one graph. A `small` one is for the CPU device."""
 
     def __init__(self, rng: random.Random, small: bool) -> None:
-        self.graph, self.rng, self.small = Graph(), rng, small
+        self.graph, self.rng, self.small = GraphBuilder(), rng, small
         self.type = rng.choice([BF16, BF16, F16, F32, F32, F32])
         self.allows_tf32 = self.chance(0.5)
         low, high = (10, 13) if small else (16, 28 - math.log2(self.type.size))
@@ -68,8 +55,7 @@ class Layers:
     def input(
         self, *shape: int, order: Sequence[int] | None = None, type: Type | None = None
     ) -> View:
-        layout = {"shape": shape, "strides": dense_strides(shape, order)}
-        return self.graph.add(INPUT, type or self.type, **layout).view
+        return self.graph.input(type or self.type, shape, dense_strides(shape, order))
 
     def rows(self, low: int = 16, high: int = 1 << 17) -> View:
         columns = self.size(low, high)
@@ -89,7 +75,7 @@ class Layers:
         def body(i: Indices) -> Expr:
             return function(*(y[i].widened for y in (x, *others))).to(type or self.type)
 
-        return self.graph.map(x.shape, body, dense_strides(x.shape, order_of(x)))
+        return self.graph.map(x.shape, body, dense_strides(x.shape, x.order))
 
     def per_channel(self, x: View) -> View:
         return self.input(x.shape[1], *[1] * len(x.shape[2:]))
@@ -178,7 +164,7 @@ class Layers:
         return self.graph.map(
             shape,
             lambda i: (found[(*i, *[0] * (rank - 2))] * scale).to(self.type),
-            dense_strides(shape, order_of(x)),
+            dense_strides(shape, x.order),
         )
 
     def depthwise(self, x: View, taps: int, stride: int) -> View:
@@ -195,14 +181,14 @@ class Layers:
                 total = a * b if total is None else fma(a, b, total)
             return total.to(self.type)  # pyright: ignore[reportOptionalMemberAccess]
 
-        return self.graph.map(shape, body, dense_strides(shape, order_of(x)))
+        return self.graph.map(shape, body, dense_strides(shape, x.order))
 
     def precision(self, allows_tf32: bool) -> str:
         return "tf32" if self.type is F32 and allows_tf32 else exact_precision(self.type)
 
     def product(self, a: View, b: View) -> View:
         """Each is [batch, line, k]. The result is scaled, so that values stay near 1."""
-        found = matmul(self.graph, a, b, self.precision(self.allows_tf32))
+        found = _oriented(self.graph, a, b, self.precision(self.allows_tf32))
         shape, scale = (*a.shape[:2], b.shape[1]), a.shape[2] ** -0.5
         return self.graph.map(shape, lambda i: (found[i] * scale).to(self.type))
 
@@ -243,8 +229,7 @@ class Layers:
             *[taps] * len(windows),
             order=channels_last(len(problem.shape)) if is_last else None,
         )
-        found = contraction(
-            self.graph,
+        found = self.graph.contraction(
             problem,
             lambda i: x[(*i[:2], *delinearize(i[2], lengths)) if is_joined else i],
             lambda i: weights[i[1:]],
@@ -256,11 +241,11 @@ class Layers:
             at = (*i[:2], linearize(i[2:], dense_strides(lengths))) if is_joined else i
             return fma(found[at], scale, bias[i[1:2]].widened).to(self.type)
 
-        return self.graph.map(shape, body, dense_strides(shape, order_of(x)))
+        return self.graph.map(shape, body, dense_strides(shape, x.order))
 
     def shuffled(self, x: View) -> View:
         """With its axes in another order."""
         order = list(range(len(x.shape)))
         while order == sorted(order):
             self.rng.shuffle(order)
-        return permuted(x, order)
+        return x.permuted(order)

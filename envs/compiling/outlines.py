@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...compiler import Target
+from ...compiler.pipeline import fuse, schedule
 from ...compiler.scheduling.learned.chooser import Chooser, Pick, menu_for
 from ...compiler.scheduling.learned.menus import Menu
 from ...compiler.scheduling.learned.questions import Question
 from ...compiler.scheduling.learned.storing import as_json, from_json, whole
 from ...compiler.scheduling.learned.works import WorkFacts, work_menu
 from ...files import Format
-from .tasks import SPLITS, planned
+from .tasks import SPLITS, graph_of
 
 OUTLINES = Format("ptxgym-outlines", 1)
 OUTLINES_FILE = "outlines.npz"
@@ -46,9 +47,11 @@ class _Walker(Chooser):
 
 def outline_of(task: str, target: Target) -> Fork | None:
     """It plans the graph once for each way through. The rule's branch comes first."""
+    graph, targets = graph_of(task, target), {"cpu": target}
 
     def walked(rows: list[int]) -> list[Pick]:
-        planned(task, walker := _Walker(rows), target)
+        walker = _Walker(rows)
+        schedule(fuse(graph, walker, targets), walker, targets)
         return walker.picks
 
     def fork(picks: list[Pick], at: int) -> Fork | None:
@@ -69,7 +72,7 @@ class Outlines:
 
     def __init__(self, target: Target) -> None:
         self.target, self._known = target, dict[str, Fork | None]()
-        # A product's menu takes longer to make, and there are fewer of them.
+        # A matmul's menu takes longer to make, and there are fewer of them.
         self._menus = [functools.lru_cache(x)(menu_for) for x in (4096, 256)]
 
     def __getitem__(self, task: str) -> Fork | None:

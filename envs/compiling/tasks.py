@@ -1,13 +1,14 @@
 """The tasks: a kind of graph and a number, as in `softmax-17`, and their fixed splits."""
 
 import random
-from typing import NamedTuple
 
 from ...compiler import Rule, Target
-from ...compiler.codegen.attention import sweeps
-from ...compiler.codegen.kernels import Launch
-from ...compiler.graph.nodes import ATTENTION, PRODUCT, Graph, Node, View
-from ...compiler.pipeline import plan
+from ...compiler.executable.assembly import Usage
+from ...compiler.graph.buffers import View
+from ...compiler.graph.graph import Graph
+from ...compiler.graph.nodes import Attention, Matmul
+from ...compiler.pipeline import Compiler, Plan
+from ...compiler.scheduling.sweeps import sweeps
 from ..tasks.types import TaskError
 from .kinds import KINDS
 from .layers import Layers
@@ -56,43 +57,39 @@ def kind_of(task: str) -> str:
 
 
 def _fits(graph: Graph, target: Target) -> bool:
-    small = not target.is_gpu
-    sizes = [x.storage_size * x.type.size for x in graph.nodes if x.kind != PRODUCT]
-    if min(min(x.shape, default=1) for x in graph.nodes) < 1:
+    if not all(all(buffer.shape) for buffer in graph.buffers):
         return False
-    for problem in (x.detail for x in graph.nodes if x.kind in (PRODUCT, ATTENTION)):
-        most = 1 << 22 if small else _MOST_MULTIPLICATIONS.get(problem.precision, 1.4e11)
-        if not (0 if small else 1 << 22) <= problem.multiplications <= most:
+    for node in graph.steps:
+        if isinstance(node, Matmul | Attention):
+            most = _MOST_MULTIPLICATIONS.get(node.problem.precision, 1.4e11)
+            least, most = (1 << 22, most) if target.is_gpu else (0, 1 << 22)
+            if not least <= node.problem.multiplications <= most:
+                return False
+        if isinstance(node, Attention) and not sweeps(node.problem, target):
             return False
-    if not all(sweeps(x.detail, target) for x in graph.nodes if x.kind == ATTENTION):
-        return False
-    given = sum(x.storage_size * x.type.size for x in graph.nodes if x.kind == "input")
-    return (
-        max(sizes) <= 1 << 17
-        if small
-        else _LEAST_BYTES <= max(sizes) <= _LARGEST_BYTES and given <= _MOST_BYTES
-    )
+    stored = (x for x in graph.buffers if not isinstance(graph.producers.get(x), Matmul))
+    largest = max(buffer.nbytes for buffer in stored)
+    if not target.is_gpu:
+        return largest <= 1 << 17
+    given = sum(buffer.nbytes for buffer in graph.buffers if buffer.position is not None)
+    return _LEAST_BYTES <= largest <= _LARGEST_BYTES and given <= _MOST_BYTES
 
 
-def graph_of(task: str, target: Target) -> tuple[Graph, list[Node]]:
-    """Also returns its results. Sizes are drawn until they fit the limits."""
+def graph_of(task: str, target: Target) -> Graph:
+    """Sizes are drawn until they fit the limits. The CPU device gets a small graph of its kind."""
     kind, rng = KINDS[kind_of(task)], random.Random(task)
     while True:
         layers = Layers(rng, not target.is_gpu)
         results = kind(layers)
-        if _fits(layers.graph, target):
-            return layers.graph, [
-                x.node for x in ([results] if isinstance(results, View) else results)
-            ]
+        graph = layers.graph.finish([results] if isinstance(results, View) else results)
+        if _fits(graph, target):
+            return graph
 
 
-class Planned(NamedTuple):
-    launches: list[Launch]
-    results: list[Node]
+def compiler_for(target: Target) -> Compiler:
+    """A task's graph names no real device."""
+    return Compiler({"cpu": target}, Usage(is_timed=True))
 
 
-def planned(task: str, agent: Rule, target: Target) -> Planned:
-    """The CPU device gets a small graph of the same kind."""
-    graph, results = graph_of(task, target)
-    steps = plan(graph, results, agent, {graph.device: target})
-    return Planned([x for x in steps if isinstance(x, Launch)], results)
+def planned(task: str, agent: Rule, target: Target) -> Plan:
+    return compiler_for(target).plan(graph_of(task, target), agent)

@@ -9,23 +9,23 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
 
-from ...compiler import Rule, Target
-from ...compiler.graph.nodes import INPUT, Node
+from ...compiler import Target
+from ...compiler.executable.executable import Array, Executable, Launch, arrays_in
+from ...compiler.executable.runner import Runner
 from ...compiler.scheduling.learned.chooser import Chooser, Pick
 from ...files import cache_folder
-from ...grammar.kernels import lower_kernel
-from ...grammar.kernels.lowering import ENTRY
-from ...ptx_kernels import loops
+from ...grammar.kernels.entries import Lowered
 from ...ptx_kernels.launching import ceil_div, load_kernel, round_up
-from ...runtime import Device, Kernel, Module
-from .tasks import Launch, planned
+from ...runtime import Device, Module, prepared
+from ...runtime.timing import Timer, Work
+from .tasks import compiler_for, graph_of
 
 _TEMPLATE = Path(__file__).with_name("trials.ptx.jinja")
 _ALIGNMENT, _THREADS = 1024, 256
@@ -39,29 +39,27 @@ def target_of(device: Device) -> Target:
     return Target(device.arch, device.multiprocessors, device.arch >= 90, device.max_shared)
 
 
-class Lowered(NamedTuple):
-    ptx: str
-    grid: int
-    block: int
-
-
-def lowered(launch: Launch, target: Target) -> Lowered:
-    return Lowered(*lower_kernel(launch.kernel, arch=target.arch, routines=loops.ROUTINES))
-
-
 class Step(NamedTuple):
     launch: Launch
-    kernel: Lowered
+    subject: Any  # what the agent was shown
     pick: Pick | None
+
+    @property
+    def kernel(self) -> Lowered:
+        return Lowered(self.launch.kernel.ptx, self.launch.kernel.grid, self.launch.kernel.block)
 
 
 class Plan(NamedTuple):
+    executable: Executable
     steps: list[Step]
-    results: list[Node]
 
     @property
     def kernels(self) -> tuple[Lowered, ...]:
-        return tuple(x.kernel for x in self.steps)
+        return tuple(step.kernel for step in self.steps)
+
+    @property
+    def results(self) -> list[Array]:
+        return list(map(self.executable.array, arrays_in(self.executable.outputs)))
 
 
 class WrongPlanError(RuntimeError):
@@ -112,10 +110,10 @@ class _Workbench:
         kernel = load_kernel(self.device, _TEMPLATE, job=job)
         kernel(*arguments, count, grid=ceil_div(count, _THREADS), block=_THREADS)
 
-    def differences(self, like: Node, found: int, expected: int) -> float:
+    def differences(self, like: Array, found: int, expected: int) -> float:
         """The largest, as a share of the largest expected value. It poisons what was found."""
         self.peaks.write(0)
-        self.each(like.type.name, like.storage_size, found, expected, self.peaks)
+        self.each(like.type, math.prod(like.shape), found, expected, self.peaks)
         gap, size = self.peaks.numpy().tolist()
         return gap / size if 0 < size < math.inf else math.inf
 
@@ -123,8 +121,20 @@ class _Workbench:
 _workbench = functools.cache(_Workbench)
 
 
-def _bytes(node: Node) -> int:
-    return node.storage_size * node.type.size
+class _Host:
+    """Its tensors are addresses. `places` has some, and the others come from `region`."""
+
+    address = staticmethod(int)
+    view = staticmethod(lambda address, *_: address)  # A task returns whole arrays.
+
+    def __init__(self, places: dict[Array, int], region: _Region) -> None:
+        self._places, self._region = places, region
+
+    def allocator(self, array: Array) -> Callable[[], int]:
+        return lambda: self._places.get(array) or self._region.take(array.nbytes)
+
+    def stream_getter(self, device: str) -> Callable[[], int]:
+        return int
 
 
 class Trials:
@@ -134,18 +144,15 @@ class Trials:
         self.task, self.device, self.target = task, device, target_of(device)
         self.seconds: dict[Lowered, float] = {}
         self._bench, self._modules, self._right = _workbench(device), dict[str, Module](), set()
-        self._lowered: dict[str, Lowered] = {}
+        self._graph, self._compiler = graph_of(task, self.target), compiler_for(self.target)
         self.by_rule, self.largest_error = self.plan(Chooser()), 0.0
 
-    def plan(self, agent: Rule) -> Plan:
-        launches, results = planned(self.task, agent, self.target)
-        steps = []
-        for launch in launches:
-            if (text := str(launch.kernel)) not in self._lowered:
-                self._lowered[text] = lowered(launch, self.target)
-            pick = agent.behind(launch) if isinstance(agent, Chooser) else None
-            steps.append(Step(launch, self._lowered[text], pick))
-        return Plan(steps, results)
+    def plan(self, agent: Chooser) -> Plan:
+        plan = self._compiler.plan(self._graph, agent)
+        subjects = (kernel.scheduled.subject for kernel in plan.kernels.kernels)
+        launches = (step for step in plan.executable.steps if isinstance(step, Launch))
+        steps = map(Step, launches, subjects, agent.behind(plan.schedules))
+        return Plan(plan.executable, list(steps))
 
     def total(self, plan: Plan) -> float:
         return sum(map(self.seconds.__getitem__, plan.kernels))
@@ -173,26 +180,20 @@ class Trials:
         with self._bench.turn():
             self._modules.clear()
 
-    def _kernel(self, step: Step) -> Kernel:
-        return self._modules[step.kernel.ptx].kernel(ENTRY)
-
-    def _launch(self, kernel: Kernel, step: Step, pointers: Sequence[int], grid: int) -> None:
-        arrays, shared = step.launch.arrays, step.launch.kernel.shared_bytes
-        maps = (self.device.encode_map(x, pointers[arrays.index(y)]) for y, x in step.launch.maps)
-        kernel(*maps, *pointers, grid=grid, block=step.kernel.block, shared=shared)
+    def _loaded(self, step: Step, grid: int) -> prepared.Launch:
+        kernel = step.launch.kernel
+        shape = kernel.shape._replace(grid=grid)
+        return prepared.on_device(self.device, self._modules[kernel.ptx], shape, kernel.sizes)
 
     def _run(self, plan: Plan, region: _Region) -> list[int]:
         """Returns the addresses of its results, which are in `region`."""
-        bench = self._bench
+        bench, executable = self._bench, plan.executable
         bench.noise.used = bench.made.used = region.used = 0
-        places = {x: region.take(_bytes(x)) for x in plan.results}
-        arrays = dict.fromkeys(x for step in plan.steps for x in step.launch.arrays)
-        for array in sorted(arrays.keys() - places.keys(), key=lambda x: x.rank):
-            places[array] = (bench.noise if array.kind == INPUT else bench.made).take(_bytes(array))
-        for step in plan.steps:
-            pointers = [places[x] for x in step.launch.arrays]
-            self._launch(self._kernel(step), step, pointers, step.kernel.grid)
-        return [places[x] for x in plan.results]
+        host = _Host({array: region.take(array.nbytes) for array in plan.results}, bench.made)
+        inputs = executable.arrays[: executable.num_inputs]
+        launches = [self._loaded(step, step.kernel.grid) for step in plan.steps]
+        run = Runner(executable, host, launches)  # pyright: ignore[reportArgumentType]  # no calls
+        return run([array and bench.noise.take(array.nbytes) for array in inputs])
 
     def _check(self, plans: Iterable[Plan]) -> None:
         bench, expected = self._bench, None
@@ -201,32 +202,39 @@ class Trials:
                 expected = self._run(self.by_rule, bench.expected)
                 bench.made.used = 0
                 for result, theirs in zip(plan.results, expected, strict=True):
-                    bench.differences(result, bench.made.take(_bytes(result)), theirs)
-            arrays = (x.type.name for step in plan.steps for x in step.launch.arrays)
-            kinds = (*arrays, *(x.launch.precision for x in plan.steps))
-            tolerance = max(_TOLERANCES.get(x, 0) for x in kinds)
+                    bench.differences(result, bench.made.take(result.nbytes), theirs)
+            kernels = plan.executable.kernels
+            kinds = [array.type for array in plan.executable.arrays if array]
+            kinds += [kernel.precision for kernel in kernels]
+            tolerance = max(_TOLERANCES.get(kind, 0) for kind in kinds)
             for found in zip(plan.results, self._run(plan, bench.made), expected, strict=True):
                 if not (error := bench.differences(*found)) <= tolerance:
-                    about = "; ".join(x.launch.schedule for x in plan.steps)
+                    about = "; ".join(kernel.schedule for kernel in kernels)
                     raise WrongPlanError(f"{self.task} is off by {error:.2g} with {about}")
                 self.largest_error = max(self.largest_error, error)
             self._right.add(plan.kernels)
 
     def _timed(self, step: Step, grid: int) -> float:
         """The least of three replays, since other work on the machine can only add to them."""
-        bench, device, kernel, launch = self._bench, self.device, self._kernel(step), step.launch
-        share = grid / step.kernel.grid
-        guess = 2e-6 + share * max(launch.bytes_moved / 3e12, launch.multiplications / 2e14)
-        count = min(math.ceil(_REPLAY_SECONDS / guess), _MOST_LAUNCHES) if device.is_gpu else 1
-        described = zip(launch.arrays, launch.kernel.arrays, strict=False)
-        regions = [(bench.made if y.is_output else bench.noise, _bytes(x)) for x, y in described]
+        bench, device, kernel = self._bench, self.device, step.launch.kernel
+        share = grid / kernel.grid
+        guess = 2e-6 + share * max(kernel.bytes_moved / 3e12, kernel.multiplications / 2e14)
+        calls = min(math.ceil(_REPLAY_SECONDS / guess), _MOST_LAUNCHES) if device.is_gpu else 1
+        regions = [
+            bench.made if n in step.launch.writes else bench.noise for n in step.launch.arrays
+        ]
+        launch = self._loaded(step, grid)
 
-        def launches() -> None:
-            for _ in range(count):
-                pointers = [x.take(size, math.ceil(size * share)) for x, size in regions]
-                self._launch(kernel, step, pointers, grid)
+        def work() -> None:
+            arrays = zip(regions, kernel.sizes, strict=True)
+            launch(0, *(region.take(size, math.ceil(size * share)) for region, size in arrays))
 
-        (replay := device.graph(launches))()
-        if device.is_gpu:
-            load_kernel(device, _TEMPLATE, job="wait")(_WAIT_CYCLES, grid=1, block=1)
-        return min(device.time(replay, repeats=3, warm_up=0)) / count
+        def captured(sample: Work) -> Work:
+            """The card then waits, so that the host gets ahead of the timed replays."""
+            (replay := device.graph(sample))()
+            if device.is_gpu:
+                load_kernel(device, _TEMPLATE, job="wait")(_WAIT_CYCLES, grid=1, block=1)
+            return replay
+
+        timer = Timer(device.record, warm_up=0, samples=3, calls=calls, statistic=min)
+        return timer.seconds(work, captured)

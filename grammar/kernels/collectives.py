@@ -41,7 +41,7 @@ class Collectives:
         ]
         if self._exchanges > exchanges and len(lanes[0].counts) > len(bound):
             # A loop comes back to the same shared memory.
-            writer.lines.append(_CLUSTER_BARRIER if loop.kind == CLUSTER else "bar.sync 0;")
+            writer.lines.append(_CLUSTER_BARRIER if loop.kind == CLUSTER else writer.at.barrier)
 
     def _new(self, instruction: str = "", *operands: object) -> str:
         return self._writer.new(KINDS[self._bits], instruction, *operands)
@@ -97,7 +97,7 @@ class Collectives:
         own = writer.new("t", "mad.lo.u32", warp, apart, self._masked(apart - 1))
         is_first = writer.new("p", "setp.lt.u32", self._masked(WARP - 1), apart)
         self._store(self._slot(buffer, own), slots, values, is_first)
-        writer.lines.append("bar.sync 0;")
+        writer.lines.append(writer.at.barrier)
         first = writer.new("t", "and.b32", own, ~((parts - 1) * step))
         if stride == 1:
             slot = self._slot(buffer, writer.new("t", "add.u32", first, self._masked(parts - 1)))
@@ -144,7 +144,7 @@ class Collectives:
             buffer = self._buffer(slots * len(values))
             is_last = writer.new("p", "setp.eq.u32", lane, WARP - 1)
             self._store(self._slot(buffer, warp), slots, values, is_last)
-            writer.lines.append("bar.sync 0;")
+            writer.lines.append(writer.at.barrier)
             part, first = self._masked(parts - 1), writer.new("t", "and.b32", warp, -parts)
             slot = self._slot(buffer, writer.new("t", "add.u32", first, part))
             before = writer.new("t", "sub.u32", writer.new("t", "shr.u32", index, 5), 1)

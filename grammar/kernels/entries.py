@@ -1,11 +1,12 @@
 """The PTX around lowered kernels. Several that do not depend on each other can share one entry."""
 
-import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..lowering import header
 from ..program import SassError
+from .routines import Placement
 from .writer import ONCHIP_START
 
 ENTRY, FAILED_ASSERTION = "kernel", "index out of range"
@@ -43,23 +44,15 @@ class Entry(NamedTuple):
     shared: int  # bytes of dynamic shared memory
     grid: int
     block: int
+    cluster: int
+    resident: int  # the blocks that must fit on a multiprocessor, or 0
     directives: list[str]
     arch: int
     is_for_hopper: bool  # and for no later card
+    asserts: bool
     about: str = ""
-
-    def _number(self, directive: str) -> int:
-        found = re.search(rf"\.{directive} (\d+)", "\n".join(self.directives))
-        return int(found[1]) if found else 0
-
-    @property
-    def cluster(self) -> int:
-        return self._number("reqnctapercluster") or 1
-
-    @property
-    def resident(self) -> int:
-        """The blocks that must fit on a multiprocessor, or 0."""
-        return self._number("minnctapersm")
+    prefetches: bool = False
+    placed: Callable[[Placement], "Entry"] | None = None  # lowers the same kernel for another place
 
     @property
     def _static_sizes(self) -> dict[str, int]:
@@ -78,32 +71,28 @@ class Entry(NamedTuple):
         maps = (f".param .align 64 .b8 {name}[128]" for name in self.maps)
         parameters = ", ".join([*maps, *(f".param .u64 {name}" for name in self.pointers)])
         limits = "\n".join([f".maxntid {self.block}", *self.directives])
-        is_recent = self.cluster > 1 or self.is_for_hopper or "cp.async.bulk" in text
-        start = header(self.arch, "8.0" * is_recent)
-        start = start.replace("sm_90", "sm_90a") if self.is_for_hopper else start
-        start += f".extern {kind} {ONCHIP_START}[];\n" * bool(self.shared)
+        is_recent = self.cluster > 1 or self.is_for_hopper or self.prefetches
+        start = header(self.arch, "8.0" if is_recent else "", self.is_for_hopper)
+        start += f".extern {kind} {ONCHIP_START}[];\n" if self.shared else ""
         return Lowered(
             f"// grid: {self.grid}, block: {self.block}\n// {self.about}\n{start}\n"
-            f"{_ASSERTING * ('__assertfail' in text)}"
+            f"{_ASSERTING if self.asserts else ''}"
             f".visible .entry {ENTRY}({parameters})\n{limits}\n{{\n{text}}}\n",
             self.grid,
             self.block,
         )
 
-    def coherent(self) -> "Entry":
-        """For inputs that change while it runs, which it may not load as read-only."""
-        return self._replace(lines=[x.replace("ld.global.nc", "ld.global") for x in self.lines])
-
     def overlapping(self, ready: Sequence[int] = ()) -> "Entry":
         """For a launch that may start before those ahead of it end, from sm_90 on.
 
-        It waits before its first access, and only then lets the next launch start. `ready` says
-        for each array how many of its first bytes the cache is to fetch meanwhile.
+        It must be coherent. It waits before its first access, and only then lets the next launch
+        start. `ready` says for each array how many of its first bytes to prefetch meanwhile.
         """
         arrays = {name: size // 16 * 16 for name, size in zip(self.pointers, ready, strict=False)}
         fetching = _fetching({x: y for x, y in arrays.items() if y}, self.grid, self.block)
         start = [*fetching, "griddepcontrol.wait;", "griddepcontrol.launch_dependents;"]
-        return self._replace(lines=start + self.coherent().lines, arch=max(self.arch, 90))
+        arch = max(self.arch, 90)
+        return self._replace(lines=start + self.lines, arch=arch, prefetches=bool(fetching))
 
 
 def _fetching(sizes: dict[str, int], grid: int, block: int) -> list[str]:
@@ -128,49 +117,61 @@ def _fetching(sizes: dict[str, int], grid: int, block: int) -> list[str]:
 
 def _as_part(entry: Entry, number: int, first: int, block: int) -> list[str]:
     """Within it, blocks count from 0 again. Threads that it has no use for end at once."""
-    names = {x: f"{x}_{number}" for x in (*entry.maps, *entry.pointers)}
-    names |= {"%ctaid.x": "%own_block", "%nctaid.x": str(entry.grid)}
-    names |= {"%clusterid.x": "%own_team", "%nclusterid.x": str(entry.grid // entry.cluster)}
-    names |= {"bar.sync 0": f"bar.sync 0, {entry.block}"} if entry.block < block else {}
-    named = re.compile(rf"(?<![%\w])({'|'.join(map(re.escape, names))})\b")
-    return [
+    lines = [
         f"setp.ge.u32 %is_other, %any_block, {first + entry.grid};",
         f"@%is_other bra.uni after{number};",
         f"sub.u32 %own_block, %any_block, {first};",
         f"div.u32 %own_team, %own_block, {entry.cluster};",
-        *[f"setp.ge.u32 %is_other, %any_thread, {entry.block}; @%is_other ret;"]
-        * (entry.block < block),
-        "{",
-        *(named.sub(lambda x: names[x[0]], line) for line in entry.lines),
-        "}",
-        f"after{number}:",
     ]
+    if entry.block < block:
+        lines.append(f"setp.ge.u32 %is_other, %any_thread, {entry.block}; @%is_other ret;")
+    return [*lines, "{", *entry.lines, "}", f"after{number}:"]
 
 
-def side_by_side(entries: Sequence[Entry]) -> Entry:
+def _lowered_as_part(entry: Entry, number: int, block: int, at: Placement) -> Entry:
+    assert entry.placed
+    at = at._replace(suffix=f"_{number}", block="%own_block", blocks=str(entry.grid))
+    at = at._replace(cluster="%own_team", clusters=str(entry.grid // entry.cluster))
+    at = at._replace(barrier=f"bar.sync 0, {entry.block};") if entry.block < block else at
+    return entry.placed(at)
+
+
+def side_by_side(entries: Sequence[Entry], is_coherent: bool = False) -> Entry:
     """Each gets its own stretch of the grid. All the maps come first, and then all the pointers."""
+    at = Placement(is_coherent)
     if len(entries) == 1:
-        return entries[0]
-    if len({x.cluster for x in entries}) > 1:
+        assert entries[0].placed
+        return entries[0].placed(at)
+    cluster, *others = {entry.cluster for entry in entries}
+    if others:
         raise ValueError("kernels that share a launch need clusters of one size")
-    block, grid, cluster = max(x.block for x in entries), 0, entries[0].cluster
+    block = max(entry.block for entry in entries)
+    parts = [_lowered_as_part(entry, number, block, at) for number, entry in enumerate(entries)]
     lines = [".reg .b32 %any_block, %any_thread, %own_block, %own_team; .reg .pred %is_other;"]
     lines += ["mov.u32 %any_block, %ctaid.x; mov.u32 %any_thread, %tid.x;"]
-    for number, entry in enumerate(entries):
-        lines, grid = lines + _as_part(entry, number, grid, block), grid + entry.grid
+    grid = 0
+    static = Counter[str]()
+    for number, part in enumerate(parts):
+        lines += _as_part(part, number, grid, block)
+        grid += part.grid
+        static |= Counter(part.static)
     # No part may get fewer registers than it has alone.
-    resident = min(x.resident * x.block // block for x in entries)
-    resident = max(resident, int(any(x.resident for x in entries)))
+    resident = min(part.resident * part.block // block for part in parts)
+    resident = max(resident, int(any(part.resident for part in parts)))
+    directives = [f".minnctapersm {resident}"] if resident else []
+    directives += [f".reqnctapercluster {cluster}"] if cluster > 1 else []
     return Entry(
-        [*lines, "ret;"],
-        [f"{name}_{n}" for n, x in enumerate(entries) for name in x.maps],
-        [f"{name}_{n}" for n, x in enumerate(entries) for name in x.pointers],
-        {name: max(y.static.get(name, 0) for y in entries) for x in entries for name in x.static},
-        max(x.shared for x in entries),
-        grid,
-        block,
-        [f".minnctapersm {resident}"] * bool(resident)
-        + [f".reqnctapercluster {cluster}"] * (cluster > 1),
-        max(x.arch for x in entries),
-        any(x.is_for_hopper for x in entries),
+        lines=[*lines, "ret;"],
+        maps=[name for part in parts for name in part.maps],
+        pointers=[name for part in parts for name in part.pointers],
+        static=static,
+        shared=max(part.shared for part in parts),
+        grid=grid,
+        block=block,
+        cluster=cluster,
+        resident=resident,
+        directives=directives,
+        arch=max(part.arch for part in parts),
+        is_for_hopper=any(part.is_for_hopper for part in parts),
+        asserts=any(part.asserts for part in parts),
     )

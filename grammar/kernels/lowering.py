@@ -39,7 +39,7 @@ from .program import (
     Shapes,
     Statement,
 )
-from .routines import Routine
+from .routines import ALONE, Placement, Routine
 from .writer import Scope, Writer
 
 Routines = Mapping[str, Callable[..., Routine]]
@@ -54,8 +54,9 @@ class _Lowering(Writer):
         sizes: Mapping[str, int],
         arch: int | None,
         routines: Routines,
+        at: Placement,
     ) -> None:
-        super().__init__(kernel, sizes, arch)
+        super().__init__(kernel, sizes, arch, at)
         self.memory, self.collectives = Memory(self, shapes.arrays), Collectives(self)
         self._routines, self._card, self.used = routines, arch or 90, list[Routine]()
         self.is_for_hopper = False
@@ -100,7 +101,7 @@ class _Lowering(Writer):
         fillers = [functools.partial(self._filled, nested(x), scope) for x in slots]
         try:
             routine = self._routines[statement.operation](**json.loads(str(settings)))
-            text = routine.ptx(self._card, operands, fillers)
+            text = routine.ptx(self._card, operands, fillers, self.at)
         except (TypeError, ValueError) as error:
             raise SassError(f"{statement.opcode}: {error}") from None
         self.lines += [x.strip() for x in text.splitlines() if x.strip()]
@@ -147,7 +148,7 @@ class _Lowering(Writer):
             names = [self.register(x, scope, y) for x, y in zip(operands, types, strict=True)]
             self.instruction(opcode, *names, guard=guard)
         elif opcode == BARRIER:
-            self.lines.append("bar.sync 0;")
+            self.lines.append(self.at.barrier)
         elif opcode in ADDRESSES:
             assert isinstance(operands[1], Affine)
             total, wide = operands[1].given(scope.fixed), opcode != "LEA"
@@ -188,13 +189,24 @@ def entry_of(
     sizes: Mapping[str, int] | None = None,
     arch: int | None = None,
     routines: Routines | None = None,
+    at: Placement = ALONE,
 ) -> Entry:
     sizes = sizes or {}
     if shapes is None:
         check_declared(kernel)
     else:
         check(kernel, shapes, sizes)
-    writer = _Lowering(kernel, shapes or Shapes({}, {}), sizes, arch, routines or {})
+
+    @functools.cache
+    def placed(at: Placement) -> Entry:
+        writer = _Lowering(kernel, shapes or Shapes({}, {}), sizes, arch, routines or {}, at)
+        return _entry(writer, shapes)._replace(placed=placed)
+
+    return placed(at)
+
+
+def _entry(writer: _Lowering, shapes: Shapes | None) -> Entry:
+    kernel, sizes, at = writer.kernel, writer.sizes, writer.at
     bound = kernel.bound
     across, cluster, within = ([x for x in bound if x.kind == y] for y in (GRID, CLUSTER, THREAD))
     grid, block = math.prod(x.count(sizes) for x in across + cluster), writer.threads
@@ -219,24 +231,28 @@ def entry_of(
         f".reg .b64 {', '.join(f'%array_{name}' for name in arrays)}, %a_<{made['a'] + 1}>;",
         f".reg .pred %p_<{made['p'] + 1}>; {SCRATCH} {MORE_SCRATCH}",
         *(f".reg .b{x.bits} %{x.name}<{x.size}>;" for x in held),
-        *(f"ld.param.u64 %array_{name}, [pointer_{name}];" for name in arrays),
-        "mov.u32 %thread, %tid.x; mov.u32 %block, %ctaid.x;",
+        *(f"ld.param.u64 %array_{name}, [pointer_{name}{at.suffix}];" for name in arrays),
+        f"mov.u32 %thread, %tid.x; mov.u32 %block, {at.block};",
         *[CLUSTER_ARRIVAL] * together,
         *writer.lines,
         "ret;",
         *FAILURE * asserts,
     ]
-    directives = [f".reqnctapercluster {x.count(sizes)}" for x in cluster[:1] if together]
+    blocks_together = cluster[0].count(sizes) if together else 1
+    directives = [f".reqnctapercluster {blocks_together}"] if together else []
     return Entry(
-        lines,
-        [name for x in writer.used for name in x.maps],
-        [f"pointer_{name}" for name in arrays],
-        {f"shared_{name}": size for name, size in writer.shared.items()},
-        kernel.shared_bytes,
-        grid,
-        block,
-        directives + [x.directives for x in writer.used if x.directives],
-        writer.needed_arch,
-        writer.is_for_hopper,
-        ", ".join(f"{name} = {size}" for name, size in sizes.items()),
+        lines=lines,
+        maps=[name + at.suffix for routine in writer.used for name in routine.maps],
+        pointers=[f"pointer_{name}{at.suffix}" for name in arrays],
+        static={f"shared_{name}": size for name, size in writer.shared.items()},
+        shared=kernel.shared_bytes,
+        grid=grid,
+        block=block,
+        cluster=max([blocks_together, *(routine.cluster for routine in writer.used)]),
+        resident=max((routine.resident for routine in writer.used), default=0),
+        directives=directives + [x.directives for x in writer.used if x.directives],
+        arch=writer.needed_arch,
+        is_for_hopper=writer.is_for_hopper,
+        asserts=asserts,
+        about=", ".join(f"{name} = {size}" for name, size in sizes.items()),
     )

@@ -138,7 +138,8 @@ class Memory:
             return
         if zeroes and guard:
             writer.lines += [f"mov.b{max(bits, 32)} {word}, 0;" for word in words]
-        space += ".nc" * (space == "global" and not array.is_output)
+        if space == "global" and not array.is_output and not writer.at.is_coherent:
+            space += ".nc"
         writer.lines.append(f"{guard}ld.{space}{form} {operand}, {address};")
         for word, group in zip(words, groups if packed else (), strict=False):
             parts = (x for n, y in enumerate(group) for x in _unpacked(y, word, n, array))

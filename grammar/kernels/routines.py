@@ -2,14 +2,35 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+Slots = Sequence[Callable[..., str]]  # Each takes registers for its indices, and gives its PTX.
+
+
+class Placement(NamedTuple):
+    """How a kernel's PTX finds its place in a launch. The defaults are for a launch of its own."""
+
+    is_coherent: bool = False  # Its inputs may change while it runs, so no load is read-only.
+    suffix: str = ""  # of its parameters' names
+    barrier: str = "bar.sync 0;"
+    block: str = "%ctaid.x"
+    blocks: str = "%nctaid.x"
+    cluster: str = "%clusterid.x"
+    clusters: str = "%nclusterid.x"
+
+
+ALONE = Placement()
 
 
 class Routine(ABC):
     """A subclass takes the statement's settings as its keywords."""
 
+    cluster = 1  # the blocks that it needs in a cluster
+    resident = 0  # the blocks that must fit on a multiprocessor
+
     @abstractmethod
-    def ptx(self, arch: int, operands: Sequence[str], slots: Sequence[Callable[..., str]]) -> str:
-        """`operands` are registers. A slot takes registers for its indices, and gives its PTX."""
+    def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
+        """`operands` are registers."""
 
     @abstractmethod
     def needs(self, arch: int) -> str:

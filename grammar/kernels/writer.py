@@ -11,6 +11,7 @@ from .checks import block_size, largest
 from .declared import WIDTHS
 from .opcodes import OPCODES
 from .program import ONCHIP, Affine, Kernel, Loop, Place, Statement
+from .routines import Placement
 
 ONCHIP_START = "onchip"
 KINDS = {32: "t", 64: "a", 1: "p"}  # of new registers, by their width
@@ -35,7 +36,10 @@ class Scope:
 
 
 class Writer:
-    def __init__(self, kernel: Kernel, sizes: Mapping[str, int], arch: int | None) -> None:
+    def __init__(
+        self, kernel: Kernel, sizes: Mapping[str, int], arch: int | None, at: Placement
+    ) -> None:
+        self.at = at
         self.kernel, self.sizes, self.threads = kernel, sizes, block_size(kernel, sizes)
         self.lines: list[str] = []
         self.made = dict.fromkeys("tapl", 0)  # words, 64-bit values, predicates and labels

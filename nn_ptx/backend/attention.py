@@ -4,11 +4,11 @@ PyTorch would pick one of its own kernels by device and type, or store the score
 """
 
 import contextlib
+import contextvars
 import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,24 +16,25 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ...compiler.codegen.attention import sweeps
-from ...compiler.graph.operators.attention import Attention, factors
-from ...compiler.graph.operators.matmul import exact_precision
+from ...compiler.graph.operators.attention import factors
+from ...compiler.graph.problems import AttentionProblem, exact_precision
+from ...compiler.scheduling.sweeps import sweeps
 from .operations import TYPES
 from .programs import target_of
 
 _SDPA, _KEY = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey
 _by_pytorch = functools.partial(_SDPA._op_dk, _KEY.CompositeImplicitAutograd)
+_is_ours = contextvars.ContextVar("whether our backend is tracing", default=False)
 
 
-def _held(x: Tensor) -> torch.dtype:
+def _compute_type(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
 def _plain(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Any, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    group, wide = queries.shape[1] // keys.shape[1], _held(queries)
+    group, wide = queries.shape[1] // keys.shape[1], _compute_type(queries)
     keys, values = (x.to(wide).repeat_interleave(group, 1) for x in (keys, values))
     first, second = factors(scale, mask is not None and mask.dtype is not torch.bool)
     logits = queries.to(wide) @ keys.mT * first
@@ -70,7 +71,7 @@ def _results(queries: Tensor, _keys: Tensor, values: Tensor, *_: Any) -> tuple[T
     result = queries.new_empty([*(shape[x] for x in order), width]).permute(
         *map(order.index, range(3)), 3
     )
-    return result, *(queries.new_empty([*shape, 1], dtype=_held(queries)) for _ in range(2))
+    return result, *(queries.new_empty([*shape, 1], dtype=_compute_type(queries)) for _ in range(2))
 
 
 @torch.library.custom_op("ptxgym::attention_backward", mutates_args=())
@@ -83,7 +84,7 @@ def attention_backward(
     scale: float,
 ) -> list[Tensor]:
     """Only `verify` runs this body."""
-    queries, keys, values, gradient = (x.to(_held(gradient)) for x in (*inputs, gradient))
+    queries, keys, values, gradient = (x.to(_compute_type(gradient)) for x in (*inputs, gradient))
     identity = torch.eye(keys.shape[2], dtype=keys.dtype, device=keys.device)
     shares = _plain(queries, keys, identity.expand(*keys.shape[:3], -1), mask, is_causal, scale)[0]
     group, mean = queries.shape[1] // keys.shape[1], (gradient * results[0]).sum(-1, keepdim=True)
@@ -120,8 +121,8 @@ def _fits(queries: Tensor, values: Tensor) -> bool:
     if type is None or not type.is_float or queries.device.type not in ("cpu", "cuda"):
         return False
     sizes, precision = (int(queries.shape[-1]), int(values.shape[-1])), exact_precision(type)
-    forms = [Attention(1, 1, 1, 1, sizes[:1], sizes[1:], precision, exponent=1)]
-    forms += [Attention(1, 1, 1, 1, sizes, sizes, precision)] * torch.is_grad_enabled()
+    forms = [AttentionProblem(1, 1, 1, 1, sizes[:1], sizes[1:], precision, exponent=1)]
+    forms += [AttentionProblem(1, 1, 1, 1, sizes, sizes, precision)] * torch.is_grad_enabled()
     return all(sweeps(x, target_of(str(queries.device))) for x in forms)
 
 
@@ -182,14 +183,18 @@ def _whole(
     return result.reshape(shape) if rank == 4 else result.reshape(shape).contiguous()
 
 
+@_SDPA.py_impl(_KEY.CompositeImplicitAutograd)
+def _dispatched(*arguments: Any, **keywords: Any) -> Tensor:
+    """Only tracing comes here. Other backends get PyTorch's own implementation."""
+    return (_whole if _is_ours.get() else _by_pytorch)(*arguments, **keywords)
+
+
 @contextlib.contextmanager
 def traced_whole(is_strict: bool) -> Iterator[None]:
     """What our kernels cannot do goes to PyTorch's, or if `is_strict` to the plain formula."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(_SDPA._dispatch_cache.clear)
-        stack.enter_context(
-            mock.patch.dict(_SDPA.py_kernels, {_KEY.CompositeImplicitAutograd: _whole})
-        )
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH) if is_strict else contextlib.nullcontext())
-        _SDPA._dispatch_cache.clear()
-        yield
+    token = _is_ours.set(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH) if is_strict else contextlib.nullcontext():
+            yield
+    finally:
+        _is_ours.reset(token)

@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 from . import settings
 from .accuracy import CallCheck
-from .calls import materialised
+from .host import materialised
 from .options import Options, UnverifiedWarning
 from .programs import Program, program_for
 from .replaying import Replayed
@@ -103,17 +103,18 @@ class Compiled:
         program = program_for(self._module, described, self._options, inputs)
         self._options.report(program.fallbacks)
         run = program.load()
+        changed = program.executable.changed_inputs
         if any(
             isinstance(x, Layout) and x.device.type == "cpu" and not x.aligned for x in described
         ):
-            run = functools.partial(_on_whole_elements, run, program.changed)
+            run = functools.partial(_on_whole_elements, run, changed)
         program.compile_seconds = time.perf_counter() - start
         if self._options.verify:
             self._verify(run, inputs)
         if self._options.graphs and program.can_be_replayed:
             num_user_outputs = self._saves.num_user_outputs if self._saves else None
             rerecords = _BACKWARD_RERECORDS if self._is_backward else 0
-            run = Replayed(run, program.devices[0], program.changed, num_user_outputs, rerecords)
+            run = Replayed(run, program.devices[0], changed, num_user_outputs, rerecords)
         self._known[key] = program, run
         return program, run
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch._dynamo.utils import graph_break_reasons
 
+from ...compiler.executable.executable import CompiledKernel
 from ...files import duration, markdown_table
 from ...runtime import prepared
 from . import entry
 from .compiled import listeners
-from .kernels import CompiledKernel
 from .options import FallbackWarning
 from .programs import Program
 from .timing import call_times, kernel_seconds
@@ -87,13 +87,24 @@ def floor_seconds(device: str, size: int, multiplications: int = 0, precision: s
     return max(size / (_REACHED * card.peak_bytes_a_second), multiplications / rate if rate else 0)
 
 
-def _timed(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
-    def measured(_stream: int, *pointers: int) -> None:
-        work = kernel.bytes_moved, kernel.multiplications, kernel.precision
-        kernel.seconds = kernel_seconds(kernel.device, launch, pointers)
-        kernel.floor_seconds = floor_seconds(kernel.device, *work)
+def _timed_kernels(program: Program, inputs: list[Any]) -> list[CompiledKernel]:
+    kernels = []
 
-    return launch if kernel.device == "cpu" else measured
+    def around(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
+        def timed(stream: int, *pointers: int) -> None:
+            if kernel.device == "cpu":
+                launch(stream, *pointers)
+                kernels.append(kernel)
+                return
+            seconds = kernel_seconds(kernel.device, launch, pointers)
+            work = kernel.bytes_moved, kernel.multiplications, kernel.precision
+            floor = floor_seconds(kernel.device, *work)
+            kernels.append(dataclasses.replace(kernel, seconds=seconds, floor_seconds=floor))
+
+        return timed
+
+    program.load(around)(inputs)
+    return kernels
 
 
 class _Backups:
@@ -162,15 +173,14 @@ def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Expla
             earlier = len(graph_break_reasons)
             compiled(*inputs)
             breaks = _distinct(graph_break_reasons[earlier:])
+        kernels, seconds = [], {}
         for program, given in ran:
-            if given:
-                program.load(_timed)(given)
-        programs, seconds = [program for program, _ in ran], {}
+            kernels += _timed_kernels(program, given) if given else program.kernels
         for card in cards:
             ways = {"ptxgym": compiled, "eager": function}
             for name, way in (ways | {"Inductor": compile(_in_new_frame(function))}).items():
                 with contextlib.suppress(RuntimeError):  # Inductor needs Triton.
                     seconds |= call_times(card, {name: functools.partial(way, *inputs)})
-    fallbacks = dict.fromkeys(name for x in programs for name, _ in x.fallbacks)
+    fallbacks = dict.fromkeys(name for program, _ in ran for name, _ in program.fallbacks)
     fallbacks |= dict.fromkeys(f"a graph break ({x})" for x in breaks)
-    return Explanation([y for x in programs for y in x.kernels], list(fallbacks), seconds)
+    return Explanation(kernels, list(fallbacks), seconds)

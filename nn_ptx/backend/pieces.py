@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
+from ...compiler.executable.executable import Executable
 from .compiled import Compiled, listeners
 from .options import Options
 from .programs import Program
@@ -69,7 +70,7 @@ def in_pieces(
     @without_autocast
     def run(inputs: list[Any]) -> Any:
         for listener in listeners:
-            listener(Program("", [], fallbacks), ())
+            listener(Program(Executable(), fallbacks), ())
         return whole(*inputs)
 
     run._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]

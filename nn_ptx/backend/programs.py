@@ -1,10 +1,8 @@
-"""A graph compiled for one layout of its inputs: its kernels, and the wrapper that runs them."""
+"""A graph compiled for one layout of its inputs."""
 
 import dataclasses
 import functools
 import hashlib
-import json
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,43 +10,44 @@ from typing import Any
 
 import torch
 
-from ... import compiler, grammar
-from ...compiler import Rule, Target
-from ...compiler.codegen.kernels import Launch, arrays_of
-from ...compiler.executable.horizontal import joined
-from ...compiler.executable.memory import Arena, arena_for
-from ...compiler.fusion.in_place import overwritten
-from ...compiler.graph.nodes import INPUT, RESULT, View
-from ...compiler.pipeline import plan
-from ...compiler.scheduling.learned.chooser import Chooser, Pick
+from ... import compiler, grammar, ptx_kernels
+from ...compiler import Target
+from ...compiler.executable.assembly import Usage
+from ...compiler.executable.executable import CompiledKernel, Executable, from_json, to_json
+from ...compiler.executable.runner import Runner
+from ...compiler.graph.graph import Graph
+from ...compiler.pipeline import Compiler
+from ...compiler.scheduling.learned.chooser import Chooser
 from ...compiler.scheduling.learned.measuring import Kernels, Timer, measured
 from ...compiler.scheduling.learned.policy import Proposer
+from ...compiler.target import Targets
 from ...files import cached_bytes
 from ...grammar.kernels.program import ATOMIC
-from ...ptx_kernels import loops
 from ...runtime import prepared
 from ..tensors import without_collection
-from . import calls, settings
-from .kernels import CompiledKernel, Lowering, loaded
+from . import settings
+from .host import TorchHost
+from .kernels import loaded
 from .operations import NAMESPACES
 from .options import Options
 from .timing import kernel_seconds
 from .tracing import Layout, Tracer
 from .trees import copies
-from .wrapper import write_wrapper
 
-_DEEPEST = 20_000  # Expressions are walked by recursion.
 _ONE_AT_A_TIME = threading.RLock()
+Around = Callable[[CompiledKernel, prepared.Launch], prepared.Launch]
 
 
 @dataclasses.dataclass
 class Program:
-    source: str
-    kernels: list[CompiledKernel]
-    fallbacks: list[tuple[str, str]]  # each operation's name, and the reason
-    compile_seconds: float = 0
+    executable: Executable
+    fallbacks: Sequence[tuple[str, str]] = ()  # each operation's name, and the reason
     devices: Sequence[str] = ()
-    changed: Sequence[int] = ()  # the positions of the inputs that it writes to
+    compile_seconds: float = 0
+
+    @property
+    def kernels(self) -> list[CompiledKernel]:
+        return self.executable.kernels
 
     @property
     def can_be_replayed(self) -> bool:
@@ -56,15 +55,12 @@ class Program:
         on_one_gpu = len(self.devices) == 1 and self.devices[0].startswith("cuda")
         return on_one_gpu and bool(self.kernels) and not self.fallbacks
 
-    def load(
-        self, around: Callable[[CompiledKernel, Any], Any] | None = None
-    ) -> Callable[..., Any]:
+    def load(self, around: Around | None = None) -> Callable[..., Any]:
         """The function takes a list of inputs, which it empties so that they can be freed."""
         launches = loaded(self.kernels)
         launches = list(map(around, self.kernels, launches)) if around else launches
-        names: dict[str, Any] = {**vars(calls), "kernels": launches}
-        exec(compile(self.source, "<ptxgym wrapper>", "exec"), names)
-        return settings.without_autocast(names["run"]) if self.fallbacks else names["run"]
+        run = Runner(self.executable, TorchHost(), launches).__call__
+        return settings.without_autocast(run) if self.fallbacks else run
 
 
 def target_of(device: str) -> Target:
@@ -77,63 +73,15 @@ def target_of(device: str) -> Target:
 
 @functools.cache
 def fingerprint() -> str:
-    folders = [
-        Path(str(x)).parent for x in (__file__, compiler.__file__, grammar.__file__, loops.__file__)
-    ]
-    folders[-1] = folders[-1].parent
-    files = (
-        x
-        for folder in folders
-        for x in sorted(folder.rglob("*"))
-        if x.suffix in (".py", ".lark", ".json", ".jinja", ".npz")
-    )
-    return hashlib.sha256(b"".join(x.read_bytes() for x in files)).hexdigest()
+    packages = compiler.__file__, grammar.__file__, ptx_kernels.__file__, __file__
+    paths = (path for name in packages for path in sorted(Path(str(name)).parent.rglob("*")))
+    sources = (path for path in paths if path.suffix in (".py", ".lark", ".json", ".jinja", ".npz"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _compiled(
-    module: Callable[..., Any],
-    inputs: Sequence[Any],
-    atol: float,
-    agent: Rule,
-    joins: bool = True,
-    for_graphs: bool = False,
-) -> tuple[Program, list[Pick | None]]:
-    """Also returns the pick behind each kernel, in the order that they have without `joins`."""
-    tracer = Tracer(atol)
-    outputs, graph = tracer.trace(module, inputs), tracer.graph
-    targets = {
-        x: target_of(x)
-        for x in {node.device for node in graph.nodes}
-        if x.startswith(("cpu", "cuda"))
-    }
-    given = {node.detail: node for node in graph.nodes if node.kind == INPUT}
-    changed = sorted({x.memory.detail for x in graph.nodes if x.changes_an_input})
-    results = [x.node for x in outputs if isinstance(x, View)]
-    planned = plan(graph, results, agent, targets)
-    lowering = Lowering(targets, for_graphs)
-    if joins:
-        steps = joined(planned, lowering.entry, targets, for_graphs)
-    else:
-        steps = [[x] if isinstance(x, Launch) else x for x in planned]
-    donated = {node for n, node in given.items() if inputs[n].is_donated}
-    if for_graphs:  # A graph never frees its arrays.
-        donated |= {x for step in steps for x in arrays_of(step) if x.kind not in (INPUT, RESULT)}
-    returned = {x.memory for x in results}
-    aliases = overwritten(steps, donated if joins else (), returned)
-    arena = arena_for(steps, returned, aliases) if for_graphs and len(targets) == 1 else Arena()
-    kernels = [lowering.kernel(x, aliases) for x in steps if isinstance(x, list)]
-    launches = (x for x in planned if isinstance(x, Launch))
-    arguments = [given.get(n) for n in range(len(inputs))]
-    source = write_wrapper(arguments, steps, outputs, aliases, arena)
-    picks = [agent.behind(x) if isinstance(agent, Chooser) else None for x in launches]
-    program = Program(source, kernels, tracer.fallbacks, devices=sorted(targets), changed=changed)
-    return program, picks
-
-
-def _timer(
-    compiled: Callable[[Rule], tuple[Program, list[Pick | None]]], given: Sequence[Any]
-) -> Timer:
+def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any]) -> Timer:
     """It runs each plan that has a new kernel, on copies of the inputs."""
+    planner = Compiler(targets, Usage(is_timed=True))
     seconds: dict[tuple[str, int], float] = {}
 
     def around(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
@@ -147,18 +95,39 @@ def _timer(
 
         return measure
 
+    def timed(executable: Executable) -> list[float]:
+        keys = [(kernel.ptx, kernel.grid) for kernel in executable.kernels]
+        if set(keys) - seconds.keys():
+            with torch.random.fork_rng([device for device in targets if device != "cpu"]):
+                Program(executable, tracer.fallbacks).load(around)(copies(given))
+        return [seconds[key] for key in keys]
+
     def timer(agents: Sequence[Chooser]) -> list[Kernels]:
-        plans, found = [*map(compiled, agents)], []
-        loaded([x for program, _ in plans for x in program.kernels if x.device != "cpu"])
-        for program, picks in plans:
-            keys = [(x.ptx, x.grid) for x in program.kernels]
-            if set(keys) - seconds.keys():
-                with torch.random.fork_rng([x for x in program.devices if x != "cpu"]):
-                    program.load(around)(copies(given))
-            found.append([(pick, seconds[key]) for key, pick in zip(keys, picks, strict=True)])
-        return found
+        plans = [planner.plan(graph, agent) for agent in agents]
+        loaded([x for plan in plans for x in plan.executable.kernels if x.device != "cpu"])
+        return [
+            list(zip(agent.behind(plan.schedules), timed(plan.executable), strict=True))
+            for agent, plan in zip(agents, plans, strict=True)
+        ]
 
     return timer
+
+
+def _compiled(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options, given: Sequence[Any]
+) -> bytes:
+    """The fields of a program."""
+    tracer = Tracer(options.atol)
+    graph = tracer.trace(module, inputs)
+    layouts = {position: x for position, x in enumerate(inputs) if isinstance(x, Layout)}
+    devices = sorted(graph.devices | {str(layout.device) for layout in layouts.values()})
+    targets = {name: target_of(name) for name in devices if name.startswith(("cpu", "cuda"))}
+    agent = options.new_agent()
+    if options.measurements and isinstance(agent, Proposer):
+        agent = measured(agent, options.measurements, _timer(graph, targets, tracer, given))
+    donated = {position for position, layout in layouts.items() if layout.is_donated}
+    plan = Compiler(targets, Usage(options.graphs, donated)).plan(graph, agent)
+    return to_json([plan.executable, tracer.fallbacks, list(targets)]).encode()
 
 
 def program_for(
@@ -166,44 +135,29 @@ def program_for(
 ) -> Program:
     """`inputs` are the layouts and numbers of what is `given`. Our own agents' plans are cached."""
     current = settings.current()
-    measurements = 0 if current.deterministic else options.measurements  # Timings do not repeat.
+    if current.deterministic:  # Timings do not repeat.
+        options = dataclasses.replace(options, measurements=0)
 
     def build() -> bytes:
         # Compiling makes many small objects, and each full collection walks all of PyTorch's.
         with _ONE_AT_A_TIME, without_collection(), settings.without_modes():
-            limit = sys.getrecursionlimit()
-            sys.setrecursionlimit(max(limit, _DEEPEST))
-            try:
-                compiled = functools.partial(_compiled, module, inputs, options.atol)
-                agent = options.new_agent()
-                if measurements and isinstance(agent, Proposer):
-                    timer = _timer(functools.partial(compiled, joins=False), given)
-                    agent = measured(agent, measurements, timer)
-                program, _ = compiled(agent, for_graphs=options.graphs)
-                return json.dumps(dataclasses.asdict(program)).encode()
-            finally:
-                sys.setrecursionlimit(limit)
+            return _compiled(module, inputs, options, given)
 
-    devices = sorted(
+    cards = sorted(
         {str(x.device) for x in inputs if isinstance(x, Layout) and x.device.type == "cuda"}
     )
-    devices += (
-        [f"cuda:{torch.cuda.current_device()}"] if "cuda" in module.code and not devices else []
-    )
+    if "cuda" in module.code and not cards:
+        cards = [f"cuda:{torch.cuda.current_device()}"]
     circumstances = (
         torch.__version__,
-        (options.atol, options.agent, measurements, options.graphs),
-        [torch.cuda.get_device_name(x) for x in devices if measurements],
+        (options.atol, options.agent, options.measurements, options.graphs),
+        [torch.cuda.get_device_name(card) for card in cards if options.measurements],
         current,
-        [current.allows_tf32(x) for x in ("matmul", "conv")],
-        [*map(target_of, devices)],
+        [current.allows_tf32(operation) for operation in ("matmul", "conv")],
+        [*map(target_of, cards)],
     )
     key = repr((fingerprint(), circumstances, module.code, inputs)).encode()
     # Another library's operator may announce other results tomorrow.
     own = all(getattr(x.target, "namespace", "aten") in NAMESPACES for x in module.graph.nodes)
-    fields = json.loads(
-        cached_bytes("plans", key, build)
-        if own and options.agent in ("ppo", "search", "rule")
-        else build()
-    )
-    return Program(**fields | {"kernels": [CompiledKernel(**x) for x in fields["kernels"]]})
+    is_cached = own and options.agent in ("ppo", "search", "rule")
+    return Program(*from_json(cached_bytes("plans", key, build) if is_cached else build()))

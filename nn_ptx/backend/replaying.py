@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..tensors import captured
-from .calls import stream_getter, view_of
+from .host import stream_getter, view_of
 from .settings import without_modes
 from .trees import flattened, whole_storage
 

@@ -9,7 +9,7 @@ import torch
 from ...runtime.prepared import Launch
 from ...runtime.timing import Event, HostEvent, Timer, Work
 from ..tensors import captured, without_collection
-from .calls import stream_getter
+from .host import stream_getter
 
 _CALLS, _SAMPLE_SECONDS = 10, 2e-3
 

@@ -1,6 +1,6 @@
 """Runs a graph of PyTorch's operators on fake tensors, and builds the compiler's graph from it.
 
-A tensor is a view of the node that owns its storage, so PyTorch works out every view's strides.
+A tensor is a view of the buffer that has its storage, so PyTorch works out every view's strides.
 An operator without a rule of ours goes through PyTorch's decomposition of it, if it has one.
 """
 
@@ -11,12 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...compiler.graph.buffers import Buffer, View
+from ...compiler.graph.builder import GraphBuilder
 from ...compiler.graph.expressions import TRUE
+from ...compiler.graph.graph import Graph
 from ...compiler.graph.indices import delinearize, dense_strides, linearize
-from ...compiler.graph.nodes import CALL, INPUT, PART, RESULT, Graph, Node, View
+from ...compiler.graph.nodes import Attention, Call, Symbol
 from ...compiler.graph.types import U8, Type
+from .host import as_data
 from .operations import DTYPES, TYPES, Site, UnsupportedError, decomposition_of, rule_of
 from .settings import current
 
@@ -43,94 +47,94 @@ class Layout(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
-class Passed(NamedTuple):
-    """An input that is neither a tensor nor a number, such as a `DeviceMesh`."""
-
-    position: int
-
-
-class Call(NamedTuple):
-    function: str  # as the wrapper spells it
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-    results: list[Node | None]
-
-
 class Tracer(TorchDispatchMode):
     def __init__(self, atol: float) -> None:
         super().__init__()
-        self.graph, self.fallbacks, self._atol, self._depth = Graph(), [], atol, 0
-        self._nodes: dict[int, tuple[Node, Tensor]] = {}  # The tensor keeps its storage alive.
-        self._passed: dict[int, Passed] = {}
+        self.fallbacks: list[tuple[str, str]] = []  # each operation's name, and the reason
+        self._builder, self._atol, self._depth = GraphBuilder(), atol, 0
+        self._buffers: dict[int, tuple[Buffer, Tensor]] = {}  # The tensor keeps its storage alive.
+        self._passed: dict[int, Symbol] = {}  # inputs that are no literals, such as a `DeviceMesh`
 
-    def trace(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
-        """`inputs` are layouts and numbers. In what it returns, views stand for tensors."""
+    def trace(self, function: Callable[..., Any], inputs: Sequence[Any]) -> Graph:
+        """`inputs` are layouts and numbers."""
         with FakeTensorMode(), torch.no_grad():
             given = [x.empty() if isinstance(x, Layout) else x for x in inputs]
-            for position, x in enumerate(given):
-                if isinstance(x, Tensor):
-                    self._opaque(INPUT, x, detail=position, aligned=inputs[position].aligned)
-                elif not isinstance(x, _LITERALS):
-                    self._passed[id(x)] = Passed(position)
+            self._builder.num_inputs = len(given)
+            for position, value in enumerate(given):
+                if isinstance(value, Tensor):
+                    self._opaque(value, position=position, aligned=inputs[position].aligned)
+                elif not isinstance(value, _LITERALS):
+                    self._passed[id(value)] = Symbol("input", position)
             with self:
                 results = function(*given)
-            return [*map(self._described, results)]
+            return self._builder.finish(self._described(results))
 
-    def _described(self, x: Any) -> Any:
-        return self.view(x) if isinstance(x, Tensor) else self._passed.get(id(x), x)
+    def _described(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(self._described, value))
+        if isinstance(value, Tensor):
+            return self.view(value)
+        return value if isinstance(value, View) else self._passed.get(id(value)) or as_data(value)
 
     def view(self, x: Tensor) -> View:
-        if x.untyped_storage()._cdata not in self._nodes:
+        if x.untyped_storage()._cdata not in self._buffers:
             raise UnsupportedError("it uses a table of constants")
-        node = self._nodes[x.untyped_storage()._cdata][0]
-        return View(node, tuple(x.shape), x.stride(), int(x.storage_offset()))
+        buffer, _ = self._buffers[x.untyped_storage()._cdata]
+        return View(buffer, tuple(x.shape), x.stride(), int(x.storage_offset()))
 
-    def _bind(self, x: Tensor, node: Node) -> Tensor:
-        self._nodes[x.untyped_storage()._cdata] = node, x
+    def _bind(self, x: Tensor, buffer: Buffer) -> Tensor:
+        self._buffers[x.untyped_storage()._cdata] = buffer, x
         return x
 
-    def _opaque(self, kind: str, x: Tensor, **fields: Any) -> Node:
-        self.graph.device, layout = str(x.device), {"shape": tuple(x.shape), "strides": x.stride()}
-        node = self.graph.add(kind, TYPES.get(x.dtype, U8), **layout, **fields)
-        self._bind(x, node)
-        return node
+    def _opaque(self, x: Tensor, **fields: Any) -> Buffer:
+        """A buffer that no kernel of ours computes."""
+        type = TYPES.get(x.dtype, U8)
+        buffer = self._builder.buffer(type, x.shape, x.stride(), device=str(x.device), **fields)
+        self._bind(x, buffer)
+        return buffer
 
     def call(self, function: str, results: Any, *arguments: Any, **keywords: Any) -> Any:
         """Returns fresh tensors like the results."""
-        arguments, keywords = tree_map(self._described, (arguments, keywords))
-        views = tuple(x for x in tree_leaves((arguments, keywords)) if isinstance(x, View))
-        call = Call(function, arguments, keywords, [])
-        node, results = self.graph.add(CALL, U8, views=views, detail=call), _fresh(results)
-        for x in results if isinstance(results, list | tuple) else [results]:
-            made = isinstance(x, Tensor) and self._opaque(RESULT, x, base=node, detail=Layout.of(x))
-            call.results.append(made or None)
+        given, named = self._described((arguments, tuple(keywords.items())))
+        results = _fresh(results)
+        each = results if isinstance(results, list | tuple) else [results]
+        self._builder.add(
+            Call,
+            function=function,
+            arguments=given,
+            keywords=named,
+            results=tuple(self._opaque(x) if isinstance(x, Tensor) else None for x in each),
+            result_types=tuple(as_data(x.dtype) if isinstance(x, Tensor) else None for x in each),
+        )
         return results
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, start = kwargs or {}, len(self.graph.nodes)
+        kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
         if not self._depth:
-            self.graph.origin = func.overloadpacket.__name__
+            self._builder.origins = (func.overloadpacket.__name__,)
+        start = len(self._builder.nodes)
         self._depth += 1
         try:
             return self._lowered(func, args, kwargs)
         except RuntimeError as error:
             if self._depth > 1 or func._schema.is_mutable:
                 raise
-            del self.graph.nodes[start:]
+            self._builder.take_nodes(start)
             name = f"{func.namespace}.{func.overloadpacket.__name__}"
             self.fallbacks.append((name, str(error).partition("\n")[0]))
-            function = "lstm_layer" if name == "aten.mkldnn_rnn_layer" else f"torch.ops.{func}"
-            return self.call(function, func(*args, **kwargs), *args, **kwargs)
+            return self.call(str(func), func(*args, **kwargs), *args, **kwargs)
         finally:
             self._depth -= 1
 
     def _lowered(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             return self._in_place(op, args, kwargs)
-        results, first = op(*args, **kwargs), len(self.graph.nodes)
-        given, made = _tensors(args, kwargs), _tensors(results)
+        first = self._builder.next_id
+        results = op(*args, **kwargs)
+        given = _tensors(args, kwargs)
+        made = _tensors(results)
         if op.__name__.startswith("lift_fresh") and _is_small_constant(args[0]):
             return self._constant(args[0])
         if made and all(_is_view(x, given) for x in made):
@@ -165,42 +169,42 @@ class Tracer(TorchDispatchMode):
 
         def call(function: str, shape: Sequence[int], type: Type, *arguments: Any) -> View:
             like = torch.empty(shape, dtype=DTYPES[type], device=device)
-            view = self.view(self.call(function, like, *arguments))
-            self.graph.device = str(device)
-            return view
+            return self.view(self.call(function, like, *arguments))
 
         views, options = tree_map_only(Tensor, here, (args, kwargs))
-        self.graph.device = str(device)
-        return rule(Site(self.graph, args, results, self._atol, current(), call), *views, **options)
-
-    def _laid_out(self, found: Any, results: Any, first: int) -> Any:
-        """Gives each result the node that was found for it, if that is new, or else a copy."""
-        if isinstance(results, list | tuple):
-            found = [self._laid_out(*pair, first) for pair in zip(found, results, strict=True)]
-            return found if isinstance(results, list) else tuple(found)
-        if results is None or found is None:
-            return None
-        results = _fresh(results)
-        shape, strides, type = tuple(results.shape), results.stride(), TYPES[results.dtype]
-        if isinstance(found, View):
-            is_last = found.node.rank == len(self.graph.nodes) - 1 or found.node.kind == PART
-            is_new = is_last and found.node.rank >= first
-            if is_new and found == View(found.node, shape, strides) and found.type is type:
-                return self._bind(results, found.node)
-            found = _reshaped(found, shape) if results.numel() else None
-        self.graph.device = str(results.device)
-        body = (
-            (lambda i: found(i).to(type))
-            if results.numel() and found
-            else (lambda _: TRUE.to(type))
+        self._builder.device = str(device)
+        return rule(
+            Site(self._builder, args, results, self._atol, current(), call), *views, **options
         )
-        return self._bind(results, self.graph.map(shape, body, strides).node)
+
+    def _is_new(self, buffer: Buffer, first: int) -> bool:
+        """Whether no other result can have it. Its id is `first` or a later one."""
+        is_last = buffer.id == self._builder.next_id - 1
+        is_attention = isinstance(self._builder.producers.get(buffer), Attention)
+        return buffer.id >= first and (is_last or is_attention)
+
+    def _laid_out(self, made: Any, results: Any, first: int) -> Any:
+        """Gives each result the buffer that was made for it, if that is new, or else a copy."""
+        if isinstance(results, list | tuple):
+            each = [self._laid_out(*pair, first) for pair in zip(made, results, strict=True)]
+            return each if isinstance(results, list) else tuple(each)
+        if results is None or made is None:
+            return None
+        result = _fresh(results)
+        shape, type = tuple(result.shape), TYPES[result.dtype]
+        if isinstance(made, View):
+            lies_right = made == View(made.buffer, shape, result.stride()) and made.type is type
+            if lies_right and self._is_new(made.buffer, first):
+                return self._bind(result, made.buffer)
+            made = _reshaped(made, shape)
+        self._builder.device = str(result.device)
+        body = made if result.numel() else lambda _: TRUE
+        copy = self._builder.map(shape, lambda i: body(i).to(type), result.stride())
+        return self._bind(result, copy.buffer)
 
     def _checked_views(self, results: Any) -> Any:
-        for view in map(self.view, _tensors(results)):
-            last = linearize([size - 1 for size in view.shape], view.strides, view.offset).constant
-            if all(view.shape) and last >= view.node.storage_size:
-                raise UnsupportedError("it reaches outside its tensor")
+        if any(view.end > view.buffer.storage_size for view in map(self.view, _tensors(results))):
+            raise UnsupportedError("it reaches outside its tensor")
         return results
 
     def _constant(self, x: Any) -> Tensor:
@@ -209,16 +213,19 @@ class Tracer(TorchDispatchMode):
             return torch.full(x.shape, _constant_of(x), dtype=x.dtype, device=x.device)
 
     def _in_place(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The graph's own are copies into its inputs. A decomposition's replace a node."""
+        """The graph's own are copies into its inputs. A decomposition's replace a buffer."""
         name, target = op.overloadpacket.__name__, args[0]
         functional = getattr(torch.ops.aten, name.removesuffix("_"), None)
         if not name.endswith("_") or functional is None or not isinstance(target, Tensor):
             raise UnsupportedError(f"{op} changes its arguments")
         with self:
             value = functional(*args, **kwargs)
-        place, source, graph = self.view(target), self.view(value), self.graph
-        whole, graph.device = place.node.view, str(target.device)
-        if self._depth == 1 and whole.node.kind == INPUT:
+        place = self.view(target)
+        source = self.view(value)
+        whole = place.buffer.view
+        graph = self._builder
+        graph.device = str(target.device)
+        if self._depth == 1 and whole.buffer.position is not None:
             graph.write(place, source)
             return target
         if place == whole:
@@ -229,10 +236,9 @@ class Tracer(TorchDispatchMode):
             def update(i: Any) -> Any:
                 return [linearize(i, place.strides, place.offset)], source[i].to(whole.type), TRUE
 
-            flattened = replace(start, shape=(start.node.storage_size,), strides=(1,))
+            flattened = replace(start, shape=(start.buffer.storage_size,), strides=(1,))
             changed = graph.scatter("", flattened, place.shape, update)
-            changed.node.shape, changed.node.strides = whole.shape, whole.strides
-        return self._bind(target, changed.node)
+        return self._bind(target, changed.buffer)
 
 
 def _tensors(*trees: Any) -> list[Tensor]:

@@ -1,10 +1,10 @@
 """Hopper's main loop for plain matrices: TMA, a producer warp, wgmma and persistent blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...grammar.kernels.routines import Routine
+from ...grammar.kernels.routines import Placement, Routine, Slots
 from ..templates import macro
 
 _TEMPLATE = Path(__file__).with_name("persistent.ptx.jinja")
@@ -28,6 +28,8 @@ class Persistent(Routine):
     slices: int = 1  # With more, a tile has 64 rows, and a cluster along y shares its k.
     in_rows: bool = False  # whether a thread gets eight neighbours in a row, for its epilogue
     THREADS = 384
+    MOST_SHARED = _ROOM + 256  # with the stages' barriers
+    resident = 1
 
     def __post_init__(self) -> None:
         if self.type not in ("f16", "bf16", "tf32", "split") or self.columns % (64 * self.cluster):
@@ -35,7 +37,7 @@ class Persistent(Routine):
         if not self.in_halves and (self.ping_pong or not self.a_along_k or not self.b_along_k):
             raise ValueError("only 16-bit operands can be transposed, or taken in turn")
         if self.in_rows and self.leaves_as:
-            raise ValueError("sums that are in rows cannot leave through the copy engine")
+            raise ValueError("sums that are in rows cannot leave through TMA")
 
     @property
     def rows(self) -> int:
@@ -87,10 +89,10 @@ class Persistent(Routine):
     @property
     def directives(self) -> str:
         cluster = f"\n.reqnctapercluster {self.cluster}, {self.slices}"
-        return ".minnctapersm 1" + cluster * (self.cluster * self.slices > 1)
+        return ".minnctapersm 1" + (cluster if self.cluster * self.slices > 1 else "")
 
-    def ptx(self, arch: int, operands: Sequence[str], slots: Sequence[Callable[..., str]]) -> str:
-        return macro(_TEMPLATE, "persistent", self, *operands, *slots)
+    def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
+        return macro(_TEMPLATE, "persistent", self, *operands, *slots, at=at)
 
     def needs(self, arch: int) -> str:
         return "90a"

@@ -1,11 +1,11 @@
 """A loop over stages in shared memory that the block itself fills, and one stage's matmuls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ...grammar.kernels.routines import Routine
+from ...grammar.kernels.routines import Placement, Routine, Slots
 from ..templates import macro
 
 CHUNK, LINE, ATOM = 16, 128, 1024  # bytes. An atom is eight swizzled lines.
@@ -47,9 +47,9 @@ class Pipeline(Routine):
     def directives(self) -> str:
         return f".minnctapersm {self.resident}" * bool(self.resident)
 
-    def ptx(self, arch: int, operands: Sequence[str], slots: Sequence[Callable[..., str]]) -> str:
+    def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
         count, *first = operands
-        return macro(_TEMPLATE, "pipeline", self, arch, count, *[*slots, None][:3], *first)
+        return macro(_TEMPLATE, "pipeline", self, arch, count, *[*slots, None][:3], *first, at=at)
 
     def needs(self, arch: int) -> str:
         return "90a" if self.asynchronous else "80" if arch >= 80 else ""
@@ -125,7 +125,7 @@ class Multiply(Routine):
             found += [own[n : n + count] for n in range(0, len(own), count)]
         return found
 
-    def ptx(self, arch: int, operands: Sequence[str], slots: Sequence[Callable[..., str]]) -> str:
+    def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
         return macro(_TEMPLATE, "multiply", self, arch, *operands, *slots)
 
     def needs(self, arch: int) -> str:

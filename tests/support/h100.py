@@ -7,14 +7,17 @@ from torch.nn import functional
 
 from ptxgym.benchmarks.cases.fusion import CASES as FUSION_CASES
 from ptxgym.compiler import Target
-from ptxgym.nn_ptx.backend import calls, kernels, programs
+from ptxgym.compiler.graph.types import Type
+from ptxgym.nn_ptx.backend import host, kernels, programs
 from ptxgym.nn_ptx.backend.explaining import recording
+from ptxgym.nn_ptx.backend.operations import DTYPES
 
 H100 = Target(90, 132, has_clusters=True)
 
 
-def _untouched(_device):
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+def _untouched(_host, array):
+    dtype = DTYPES[Type[array.type]]
+    return lambda: torch.empty_strided(array.shape, array.strides, dtype=dtype)
 
 
 def kernels_of(function, inputs, trains=False, **options):
@@ -25,8 +28,8 @@ def kernels_of(function, inputs, trains=False, **options):
     with pytest.MonkeyPatch.context() as patch, recording() as ran, torch.set_grad_enabled(trains):
         patch.setattr(programs, "target_of", lambda _: H100)
         patch.setattr("ptxgym.nn_ptx.backend.attention.target_of", lambda _: H100)
-        patch.setattr(kernels.CompiledKernel, "load", lambda _: lambda *_: None)
-        patch.setattr(calls, "allocator", _untouched)
+        patch.setattr(kernels, "load", lambda _: lambda *_: None)
+        patch.setattr(host.TorchHost, "allocator", _untouched)
         result = compiled(*inputs)
         if trains:
             result = result if isinstance(result, torch.Tensor) else result[0]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ptxgym.nn_ptx import tensors
-from ptxgym.nn_ptx.backend import calls
+from ptxgym.nn_ptx.backend import host
 from ptxgym.runtime import Device
 
 BYTE = 0xFF  # NaN in each type of float, and -1 in the signed integers
@@ -20,11 +20,11 @@ def _filled(x):
 
 def poison_allocations(patch):
     """Those of the backend, of the layers on PyTorch's tensors, and of the devices."""
-    allocator, allocate, empty = calls.allocator, tensors.Call._allocate, Device.empty
+    allocator, allocate, empty = host.TorchHost.allocator, tensors.Call._allocate, Device.empty
 
-    def poisoned_allocator(device):
-        make = allocator(device)
-        return lambda *layout: _filled(make(*layout))
+    def poisoned_allocator(self, array):
+        make = allocator(self, array)
+        return lambda: _filled(make())
 
     def poisoned_allocate(call, device, size, zeroed):
         if zeroed:
@@ -41,6 +41,6 @@ def poison_allocations(patch):
             )
         return array
 
-    patch.setattr(calls, "allocator", poisoned_allocator)
+    patch.setattr(host.TorchHost, "allocator", poisoned_allocator)
     patch.setattr(tensors.Call, "_allocate", poisoned_allocate)
     patch.setattr(Device, "empty", poisoned_empty)

@@ -27,7 +27,7 @@ def _graphs():
     import transformers
 
     from ptxgym.compiler import Policy, Search
-    from ptxgym.envs.compiling import tasks, trials
+    from ptxgym.envs.compiling import tasks
 
     from . import h100, heads, layers, placements
     from .agents import Plausible
@@ -55,8 +55,7 @@ def _graphs():
         return h100.kernels_of(lambda x: model(x)[0], [x], trains, graphs=True)
 
     def task(name, agent):
-        launches = tasks.planned(name, agent, h100.H100).launches
-        return [trials.lowered(x, h100.H100) for x in launches]
+        return tasks.planned(name, agent, h100.H100).executable.kernels
 
     images, partial = (16, 3, 224, 224), functools.partial
     yield from h100.PLANS.items()

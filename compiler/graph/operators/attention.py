@@ -9,72 +9,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .. import functions as f
-from ..expressions import TRUE, Expr, apply, below, constant, fma, value_of, where
-from ..indices import ZERO, Index, Indices, Variable, dense_strides, linearize
-from ..nodes import ATTENTION, PART, Body, Graph, Shape, View
+from ..buffers import Shape, View
+from ..builder import Body, GraphBuilder
+from ..expressions import TRUE, Expr, apply, below, fma, value_of, where
+from ..indices import ZERO, Index, Indices, dense_strides, linearize
+from ..nodes import Attention
+from ..problems import PRECISIONS, AttentionProblem, coordinate
 from ..types import BOOL, S32, Type
 from .masks import packed
-from .matmul import PRECISIONS
 
-_FEWEST_BLOCKS, _BLOCK_ROWS, _SHORTEST_PART = 256, 64, 128
+_FEWEST_BLOCKS, _BLOCK_ROWS, _SHORTEST_SPLIT = 256, 64, 128
 _LEAST_PACKED, _LEAST_USES = 1 << 22, 4  # scores, and those for each element of their mask
-
-
-class Attention(NamedTuple):
-    """A node's body has the pairs that give scores, the weights, the summed operands and places.
-
-    It may also have a stretch of the streamed lines, outside which a held line gives no weight.
-    With an `exponent`, the one weight is a logit. The node then gives the sum by the softmax of
-    `exponent` times that, the largest logit, and the softmax's denominator.
-    """
-
-    batch: int
-    heads: int
-    held: int
-    streamed: int
-    depths: tuple[int, ...]  # of each score's pair
-    widths: tuple[int, ...]  # of each summed operand
-    precision: str
-    scales: tuple[float, ...] = (1,)  # of the sums
-    exponent: float = 0
-    parts: int = 1  # into which the streamed lines are cut, each with results of its own
-    skips_first: bool = False  # whether later blocks are likely to start later,
-    skips_last: bool = False  # or earlier ones to end earlier
-
-    @property
-    def variables(self) -> tuple[Variable, ...]:
-        names, sizes = ("image", "head", "held", "streamed", "part"), (*self[:4], self.parts)
-        return tuple(map(Variable, names, sizes))
-
-    @property
-    def type(self) -> Type:
-        """Of the sums."""
-        return PRECISIONS[self.precision].compute_type
-
-    @property
-    def multiplications(self) -> int:
-        return math.prod(self[:4]) * (sum(self.depths) + sum(self.widths))
-
-    def score(self, number: int) -> Expr:
-        return Expr("score", self.type, number)
-
-    def exp(self, x: Expr, factor: float = 1) -> Expr:
-        if PRECISIONS[self.precision].bits > 16:
-            return f.exp(x * factor)
-        return apply("quickexp2", x * (factor / math.log(2)))
-
-
-def coordinate(size: int) -> Variable:
-    """Along a line of an operand."""
-    return Variable("k", size)
-
-
-def lowest(type: Type) -> Expr:
-    """A softmax starts from it, so that a stretch of -inf adds 0 and not NaN."""
-    return constant(float(np.finfo(f"f{type.size}").min), type)
 
 
 def factors(scale: float, adds_mask: bool) -> tuple[float, float]:
@@ -83,7 +29,7 @@ def factors(scale: float, adds_mask: bool) -> tuple[float, float]:
 
 
 class Heads(NamedTuple):
-    """Each operand is [image, head, line, coordinate]. Several heads of queries may share keys.
+    """Each operand is [sample, head, line, coordinate]. Several heads of queries may share keys.
 
     The queries of such heads count as rows of one head. A row that is wholly masked gives zeros.
     """
@@ -117,20 +63,22 @@ class Heads(NamedTuple):
         """Of a score, and of the logit's distance from the largest."""
         return factors(self.scale, self._adds)
 
-    def _allowed(self, graph: Graph, problem: Attention, holds_keys: bool) -> tuple[Expr, ...]:
-        """Whether a pair counts, and then the stretch if there is one."""
+    def _allowed(
+        self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool
+    ) -> tuple[Expr, ...]:
+        """Whether a pair counts, and then the bounds if there are any."""
         sample, head, held, streamed, _ = (x.index for x in problem.variables)
         row, key = (streamed, held) if holds_keys else (held, streamed)
         if self.is_causal:
             ends = (
-                (key * self._group, problem.streamed) if holds_keys else (0, row // self._group + 1)
+                (key * self._group, problem.kv_len) if holds_keys else (0, row // self._group + 1)
             )
             return below(key * self._group, row + 1), *(value_of(x, S32) for x in ends)
         if self.mask is None or self._adds:
             return (TRUE,)
         scores, given = math.prod(self._sizes), self.mask[(*self._query(sample, head, row), key)]
-        if problem.parts > 1 or scores < max(
-            _LEAST_PACKED, _LEAST_USES * self.mask.node.storage_size
+        if problem.splits > 1 or scores < max(
+            _LEAST_PACKED, _LEAST_USES * self.mask.buffer.storage_size
         ):
             return (given,)
         return packed(graph, given, problem.variables[:4])
@@ -141,40 +89,49 @@ class Heads(NamedTuple):
             score + self.mask[(*query, key)].to(score.type) if self.mask and self._adds else score
         )
 
-    def attended(self, graph: Graph, strides: Shape) -> tuple[View | Body, ...]:
+    def attended(self, graph: GraphBuilder, strides: Shape) -> tuple[View | Body, ...]:
         """The result, and for each query the largest logit and the softmax's denominator."""
         batch, heads, rows, keys = self._sizes
         wanted = _FEWEST_BLOCKS // (batch * heads * -(-rows // _BLOCK_ROWS))
-        parts = 1 if self.is_causal else max(1, min(wanted, keys // _SHORTEST_PART))
+        splits = 1 if self.is_causal else max(1, min(wanted, keys // _SHORTEST_SPLIT))
         sizes = *self._sizes, self.keys.shape[3:], self.values.shape[3:], self.precision
-        problem = Attention(*sizes, exponent=self._factors[1], parts=parts)
-        allowed, *stretch = self._allowed(graph, problem, holds_keys=False)
-        sample, head, row, key, part = (x.index for x in problem.variables)
+        problem = AttentionProblem(*sizes, exponent=self._factors[1], splits=splits)
+        allowed, *bounds = self._allowed(graph, problem, holds_keys=False)
+        sample, head, row, key, split = (x.index for x in problem.variables)
         query, line = self._query(sample, head, row), (sample, head, key)
         logit = self._logit(problem.score(0), query, key)
         shape = self.queries.shape[:3]
         layouts = [(self.values.type, (*shape, *problem.widths), strides)]
         layouts += [(problem.type, (*shape, 1), dense_strides((*shape, 1)))] * 2
-        if parts > 1:
-            shapes = [(parts, *x) for _, x, _ in layouts]
-            layouts, at = [(problem.type, x, dense_strides(x)) for x in shapes], (part, *query)
+        if splits > 1:
+            shapes = [(splits, *x) for _, x, _ in layouts]
+            layouts, at = [(problem.type, x, dense_strides(x)) for x in shapes], (split, *query)
         else:
             at = query
-        operands = [(_line(self.queries, query), _line(self.keys, line))]
-        terms = operands, [where(allowed, logit, -math.inf)], [_line(self.values, line)], stretch
-        found = _node(graph, problem._replace(skips_last=bool(stretch)), terms, layouts, at)
-        return _joined(graph, problem, *found) if parts > 1 else found
+        node = graph.add(
+            Attention,
+            problem=problem._replace(skips_last=bool(bounds)),
+            pairs=((_line(self.queries, query), _line(self.keys, line)),),
+            weights=(where(allowed, logit, -math.inf),),
+            summed=(_line(self.values, line),),
+            bounds=tuple(bounds),
+            **_results(graph, layouts, at),
+        )
+        results = tuple(buffer.view for buffer in node.results)
+        return _combined(graph, problem, *results) if splits > 1 else results
 
     def gradients(
-        self, graph: Graph, gradient: View, results: Sequence[View], strides: Sequence[Shape]
+        self, graph: GraphBuilder, gradient: View, results: Sequence[View], strides: Sequence[Shape]
     ) -> tuple[View, ...]:
         """Of the queries, the keys and the values. `results` are those of `attended`."""
         batch, heads, rows, keys = self._sizes
         depths = self.keys.shape[3], self.values.shape[3]
         inputs, (result, largest, total) = (self.queries, self.keys, self.values), results
         layouts = [(x.type, x.shape, y) for x, y in zip(inputs, strides, strict=True)]
-        by_queries = Attention(*self._sizes, depths, depths[:1], self.precision, (self.scale,))
-        by_keys = Attention(batch, heads, keys, rows, depths, depths, self.precision)
+        by_queries = AttentionProblem(
+            *self._sizes, depths, depths[:1], self.precision, (self.scale,)
+        )
+        by_keys = AttentionProblem(batch, heads, keys, rows, depths, depths, self.precision)
 
         # Each row's numbers are stored in the order in which the kernels go through the rows.
         def of_row(x: View, i: Indices) -> Expr:
@@ -184,19 +141,19 @@ class Heads(NamedTuple):
         mean = graph.reduce("add", space, [3], lambda i: of_row(gradient, i) * of_row(result, i))
 
         def offset(i: Indices) -> Expr:
-            found = fma(of_row(largest, i), -self._factors[1] * f.LOG2_E, -f.log2(of_row(total, i)))
-            return where(of_row(total, i).eq(0), 0, found)
+            power = fma(of_row(largest, i), -self._factors[1] * f.LOG2_E, -f.log2(of_row(total, i)))
+            return where(of_row(total, i).eq(0), 0, power)
 
         # An added mask can make the largest logit so large that a logarithm is lost beside it.
         is_exact = PRECISIONS[self.precision].bits > 16 or self._adds
         bodies = [partial(of_row, largest), lambda i: inverse_or_zero(of_row(total, i))]
         kept = [graph.map(mean.shape, x) for x in (bodies if is_exact else [offset])]
 
-        def node(problem: Attention, holds_keys: bool) -> tuple[View, ...]:
+        def node(problem: AttentionProblem, holds_keys: bool) -> tuple[View, ...]:
             sample, head, held, streamed, _ = (x.index for x in problem.variables)
             row, key = (streamed, held) if holds_keys else (held, streamed)
             query, own = self._query(sample, head, row), [x[sample, head, row, 0] for x in kept]
-            allowed, *stretch = self._allowed(graph, problem, holds_keys)
+            allowed, *bounds = self._allowed(graph, problem, holds_keys)
             if is_exact:
                 logit = where(allowed, self._logit(problem.score(0), query, key), -math.inf)
                 share = problem.exp(logit - own[0], self._factors[1]) * own[1]
@@ -211,11 +168,19 @@ class Heads(NamedTuple):
             lines += [[_line(x, (sample, head, key)) for x in (self.keys, self.values)]]
             first, others = lines[::-1] if holds_keys else lines
             count = len(problem.widths)
-            terms = [*zip(first, others, strict=True)], weights[:count], others[:count], stretch
-            problem = problem._replace(skips_first=holds_keys and bool(stretch))
-            problem = problem._replace(skips_last=not holds_keys and bool(stretch))
+            skips = {"skips_first" if holds_keys else "skips_last": bool(bounds)}
             at = (layouts[1:], (sample, head, key)) if holds_keys else (layouts[:1], query)
-            return _node(graph, problem, terms, *at, kept)
+            made = graph.add(
+                Attention,
+                problem=problem._replace(**skips),
+                pairs=tuple(zip(first, others, strict=True)),
+                weights=tuple(weights[:count]),
+                summed=tuple(others[:count]),
+                bounds=tuple(bounds),
+                statistics=tuple(view.buffer for view in kept),
+                **_results(graph, *at),
+            )
+            return tuple(buffer.view for buffer in made.results)
 
         return node(by_queries, False) + node(by_keys._replace(scales=(self.scale, 1)), True)
 
@@ -228,24 +193,18 @@ def inverse_or_zero(total: Expr) -> Expr:
     return where(total.eq(0), total, 1 / total)
 
 
-def _node(
-    graph: Graph,
-    problem: Attention,
-    terms: Sequence[Sequence[Any]],
-    layouts: Sequence[tuple[Type, Shape, Shape]],
-    at: Indices,
-    stored: Sequence[View] = (),
-) -> tuple[View, ...]:
-    places = [linearize((*at, coordinate(shape[-1]).index), steps) for _, shape, steps in layouts]
-    body = Expr("operands", problem.type, *map(tuple, (*terms, places)))
-    node = graph.add(ATTENTION, problem.type, body=body, detail=problem, views=tuple(stored))
-    return tuple(graph.add(PART, x, shape=y, strides=z, base=node).view for x, y, z in layouts)
+def _results(
+    graph: GraphBuilder, layouts: Sequence[tuple[Type, Shape, Shape]], at: Indices
+) -> dict[str, Any]:
+    """The buffers of a node, and the places in them of one held line's elements."""
+    places = (linearize((*at, coordinate(shape[-1]).index), steps) for _, shape, steps in layouts)
+    return {"results": tuple(graph.buffer(*layout) for layout in layouts), "places": tuple(places)}
 
 
-def _joined(
-    graph: Graph, problem: Attention, results: View, largests: View, totals: View
+def _combined(
+    graph: GraphBuilder, problem: AttentionProblem, results: View, largests: View, totals: View
 ) -> tuple[Body, ...]:
-    """Of the parts, in a fixed order. Each element finds its row's sums, so one kernel does all."""
+    """Of the splits, in a fixed order. Each element finds its row's sums, so it is one kernel."""
     largest = graph.reduce("max", results.shape, [0], largests.__getitem__)
 
     def share(i: Indices) -> Expr:

@@ -5,9 +5,9 @@ A model's layers share their mask, and so they share these too.
 
 from collections.abc import Sequence
 
+from ..builder import GraphBuilder
 from ..expressions import Expr, below, constant, masked, value_of, where
 from ..indices import Indices, Variable
-from ..nodes import Graph
 from ..terms import substitution
 from ..types import S32
 
@@ -15,10 +15,12 @@ BAND = 64  # held lines that have one stretch
 _BITS = 32
 
 
-def packed(graph: Graph, allowed: Expr, variables: Sequence[Variable]) -> tuple[Expr, Expr, Expr]:
+def packed(
+    graph: GraphBuilder, allowed: Expr, variables: Sequence[Variable]
+) -> tuple[Expr, Expr, Expr]:
     """The same condition, the first streamed line that it allows, and the one after the last.
 
-    `variables` count the images, the heads, the held lines and the streamed ones.
+    `variables` count the batch, the heads, the held lines and the streamed ones.
     """
     sample, head, held, streamed = (x.index for x in variables)
     *outer, lines = (x.size if x in allowed.variables else 1 for x in variables[:3])

@@ -6,20 +6,21 @@ They use only atomics on integers, which commute exactly, and so they need no so
 import math
 from collections.abc import Sequence
 
+from ..buffers import View
+from ..builder import GraphBuilder, Update
 from ..expressions import Expr, constant, masked, value_of, where
 from ..functions import is_nan, rint, times_power_of_two
 from ..indices import Index, Indices, dense_strides, linearize
-from ..nodes import Graph, Update, View
 from ..types import F32, F64, S32, S64, Type
 
 _SPARE_BITS = 8  # that a sum keeps beyond its type's precision
 
 
-def _filled_like(graph: Graph, like: View, type: Type) -> View:
+def _filled_like(graph: GraphBuilder, like: View, type: Type) -> View:
     return graph.map(like.shape, lambda _: constant(0, type), like.strides)
 
 
-def overwritten(graph: Graph, start: View, space: Sequence[int], update: Update) -> View:
+def overwritten(graph: GraphBuilder, start: View, space: Sequence[int], update: Update) -> View:
     """Of several values for one element, the last one stays."""
     type = value_of(math.prod(space)).type
 
@@ -41,7 +42,7 @@ def _exponent(x: Expr) -> Expr:
     return (abs(x).reinterpreted() >> (23 if x.type is F32 else 52)).to(S32)
 
 
-def summed(graph: Graph, start: View, space: Sequence[int], update: Update) -> View:
+def summed(graph: GraphBuilder, start: View, space: Sequence[int], update: Update) -> View:
     """Adds in fixed point, at a scale that each element takes from its largest term.
 
     A term is cut into limbs, each so short that the sum of all terms fits in 64 bits.

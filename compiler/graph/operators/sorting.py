@@ -7,9 +7,10 @@ each element finds its place by a binary search in the other run.
 import math
 from dataclasses import replace
 
+from ..buffers import View
+from ..builder import GraphBuilder
 from ..expressions import TRUE, Expr, as_index, below, constant, masked, value_of, where
 from ..indices import Indices
-from ..nodes import Graph, View
 from ..types import S32
 
 _RUN, _FEW_COMPARISONS = 64, 1 << 24
@@ -24,16 +25,16 @@ def _key(x: Expr, descending: bool) -> Expr:
     return ~x if descending else x
 
 
-def keys_of(graph: Graph, values: View, descending: bool) -> View:
+def keys_of(graph: GraphBuilder, values: View, descending: bool) -> View:
     return graph.map(values.shape, lambda i: _key(values[i], descending))
 
 
-def _gathered(graph: Graph, values: View, positions: View) -> View:
+def _gathered(graph: GraphBuilder, values: View, positions: View) -> View:
     length = values.shape[-1]
     return graph.map(positions.shape, lambda i: values[(*i[:-1], as_index(positions[i], length))])
 
 
-def argsort(graph: Graph, keys: View) -> View:
+def argsort(graph: GraphBuilder, keys: View) -> View:
     """Its indices are 32-bit."""
     shape, length = keys.shape, keys.shape[-1]
     run = length if math.prod(shape) * length <= _FEW_COMPARISONS else min(_RUN, length)
@@ -60,7 +61,7 @@ def argsort(graph: Graph, keys: View) -> View:
     return order
 
 
-def least(graph: Graph, keys: View, k: int) -> View:
+def least(graph: GraphBuilder, keys: View, k: int) -> View:
     """The positions of the k least, in order. They lie in the k stretches with the least minima."""
     *rows, length = keys.shape
     size = math.isqrt(length // max(k, 1))

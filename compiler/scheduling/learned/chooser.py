@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ...codegen.attention import Sweep
-from ...codegen.kernels import Launch
-from ...fusion.work import Target, Work
-from ...graph.nodes import SCATTER
-from ...graph.operators.attention import Attention
+from ...fusion.choices import Cut, Handover, Rows
+from ...fusion.work import Work
+from ...graph.nodes import Scatter
+from ...graph.problems import AttentionProblem, Contraction
 from ...graph.types import F64
+from ...target import Target
 from ..epilogue_costs import EpilogueCosts
 from ..loops import Schedule
-from ..rule import Cut, Handover, Rows, Rule
+from ..rule import Rule
+from ..schedules import ScheduledRegion, Schedules
+from ..sweeps import Sweep
 from ..tilings import Tiling
 from ..windows import Windows
 from . import questions
@@ -68,9 +70,10 @@ class Chooser(Rule):
         """A row of the menu."""
         return menu.rule
 
-    def behind(self, launch: Launch) -> Pick | None:
-        """The pick that a kernel of the latest plan came from."""
-        return self._picks.get(id(launch.subject), (None, None))[1]
+    def behind(self, schedules: Schedules) -> list[Pick | None]:
+        """The pick that each kernel of the latest plan came from."""
+        subjects = (step.subject for step in schedules.steps if isinstance(step, ScheduledRegion))
+        return [self._picks.get(id(subject), (None, None))[1] for subject in subjects]
 
     def begin(self) -> None:
         self._answers, self._picks, self.picks = {}, {}, []
@@ -112,31 +115,30 @@ class Chooser(Rule):
         return blocks[self._answer(questions.about_block(windows, blocks, target))]
 
     def schedule(self, work: Work, target: Target) -> Schedule:
-        is_odd = any(x.node.kind == SCATTER or x.node.type is F64 for x in work.accesses)
-        if is_odd or self._is_small(work.row.size * work.column.size, target):
+        scatters = any(isinstance(store.node, Scatter) for store in work.stores)
+        scatters |= any(access.buffer.base for access in work.reads)
+        is_double = any(access.buffer.type is F64 for access in work.accesses)
+        if scatters or is_double or self._is_small(work.row.size * work.column.size, target):
             return super().schedule(work, target)
         return Schedule.of(self._choice(work, facts_of(work, target), target))
 
     def tiling(self, epilogue_costs: EpilogueCosts) -> Tiling:
         problem, target = epilogue_costs.tilings.facts.problem, epilogue_costs.tilings.target
-        if not _is_modelled(problem.precision, target) or self._is_small(
-            problem.multiplications // 64, target
-        ):
+        if self._is_left_to_rule(problem, target):
             return super().tiling(epilogue_costs)
         facts = tiling_facts(epilogue_costs)
         return tiling_of(facts, self._choice(epilogue_costs, facts, target))
 
-    def sweep(self, problem: Attention, target: Target) -> Sweep:
-        if not _is_modelled(problem.precision, target) or self._is_small(
-            problem.multiplications // 64, target
-        ):
+    def sweep(self, problem: AttentionProblem, target: Target) -> Sweep:
+        if self._is_left_to_rule(problem, target):
             return super().sweep(problem, target)
         return sweep_of(self._choice(problem, AttentionFacts.of(problem), target))
 
-
-def _is_modelled(precision: str, target: Target) -> bool:
-    """For exact float32, the rule gives the CPU device the kernels that it runs fastest."""
-    return precision != "f64" and (target.is_gpu or precision != "split")
+    def _is_left_to_rule(self, problem: Contraction | AttentionProblem, target: Target) -> bool:
+        """For exact float32, the rule gives the CPU device the kernels that it runs fastest."""
+        if problem.precision == "f64" or problem.precision == "split" and not target.is_gpu:
+            return True
+        return self._is_small(problem.multiplications // 64, target)
 
 
 class Scripted(Chooser):

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...codegen.attention import Sweep, sweeps
-from ...fusion.work import Target
-from ...graph.operators.attention import Attention
-from ...graph.operators.matmul import PRECISIONS
+from ...graph.problems import PRECISIONS, AttentionProblem
+from ...target import Target
 from .. import listing
 from ..epilogue_costs import SPLIT_K, EpilogueCost, EpilogueCosts
-from ..estimates import BYTES_A_SECOND, HERTZ, LAUNCH_SECONDS, Estimate, tilings
+from ..estimates import Estimate, tilings
 from ..listing import WIDTHS, MatmulFacts, exponent
+from ..sweeps import Sweep, sweeps
 from ..tilings import TMA, Tiling
 from .menus import Menu, menu_of, stacked
 
@@ -53,38 +52,32 @@ class TilingFacts(NamedTuple):
 class AttentionFacts(NamedTuple):
     batch: int
     heads: int
-    held: int
-    streamed: int
+    q_len: int
+    kv_len: int
     depths: tuple[int, ...]
     widths: tuple[int, ...]
     precision: str
-    parts: int
+    splits: int
     has_softmax: bool
     skips_first: bool
     skips_last: bool
 
     @classmethod
-    def of(cls, problem: Attention) -> "AttentionFacts":
-        return cls(
-            *problem[:7],
-            problem.parts,
-            bool(problem.exponent),
-            problem.skips_first,
-            problem.skips_last,
-        )
+    def of(cls, problem: AttentionProblem) -> "AttentionFacts":
+        fields: dict[str, Any] = problem._asdict() | {"has_softmax": bool(problem.exponent)}
+        return cls(*(fields[name] for name in cls._fields))
 
     @property
     def context(self) -> tuple[Any, ...]:
-        context = self.batch * self.heads, *self[2:4], sum(self.depths), sum(self.widths)
-        context += self.widths[0] & -self.widths[0], "16" in self.precision, *self[7:]
-        return context
+        sizes = self.batch * self.heads, self.q_len, self.kv_len, sum(self.depths), sum(self.widths)
+        flags = self.has_softmax, self.skips_first, self.skips_last
+        return *sizes, self.widths[0] & -self.widths[0], "16" in self.precision, self.splits, *flags
 
     @property
-    def problem(self) -> Attention:
+    def problem(self) -> AttentionProblem:
         """One that has the same sweeps."""
-        return Attention(
-            *self[:7], exponent=self.has_softmax, parts=self.parts, skips_last=self.skips_last
-        )
+        fields = self._asdict()
+        return AttentionProblem(exponent=fields.pop("has_softmax"), **fields)
 
 
 def tiling_facts(epilogue_costs: EpilogueCosts) -> TilingFacts:
@@ -124,7 +117,7 @@ def _of_unit(estimate: Estimate, facts: MatmulFacts, target: Target) -> np.ndarr
         len(layout),
         *(_UNITS.index(unit), *box, *numbers, estimate.waves),
         *(*(unit == x for x in _UNITS), batch, places[-1], math.prod(box), *numbers),
-        *(cycles.total / HERTZ * 16e6 / micro, estimate.before * 16e6 / micro),
+        *(cycles.total / target.hertz * 16e6 / micro, estimate.before * 16e6 / micro),
         *(estimate.reading * 16e6 / micro, *cycles[1:5], cycles.tiles / units, cycles.resident),
         *((count * units / cycles.tiles - 1) * 16, np.ceil(count / cycles.resident), layout.steps),
         *(idle.clip(0) * 16, layout.row_blocks, layout.sums, layout.swizzled),
@@ -151,9 +144,13 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
         epilogue_costs.table(),
     )
     fields, is_split = len(Tiling._fields) - 1 + _AXES, epilogue_costs.keys == SPLIT_K
-    seconds = listed.seconds + epilogue_cost.seconds + LAUNCH_SECONDS
-    again = 1.5 * math.prod(problem.shape) * PRECISIONS[problem.precision].size / BYTES_A_SECOND
-    later = epilogue_cost.later_seconds + is_split * facts.combines * (again + LAUNCH_SECONDS)
+    seconds = listed.seconds + epilogue_cost.seconds + target.launch_seconds
+    again = (
+        1.5 * math.prod(problem.shape) * PRECISIONS[problem.precision].size / target.bytes_a_second
+    )
+    later = epilogue_cost.later_seconds + is_split * facts.combines * (
+        again + target.launch_seconds
+    )
     total, rule = seconds + later, epilogue_costs.quickest()
     order = np.flatnonzero(total <= (1e9 if is_whole else _SLOWEST * total[rule]))
     unit, *box, width, down, across, chunks, stepped, stages, _, cluster, alternates, waves = table[
@@ -163,7 +160,11 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
     codes = [unit, np.searchsorted(WIDTHS, width), stepped, *map(exponent, sizes)]
     codes += [across, stages, cluster, alternates, waves]
     micro = np.minimum(seconds, 1) * 1e6
-    more = epilogue_cost.stored_bytes / BYTES_A_SECOND * 16e6 / micro, later * 16e6 / micro, micro
+    more = (
+        epilogue_cost.stored_bytes / target.bytes_a_second * 16e6 / micro,
+        later * 16e6 / micro,
+        micro,
+    )
     columns = {"choices": table[:fields].astype(np.int16), "codes": np.array(codes)}
     columns |= {
         "figures": np.vstack(
@@ -184,10 +185,10 @@ def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False
     cycles, blocks, resident, *rest = np.array([*found.values()]).T
     (unit, groups, lines, stages, width), units = choices, target.multiprocessors
     slower = np.array([16, 1.5 if "16" in facts.precision else 8, 1])[unit]
-    seconds, each = cycles * slower / HERTZ + LAUNCH_SECONDS, np.ceil(blocks / units)
+    seconds, each = cycles * slower / target.hertz + target.launch_seconds, np.ceil(blocks / units)
     idle = [
         (-size % step) / size * 16
-        for size, step in ((facts.held, 64 * groups), (facts.streamed, lines))
+        for size, step in ((facts.q_len, 64 * groups), (facts.kv_len, lines))
     ]
     figures = stacked(
         len(seconds),

@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from ....files import FileError, Format
-from ...fusion.work import Target
+from ...target import Target
 from .menus import ACTIONS, KERNEL_KINDS, KINDS, OPTION, SHARED, Menu
 from .storing import whole
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...fusion.work import Target, Work, bytes_moved, instruction_count
-from ...graph.operators.matmul import Contraction
-from ..rule import Cut, Handover, Rows
+from ...fusion.choices import Cut, Handover, Rows
+from ...fusion.work import Work, bytes_moved
+from ...graph.problems import Contraction
+from ...target import Target
 from ..windows import Windows
 from .menus import Menu, menu_of
 
@@ -84,7 +85,7 @@ def about_parts(work: Work, target: Target, is_spread: bool, by_rule: int) -> Qu
     options = dict.fromkeys([by_rule, *fitting])
     if len(options) < 2 or rows * columns < _LEAST_ELEMENTS:
         return None
-    size = max(work.accesses, key=bytes_moved).node.type.size
+    size = max(work.accesses, key=bytes_moved).buffer.type.size
     context = rows, columns, along, size, work.scans, is_spread, rows * columns * size, rows & -rows
     figures = ((x, x == 1, x * rows / target.multiprocessors, columns / x) for x in options)
     return Question("parts", context, tuple(figures))
@@ -102,12 +103,18 @@ def about_block(windows: Windows, blocks: list[tuple[int, ...]], target: Target)
     if (elements := math.prod(windows.space)) < _LEAST_ELEMENTS:
         return None
     access, starts = max(windows.families.items(), key=lambda x: bytes_moved(x[0]))
-    context = elements, windows.space[-1], len(starts), access.node.type.size, len(windows.families)
-    context += (
-        instruction_count(*(x.value for x in windows.stores)),
-        8 * access.node.storage_size / elements,
+    context = (
+        elements,
+        windows.space[-1],
+        len(starts),
+        access.buffer.type.size,
+        len(windows.families),
     )
-    context += (access.node.strides[-1:] == (1,),)
+    context += (
+        windows.instruction_count,
+        8 * access.buffer.storage_size / elements,
+    )
+    context += (access.buffer.strides[-1:] == (1,),)
     each = elements / target.multiprocessors
     figures = ((math.prod(x), x[-1], max(x), windows.costs[x], each / math.prod(x)) for x in blocks)
     return Question("block", context, tuple(figures))

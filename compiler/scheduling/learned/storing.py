@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ....files import FileError
-from ...graph.operators.matmul import Contraction, Window
+from ...graph.problems import Contraction, Window
 from ..epilogue_costs import EpilogueCost
 from ..listing import MatmulFacts, Side
 from ..loops import Schedule

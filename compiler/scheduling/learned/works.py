@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...fusion.work import Access, Target, Work, bytes_moved, first_step
+from ...fusion.work import Access, Work, bytes_moved, first_step
 from ...graph.indices import Gathered, Quotient, Remainder, Variable
 from ...graph.terms import walk
-from ..estimates import BYTES_A_SECOND, HERTZ, LAUNCH_SECONDS
+from ...target import Target
 from ..listing import exponent
 from ..loops import UNROLLS, WARP, Schedule, by_rule, reach, schedules, streams
 from ..vectors import moves_in_vectors
@@ -66,20 +66,19 @@ def _lie(work: Work, pair: tuple[Access, Access], variable: Variable) -> Lie:
         widths = (8, 4, 2) if variable in access.offset.variables else ()
         return next((x for x in widths if moves_in_vectors(access, work, variable, x)), 1)
 
-    steps = (first_step(x.offset, variable) * x.node.type.size for x in pair)
+    steps = (first_step(x.offset, variable) * x.buffer.type.size for x in pair)
     return Lie(*map(widest, pair), *(0 if x == math.inf else min(x, 4096) for x in steps))
 
 
 def facts_of(work: Work, target: Target) -> WorkFacts:
-    count = len(work.stores)
-    loads, stores = work.accesses[:-count], work.accesses[-count:]
+    loads, stores = work.reads, work.writes
     pair = max(loads or stores, key=bytes_moved), max(stores, key=bytes_moved)
     atoms, written = walk(*(x.offset for x in work.accesses)), sum(map(bytes_moved, stores))
     return WorkFacts(
         *(work.row.size, work.column.size, work.bytes_moved - written, written),
-        *(pair[0].node.type.size, pair[1].node.type.size, work.instruction_count),
+        *(pair[0].buffer.type.size, pair[1].buffer.type.size, work.instruction_count),
         sum(isinstance(x, Quotient | Remainder) for x in atoms),
-        *(len(loads), streams(work), count, len(work.collectives), work.passes, work.scans),
+        *(len(loads), streams(work), len(stores), len(work.collectives), work.passes, work.scans),
         any(isinstance(x, Gathered) for x in atoms),
         reach(work, 8) - work.column.size,
         *(_lie(work, pair, work.row), _lie(work, pair, work.column), by_rule(work, target)),
@@ -110,19 +109,19 @@ def _estimated(
     # The share of each sector that a warp's neighbouring lanes use.
     used = np.minimum(sizes / np.maximum(lie[2:], sizes), neighbours * sizes / 32).clip(0.25, 1)
     registers = 24 + tile * min(facts.streams * facts.read_size / 4 + 0.5, 4)
-    resident = np.floor(np.minimum(2048, 65536 / registers) / threads).clip(1, 32)
+    resident = np.floor(np.minimum(2048, target.registers / registers) / threads).clip(1, 32)
     each, waves = np.ceil(blocks / units), np.ceil(blocks / (units * resident))
     moved = facts.bytes_read * np.sqrt(passes) / used[0] + facts.bytes_written / used[1]
-    memory = moved / BYTES_A_SECOND / np.minimum(1, 3 * blocks / units)
+    memory = moved / target.bytes_a_second / np.minimum(1, 3 * blocks / units)
     exchanges = facts.collectives * (np.log2(column_threads) * 6 + (cluster > 1) * 60)
     exchanges *= (held / row_threads) * (steps * unroll if facts.scans else 1)
     moves = facts.loads / vectors[0] + facts.stores / vectors[1] + facts.divisions * 2 / width
     own = steps * (tile * (facts.instruction_count + moves * passes) + 6) + exchanges + 20
-    issuing = each * np.maximum(threads, 128) / 128 * own / HERTZ
-    waiting = waves * (steps * passes * _TRIP_SECONDS + (own + 8 * exchanges) / HERTZ)
+    issuing = each * np.maximum(threads, 128) / 128 * own / target.hertz
+    waiting = waves * (steps * passes * _TRIP_SECONDS + (own + 8 * exchanges) / target.hertz)
     starting = blocks * _BLOCK_SECONDS
     limits = np.stack([memory, issuing, waiting, starting]) * np.float32(1e6)
-    micro = np.sqrt(np.sqrt(np.square(np.square(limits)).sum(0))) + 0.8e6 * LAUNCH_SECONDS
+    micro = np.sqrt(np.sqrt(np.square(np.square(limits)).sum(0))) + 0.8e6 * target.launch_seconds
     in_flight = np.minimum(blocks / units, resident) * threads * tile * facts.read_size
     figures = stacked(
         len(along),

@@ -1,7 +1,6 @@
 """What each of PyTorch's operators computes, in the terms of the compiler's graph."""
 
 from . import (
-    convolutions,
     elementwise,
     indexing,
     lists,
@@ -30,7 +29,6 @@ __all__ = [
     "TYPES",
     "Site",
     "UnsupportedError",
-    "convolutions",
     "decomposition_of",
     "elementwise",
     "indexing",

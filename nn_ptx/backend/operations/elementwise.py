@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from ....compiler.graph import functions as f
+from ....compiler.graph.buffers import View
+from ....compiler.graph.builder import Body
 from ....compiler.graph.expressions import COMPARISONS, FALSE, Expr, apply, constant, fma, where
-from ....compiler.graph.nodes import Body, View
+from ....compiler.graph.operators.activations import ACTIVATIONS
 from ....compiler.graph.routines import discovered
 from ....compiler.graph.types import BF16, BOOL, F32, F64, Type
 from .table import RULES, TYPES, Site, element, lowers
@@ -165,24 +167,6 @@ def _silu_slope(sigmoid: Formula) -> Formula:
     return lambda gradient, x: gradient * sigmoid(x) * fma(x, 1 - sigmoid(x), 1)
 
 
-def _gelu(share: Formula, sigmoid: Formula) -> Formula:
-    def gelu(x: Expr, approximate: str = "none") -> Expr:
-        if approximate == "none":
-            return x * share(x)
-        return x * sigmoid(x * fma(x * x, 0.044715 * (8 / math.pi) ** 0.5, (8 / math.pi) ** 0.5))
-
-    return gelu
-
-
-def _mish(exp: Formula) -> Formula:
-    def mish(x: Expr) -> Expr:
-        grown = exp(x.min(20))
-        part = grown * (grown + 2)  # tanh(log(1 + e)) is part / (part + 2).
-        return x * (part * f.quick_inverse(part + 2))
-
-    return mish
-
-
 _FORMULAS: dict[str, Any] = {
     "add": _add,
     "sub": _subtract,
@@ -213,12 +197,8 @@ _FORMULAS: dict[str, Any] = {
     "bitwise_xor": Expr.__xor__,
     "bitwise_not": Expr.__invert__,
     "exp": f.exp,
-    "tanh": (f.tanh, f.quick_tanh),
-    "sigmoid": (f.sigmoid, f.quick_sigmoid),
-    "silu": (lambda x: x * f.sigmoid(x), lambda x: x * f.quick_sigmoid(x)),
     "silu_backward": (_silu_slope(f.sigmoid), _silu_slope(f.quick_sigmoid)),
-    "gelu": (_gelu(f.normal_share, f.sigmoid), _gelu(f.quick_normal_share, f.quick_sigmoid)),
-    "mish": (_mish(lambda x: f.exp(x, flushes=True)), _mish(f.quick_exp)),
+    **ACTIVATIONS,
 }
 _FORMULAS |= dict.fromkeys(("bitwise_left_shift", "__lshift__"), Expr.__lshift__)
 _FORMULAS |= dict.fromkeys(("bitwise_right_shift", "__rshift__"), Expr.__rshift__)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ....compiler.graph.buffers import View
+from ....compiler.graph.builder import Body, Update
 from ....compiler.graph.expressions import (
     TRUE,
     Expr,
@@ -17,11 +19,11 @@ from ....compiler.graph.expressions import (
     value_of,
     where,
 )
-from ....compiler.graph.indices import ZERO, Index, Indices
-from ....compiler.graph.nodes import MAP, Body, Update, View
+from ....compiler.graph.indices import ZERO, Index, Indices, with_index
+from ....compiler.graph.nodes import Map
 from ....compiler.graph.operators import ordered
 from ....compiler.graph.types import BOOL, S32, S64, U8, Type
-from .table import RULES, TYPES, Site, UnsupportedError, composes, element, lowers, with_index
+from .table import RULES, TYPES, Site, UnsupportedError, composes, element, lowers
 
 _OPS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -33,25 +35,26 @@ def _along(x: View, indices: Indices, dim: int, index: Expr) -> Indices:
     return with_index(indices or (ZERO,), dim, checked_index(index, x.shape[dim]))
 
 
-def _read(x: View, indices: Sequence[Index]) -> Expr:
+def _read(site: Site, x: View, indices: Sequence[Index]) -> Expr:
     """A broadcast axis ignores its index, and so may a map that is computed in place."""
-    uses_all = x.shape and min(x.shape) > 1 and all(x.strides) and x.node.kind != MAP
+    is_map = isinstance(site.graph.producers.get(x.buffer), Map)
+    uses_all = x.shape and min(x.shape) > 1 and all(x.strides) and not is_map
     return x[indices] if uses_all else after_checks(x[indices], indices)
 
 
 @lowers("gather")
 def _gather(site: Site, x: View, dim: int, index: View, **_: Any) -> Body:
-    return lambda i: _read(x, _along(x, i, dim, index[i]))
+    return lambda i: _read(site, x, _along(x, i, dim, index[i]))
 
 
 @lowers("index_select")
 def _index_select(site: Site, x: View, dim: int, index: View) -> Body:
-    return lambda i: _read(x, _along(x, i, dim, index[[i[dim] if i else 0]]))
+    return lambda i: _read(site, x, _along(x, i, dim, index[[i[dim] if i else 0]]))
 
 
 @lowers("embedding")
 def _embedding(site: Site, table: View, index: View, *_: Any, **__: Any) -> Body:
-    return lambda i: _read(table, [checked_index(index[i[:-1]], table.shape[0]), i[-1]])
+    return lambda i: _read(site, table, [checked_index(index[i[:-1]], table.shape[0]), i[-1]])
 
 
 def _advanced(x: View, given: Sequence[View | None]) -> tuple[tuple[int, ...], Callable[..., Any]]:
@@ -76,7 +79,7 @@ def _advanced(x: View, given: Sequence[View | None]) -> tuple[tuple[int, ...], C
 @lowers("index _unsafe_index")
 def _index(site: Site, x: View, indices: Sequence[View | None]) -> Body:
     place = _advanced(x, indices)[1]
-    return lambda i: _read(x, place(i))
+    return lambda i: _read(site, x, place(i))
 
 
 @lowers("_unsafe_masked_index")
@@ -129,7 +132,8 @@ def _scatter(site: Site, x: View, dim: int, index: View, source: Any, reduce: st
 
     if not all(index.shape):
         return site.map(x.__getitem__)
-    is_constant = x.node.kind == MAP and not x.node.body.variables
+    maker = site.graph.producers.get(x.buffer)
+    is_constant = isinstance(maker, Map) and not maker.body.variables
     if is_constant and not reduce and x.shape and index.shape == with_index(x.shape, dim, 1):
 
         def marked(i: Indices) -> Expr:

@@ -8,8 +8,9 @@ import torch
 from torch._decomp import decomposition_table
 
 from ....compiler.graph import random
+from ....compiler.graph.buffers import View
+from ....compiler.graph.builder import Body
 from ....compiler.graph.expressions import (
-    TRUE,
     Expr,
     apply,
     below,
@@ -18,13 +19,12 @@ from ....compiler.graph.expressions import (
     value_of,
     within,
 )
-from ....compiler.graph.indices import Index, Indices, dense_strides, linearize
-from ....compiler.graph.nodes import Body, View
+from ....compiler.graph.indices import Index, Indices, dense_strides, linearize, with_index
+from ....compiler.graph.operators.movement import concatenated, padded
 from ....compiler.graph.types import BF16, BOOL, F16, F32, F64, S32, S64, Type
-from .table import RULES, Site, axes_of, composes, element, lowers, with_index
+from .table import RULES, Site, axes_of, composes, element, lowers
 
 _WIDEST_RANGE = (1 << 63) - 1
-_MOST_PARTS = 32  # that one map chooses among. A longer `cat` is a tree of such maps.
 
 
 @lowers("clone _to_copy lift_fresh_copy prims.convert_element_type")
@@ -68,29 +68,7 @@ def _flip(site: Site, x: View, dims: Sequence[int]) -> Body:
 
 @lowers("cat")
 def _cat(site: Site, parts: Sequence[View], dim: int = 0) -> Body:
-    def joined(i: Indices, parts: Sequence[View], at: Index) -> Expr:
-        if len(parts) == 1:
-            return parts[0][with_index(i, dim, at)].to(site.type)
-        half = len(parts) // 2
-        size = sum(x.shape[dim] for x in parts[:half])
-        later = masked(below(size - 1 - at, 0), joined(i, parts[half:], at - size))
-        return masked(below(at, size), joined(i, parts[:half], at), later)
-
-    def as_one(parts: Sequence[View]) -> View:
-        shape = with_index(site.shape, dim, sum(x.shape[dim] for x in parts))
-        return site.graph.map(shape, lambda i: joined(i, parts, i[dim]))
-
-    parts = [x for x in parts if all(x.shape)]
-    while len(parts) > _MOST_PARTS:
-        parts = [as_one(parts[n : n + _MOST_PARTS]) for n in range(0, len(parts), _MOST_PARTS)]
-    return lambda i: joined(i, parts, i[dim])
-
-
-def padded(x: View, indices: Sequence[Index], fill: Expr | float = 0) -> Expr:
-    inside = TRUE
-    for index, size in zip(indices, x.shape, strict=True):
-        inside &= within(index, size)
-    return masked(inside, x[indices], fill)
+    return concatenated(site.graph, parts, dim, site.type)
 
 
 def _shifted(indices: Indices, pad: Sequence[int]) -> list[Index]:

@@ -7,32 +7,21 @@ from typing import Any
 
 import torch
 
-from ....compiler.graph.centred import centred, matches
+from ....compiler.graph.buffers import View
+from ....compiler.graph.centred import matches
 from ....compiler.graph.expressions import Expr, as_index, value_of, where
-from ....compiler.graph.indices import Indices, dense_strides, linearize
-from ....compiler.graph.nodes import Body, View, permuted
+from ....compiler.graph.indices import Indices, with_index
+from ....compiler.graph.operators.reductions import count_of, extreme, mean, moments, reduced
 from ....compiler.graph.operators.sorting import argsort, keys_of, least
 from ....compiler.graph.types import BOOL, F64, U8
-from .table import COMPOSITES, RULES, Site, axes_of, composes, count_of, lowers, with_index
+from .table import COMPOSITES, RULES, Site, axes_of, composes, lowers
 
 Dims = int | Sequence[int] | None
 
 
-def reduced(site: Site, op: str, x: View, axes: Sequence[int], body: Body) -> View:
-    def held(i: Indices) -> Expr:
-        value = body(i)
-        return value.to(U8) if value.type is BOOL else value
-
-    op = {"add": "max", "mul": "min"}.get(op, op) if site.type is BOOL else op
-    return site.graph.reduce(op, x.shape, axes, held)
-
-
-def then(site: Site, x: View, change: Callable[[Expr], Expr]) -> View:
-    return site.graph.map(x.shape, lambda i: change(x[i]))
-
-
 def _plain(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
-    return reduced(site, op, x, axes_of(x, dim), lambda i: x[i].to(site.type))
+    op = {"add": "max", "mul": "min"}.get(op, op) if site.type is BOOL else op
+    return reduced(site.graph, op, x, axes_of(x, dim), lambda i: x[i].to(site.type))
 
 
 _PLAIN = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -42,41 +31,23 @@ RULES |= {name: functools.partial(_plain, op) for name, op in _PLAIN.items()}
 
 def _logical(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
     axes = [] if dim == [] else axes_of(x, dim)
-    found = reduced(site, op, x, axes, lambda i: x[i].to(BOOL))
-    return found if count_of(x, axes) else then(site, found, lambda y: y.to(BOOL))
+    found = reduced(site.graph, op, x, axes, lambda i: x[i].to(BOOL))
+    return found if count_of(x, axes) else site.graph.then(found, lambda y: y.to(BOOL))
 
 
 RULES |= {"any": functools.partial(_logical, "max"), "all": functools.partial(_logical, "min")}
 
 
-def mean_of(site: Site, x: View, axes: Sequence[int], body: Body) -> View:
-    return then(site, reduced(site, "add", x, axes, body), lambda y: y / count_of(x, axes))
-
-
 @lowers("mean")
 def _mean(site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
-    return mean_of(site, x, axes_of(x, dim), lambda i: x[i].to(site.type.compute_type))
-
-
-def moments(site: Site, x: View, axes: Sequence[int], correction: float = 0) -> tuple[View, View]:
-    """The variance and the mean. Summing distances from the mean keeps the variance stable."""
-    mean = mean_of(site, x, axes, x.__getitem__)
-    squares = reduced(site, "add", x, axes, lambda i: centred("square", mean[i], x[i]))
-    count, divisor = count_of(x, axes), max(count_of(x, axes) - correction, 0)
-    if x.type.bits == 16 or not site.graph.origin.startswith(("var", "std")):
-        return then(site, squares, lambda y: y / divisor), mean
-    # A norm subtracts the rounded mean anyway. A variance that is asked for can do better.
-    missed = reduced(site, "add", x, axes, lambda i: centred("distance", mean[i], x[i]))
-
-    def variance(i: Indices) -> Expr:
-        return (squares[i] - missed[i] * missed[i] / max(count, 1)).max(0) / divisor
-
-    return site.graph.map(squares.shape, variance), mean
+    return mean(site.graph, x, axes_of(x, dim), lambda i: x[i].to(site.type.compute_type))
 
 
 @lowers("var_mean.correction")
 def _var_mean(site: Site, x: View, dim: Dims = None, correction: Any = None, **_: Any) -> Any:
-    return moments(site, x, axes_of(x, dim), 1 if correction is None else correction)
+    is_exact = x.type.bits > 16 and site.graph.origins[0].startswith(("var", "std"))
+    correction = 1 if correction is None else correction
+    return moments(site.graph, x, axes_of(x, dim), correction, is_exact)
 
 
 @lowers("var.correction")
@@ -85,15 +56,7 @@ def _var(site: Site, *given: Any, **options: Any) -> View:
 
 
 def _with_position(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> Any:
-    """The first position of the extreme, or of a NaN."""
-    axes = axes_of(x, dim)
-    best, count = reduced(site, op, x, axes, x.__getitem__), count_of(x, axes)
-
-    def position(i: Indices) -> Expr:
-        own = linearize([i[axis] for axis in axes], dense_strides([x.shape[axis] for axis in axes]))
-        return centred(op, best[i], x[i].to(best.type), value_of(own, value_of(count).type))
-
-    return best, reduced(site, "min", x, axes, position)
+    return extreme(site.graph, op, x, axes_of(x, dim))
 
 
 def _position(op: str, *given: Any, **options: Any) -> View:
@@ -146,8 +109,8 @@ def _ordered(site: Site, x: View, dim: int, descending: bool, choose: Callable[.
     if x.shape[dim] > 1 << 29:
         raise NotImplementedError("it sorts at most 2^29 elements")
     order = [n for n in range(len(x.shape)) if n != dim % len(x.shape)] + [dim % len(x.shape)]
-    found = choose(site.graph, keys_of(site.graph, permuted(x, order), descending))
-    found = permuted(found, [order.index(n) for n in range(len(order))])
+    found = choose(site.graph, keys_of(site.graph, x.permuted(order), descending))
+    found = found.permuted([order.index(n) for n in range(len(order))])
     return lambda i: x[with_index(i, dim, as_index(found[i], x.shape[dim]))], found.__getitem__
 
 

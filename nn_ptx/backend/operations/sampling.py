@@ -4,9 +4,10 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+from ....compiler.graph.buffers import View
+from ....compiler.graph.builder import Body
 from ....compiler.graph.expressions import TRUE, Expr, apply, as_index, masked, where
 from ....compiler.graph.indices import Indices
-from ....compiler.graph.nodes import Body, View
 from ....compiler.graph.types import S32
 from .table import Site, lowers
 

@@ -1,6 +1,5 @@
 """The table of operators that the compiler knows, and what a rule for one is given."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,9 @@ import torch
 from torch._decomp import decomposition_table
 
 from ....compiler.graph import types
+from ....compiler.graph.buffers import View
+from ....compiler.graph.builder import Body, GraphBuilder
 from ....compiler.graph.expressions import Expr, constant
-from ....compiler.graph.nodes import Body, Graph, View
 from ....compiler.graph.types import Type
 from ..settings import Settings
 
@@ -69,7 +69,7 @@ def composes(names: str) -> Callable[[Any], Any]:
 class Site:
     """One use of an operator. A rule returns a view, or a function of indices, for each result."""
 
-    graph: Graph
+    graph: GraphBuilder
     given: Sequence[Any]  # the arguments, as fake tensors
     results: Any  # likewise
     atol: float
@@ -105,11 +105,3 @@ def axes_of(x: View, dims: int | Sequence[int] | None) -> list[int]:
     """None and an empty list mean all."""
     dims = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     return sorted(dim % len(x.shape) for dim in dims if x.shape)
-
-
-def count_of(x: View, axes: Sequence[int]) -> int:
-    return math.prod(x.shape[axis] for axis in axes)
-
-
-def with_index(indices: tuple[Any, ...], axis: int, index: Any) -> tuple[Any, ...]:
-    return tuple(index if n == axis % len(indices) else x for n, x in enumerate(indices))

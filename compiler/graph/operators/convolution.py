@@ -1,4 +1,4 @@
-"""Convolutions and their gradients. With enough channels they are products, else direct sums."""
+"""Convolutions and their gradients. With enough channels they are matmuls, and else direct sums."""
 
 import functools
 import itertools
@@ -6,54 +6,64 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ....compiler.graph.expressions import TRUE, Expr, below, fma, masked, within
-from ....compiler.graph.indices import ZERO, Indices, delinearize, dense_strides, linearize
-from ....compiler.graph.nodes import Body, View
-from ....compiler.graph.operators.matmul import Contraction, Window, batched_matmul, contraction
-from .matmuls import LEAST_MULTIPLICATIONS, precision_of
+from ..buffers import Shape, View
+from ..builder import Body, GraphBuilder
+from ..expressions import TRUE, Expr, below, fma, masked, within
+from ..indices import ZERO, Indices, delinearize, dense_strides, linearize
+from ..problems import Contraction, Window
+from .matmul import LEAST_MULTIPLICATIONS, batched_matmul
 from .movement import padded
-from .table import Site, lowers
-from .windows import each_axis
+from .pooling import each_axis
 
 _LEAST_PAIRS = 8  # of a group's inputs and outputs
 _MOST_UNROLLED, _CHAIN = 81, 7
 
 
-def _joined(windows: Sequence[Window]) -> list[tuple[Window, int]]:
+def _merged(windows: Sequence[Window]) -> list[tuple[Window, int]]:
     """An axis with no taps joins the one before it. Each comes with its number of axes."""
-    found: list[tuple[Window, int]] = []
+    merged: list[tuple[Window, int]] = []
     for window in windows:
-        is_plain = window[2:5] == (1, 1, 0) and window.size == window.length
-        if found and is_plain and found[-1][0].stride == 1:
-            (size, length, taps, _, padding, dilation), count = found.pop()
+        if merged and window.is_pointwise and merged[-1][0].stride == 1:
+            (size, length, taps, _, padding, dilation), count = merged.pop()
             n = window.size
-            found.append(
+            merged.append(
                 (Window(size * n, length * n, taps, 1, padding * n, dilation * n), count + 1)
             )
         else:
-            found.append((window, 1))
-    return found
+            merged.append((window, 1))
+    return merged
 
 
-class _Geometry:
+class Convolution:
     """The two sides of a convolution are the wide one, which it pads, and the strided one."""
 
-    def __init__(self, weight: View, stride: Any, padding: Any, dilation: Any, groups: int) -> None:
+    def __init__(
+        self,
+        graph: GraphBuilder,
+        weight: View,
+        settings: Sequence[Any],
+        groups: int,
+        precision: str,
+    ) -> None:
+        """`settings` are the stride, the padding and the dilation."""
+        self._graph, self._precision = graph, precision
         self.weight, self.taps, self.groups = weight, weight.shape[2:], groups
         self.outputs, self.inputs = weight.shape[0] // groups, weight.shape[1]  # of one group
-        self.settings = [each_axis(x, len(self.taps)) for x in (stride, padding, dilation)]
+        self.settings = [each_axis(x, len(self.taps)) for x in settings]
 
-    def _is_product(self, strided_shape: Sequence[int]) -> bool:
+    def _is_matmul(self, strided_shape: Sequence[int]) -> bool:
         work = math.prod((*strided_shape, self.inputs, *self.taps))
         is_dense = self.inputs * self.outputs >= _LEAST_PAIRS
         return self.weight.type.is_float and is_dense and work >= LEAST_MULTIPLICATIONS
 
-    def _product(self, site: Site, x: View, result: Any, b: Body, transposed: bool) -> Body:
-        sizes, lengths = x.shape[2:], tuple(result.shape[2:])
+    def _matmul(
+        self, x: View, shape: Shape, channels_last: bool, b: Body, transposed: bool
+    ) -> Body:
+        sizes, lengths = x.shape[2:], shape[2:]
         each = itertools.starmap(
             Window, zip(sizes, lengths, self.taps, *self.settings, strict=True)
         )
-        windows, counts = zip(*_joined(list(each)), strict=True)
+        windows, counts = zip(*_merged(list(each)), strict=True)
         ends = [0, *itertools.accumulate(counts)]
         parts = [slice(*pair) for pair in itertools.pairwise(ends)]
 
@@ -63,27 +73,26 @@ class _Geometry:
             )
 
         channels, filters = (self.inputs, self.outputs)[:: -1 if transposed else 1]
-        precision = precision_of(site, x, "conv")
         problem = Contraction(
-            x.shape[0], self.groups, channels, filters, windows, precision, transposed
+            x.shape[0], self.groups, channels, filters, windows, self._precision, transposed
         )
-        rank, is_last = len(problem.shape), result.stride(1) == 1 and result.shape[1] > 1
-        strides = dense_strides(problem.shape, [0, *range(2, rank), 1] if is_last else None)
+        rank = len(problem.shape)
+        strides = dense_strides(problem.shape, [0, *range(2, rank), 1] if channels_last else None)
         sides = (
             (lambda i: x[(*i[:2], *apart(i[2:], sizes))]),
             (lambda i: b((*i[1:3], *apart(i[3:], self.taps)))),
         )
-        found = contraction(site.graph, problem, *sides, strides)
-        return lambda i: found[
+        result = self._graph.contraction(problem, *sides, strides)
+        return lambda i: result[
             (*i[:2], *(linearize(i[2:][n], dense_strides(lengths[n])) for n in parts))
         ]
 
-    def _wide(self, wide: View, image: Any, outer: Any, inner: Any, at: Any, taps: Any) -> Expr:
+    def _wide(self, wide: View, sample: Any, outer: Any, inner: Any, at: Any, taps: Any) -> Expr:
         parts = zip(at, taps, *self.settings, strict=True)
         places = (x * step + tap * gap - pad for x, tap, step, pad, gap in parts)
-        return padded(wide, (image, outer // self.outputs * self.inputs + inner, *places))
+        return padded(wide, (sample, outer // self.outputs * self.inputs + inner, *places))
 
-    def _sum(self, site: Site, shape: Sequence[int], over: Sequence[int], factors: Any) -> Body:
+    def _sum(self, shape: Sequence[int], over: Sequence[int], factors: Any) -> Body:
         """Of the products of two factors. A short one is written out, in chains of FMAs."""
         count, rank = math.prod(over), len(shape)
         if self.weight.type.is_float and 0 < count <= _MOST_UNROLLED:
@@ -98,27 +107,27 @@ class _Geometry:
 
             return body
         axes = range(rank, rank + len(over))
-        total = site.graph.reduce(
+        total = self._graph.reduce(
             "add", (*shape, *over), axes, lambda i: Expr.__mul__(*factors(i[:rank], i[rank:]))
         )
         return lambda i: total[(*i, *[0] * len(over))]
 
-    def strided_side(self, site: Site, wide: View, result: Any) -> Body:
-        if self._is_product(result.shape):
-            return self._product(site, wide, result, self.weight.__getitem__, False)
+    def strided_side(self, wide: View, shape: Shape, channels_last: bool) -> Body:
+        if self._is_matmul(shape):
+            return self._matmul(wide, shape, channels_last, self.weight.__getitem__, False)
 
         def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
             return self._wide(wide, i[0], i[1], r[0], i[2:], r[1:]), self.weight[(i[1], *r)]
 
-        return self._sum(site, tuple(result.shape), (self.inputs, *self.taps), factors)
+        return self._sum(shape, (self.inputs, *self.taps), factors)
 
-    def wide_side(self, site: Site, strided: View, result: Any) -> Body:
+    def wide_side(self, strided: View, shape: Shape, channels_last: bool) -> Body:
         def weight(i: Indices) -> Expr:
             outer = i[0] // self.inputs * self.outputs + i[1]
             return self.weight[(outer, i[0] % self.inputs, *i[2:])]
 
-        if self._is_product(strided.shape):
-            return self._product(site, strided, result, weight, True)
+        if self._is_matmul(strided.shape):
+            return self._matmul(strided, shape, channels_last, weight, True)
 
         def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
             outer, inside, places = i[1] // self.inputs * self.outputs + r[0], TRUE, []
@@ -130,17 +139,17 @@ class _Geometry:
                 places.append(at // step)
             return masked(inside, strided[(i[0], outer, *places)]), weight((i[1], *r))
 
-        return self._sum(site, tuple(result.shape), (self.outputs, *self.taps), factors)
+        return self._sum(shape, (self.outputs, *self.taps), factors)
 
-    def weight_gradient(self, site: Site, wide: View, strided: View) -> Body:
-        """A product for each group, whose k counts the images and their places."""
+    def weight_gradient(self, wide: View, strided: View) -> Body:
+        """A matmul for each group, whose k counts the batch and their places."""
         over, window = (strided.shape[0], *strided.shape[2:]), self.weight.shape[1:]
 
         def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
             return self._wide(wide, r[0], i[0], i[1], r[1:], i[2:]), strided[(r[0], i[0], *r[1:])]
 
-        if not self._is_product(strided.shape):
-            return self._sum(site, self.weight.shape, over, factors)
+        if not self._is_matmul(strided.shape):
+            return self._sum(self.weight.shape, over, factors)
 
         def a(i: Indices) -> Expr:
             return factors(
@@ -153,30 +162,6 @@ class _Geometry:
             )[1]
 
         sizes = self.groups, math.prod(window), self.outputs, math.prod(over)
-        found = batched_matmul(site.graph, a, b, sizes, precision_of(site, wide, "conv"))
+        result = batched_matmul(self._graph, a, b, sizes, self._precision)
         steps = dense_strides(window)
-        return lambda i: found[i[0] // self.outputs, linearize(i[1:], steps), i[0] % self.outputs]
-
-
-@lowers("convolution")
-def _convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Body:
-    stride, padding, dilation, transposed, _, groups = settings
-    geometry = _Geometry(weight, stride, padding, dilation, groups)
-    total = (geometry.wide_side if transposed else geometry.strided_side)(site, x, site.result)
-    return (lambda i: total(i) + bias[i[1:2]]) if bias else total
-
-
-@lowers("convolution_backward")
-def _gradients(site: Site, gradient: View, x: View, weight: View, _: Any, *settings: Any) -> Any:
-    stride, padding, dilation, transposed, _, groups, wanted = settings
-    geometry = _Geometry(weight, stride, padding, dilation, groups)
-    side = geometry.strided_side if transposed else geometry.wide_side
-    others = [0, *range(2, len(x.shape))]
-    makers = (
-        functools.partial(side, site, gradient, site.results[0]),
-        functools.partial(
-            geometry.weight_gradient, site, *(x, gradient)[:: -1 if transposed else 1]
-        ),
-        functools.partial(site.graph.reduce, "add", gradient.shape, others, gradient.__getitem__),
-    )
-    return [make() if needed else None for make, needed in zip(makers, wanted, strict=True)]
+        return lambda i: result[i[0] // self.outputs, linearize(i[1:], steps), i[0] % self.outputs]

@@ -1,0 +1,171 @@
+"""Lowers kernels to PTX, gives them their launches and their memory, and records all that."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...grammar.kernels.entries import Entry, Lowered, side_by_side
+from ...grammar.kernels.lowering import entry_of
+from ...grammar.kernels.routines import Placement
+from ...ptx_kernels.loops import ROUTINES
+from ..codegen.kernels import GeneratedKernel, Kernels
+from ..graph.buffers import Buffer, View
+from ..graph.nodes import Call, views_in, with_views
+from ..target import Targets
+from .executable import Array, ArrayView, CallResult, CompiledKernel, Executable, HostCall, Launch
+from .horizontal import fused_horizontally
+from .memory import Arena, Step, aliases_for, arena_for, arrays_of
+
+_MOST_PREFETCHED = 12 << 20  # for one launch: a quarter of an H100's L2 cache
+
+
+class Usage(NamedTuple):
+    """How an executable will be run."""
+
+    in_cuda_graph: bool = False
+    donated: Collection[int] = ()  # the inputs that nobody needs afterwards
+    is_timed: bool = False  # Then each kernel has a launch of its own, and can be repeated.
+
+
+def _prefetched_bytes(parts: Sequence[GeneratedKernel]) -> Iterator[int]:
+    """For each array. Those that count are the graph's inputs that a kernel reads whole."""
+    left = _MOST_PREFETCHED
+    for part in parts:
+        for array in part.arrays:
+            is_whole = array.nbytes <= part.scheduled.bytes_moved
+            counts = array.position is not None and array.aligned and is_whole
+            size = min(array.nbytes, left) if counts else 0
+            left -= size
+            yield size
+
+
+class Assembler:
+    """It lowers equal kernels once, since a model's layers repeat theirs, and so do its plans."""
+
+    def __init__(self, targets: Targets, usage: Usage) -> None:
+        self._targets, self._usage = targets, usage
+        self._entries: dict[tuple[str, str], Entry] = {}
+        self._lowered: dict[Any, Lowered] = {}
+
+    def _may_start_early(self, kernel: GeneratedKernel) -> bool:
+        target = self._targets[kernel.device]
+        is_possible = self._usage.in_cuda_graph and target.is_gpu and target.arch >= 90
+        return is_possible and kernel.scheduled.is_short
+
+    def _entry(self, kernel: GeneratedKernel) -> Entry:
+        if (key := (kernel.text, kernel.device)) not in self._entries:
+            arch = self._targets[kernel.device].arch
+            likely = Placement(is_coherent=self._may_start_early(kernel))
+            self._entries[key] = entry_of(kernel.program, arch=arch, routines=ROUTINES, at=likely)
+        return self._entries[key]
+
+    def _compiled(self, parts: list[GeneratedKernel], overwrites: bool) -> CompiledKernel:
+        device = parts[0].device
+        entries = list(map(self._entry, parts))
+        text = "\n".join(part.text for part in parts)
+        overlaps = all(map(self._may_start_early, parts))
+        prefetched = tuple(_prefetched_bytes(parts)) if overlaps else ()
+        if (key := (text, device, overlaps, overwrites, prefetched)) not in self._lowered:
+            whole = side_by_side(entries, is_coherent=overlaps or overwrites)
+            self._lowered[key] = (whole.overlapping(prefetched) if overlaps else whole).lowered()
+        sizes, maps = [], []
+        for part in parts:
+            maps += [(len(sizes) + part.arrays.index(array), map) for array, map in part.maps]
+            sizes += [array.nbytes for array in part.arrays]
+        steps = [part.scheduled for part in parts]
+        return CompiledKernel(
+            operations=tuple(dict.fromkeys(name for step in steps for name in step.origins)),
+            schedule="; beside ".join(step.description for step in steps),
+            sass=text,
+            **self._lowered[key]._asdict(),
+            device=device,
+            sizes=tuple(sizes),
+            bytes_moved=sum(step.bytes_moved for step in steps),
+            shared=max(entry.shared for entry in entries),
+            maps=tuple(maps),
+            multiplications=sum(step.multiplications for step in steps),
+            precision=max(step.precision for step in steps),
+            overlaps=overlaps,
+        )
+
+    def _steps(self, kernels: Kernels) -> list[Step]:
+        if self._usage.is_timed:
+            return [step if isinstance(step, Call) else [step] for step in kernels.steps]
+        return fused_horizontally(kernels, self._entry, self._targets, self._usage.in_cuda_graph)
+
+    def _may_overwrite(self, buffer: Buffer) -> bool:
+        if buffer.position is None:
+            return self._usage.in_cuda_graph  # A CUDA graph never frees its arrays.
+        return buffer.position in self._usage.donated and not self._usage.is_timed
+
+    def assembled(self, kernels: Kernels) -> Executable:
+        steps = self._steps(kernels)
+        results = {buffer.memory for buffer in kernels.results}
+        donated = filter(self._may_overwrite, (x for step in steps for x in arrays_of(step)))
+        aliases = aliases_for(steps, list(donated), results)
+        has_arena = self._usage.in_cuda_graph and len(self._targets) == 1
+        arena = arena_for(steps, results, aliases) if has_arena else Arena()
+        table = _ArrayTable(kernels, steps, aliases, arena)
+        records = []
+        for step in steps:
+            if isinstance(step, Call):
+                records.append(table.call(step))
+            else:
+                kernel = self._compiled(step, overwrites=step[0].arrays[-1] in aliases)
+                written = (x for part in step for x in part.arrays if x in part.written)
+                arguments = tuple(map(table.number, arrays_of(step)))
+                records.append(Launch(kernel, arguments, tuple(map(table.number, written))))
+        outputs = table.with_array_views(kernels.outputs)
+        return Executable(
+            tuple(table.arrays), kernels.num_inputs, arena.size, tuple(records), outputs
+        )
+
+
+class _ArrayTable:
+    """Numbers the buffers, as the steps come to need them."""
+
+    def __init__(
+        self, kernels: Kernels, steps: list[Step], aliases: Mapping[Buffer, Buffer], arena: Arena
+    ) -> None:
+        self.arrays: list[Array | None] = [None] * kernels.num_inputs
+        self._numbers: dict[Buffer, int] = {}
+        self._aliases, self._arena = aliases, arena
+        calls = [step for step in steps if isinstance(step, Call)]
+        self._from_calls = {buffer for call in calls for buffer in call.outputs}
+        returned = list(views_in(kernels.outputs))
+        self._returned_whole = {
+            view.buffer.memory: view for view in returned[::-1] if view.is_whole
+        }
+        handed = [*returned, *(view for call in calls for view in call.views)]
+        self._indexed = {view.buffer for view in handed if view != view.buffer.view}
+        self._indexed.update(array for kernel in kernels.kernels for array in kernel.arrays)
+
+    def _array(self, buffer: Buffer) -> Array:
+        is_given = buffer.position is not None or buffer in self._from_calls
+        # One that is returned whole is made in the shape in which it is returned.
+        view: View = buffer.view if is_given else self._returned_whole.get(buffer, buffer.view)
+        form = repr(buffer), buffer.type.name, view.shape, view.strides, buffer.device
+        alias = self._numbers[self._aliases[buffer]] if buffer in self._aliases else None
+        return Array(*form, is_given, self._arena.offsets.get(buffer), alias)
+
+    def number(self, buffer: Buffer) -> int:
+        if buffer not in self._numbers:
+            if buffer.position is None:
+                self.arrays.append(None)
+            number = len(self.arrays) - 1 if buffer.position is None else buffer.position
+            self.arrays[number] = self._array(buffer)
+            self._numbers[buffer] = number
+        return self._numbers[buffer]
+
+    def with_array_views(self, value: Any) -> Any:
+        def array_view(view: View) -> ArrayView:
+            return ArrayView(self.number(view.buffer.memory), view.shape, view.strides, view.offset)
+
+        return with_views(value, array_view)
+
+    def call(self, call: Call) -> HostCall:
+        arguments, keywords = self.with_array_views((call.arguments, call.keywords))
+        results = tuple(
+            buffer and type and CallResult(self.number(buffer), type, buffer in self._indexed)
+            for buffer, type in zip(call.results, call.result_types, strict=True)
+        )
+        return HostCall(call.function, arguments, keywords, results)

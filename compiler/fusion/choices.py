@@ -1,0 +1,46 @@
+"""What fusion asks of an agent. `scheduling.rule.Rule` answers, and explains each question."""
+
+from typing import NamedTuple, Protocol
+
+from ..graph.problems import Contraction
+
+
+class Cut(NamedTuple):
+    """A map that can be stored, or computed again by each node that reads it."""
+
+    elements: int
+    evaluations: int  # if it is not stored
+    readers: int
+    weight: int  # about the instructions for one element
+    loads: int
+    bytes_read: int
+    bytes_stored: int
+    is_operand: bool  # of a matmul
+
+
+class Handover(NamedTuple):
+    """An array that is stored for a convolution, and that the caller never sees."""
+
+    elements: int
+    size: int  # of an element
+    channels_last: bool
+    readers: int
+    maker: Contraction | None  # whose epilogue stores it
+    reader: Contraction
+
+
+class Rows(NamedTuple):
+    """Those of a reduction."""
+
+    rows: int
+    columns: int
+    along_columns: bool  # whether a row's elements lie side by side
+    size: int  # of an element
+
+
+class Agent(Protocol):
+    def stores(self, cut: Cut) -> bool: ...
+    def dequantises(self) -> bool: ...
+    def turns(self, handover: Handover) -> bool: ...
+    def fuses(self) -> bool: ...
+    def finishes(self, rows: Rows) -> bool: ...

@@ -1,0 +1,36 @@
+"""Activations, each with a formula that is exact, and one that is exact enough for 16 bits."""
+
+import math
+from collections.abc import Callable
+
+from .. import functions as f
+from ..expressions import Expr, fma
+
+Formula = Callable[..., Expr]
+
+
+def _gelu(share: Formula, sigmoid: Formula) -> Formula:
+    def gelu(x: Expr, approximate: str = "none") -> Expr:
+        if approximate == "none":
+            return x * share(x)
+        return x * sigmoid(x * fma(x * x, 0.044715 * (8 / math.pi) ** 0.5, (8 / math.pi) ** 0.5))
+
+    return gelu
+
+
+def _mish(exp: Formula) -> Formula:
+    def mish(x: Expr) -> Expr:
+        grown = exp(x.min(20))
+        part = grown * (grown + 2)  # tanh(log(1 + e)) is part / (part + 2).
+        return x * (part * f.quick_inverse(part + 2))
+
+    return mish
+
+
+ACTIVATIONS: dict[str, tuple[Formula, Formula]] = {
+    "tanh": (f.tanh, f.quick_tanh),
+    "sigmoid": (f.sigmoid, f.quick_sigmoid),
+    "silu": (lambda x: x * f.sigmoid(x), lambda x: x * f.quick_sigmoid(x)),
+    "gelu": (_gelu(f.normal_share, f.sigmoid), _gelu(f.quick_normal_share, f.quick_sigmoid)),
+    "mish": (_mish(lambda x: f.exp(x, flushes=True)), _mish(f.quick_exp)),
+}

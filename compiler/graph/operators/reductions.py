@@ -1,0 +1,103 @@
+"""Means, variances, softmax, norms and the positions of extremes. Results keep their axes."""
+
+import math
+from collections.abc import Sequence
+
+from .. import functions as f
+from ..buffers import View
+from ..builder import Body, GraphBuilder
+from ..centred import centred
+from ..expressions import Expr, fma, value_of
+from ..indices import Indices, dense_strides, linearize
+from ..types import BOOL, U8
+
+
+def count_of(x: View, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def reduced(graph: GraphBuilder, op: str, x: View, axes: Sequence[int], term: Body) -> View:
+    """Combines a term for each element of x. Booleans count as bytes."""
+
+    def number(i: Indices) -> Expr:
+        value = term(i)
+        return value.to(U8) if value.type is BOOL else value
+
+    return graph.reduce(op, x.shape, axes, number)
+
+
+def mean(graph: GraphBuilder, x: View, axes: Sequence[int], term: Body) -> View:
+    return graph.then(reduced(graph, "add", x, axes, term), lambda total: total / count_of(x, axes))
+
+
+def moments(
+    graph: GraphBuilder, x: View, axes: Sequence[int], correction: float = 0, is_exact: bool = False
+) -> tuple[View, View]:
+    """The variance and the mean. Summing distances from the mean keeps the variance stable.
+
+    If it `is_exact`, it also corrects for the mean's rounding, which a norm subtracts anyway.
+    """
+    centre, count = mean(graph, x, axes, x.__getitem__), count_of(x, axes)
+    squares = reduced(graph, "add", x, axes, lambda i: centred("square", centre[i], x[i]))
+    divisor = max(count - correction, 0)
+    if not is_exact:
+        return graph.then(squares, lambda total: total / divisor), centre
+    missed = reduced(graph, "add", x, axes, lambda i: centred("distance", centre[i], x[i]))
+
+    def variance(i: Indices) -> Expr:
+        return (squares[i] - missed[i] * missed[i] / max(count, 1)).max(0) / divisor
+
+    return graph.map(squares.shape, variance), centre
+
+
+def norm_statistics(
+    graph: GraphBuilder, x: View, axes: Sequence[int], eps: float
+) -> tuple[View, View]:
+    """The mean, and the inverse of the standard deviation."""
+    variance, centre = moments(graph, x, axes)
+    return centre, graph.then(variance, lambda value: 1 / f.sqrt(value + eps))
+
+
+def scaled(x: Expr, weight: View | None, bias: View | None, at: Indices) -> Expr:
+    """A norm's affine step."""
+    scale = None if weight is None else weight[at].to(x.type)
+    shift = None if bias is None else bias[at].to(x.type)
+    if scale is None:
+        return x if shift is None else x + shift
+    return x * scale if shift is None else fma(x, scale, shift)
+
+
+def exponentials(
+    graph: GraphBuilder, x: View, axes: Sequence[int], is_quick: bool
+) -> tuple[View, Body, View]:
+    """The largest, each element's exponential about it, and their sum."""
+    largest = reduced(graph, "max", x, axes, lambda i: x[i].widened)
+
+    def term(i: Indices) -> Expr:
+        return centred("quick_exp" if is_quick else "exp", largest[i], x[i])
+
+    return largest, term, reduced(graph, "add", x, axes, term)
+
+
+def softmax(graph: GraphBuilder, x: View, axes: Sequence[int], is_quick: bool) -> Body:
+    _, term, total = exponentials(graph, x, axes, is_quick)
+    return lambda i: term(i) * (1 / total[i])
+
+
+def log_softmax(graph: GraphBuilder, x: View, axes: Sequence[int]) -> Body:
+    # The quick exponential is inexact only for terms that add little to the sum.
+    largest, _, total = exponentials(graph, x, axes, is_quick=True)
+    logarithm = graph.then(total, f.log)
+    return lambda i: x[i] - largest[i] - logarithm[i]
+
+
+def extreme(graph: GraphBuilder, op: str, x: View, axes: Sequence[int]) -> tuple[View, View]:
+    """The maximum or the minimum, and its first position, or that of a NaN."""
+    best = reduced(graph, op, x, axes, x.__getitem__)
+    type = value_of(count_of(x, axes)).type
+
+    def position(i: Indices) -> Expr:
+        own = linearize([i[axis] for axis in axes], dense_strides([x.shape[axis] for axis in axes]))
+        return centred(op, best[i], x[i].to(best.type), value_of(own, type))
+
+    return best, reduced(graph, "min", x, axes, position)

@@ -1,0 +1,94 @@
+"""PyTorch as the host of an executable: its memory, its streams and the functions that it calls."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo import guards
+
+from ...compiler.executable.executable import Array, CallResult
+from ...compiler.graph.nodes import Symbol
+from ...compiler.graph.types import Type
+from .operations import DTYPES
+
+Tensor = torch.Tensor
+view_of = guards._reinterpret_tensor  # pyright: ignore[reportAttributeAccessIssue]
+_NAMED = torch.dtype | torch.layout | torch.memory_format
+
+
+def stream_getter(device: str) -> Callable[[], int]:
+    if device == "cpu":
+        return int
+    return functools.partial(torch._C._cuda_getCurrentRawStream, torch.device(device).index)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def materialised(x: Tensor) -> Tensor:
+    """Autograd hands on tensors that are negated or conjugated only in name, or have no memory."""
+    return x.clone() if x.is_neg() or x.is_conj() or x._is_zerotensor() else x
+
+
+def _lstm_layer(*arguments: Any) -> Any:
+    """oneDNN fills the workspace for the backward pass only while gradients are enabled."""
+    with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.aten.mkldnn_rnn_layer(*arguments)
+
+
+# By name. Any other call is to one of PyTorch's operators.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "aten.mkldnn_rnn_layer.default": _lstm_layer,
+    "moved": torch.ops.aten._to_copy,
+    "unchanged": lambda tensor: tensor,
+    "seed": lambda device: torch.randint(-(2**63), 2**63 - 1, (), device=device),
+}
+
+
+def as_data(value: Any) -> Any:
+    """Of an argument that is neither a tensor nor a list."""
+    if isinstance(value, _NAMED):
+        return Symbol("torch", str(value).removeprefix("torch."))
+    if isinstance(value, torch.device):
+        return Symbol("device", str(value))
+    if isinstance(value, complex):
+        return Symbol("complex", repr(value))
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise NotImplementedError(f"an argument of {type(value).__name__} cannot be handed to PyTorch")
+
+
+class TorchHost:
+    address = staticmethod(Tensor.data_ptr)
+    view = staticmethod(view_of)
+    stream_getter = staticmethod(stream_getter)
+
+    def allocator(self, array: Array) -> Callable[[], Tensor]:
+        """The quick one knows only the current card."""
+        dtype = DTYPES[Type[array.type]]
+        if array.device != "cpu" and torch.cuda.device_count() == 1:
+            return functools.partial(guards._empty_strided_cuda, array.shape, array.strides, dtype)  # pyright: ignore[reportAttributeAccessIssue]
+        options = {"dtype": dtype, "device": array.device}
+        return lambda: torch.empty_strided(array.shape, array.strides, **options)
+
+    def function(self, name: str) -> Callable[..., Any]:
+        return FUNCTIONS.get(name) or operator.attrgetter(name)(torch.ops)
+
+    def value_of(self, symbol: Symbol) -> Any:
+        makers = {"torch": vars(torch).get, "device": torch.device, "complex": complex}
+        return makers[symbol.kind](symbol.name)
+
+    def conformed(self, tensor: Any, array: Array, result: CallResult) -> Any:
+        """PyTorch's real result may lie otherwise than its fake one did.
+
+        One that is only handed on, such as an RNN's workspace, may have any size, or be missing.
+        """
+        dtype = self.value_of(result.type)
+        if tensor is None or (tensor.shape, tensor.dtype) != (array.shape, dtype):
+            if not result.is_indexed:
+                return tensor
+            given = tensor if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+            raise RuntimeError(f"PyTorch announced {dtype} {list(array.shape)}, and gave {given}")
+        tensor = materialised(tensor)
+        if tensor.stride() == array.strides and not tensor.data_ptr() % 16:
+            return tensor
+        return tensor.new_empty_strided(array.shape, array.strides).copy_(tensor)
