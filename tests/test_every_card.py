@@ -10,16 +10,16 @@ from torch.nn import functional
 
 from ptxgym import ptx_kernels
 from ptxgym.attention_sim import simulate
-from ptxgym.compiler import Policy, Target
+from ptxgym.compiler import Target
 from ptxgym.grammar.kernels import lower_kernel, parse_kernel
 from ptxgym.grammar.kernels.opcodes import OPCODES
 from ptxgym.nn_ptx import MLP
 from ptxgym.nn_ptx.backend import programs
 from ptxgym.nn_ptx.backend.operations import TYPES
-from ptxgym.nn_ptx.backend.tracing import Layout
 from ptxgym.ptx_kernels.conv.algorithms import FAST_PATH
 from ptxgym.runtime.toolchain import assemble, find_tool
 from support.cards import SHARED_KIB, AssemblingCard
+from support.h100 import program_of
 
 # Each takes a quarter of a minute, so the ordinary tests take the oldest card alone.
 ARCHES = [75, *(pytest.param(x, marks=pytest.mark.long) for x in (80, 86, 89, 100, 120))]
@@ -83,7 +83,7 @@ def test_the_compilers_kernels(monkeypatch, arch):
     for dtype in TYPES.keys() - {torch.uint16, torch.uint32}:  # PyTorch only casts those.
         inputs = torch.ones(8, 40001, dtype=dtype), torch.arange(8)
         graph = make_fx(each_family, tracing_mode="fake")(*inputs)
-        program = programs._compiled(graph, list(map(Layout.of, inputs)), 0, Policy())[0]
+        program = program_of(graph, inputs)
         assert not program.fallbacks
         texts |= {x.ptx for x in program.kernels}
     with ThreadPoolExecutor(2) as pool:
@@ -103,8 +103,8 @@ def test_the_compilers_products(monkeypatch, arch, dtype):
     monkeypatch.setattr(programs, "target_of", lambda _: target)
     inputs = torch.ones(2, 24, 40, 32, dtype=dtype), torch.ones(16, 24, 3, 3, dtype=dtype)
     graph = make_fx(products, tracing_mode="fake")(*inputs)
-    program = programs._compiled(graph, list(map(Layout.of, inputs)), 0, Policy())[0]
+    program = program_of(graph, inputs)
     schedules = [y for x in program.kernels for y in x.schedule.split("; beside ")]
-    assert sum(x.startswith(("product by", "attention by")) for x in schedules) == 3
+    assert sum(x.startswith(("matmul by", "attention by")) for x in schedules) == 3
     for kernel in program.kernels:
         assert assemble(kernel.ptx, arch) and kernel.shared <= target.shared_bytes

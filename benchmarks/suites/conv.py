@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 from ...nn_ptx import convert
-from ...nn_ptx.bridge import Conv2d
-from ...nn_ptx.bridge.conv import geometry_of
+from ...nn_ptx.bridge.swapping import Conv2d, geometry_of
 from ...ptx_kernels.conv import able
 from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS
 from ...runtime import Device

@@ -12,7 +12,7 @@ from ...envs.tasks.loading import run_file
 from ...nn_ptx.backend import compile_graph
 from ...nn_ptx.backend.compile_only import NOT_STRICT, allow_warnings, compile_only, hollow
 from ...nn_ptx.backend.problems import Problem, call
-from ...nn_ptx.backend.timing import call_times
+from ...nn_ptx.backend.running.timing import call_times
 from ..harness.results import row
 from ..harness.workers import Outcome, cause_of, keep_to, serve
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from ...compiler.graph import functions as f
 from ...compiler.graph.buffers import View
-from ...compiler.graph.centred import centred
-from ...compiler.graph.expressions import Expr, as_index, below, fma, masked, value_of, where
-from ...compiler.graph.indices import Index, Indices, dense_strides
+from ...compiler.graph.expressions import Expr, as_index, below, fma, value_of, where
+from ...compiler.graph.indices import Index, Indices
 from ...compiler.graph.operators.attention import Heads
-from ...compiler.graph.operators.movement import padded
+from ...compiler.graph.operators.movement import concatenated, padded
+from ...compiler.graph.operators.reductions import exponentials, extreme
 from ...compiler.graph.problems import exact_precision
 from ...compiler.graph.types import F32, S32
 from .layers import Layers
@@ -80,25 +80,21 @@ def move(g: Layers) -> View:
     x, way = g.images(rank=2), g.rng.randrange(4)
     (n, c, h, w), other = x.shape, g.input(*x.shape, order=x.order)
 
-    def joined(i: Indices) -> Expr:
-        second = padded(other, (i[0], i[1] - c, *i[2:]))
-        return masked(below(i[1], c), x[i], second)
-
     shape, body = [
-        ((n, 2 * c, h, w), joined),
+        ((n, 2 * c, h, w), concatenated(g.graph, [x, other], 1, g.type)),
         ((n, c, h + 2, w + 2), lambda i: padded(x, (*i[:2], i[2] - 1, i[3] - 1))),
         ((n, c, h // 2, w // 2), lambda i: x[i[0], i[1], i[2] * 2, i[3] * 2]),
         ((n, c, h * 2, w * 2), lambda i: x[i[0], i[1], i[2] // 2, i[3] // 2]),
     ][way]
-    return g.graph.map(shape, body, dense_strides(shape, x.order))
+    return g.like(x, body, shape)
 
 
 @_kind
 def embedding(g: Layers) -> View:
     table = g.rows(32, 8192)
     words = g.input(table.shape[0], type=S32)
-    found = g.graph.map(table.shape, lambda i: table[_chosen(i[:1], words, table.shape[0]), i[1]])  # pyright: ignore
-    return _elementwise(g, found, 1)
+    result = g.graph.map(table.shape, lambda i: table[_chosen(i[:1], words, table.shape[0]), i[1]])  # pyright: ignore
+    return _elementwise(g, result, 1)
 
 
 @_kind
@@ -153,9 +149,8 @@ def column_softmax(g: Layers) -> View:
 
 @_kind
 def log_sum_exp(g: Layers) -> View:
-    top, total = g.exponentials(
-        g.rows(16, 1 << 18) if g.chance(0.7) else _middle(g), 1, "quick_exp"
-    )
+    x = g.rows(16, 1 << 18) if g.chance(0.7) else _middle(g)
+    top, _, total = exponentials(g.graph, x, [1], is_quick=True)
     return g.map(lambda a, b: a + f.log(b), top, total)
 
 
@@ -183,11 +178,7 @@ def rescale(g: Layers) -> View:
 @_kind
 def argmax(g: Layers) -> View:
     x = g.rows(16, 1 << 18) if g.chance(0.6) else _middle(g)
-    best = g.reduce("max", x, [1])
-    found = g.graph.reduce(
-        "min", x.shape, [1], lambda i: centred("max", best[i], x[i], value_of(i[1], S32))
-    )
-    return g.map(lambda y: y, found, type=F32)
+    return g.map(lambda y: y, extreme(g.graph, "max", x, [1])[1], type=F32)
 
 
 @_kind
@@ -232,7 +223,7 @@ def batched_product(g: Layers) -> View:
     m, n, k = g.size(16, 2048), g.size(16, 2048), g.size(16, 2048)
     batch = g.leading(4, max(m * k, n * k, m * n))
     a, b = (g.input(batch, x, k, order=(0, 2, 1) if g.chance(0.4) else None) for x in (m, n))
-    return g.product(a, b)
+    return g.matmul(a, b)
 
 
 @_kind
@@ -240,7 +231,7 @@ def long_product(g: Layers) -> View:
     """As a weight's gradient is."""
     m, n = g.size(16, 2048), g.size(16, 1024)
     k, order = max(g.leading(max(m, n)), 16), (0, 2, 1) if g.chance(0.5) else None
-    return g.product(g.input(1, m, k, order=order), g.input(1, n, k, order=order))
+    return g.matmul(g.input(1, m, k, order=order), g.input(1, n, k, order=order))
 
 
 def _convolved(g: Layers, x: View | None = None) -> View:
@@ -298,10 +289,10 @@ def _heads(g: Layers, is_decoding: bool) -> Heads:
 @_kind
 def attention(g: Layers) -> View:
     heads = _heads(g, g.chance(0.25))
-    found = heads.attended(g.graph, heads.queries.strides)[0]
-    if isinstance(found, View):
-        return found
-    return g.graph.map(heads.queries.shape, lambda i: found(i).to(g.type))
+    result = heads.attended(g.graph, heads.queries.strides)[0]
+    if isinstance(result, View):
+        return result
+    return g.graph.map(heads.queries.shape, lambda i: result(i).to(g.type))
 
 
 @_kind
@@ -402,7 +393,8 @@ def rope(g: Layers) -> View:
 @_kind
 def cross_entropy(g: Layers) -> View:
     x = g.rows(100, 1 << 17)
-    labels, (top, total) = g.input(x.shape[0], type=S32), g.exponentials(x, 1, "quick_exp")
+    labels = g.input(x.shape[0], type=S32)
+    top, _, total = exponentials(g.graph, x, [1], is_quick=True)
     return g.graph.map(
         top.shape,
         lambda i: top[i] + f.log(total[i]) - x[i[0], _chosen(i[:1], labels, x.shape[1])],  # pyright: ignore

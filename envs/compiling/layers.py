@@ -1,20 +1,22 @@
-"""Layers in the compiler's own graph, as the PyTorch backend would trace them, at random sizes."""
+"""Layers at random sizes, from the operators that the PyTorch backend uses too."""
 
 import math
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ...compiler.graph import functions as f
 from ...compiler.graph.buffers import View
-from ...compiler.graph.builder import GraphBuilder
-from ...compiler.graph.centred import centred
+from ...compiler.graph.builder import Body, GraphBuilder
 from ...compiler.graph.expressions import Expr, fma, where
-from ...compiler.graph.indices import Index, Indices, delinearize, dense_strides, linearize
-from ...compiler.graph.operators.matmul import _oriented
-from ...compiler.graph.operators.movement import padded
-from ...compiler.graph.problems import Contraction, Window, exact_precision
+from ...compiler.graph.indices import dense_strides
+from ...compiler.graph.operators import pooling, reductions
+from ...compiler.graph.operators.activations import ACTIVATIONS
+from ...compiler.graph.operators.convolution import Convolution
+from ...compiler.graph.operators.matmul import matmul
+from ...compiler.graph.problems import exact_precision
 from ...compiler.graph.types import BF16, F16, F32, Type
+
+Term = Callable[..., Expr]  # of one element of each of some arrays
 
 
 def channels_last(rank: int) -> list[int]:
@@ -69,68 +71,45 @@ class Layers:
         order = channels_last(rank + 2) if self.chance(0.15 if self.type is F32 else 0.6) else None
         return self.input(self.leading(*shape, most=250), *shape, order=order)
 
-    def map(
-        self, function: Callable[..., Expr], x: View, *others: View, type: Type | None = None
+    def like(
+        self, x: View, body: Body, shape: Sequence[int] = (), type: Type | None = None
     ) -> View:
-        def body(i: Indices) -> Expr:
-            return function(*(y[i].widened for y in (x, *others))).to(type or self.type)
+        """A map with its axes in the order of x's."""
+        shape = shape or x.shape
+        strides = dense_strides(shape, x.order)
+        return self.graph.map(shape, lambda i: body(i).to(type or self.type), strides)
 
-        return self.graph.map(x.shape, body, dense_strides(x.shape, x.order))
+    def map(self, term: Term, x: View, *others: View, type: Type | None = None) -> View:
+        return self.like(x, _body(term, x, *others), type=type)
+
+    def reduce(self, op: str, x: View, axes: Sequence[int], term: Term | None = None) -> View:
+        return reductions.reduced(self.graph, op, x, axes, _body(term, x))
+
+    def mean(self, x: View, axes: Sequence[int], term: Term | None = None, *others: View) -> View:
+        return reductions.mean(self.graph, x, axes, _body(term, x, *others))
 
     def per_channel(self, x: View) -> View:
         return self.input(x.shape[1], *[1] * len(x.shape[2:]))
 
     def activation(self, x: View) -> View:
-        is_quick = self.type.bits == 16
-        sigmoid, tanh = (f.quick_sigmoid, f.quick_tanh) if is_quick else (f.sigmoid, f.tanh)
-        share = f.quick_normal_share if is_quick else f.normal_share
+        names = "silu", "gelu", "mish", "sigmoid", "tanh"
         functions = [
-            *[lambda x: x.max(0)] * 2,
-            lambda x: where(x > 0, x, x * 0.01),
-            lambda x: x * (x + 3).max(0).min(6) * (1 / 6),
-            lambda x: x * sigmoid(x),
-            lambda x: x * share(x),
-            lambda x: x * tanh(f.log1p(f.exp(x))),
-            *(sigmoid, tanh),
+            *[lambda y: y.max(0)] * 2,
+            lambda y: where(y > 0, y, y * 0.01),
+            lambda y: y * (y + 3).max(0).min(6) * (1 / 6),
+            *(ACTIVATIONS[name][self.type.bits == 16] for name in names),
         ]
         return self.map(self.rng.choice(functions), x)
 
-    def reduce(
-        self,
-        op: str,
-        x: View,
-        axes: Sequence[int],
-        term: Callable[..., Expr] | None = None,
-        *others: View,
-    ) -> View:
-        def body(i: Indices) -> Expr:
-            return term(*(y[i].widened for y in (x, *others))) if term else x[i].widened
-
-        return self.graph.reduce(op, x.shape, axes, body)
-
-    def mean(self, x: View, axes: Sequence[int], *term: Any) -> View:
-        count = math.prod(x.shape[axis] for axis in axes)
-        return self.map(lambda y: y / count, self.reduce("add", x, axes, *term), type=F32)
-
-    def exponentials(self, x: View, axis: int, kind: str) -> tuple[View, View]:
-        largest = self.reduce("max", x, [axis])
-        return largest, self.reduce("add", x, [axis], lambda y, top: centred(kind, top, y), largest)
-
     def softmax(self, x: View, axis: int) -> View:
         """Times the row's length, so that float16 keeps its digits."""
-        kind = "quick_exp" if self.type.bits == 16 else "exp"
-        return self.map(
-            lambda y, top, total: centred(kind, top, y) * (x.shape[axis] / total),
-            x,
-            *self.exponentials(x, axis, kind),
-        )
+        share = reductions.softmax(self.graph, x, [axis], is_quick=self.type.bits == 16)
+        return self.like(x, lambda i: share(i) * x.shape[axis])
 
     def normalised(self, x: View, axes: Sequence[int], scale: View, shift: View) -> View:
-        mean = self.mean(x, axes)
-        variance = self.mean(x, axes, lambda y, centre: centred("square", centre, y), mean)
-        inverse = self.map(lambda y: 1 / f.sqrt(y + 1e-5), variance, type=F32)
-        return self.map(
-            lambda y, m, r, a, b: fma((y - m) * r, a, b), x, mean, inverse, scale, shift
+        mean, inverse = reductions.norm_statistics(self.graph, x, axes, 1e-5)
+        return self.like(
+            x, lambda i: reductions.scaled((x[i] - mean[i]) * inverse[i], scale, shift, i)
         )
 
     def layer_norm(self, x: View) -> View:
@@ -138,64 +117,36 @@ class Layers:
 
     def rms_norm(self, x: View) -> View:
         squares = self.mean(x, [len(x.shape) - 1], lambda y: y * y)
-        inverse = self.map(lambda y: 1 / f.sqrt(y + 1e-6), squares, type=F32)
+        inverse = self.graph.then(squares, lambda y: 1 / f.sqrt(y + 1e-6))
         return self.map(lambda y, r, w: y * r * w, x, inverse, self.input(x.shape[-1]))
 
-    def _windows(
-        self, x: View, taps: int, stride: int, padding: int, dilation: int = 1
-    ) -> list[Window]:
-        reach = 2 * padding - (taps - 1) * dilation - 1
-        return [
-            Window(n, (n + reach) // stride + 1, taps, stride, padding, dilation)
-            for n in x.shape[2:]
-        ]
-
     def pool(self, x: View, taps: int, stride: int, padding: int = 0) -> View:
-        op, rank = self.rng.choice(["max", "add"]), len(x.shape)
-        shape = (*x.shape[:2], *(y.length for y in self._windows(x, taps, stride, padding)))
-
-        def term(i: Indices) -> Expr:
-            at = (y * stride + tap - padding for y, tap in zip(i[2:rank], i[rank:], strict=True))
-            return padded(x, (*i[:2], *at), -math.inf if op == "max" else 0)
-
-        space = (*shape, *[taps] * (rank - 2))
-        found = self.graph.reduce(op, space, range(rank, len(space)), term, 32)
-        scale = taps ** (2 - rank) if op == "add" else 1
-        return self.graph.map(
-            shape,
-            lambda i: (found[(*i, *[0] * (rank - 2))] * scale).to(self.type),
-            dense_strides(shape, x.order),
-        )
+        shape = *x.shape[:2], *_lengths(x, taps, stride, padding)
+        windows = pooling.sliding(x, len(shape) - 2, taps, stride, padding, with_padding=True)
+        if self.rng.choice([True, False]):
+            return self.like(x, pooling.maximum(self.graph, x, windows, shape)[0], shape)
+        return self.like(x, pooling.average(self.graph, x, windows, shape), shape)
 
     def depthwise(self, x: View, taps: int, stride: int) -> View:
-        windows, padding = self._windows(x, taps, stride, taps // 2), taps // 2
-        shape, window = (*x.shape[:2], *(y.length for y in windows)), [taps] * len(windows)
-        weights = self.input(x.shape[1], *window)
-
-        def body(i: Indices) -> Expr:
-            total = None
-            for n in range(math.prod(window)):
-                tap = delinearize(Index((), n), window)
-                at = (y * stride + own - padding for y, own in zip(i[2:], tap, strict=True))
-                a, b = padded(x, (*i[:2], *at)), weights[(i[1], *tap)]
-                total = a * b if total is None else fma(a, b, total)
-            return total.to(self.type)  # pyright: ignore[reportOptionalMemberAccess]
-
-        return self.graph.map(shape, body, dense_strides(shape, x.order))
+        channels, settings = x.shape[1], (stride, taps // 2, 1)
+        weights = self.input(channels, 1, *[taps] * len(x.shape[2:]))
+        layer = Convolution(self.graph, weights, settings, channels, exact_precision(self.type))
+        shape = *x.shape[:2], *_lengths(x, taps, *settings)
+        return self.like(x, layer.strided_side(x, shape, False), shape)
 
     def precision(self, allows_tf32: bool) -> str:
         return "tf32" if self.type is F32 and allows_tf32 else exact_precision(self.type)
 
-    def product(self, a: View, b: View) -> View:
+    def matmul(self, a: View, b: View) -> View:
         """Each is [batch, line, k]. The result is scaled, so that values stay near 1."""
-        found = _oriented(self.graph, a, b, self.precision(self.allows_tf32))
+        total = matmul(self.graph, a, b.permuted((0, 2, 1)), self.precision(self.allows_tf32))
         shape, scale = (*a.shape[:2], b.shape[1]), a.shape[2] ** -0.5
-        return self.graph.map(shape, lambda i: (found[i] * scale).to(self.type))
+        return self.graph.map(shape, lambda i: (total(i) * scale).to(self.type))
 
     def linear(self, x: View, outputs: int) -> View:
         """Of [1, rows, inputs]."""
         weights = self.input(1, outputs, x.shape[2], order=(0, 2, 1) if self.chance(0.2) else None)
-        y = self.product(x, weights)
+        y = self.matmul(x, weights)
         return self.map(Expr.__add__, y, self.input(outputs)) if self.chance(0.6) else y
 
     def convolution(
@@ -208,40 +159,20 @@ class Layers:
         transposed: bool = False,
     ) -> View:
         dilation = 2 if taps == 3 and stride == 1 and self.chance(0.08) else 1
-        padding, rank = (taps - 1) // 2 * dilation * self.chance(0.7), len(x.shape)
-        windows = self._windows(x, taps, stride, padding, dilation)
-        if transposed:
-            more = (taps - 1) * dilation + 1 - 2 * padding
-            windows = [y._replace(length=(y.size - 1) * stride + more) for y in windows]
-        lengths, channels = [y.length for y in windows], x.shape[1] // groups
-        is_joined = taps == stride == 1
-        if is_joined:
-            windows = [Window(*[math.prod(lengths)] * 2)]
+        padding = (taps - 1) // 2 * dilation * self.chance(0.7)
+        settings = stride, padding, dilation
         precision = self.precision(self.allows_tf32 or self.chance(0.8))
-        problem = Contraction(
-            x.shape[0], groups, channels, filters, tuple(windows), precision, transposed
-        )
+        channels, window = x.shape[1] // groups, [taps] * len(x.shape[2:])
+        sides = (x.shape[1], filters) if transposed else (groups * filters, channels)
         is_last = x.strides[1] == 1
-        shape = (x.shape[0], groups * filters, *lengths)
         weights = self.input(
-            shape[1],
-            channels,
-            *[taps] * len(windows),
-            order=channels_last(len(problem.shape)) if is_last else None,
+            *sides, *window, order=channels_last(len(x.shape)) if is_last else None
         )
-        found = self.graph.contraction(
-            problem,
-            lambda i: x[(*i[:2], *delinearize(i[2], lengths)) if is_joined else i],
-            lambda i: weights[i[1:]],
-            dense_strides(problem.shape, channels_last(len(problem.shape)) if is_last else None),
-        )
-        bias, scale = self.input(shape[1]), (channels * taps ** (rank - 2)) ** -0.5
-
-        def body(i: Indices) -> Expr:
-            at = (*i[:2], linearize(i[2:], dense_strides(lengths))) if is_joined else i
-            return fma(found[at], scale, bias[i[1:2]].widened).to(self.type)
-
-        return self.graph.map(shape, body, dense_strides(shape, x.order))
+        layer = Convolution(self.graph, weights, settings, groups, precision)
+        shape = x.shape[0], groups * filters, *_lengths(x, taps, *settings, transposed)
+        total = (layer.wide_side if transposed else layer.strided_side)(x, shape, is_last)
+        bias, scale = self.input(shape[1]), (channels * math.prod(window)) ** -0.5
+        return self.like(x, lambda i: fma(total(i), scale, bias[i[1:2]].widened), shape)
 
     def shuffled(self, x: View) -> View:
         """With its axes in another order."""
@@ -249,3 +180,16 @@ class Layers:
         while order == sorted(order):
             self.rng.shuffle(order)
         return x.permuted(order)
+
+
+def _body(term: Term | None, *views: View) -> Body:
+    return lambda i: term(*(view[i].widened for view in views)) if term else views[0][i].widened
+
+
+def _lengths(
+    x: View, taps: int, stride: int, padding: int, dilation: int = 1, transposed: bool = False
+) -> list[int]:
+    lost = (taps - 1) * dilation - 2 * padding
+    if transposed:
+        return [(size - 1) * stride + lost + 1 for size in x.shape[2:]]
+    return [(size - lost - 1) // stride + 1 for size in x.shape[2:]]

@@ -2,8 +2,8 @@
 
 from .entry import compile_graph
 from .explaining import Explanation, explain
-from .kernels import IndexOutOfRangeError
 from .options import FallbackWarning, Options, UnverifiedWarning
+from .running.kernels import IndexOutOfRangeError
 
 __all__ = [
     "Explanation",

@@ -16,12 +16,12 @@ from torch.fx import GraphModule
 
 from . import settings
 from .accuracy import CallCheck
-from .host import materialised
 from .options import Options, UnverifiedWarning
 from .programs import Program, program_for
-from .replaying import Replayed
-from .storages import pass_whole_storages, storage_and_layout
-from .tracing import Layout
+from .running.host import materialised
+from .running.replaying import Replayed
+from .tracing.storages import pass_whole_storages, storage_and_layout
+from .tracing.tracer import Layout
 from .trees import copies
 
 Listener = Callable[[Program, Sequence[Any]], None]

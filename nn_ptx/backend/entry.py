@@ -14,12 +14,12 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..tensors import without_collection
-from .attention import traced_whole
 from .compiled import Compiled, SavedTensors
 from .options import Options
-from .overlaps import ByOverlap
 from .pieces import in_pieces, untraceable
-from .storages import aliasing_steps
+from .tracing.attention import traced_whole
+from .tracing.overlaps import ByOverlap
+from .tracing.storages import aliasing_steps, skip_idle_dropouts
 
 # Whole, these would keep log-probabilities of twice the logits' size for the backward pass.
 _LOSSES = ["_log_softmax", "_log_softmax_backward_data", "nll_loss_forward", "nll_loss_backward"]
@@ -75,6 +75,13 @@ def compile_graph(
     if mode not in (None, "default", "reduce-overhead"):
         raise ValueError(f"the ptxgym backend has no mode {mode!r}: use default or reduce-overhead")
     chosen = Options.of({"graphs": mode == "reduce-overhead", **(options or {})})
+    return compile_with(chosen, graph, example_inputs)
+
+
+def compile_with(
+    chosen: Options, graph: GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    skip_idle_dropouts(graph)
     first = _Tracing(graph, example_inputs, chosen)
     if not any(first.writes):
         return first.run
@@ -94,3 +101,19 @@ def compile_graph(
         written = range(len(example_inputs))
     is_merged = len(first.writes) < len(example_inputs)
     return ByOverlap(first.run, example_inputs, None if is_merged else written, retrace, by_pytorch)
+
+
+def in_new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo remembers each frame that it has compiled or given up on, and is silent about it."""
+
+    def call(*inputs: Any, **options: Any) -> Any:
+        return function(*inputs, **options)
+
+    call.__code__ = call.__code__.replace()
+    return call
+
+
+def without_limits() -> Any:
+    """Dynamo would stop compiling a function after eight sizes, and overlook new hooks."""
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1 << 20)
+    return torch._dynamo.config.patch(limits | {"skip_nnmodule_hook_guards": False})

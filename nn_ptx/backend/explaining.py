@@ -17,7 +17,7 @@ from . import entry
 from .compiled import listeners
 from .options import FallbackWarning
 from .programs import Program
-from .timing import call_times, kernel_seconds
+from .running.timing import call_times, kernel_seconds
 from .trees import copies, flattened, is_plain, tensors_in
 
 _REACHED = 0.9  # of the memory's peak, by the best copies
@@ -136,16 +136,6 @@ class _Backups:
                 x.grad = gradient
 
 
-def _in_new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo remembers each frame that it has compiled or given up on, and is silent about it."""
-
-    def call(*inputs: Any) -> Any:
-        return function(*inputs)
-
-    call.__code__ = call.__code__.replace()
-    return call
-
-
 def _distinct(breaks: Sequence[Any]) -> list[str]:
     """Their reasons. Dynamo meets a break again in each frame that leads to it."""
     reasons: dict[Any, str] = {}
@@ -161,13 +151,11 @@ def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Expla
     tensors = tensors_in((function, inputs)).values()
     cards, backups = {x.device for x in tensors if x.is_cuda}, _Backups(tensors)
     compile = functools.partial(torch.compile, dynamic=False)
-    compiled = compile(_in_new_frame(function), backend=backups.backend, options=options)
+    compiled = compile(entry.in_new_frame(function), backend=backups.backend, options=options)
     with contextlib.ExitStack() as stack:
         stack.callback(backups.restore)
         stack.enter_context(torch.random.fork_rng(cards))
-        # PyTorch would stop compiling a function that has been explained at eight sizes.
-        limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
-        stack.enter_context(torch._dynamo.config.patch(limits))
+        stack.enter_context(entry.without_limits())
         stack.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
         with recording(keep_inputs=bool(cards)) as ran:
             earlier = len(graph_break_reasons)
@@ -178,7 +166,7 @@ def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Expla
             kernels += _timed_kernels(program, given) if given else program.kernels
         for card in cards:
             ways = {"ptxgym": compiled, "eager": function}
-            for name, way in (ways | {"Inductor": compile(_in_new_frame(function))}).items():
+            for name, way in (ways | {"Inductor": compile(entry.in_new_frame(function))}).items():
                 with contextlib.suppress(RuntimeError):  # Inductor needs Triton.
                     seconds |= call_times(card, {name: functools.partial(way, *inputs)})
     fallbacks = dict.fromkeys(name for program, _ in ran for name, _ in program.fallbacks)

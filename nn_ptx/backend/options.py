@@ -45,6 +45,7 @@ class Options:
     """replays the launches as a CUDA graph, as `mode="reduce-overhead"` does"""
     measurements: int = 0
     """so many of the agent's proposals are timed for each kernel, and the quickest is kept"""
+    precision = None  # `convert` has this as a field: how float32 is multiplied, whatever the flags
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> "Options":

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ... import compiler, grammar, ptx_kernels
+from ... import compiler, grammar, nn_ptx, ptx_kernels
 from ...compiler import Target
 from ...compiler.executable.assembly import Usage
 from ...compiler.executable.executable import CompiledKernel, Executable, from_json, to_json
@@ -26,12 +26,12 @@ from ...grammar.kernels.program import ATOMIC
 from ...runtime import prepared
 from ..tensors import without_collection
 from . import settings
-from .host import TorchHost
-from .kernels import loaded
 from .operations import NAMESPACES
 from .options import Options
-from .timing import kernel_seconds
-from .tracing import Layout, Tracer
+from .running.host import TorchHost
+from .running.kernels import loaded
+from .running.timing import kernel_seconds
+from .tracing.tracer import Layout, Tracer
 from .trees import copies
 
 _ONE_AT_A_TIME = threading.RLock()
@@ -53,7 +53,7 @@ class Program:
     def can_be_replayed(self) -> bool:
         """PyTorch's operators may wait for the card, and the host's work is in no CUDA graph."""
         on_one_gpu = len(self.devices) == 1 and self.devices[0].startswith("cuda")
-        return on_one_gpu and bool(self.kernels) and not self.fallbacks
+        return on_one_gpu and bool(self.executable.steps) and not self.fallbacks
 
     def load(self, around: Around | None = None) -> Callable[..., Any]:
         """The function takes a list of inputs, which it empties so that they can be freed."""
@@ -73,8 +73,8 @@ def target_of(device: str) -> Target:
 
 @functools.cache
 def fingerprint() -> str:
-    packages = compiler.__file__, grammar.__file__, ptx_kernels.__file__, __file__
-    paths = (path for name in packages for path in sorted(Path(str(name)).parent.rglob("*")))
+    packages = compiler, grammar, nn_ptx, ptx_kernels
+    paths = (path for package in packages for path in sorted(Path(package.__path__[0]).rglob("*")))
     sources = (path for path in paths if path.suffix in (".py", ".lark", ".json", ".jinja", ".npz"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
@@ -113,11 +113,10 @@ def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any])
     return timer
 
 
-def _compiled(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options, given: Sequence[Any]
-) -> bytes:
-    """The fields of a program."""
-    tracer = Tracer(options.atol)
+def compiled(
+    module: Callable[..., Any], inputs: Sequence[Any], options: Options, given: Sequence[Any] = ()
+) -> Program:
+    tracer = Tracer(options)
     graph = tracer.trace(module, inputs)
     layouts = {position: x for position, x in enumerate(inputs) if isinstance(x, Layout)}
     devices = sorted(graph.devices | {str(layout.device) for layout in layouts.values()})
@@ -127,7 +126,7 @@ def _compiled(
         agent = measured(agent, options.measurements, _timer(graph, targets, tracer, given))
     donated = {position for position, layout in layouts.items() if layout.is_donated}
     plan = Compiler(targets, Usage(options.graphs, donated)).plan(graph, agent)
-    return to_json([plan.executable, tracer.fallbacks, list(targets)]).encode()
+    return Program(plan.executable, tracer.fallbacks, list(targets))
 
 
 def program_for(
@@ -141,7 +140,8 @@ def program_for(
     def build() -> bytes:
         # Compiling makes many small objects, and each full collection walks all of PyTorch's.
         with _ONE_AT_A_TIME, without_collection(), settings.without_modes():
-            return _compiled(module, inputs, options, given)
+            program = compiled(module, inputs, options, given)
+        return to_json([program.executable, program.fallbacks, program.devices]).encode()
 
     cards = sorted(
         {str(x.device) for x in inputs if isinstance(x, Layout) and x.device.type == "cuda"}
@@ -150,7 +150,7 @@ def program_for(
         cards = [f"cuda:{torch.cuda.current_device()}"]
     circumstances = (
         torch.__version__,
-        (options.atol, options.agent, options.measurements, options.graphs),
+        (options.atol, options.agent, options.measurements, options.graphs, options.precision),
         [torch.cuda.get_device_name(card) for card in cards if options.measurements],
         current,
         [current.allows_tf32(operation) for operation in ("matmul", "conv")],

@@ -1,7 +1,6 @@
-"""Runs a PyTorch model's layers in PTX, on PyTorch's own tensors."""
+"""`convert` and `swap_operation`: the compiler, for inference and with a choice of convolution."""
 
-from .conv import Conv2d, where_possible
 from .conversion import convert
-from .swapping import swap_operation
+from .swapping import swap_operation, where_possible
 
-__all__ = ["Conv2d", "convert", "swap_operation", "where_possible"]
+__all__ = ["convert", "swap_operation", "where_possible"]

@@ -1,197 +1,107 @@
-"""A convolution layer that runs in PTX, and the choice of its algorithm."""
+"""A convolution by a named algorithm, as an operator that the compiler calls and captures."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from ...ptx_kernels.conv import Convolution, Geometry, add_convolution
-from ...ptx_kernels.conv.algorithms import (
-    ALGORITHMS,
-    FAST_PATH,
-    GUESS,
-    ORDINARY,
-    check_able,
-    known_name,
-    why_not,
-)
-from .calls import (
-    NATIVE,
-    Call,
-    as_maps,
-    autocast,
-    cast,
-    check_same_type,
-    empty_maps,
-    inference_only,
-    make_ending,
-    marked,
-    suggests_channels_last,
-)
-from .operations import PLAIN, Addition, elementwise, fits
+from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS, why_not
+from ...ptx_kernels.maps import Ending, Maps
+from ..tensors import Call
 
-Selector = str | Sequence[str] | Callable[..., str] | None
-_SETTINGS = "in_channels out_channels kernel_size stride padding dilation groups".split()
+PRECISIONS = {torch.float16: "fp16", torch.float64: "fp64"}
+PRECISIONS |= dict.fromkeys((torch.bfloat16, torch.float32), "fp32")  # bfloat16 is widened.
 
 
-def geometry_of(layer: Any, shape: Sequence[int] | None = None) -> Geometry:
-    """Without a shape, for the least input that the layer takes."""
-    least = (
-        gap * (taps - 1) + 1 for gap, taps in zip(layer.dilation, layer.kernel_size, strict=True)
-    )
-    shape = (1, layer.in_channels, *least) if shape is None else tuple(shape)
-    settings = layer.stride, layer.padding, layer.dilation, layer.groups
-    return Geometry.of(shape, tuple(layer.weight.shape), *settings)
+def _layout(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
 
 
-def where_possible(algorithm: str, otherwise: str = FAST_PATH) -> Callable[..., str]:
-    """A choice of algorithm that takes the first name for each layer that it can run."""
-    algorithm, otherwise = known_name(algorithm), known_name(otherwise)
-
-    def choose(layer: Any, shape: Sequence[int]) -> str:
-        precision = NATIVE[layer.weight.dtype]
-        cannot = algorithm in ALGORITHMS and why_not(
-            algorithm, geometry_of(layer, shape), precision
-        )
-        return otherwise if cannot else algorithm
-
-    return choose
+def _has_channels_last(maps: Tensor) -> bool:
+    return maps.is_contiguous(memory_format=torch.channels_last) and not maps.is_contiguous()
 
 
-def has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+def _geometry(x: Tensor, weight: Tensor, settings: Sequence[int], is_same: bool) -> Geometry:
+    stride, padding, dilation, (groups,) = (settings[at : at + 2] for at in (0, 2, 4, 6))
+    shapes = tuple(map(int, x.shape)), tuple(map(int, weight.shape))
+    return Geometry.of(*shapes, stride, "same" if is_same else padding, dilation, groups)
 
 
-def unless_supported(layer: nn.Module) -> str:
-    if not isinstance(layer, Conv2d) and type(layer) is not nn.Conv2d:
-        return "it is a subclass of Conv2d, or has a parametrization"
-    if layer.padding_mode != "zeros":
-        return f"it pads with {layer.padding_mode!r}, and not with zeros"
-    return "it has hooks" * has_hooks(layer)
+def _result(x: Tensor, weight: Tensor, _: Any, settings: Any, is_same: bool, *rest: Any) -> Tensor:
+    layout = _layout(_has_channels_last(x) or _has_channels_last(weight))
+    shape = _geometry(x, weight, settings, is_same).result_shape
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
 
 
-@inference_only
-def _convolve(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    norm: tuple[Any, ...] | None,
-    residual: torch.Tensor | None,
-    relu: bool,
-    layer: "Conv2d",
-    channels_last: bool,
-    any_layout: bool,
-) -> torch.Tensor:
+@torch.library.custom_op("ptxgym::conv2d", mutates_args=())
+def _by_algorithm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: list[int],
+    is_same: bool,
+    algorithm: str,
+    precision: str,
+) -> Tensor:
+    """Of dense tensors. `settings` are the stride, the padding, the dilation and the groups."""
     call = Call(x)
-    check_same_type(x, weight)
-    geometry, precision = geometry_of(layer, x.shape), layer.precision or NATIVE[x.dtype]
-    algorithm = layer.algorithm_for(x.shape)
-    if x.dtype == torch.bfloat16 and x.is_cuda and algorithm == GUESS and not layer.precision:
-        precision = "tf32"  # It holds every bfloat16.
-    elif why_not(FAST_PATH if algorithm == GUESS else algorithm, geometry, precision):
-        precision = layer.precision or NATIVE[layer.weight.dtype]  # Autocast chose the type.
-    last = channels_last or any_layout and precision not in ORDINARY
-    out = empty_maps(x, geometry.result_shape, last)
-    given, weights, result = (as_maps(call, tensor) for tensor in (x, weight, out))
-    ending = make_ending(call, result, bias, norm, residual, relu)
-    conv = Convolution(geometry, given, weights, result, precision, ending)
+    out = _result(x, weight, bias, settings, is_same)
+
+    def as_maps(tensor: Tensor) -> Maps:
+        is_last = _has_channels_last(tensor)
+        return Maps(call.array(tensor.permute(0, 2, 3, 1) if is_last else tensor), is_last)
+
     if out.numel():
+        arrays = as_maps(x), as_maps(weight), as_maps(out)
+        geometry = _geometry(x, weight, settings, is_same)
+        conv = Convolution(geometry, *arrays, precision, Ending(shift=call.array(bias)))
         add_convolution(call.launches, conv, algorithm)
         call.run()
-    return marked(cast(out, x.dtype), not channels_last)
+    return out
 
 
-class Conv2d(nn.Module):
-    """Has the parameters and the settings of the `nn.Conv2d` that it was made from."""
-
-    padding_mode = "zeros"
-    prefers_channels_last = False  # If set, a result from the tensor cores has that layout.
-
-    def __init__(
-        self, layer: Any, algorithm: str | Callable[..., str], precision: str | None
-    ) -> None:
-        super().__init__()
-        vars(self).update({name: getattr(layer, name) for name in _SETTINGS})
-        self.weight, self.bias = layer.weight, layer.bias
-        self.algorithm, self.precision, self.training = algorithm, precision, layer.training
-        # A function of the layer is given an nn.Conv2d, which must not become a part of this one.
-        self._original: list[Any] = getattr(layer, "_original", [layer])
-
-    def algorithm_for(self, shape: Sequence[int]) -> str:
-        if isinstance(self.algorithm, str):
-            return self.algorithm
-        return known_name(self.algorithm(self._original[0], tuple(shape)))
-
-    def forward(
-        self,
-        input: torch.Tensor,
-        norm: tuple[Any, ...] | None = None,
-        residual: torch.Tensor | None = None,
-        relu: bool = False,
-        *,
-        addition: Addition = PLAIN,
-        parameters: tuple[Any, Any] | None = None,
-        any_layout: bool = False,
-    ) -> torch.Tensor:
-        """`norm` is a batch norm's mean, variance, weight, bias and eps.
-
-        `parameters` stand for the weight and the bias. With `any_layout`, only PTX layers may
-        read the result, until it has passed through `as_in_pytorch`.
-        """
-        if input.ndim == 3:
-            out = self.forward(input[None], parameters=parameters)[0]
-            fused = norm or residual is not None or relu
-            return elementwise(out, norm, residual, relu, addition) if fused else out
-        given = input, *(parameters or (self.weight, self.bias))
-        last = suggests_channels_last(input) or suggests_channels_last(given[1])
-        x, weight, bias = autocast(*given)
-        last |= self.prefers_channels_last and (self.precision or NATIVE[x.dtype]) not in ORDINARY
-        shape = geometry_of(self, x.shape).result_shape
-        last &= 1 not in (shape[1], shape[2] * shape[3])  # Then the two layouts are one.
-        if residual is None or fits(residual, shape, x.dtype, last):
-            return _convolve(x, weight, bias, norm, residual, relu, self, last, any_layout)
-        out = _convolve(x, weight, bias, norm, None, False, self, last, any_layout)
-        return elementwise(out, None, residual, relu, addition)
-
-    def extra_repr(self) -> str:
-        settings = (f"{name}={getattr(self, name)!r}" for name in _SETTINGS)
-        return f"{', '.join(settings)}, algorithm={self.algorithm!r}"
+_by_algorithm.register_fake(_result)
 
 
-def _wants_shape(function: Callable[..., str]) -> bool:
-    parameters = list(inspect.signature(function).parameters.values())[1:2]
-    return any(
-        x.default is x.empty and x.kind != x.VAR_KEYWORD or "shape" in x.name for x in parameters
+def _dense(maps: Tensor) -> Tensor:
+    layout = _layout(maps.ndim == 4 and _has_channels_last(torch.empty_like(maps)))
+    return (maps.float() if maps.dtype is torch.bfloat16 else maps).contiguous(memory_format=layout)
+
+
+@torch.compiler.allow_in_graph
+def convolved(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    settings: tuple[Any, ...],
+    algorithm: str | None,
+    precision: str | None,
+    autocast: torch.dtype | None,
+) -> Tensor:
+    """It is only ever traced. With no algorithm, the compiler writes the kernel.
+
+    `settings` are the stride, the padding, the dilation and the groups, as a layer has them.
+    """
+    own_precision = PRECISIONS[weight.dtype]
+    if autocast and x.dtype is not torch.float64:
+        x, weight, bias = (y if y is None else y.to(autocast) for y in (x, weight, bias))  # pyright: ignore[reportAssignmentType]
+    if x.dtype is not weight.dtype:
+        raise TypeError(f"the input is {x.dtype}, and the weight is {weight.dtype}")
+    if algorithm is None:
+        return torch.ops.aten.conv2d(x, weight, bias, *settings)
+    stride, padding, dilation, groups = settings
+    numbers = [*stride, *((0, 0) if isinstance(padding, str) else padding), *dilation, groups]
+    maps = _dense(x[None] if x.ndim == 3 else x)
+    geometry = _geometry(maps, weight, numbers, padding == "same")
+    # Autocast may have chosen a type that the algorithm lacks.
+    is_unable = why_not(
+        FAST_PATH if algorithm == GUESS else algorithm, geometry, PRECISIONS[x.dtype]
     )
-
-
-def replacements(
-    layers: Mapping[str, Any], selector: Selector, precision: str | None
-) -> dict[str, Conv2d]:
-    """A PTX layer for each. All that can be checked without an input is checked here."""
-    if selector is None or isinstance(selector, str):
-        choices: list[Any] = [known_name(GUESS if selector is None else selector)] * len(layers)
-    elif callable(selector):
-        wants = _wants_shape(selector)
-        originals = (getattr(x, "_original", [x])[0] for x in layers.values())
-        choices = [selector if wants else known_name(selector(layer)) for layer in originals]
-    elif isinstance(selector, Sequence):
-        choices = list(map(known_name, selector))
-    else:
-        raise TypeError(f"the algorithm must be a name, a list or a function, not {selector!r}")
-    if len(choices) != len(layers):
-        raise ValueError(f"there are {len(choices)} algorithms for {len(layers)} convolutions")
-    for (name, layer), choice in zip(layers.items(), choices, strict=True):
-        try:
-            if layer.weight.dtype not in NATIVE:
-                raise ValueError(f"its weight is {layer.weight.dtype}")
-            chosen = choice if isinstance(choice, str) else GUESS
-            check_able(chosen, geometry_of(layer), precision or NATIVE[layer.weight.dtype])
-        except ValueError as error:
-            raise ValueError(f"the layer {name}: {error}") from None
-    return {
-        name: Conv2d(layer, choice, precision)
-        for (name, layer), choice in zip(layers.items(), choices, strict=True)
-    }
+    if algorithm == GUESS and x.dtype is torch.bfloat16 and x.is_cuda:
+        precision = precision or "tf32"  # It holds every bfloat16.
+    precision = precision or (own_precision if is_unable else PRECISIONS[x.dtype])
+    arrays = maps, _dense(weight), bias if bias is None else _dense(bias)
+    result = _by_algorithm(*arrays, numbers, padding == "same", algorithm, precision).to(x.dtype)
+    return result[0] if x.ndim == 3 else result

@@ -1,127 +1,140 @@
-"""A copy of a model whose layers all run in PTX."""
+"""A copy of a model that the compiler runs, for inference."""
 
+import contextlib
 import copy
-import functools
-import inspect
+import itertools
 import re
-from collections.abc import Hashable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
-from torch.utils import _pytree as pytree
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...ptx_kernels.conv.algorithms import has_added_algorithms
-from .conv import Conv2d, Selector, has_hooks, replacements
-from .planning import Plan, planned
-from .replay import Replays
-from .swapping import check_operation, swap_operation, unsupported
-from .tracing import TENSOR, UntraceableError, traced
+from ...ptx_kernels.gemm import PRECISIONS
+from ..backend import FallbackWarning
+from ..backend.compile_only import NOT_STRICT
+from ..backend.entry import compile_with, in_new_frame, without_limits
+from .conv import convolved
+from .gradients import without_gradient
+from .swapping import (
+    BridgeOptions,
+    Conv2d,
+    Selector,
+    check_operation,
+    convolutions_in,
+    replacements,
+    swap,
+    why_not_swapped,
+)
 
-_MOST_PLANS = 32
+_MOST_GRAPHS = 16  # Each CUDA graph keeps its memory.
 _DERIVED = re.compile(r"layers\.(conv2d_of_|_tensor_constant)")  # keys that 0.1.0 saved too
 
 
+def _as_layer(input: Any, weight: Any, bias: Any = None, *settings: Any, **named: Any) -> Any:
+    """Of the arguments of a call of the functional `conv2d`. Also returns its tensors."""
+    example = weight.meta["example_value"]
+    groups = settings[3] if settings[3:] else named.get("groups", 1)
+    sizes = example.shape[1] * groups, example.shape[0], example.shape[2:]
+    layer = nn.Conv2d(*sizes, *settings, **named, device="meta", dtype=example.dtype)
+    return layer, (input, weight, bias)
+
+
 class Converted(nn.Module):
-    """`layers` is the copy. It is traced once for each way of calling it, and follows its input."""
+    """`layers` is the copy. It is compiled for each way of calling it, and follows its input."""
 
     def __init__(
         self, model: nn.Module, selector: Selector, precision: str | None, fallback: bool
     ) -> None:
         super().__init__()
         self.layers, self.training = copy.deepcopy(model), model.training
-        self._selector, self._precision, self._fallback = selector, precision, fallback
-        self._plans: dict[Hashable, Plan | None] = {}
-        self._replays = Replays()
+        self._precision, self._fallback = precision, fallback
+        self._selector = selector  # for the convolutions that are no plain layers
+        self._compiled: Callable[..., Any] | None = None
+        self._graphs = 0
         self.register_load_state_dict_pre_hook(_rename_keys)
-        parameters = inspect.signature(model.forward).parameters.values()
-        needed = [x for x in parameters if x.default is x.empty and "VAR_" not in x.kind.name]
-        named = {x.name: TENSOR for x in needed if x.kind == x.KEYWORD_ONLY}
-        leaves, structure = pytree.tree_flatten(
-            ((TENSOR,) * (len(needed) - len(named) or 1), named)
-        )
-        self._plan(leaves, structure, list(self.layers.modules()))
-        if not isinstance(selector, str) and isinstance(selector, Sequence):
-            self._selector = None  # The list was for the convolutions of that call.
+        every = convolutions_in(self).items()
+        layers = {
+            x.removeprefix("layers."): layer for x, layer in every if not why_not_swapped(layer)
+        }
+        if isinstance(selector, Sequence) and not isinstance(selector, str):
+            selector, self._selector = selector[: len(layers)], selector[len(layers) :]
+        swap(self, layers, selector, precision)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}}
+        return super().__getstate__() | {"_compiled": None, "_graphs": 0}
 
-    def _plan(
-        self, leaves: list[Any], structure: pytree.TreeSpec, modules: list[nn.Module]
-    ) -> tuple[Hashable, Plan | None]:
-        """No plan means that the model's own code runs, with only its convolutions in PTX."""
-        modes = tuple(x.training for x in modules) if self._fallback else ()
-        key = repr(leaves), structure, modes
-        if key not in self._plans:
+    def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nodes = module.graph.find_nodes(op="call_function", target=torch.conv2d)
+        calls = [_as_layer(*node.args, **node.kwargs) for node in nodes] if self._selector else []
+        layers = {f"conv2d {number}": layer for number, (layer, _) in enumerate(calls)}
+        made = replacements(layers, self._selector or None, self._precision)
+        for node, (_, tensors), layer in zip(nodes, calls, made, strict=False):
+            node.target, node.kwargs = convolved, {}
+            node.args = *tensors, *layer.settings_for(tensors[0].meta["example_value"])
+        module.recompile()
+        self._graphs += 1
+        # A user's algorithm may work on the host, which a CUDA graph would leave out.
+        replays = self._graphs <= _MOST_GRAPHS and not has_added_algorithms()
+        options = BridgeOptions(not self._fallback, graphs=replays, precision=self._precision)
+        return compile_with(options, module, inputs)
+
+    def _compile(self, is_whole: bool) -> Callable[..., Any]:
+        settings = {"backend": self._backend, "fullgraph": is_whole, "dynamic": False}
+        self._compiled = torch.compile(in_new_frame(self.layers), **settings)
+        return self._compiled
+
+    @torch.no_grad()
+    def _run(self, arguments: Any, options: Any) -> Any:
+        with without_limits():
             try:
-                plan = planned(
-                    self, traced(self, leaves, structure), self._precision, self._fallback
+                return (self._compiled or self._compile(is_whole=True))(*arguments, **options)
+            except NOT_STRICT as error:
+                cause = getattr(error, "inner_exception", error)
+                if isinstance(cause, ValueError):
+                    raise cause from None
+                what = f"{type(self.layers).__name__} cannot run in PTX"
+                why = str(cause).strip().partition("\n")[0]
+                if not self._fallback:
+                    raise ValueError(
+                        f"{what}: {why}. fallback=True leaves that to PyTorch"
+                    ) from error
+                warnings.warn(
+                    f"a part of {what}, and is left to PyTorch: {why}", FallbackWarning, 4
                 )
-                self._choose_algorithms(plan)
-            except UntraceableError as error:
-                name, plan = type(self.layers).__name__, None
-                reason = f"torch.fx cannot trace it ({error}); swap_operation needs no trace"
-                unsupported({f"all of {name} but its convolutions": reason}, self._fallback)
-                if not any(isinstance(x, Conv2d) for x in modules):
-                    swap_operation(
-                        "conv2d", self, self._selector, precision=self._precision, fallback=True
-                    )
-            self._plans[key] = plan
-            if len(self._plans) > _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-        return key, self._plans[key]
-
-    def _choose_algorithms(self, plan: Plan) -> None:
-        nodes = list(filter(plan.is_conv, plan.graph.nodes))
-        called = {node.target for node in nodes}
-        layers = {x: layer for x, layer in self.named_modules() if x in called}
-        layers = {x: layer for x, layer in layers.items() if not isinstance(layer, Conv2d)}
-        functional = {node.name: node for node in nodes if node.op == "call_function"}
-        layers |= {name: node.kwargs["layer"] for name, node in functional.items()}
-        shown = {name.removeprefix("layers."): x for name, x in layers.items()}
-        made = replacements(shown, self._selector, self._precision).values()
-        for name, layer in zip(layers, made, strict=True):
-            if name in functional:
-                functional[name].update_kwarg("layer", layer)  # pyright: ignore[reportArgumentType]
-            else:
-                self.set_submodule(name, layer)
+            return self._compile(is_whole=False)(*arguments, **options)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
-        leaves, structure = pytree.tree_flatten((arguments, options))
-        inputs, modules = [x for x in leaves if isinstance(x, torch.Tensor)], list(self.modules())
-        leaves = [TENSOR if isinstance(x, torch.Tensor) else x for x in leaves]
-        key, plan = self._plan(leaves, structure, modules[1:])
-        weights = _weights(modules)
-        if inputs and any(x.device != inputs[0].device for x in weights):
+        inputs = [x for x in tree_leaves((arguments, options)) if isinstance(x, Tensor)]
+        weight = next(itertools.chain(self.parameters(), self.buffers()), None)
+        if inputs and weight is not None and weight.device != inputs[0].device:
             with torch.inference_mode(False):
-                weights = _weights(list(self.to(inputs[0].device).modules()))
-        if plan is None:
-            return self.layers(*arguments, **options)
-        work = functools.partial(self._run, plan)
-        if plan.changes_an_input or any(map(has_hooks, modules[1:])) or has_added_algorithms():
-            return work(inputs)
-        return self._replays.run(work, key, inputs, weights)
-
-    def _run(self, plan: Plan, inputs: list[torch.Tensor]) -> Any:
-        interpreter = fx.Interpreter(self, graph=plan.graph)
-        interpreter.extra_traceback = False
-        return _mutable(interpreter.run(inputs))
+                self.to(inputs[0].device)
+        sources = itertools.chain(inputs, self.parameters()) if torch.is_grad_enabled() else ()
+        if not any(x.requires_grad for x in sources):
+            return self._run(arguments, options)
+        versions = {x: x._version for x in inputs if x.requires_grad}
+        results = self._run(arguments, options)
+        for changed in (x for x, version in versions.items() if x._version != version):
+            without_gradient(changed, changed)
+        anchor = torch.empty(0, requires_grad=True)
+        return tree_map_only(Tensor, lambda x: without_gradient(x, anchor), results)
 
 
-def _weights(modules: list[nn.Module]) -> list[torch.Tensor]:
-    """As `parameters` and `buffers`, which take several times as long."""
-    groups = (group for x in modules for group in (x._parameters, x._buffers))
-    return [x for group in groups for x in group.values() if x is not None]
-
-
-def _mutable(result: Any) -> Any:
-    """fx has lists and dictionaries of its own."""
-    if isinstance(result, dict):
-        return {name: _mutable(x) for name, x in result.items()}
-    if isinstance(result, list) or type(result) is tuple:
-        return (list if isinstance(result, list) else tuple)(map(_mutable, result))
-    return result
+def _unread_keys(module: Converted) -> list[str]:
+    """0.1.0 saved what a trace by `torch.fx` read, and nothing else."""
+    tracer = fx.Tracer()
+    tracer.proxy_buffer_attributes = True
+    is_leaf = tracer.is_leaf_module
+    tracer.is_leaf_module = lambda m, name: isinstance(m, Conv2d) or is_leaf(m, name)  # pyright: ignore[reportAttributeAccessIssue]
+    with contextlib.suppress(Exception):  # Then 0.1.0 could not have saved it.
+        graph = tracer.trace(nn.Sequential(copy.deepcopy(module.layers)))
+        read = tuple(f"layers{str(node.target).removeprefix('0')}." for node in graph.nodes)
+        return [key for key in module.state_dict() if not f"{key}.".startswith(read)]
+    return []
 
 
 def _rename_keys(module: Converted, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -134,11 +147,9 @@ def _rename_keys(module: Converted, state: dict[str, Any], prefix: str, *_: Any)
         for start in (("layers.", "", "layers.0.") if is_ours else ("",))
     ]
     best = max(readings, key=lambda reading: len(reading.keys() & own.keys()))
-    if is_ours and given:  # 0.1.0 saved what its trace read, and nothing else.
-        read = {str(x.target) for plan in module._plans.values() if plan for x in plan.graph.nodes}
-        unread = (x for x in own if not any(f"{x}.".startswith(f"{y}.") for y in read))
-        best = {x: y for x, y in best.items() if x in own or not _is_attribute(module, x)}
-        best = {x: own[x] for x in unread if read} | best
+    if is_ours and given and best.keys() != own.keys():
+        best = {key: x for key, x in best.items() if key in own or not _is_attribute(module, key)}
+        best = {key: own[key] for key in _unread_keys(module)} | best
     state.update({prefix + name: x for name, x in best.items()})
 
 
@@ -156,11 +167,13 @@ def convert(
 ) -> nn.Module:
     """A copy of the model for inference, in which every layer runs in PTX.
 
-    `algorithms` is `{"conv2d": choice}`, with a choice as in `swap_operation`. A layer that has no
-    PTX kernel is an error, or with `fallback` a warning, and then PyTorch runs it.
+    `algorithms` is `{"conv2d": choice}`, with a choice as in `swap_operation`. What the compiler
+    cannot take is an error at the first call, or with `fallback` a warning, and PyTorch runs it.
     """
     if isinstance(algorithms, Mapping):
         for operation in algorithms:
             check_operation(operation)
         algorithms = next(iter(algorithms.values()), None)
+    if precision not in (None, *PRECISIONS):
+        raise ValueError(f"unknown precision {precision!r}: use {', '.join(PRECISIONS)}")
     return Converted(model, algorithms, precision, fallback)

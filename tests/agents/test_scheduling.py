@@ -20,7 +20,6 @@ from ptxgym.compiler.scheduling.learned.menus import KINDS
 from ptxgym.compiler.scheduling.learned.networks import POLICY, SHIPPED
 from ptxgym.envs.compiling.tasks import SPLITS, planned
 from ptxgym.envs.compiling.timings import SHIPPED_TIMINGS, Timings
-from ptxgym.envs.compiling.trials import lowered
 
 
 def returns(act, **options):
@@ -64,10 +63,9 @@ def test_the_shipped_cost_model_beats_the_rule_on_times_that_it_has_not_seen():
 )
 def test_the_policy_keeps_within_another_card(target):
     for task in SPLITS["validation"][:38:3]:
-        for launch in planned(task, Policy(), target).launches:
-            ptx = lowered(launch, target).ptx
-            assert launch.kernel.shared_bytes <= target.shared_bytes and "wgmma" not in ptx
-            assert target.has_clusters or "cluster" not in ptx
+        for kernel in planned(task, Policy(), target).executable.kernels:
+            assert kernel.shared <= target.shared_bytes and "wgmma" not in kernel.ptx
+            assert target.has_clusters or "cluster" not in kernel.ptx
 
 
 def learn(capsys, out, *arguments):

@@ -8,7 +8,7 @@ import torch
 
 from ptxgym.benchmarks.harness import racing
 from ptxgym.benchmarks.suites import models_worker
-from ptxgym.nn_ptx.backend import timing
+from ptxgym.nn_ptx.backend.running import timing
 from support.timeline import Timeline
 
 

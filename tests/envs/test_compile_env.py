@@ -13,10 +13,11 @@ from ptxgym.compiler import Rule
 from ptxgym.compiler.scheduling.learned.chooser import Chooser
 from ptxgym.compiler.scheduling.learned.menus import KINDS, OPTION
 from ptxgym.envs import TaskError
-from ptxgym.envs.compiling import episodes, trials
+from ptxgym.envs.compiling import episodes
 from ptxgym.envs.compiling.outlines import outline_of
 from ptxgym.envs.compiling.tasks import HELD_OUT, SPLITS, kind_of, planned
 from ptxgym.envs.compiling.timings import SHIPPED_TIMINGS, Timings
+from ptxgym.grammar.kernels.entries import Entry
 
 
 def made(**options):
@@ -83,7 +84,7 @@ def test_the_compiler_builds_what_an_episode_chose(task):
     env = made(render_mode="ansi")
     played(env, at_random(np.random.default_rng(1)), options={"task": task})
     agent, own = env.unwrapped.agent, env.unwrapped.picks
-    launches = planned(task, agent, env.unwrapped.outlines.target).launches
+    launches = planned(task, agent, env.unwrapped.outlines.target).executable.kernels
     assert [(x.menu.facts, x.row) for x in agent.picks] == [(x.menu.facts, x.row) for x in own]
     assert env.render().count(".visible .entry") == len(launches)
 
@@ -122,18 +123,16 @@ def test_the_device_checks_and_times_a_plan(device, task):
 
 @pytest.mark.parametrize("fault", [("st.global", "// "), ("ex2.approx", "lg2.approx")])
 def test_a_wrong_plan_gets_the_least_return(device, monkeypatch, fault):
-    lowered, by_rule = trials.lowered, []
+    lowered, by_rule = Entry.lowered, []
 
-    def planted(launch, target):
-        found = lowered(launch, target)
-        by_rule.append(found.ptx)
-        lines = (
-            x.replace(*fault) if "ex2" in fault[0] else x * (fault[0] not in x)
-            for x in found.ptx.split("\n")
-        )
-        return found if len(by_rule) == 1 else found._replace(ptx="\n".join(lines))
+    def planted(entry):
+        by_rule.append(entry)
+        lines = [
+            x.replace(*fault) if "ex2" in fault[0] else x * (fault[0] not in x) for x in entry.lines
+        ]
+        return lowered(entry if len(by_rule) == 1 else entry._replace(lines=lines))
 
-    monkeypatch.setattr(trials, "lowered", planted)
+    monkeypatch.setattr(Entry, "lowered", planted)
     env = made(timer="device", device=device, task="softmax-1")
     total, about, _ = played(env, lambda _, mask: np.flatnonzero(mask)[0])
     assert total == episodes.WRONG and "is off by" in about["error"]
@@ -142,5 +141,5 @@ def test_a_wrong_plan_gets_the_least_return(device, monkeypatch, fault):
 def test_a_chooser_that_follows_the_rule_plans_as_it_does():
     target = made().unwrapped.outlines.target
     for task in SPLITS["validation"][:38:3]:
-        ours, theirs = (planned(task, x, target).launches for x in (Chooser(), Rule()))
-        assert [str(x.kernel) for x in ours] == [str(x.kernel) for x in theirs]
+        ours, theirs = (planned(task, x, target).executable for x in (Chooser(), Rule()))
+        assert ours.steps == theirs.steps

@@ -1,13 +1,16 @@
+import contextlib
 import copy
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.profiler import profile
 
 from ptxgym.benchmarks.peers.torch_networks import resnet18, vgg16
 from ptxgym.nn_ptx import convert, swap_operation, where_possible
+from ptxgym.nn_ptx.backend import FallbackWarning
+from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.ptx_kernels.conv import ALGORITHMS
 from ptxgym.ptx_kernels.gemm import Product, add_product
 from ptxgym.ptx_kernels.launching import Launches
@@ -15,19 +18,18 @@ from support.cards import AssemblingCard
 from support.kernels import needs_toolkit
 
 # All that PyTorch may do for a converted model: allocate, and make views.
-MOVES_NO_DATA = ("empty", "new_empty", "zeros", "detach", "view", "permute", "select", "alias")
-MOVES_NO_DATA += ("unsqueeze", "squeeze", "_unsafe_view", "_reshape_alias")
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.arithmetic = set()
-
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        if not operation.__name__.startswith(MOVES_NO_DATA):
-            self.arithmetic.add(operation.__name__)
-        return operation(*arguments, **options or {})
+MOVES_NO_DATA = (
+    "empty",
+    "new_empty",
+    "zero",
+    "full",
+    "fill_",
+    "detach",
+    "view",
+    "permute",
+    "as_strided",
+)
+MOVES_NO_DATA += ("set_", "alias", "to", "contiguous", "result_type", "resolve_", "select")
 
 
 class Mixed(nn.Module):
@@ -53,18 +55,21 @@ class Mixed(nn.Module):
         x = functional.conv2d(self.pool(x), self.kernel, stride=2) + functional.max_pool2d(
             x, 4, ceil_mode=True
         )
-        x = self.drop(x.view(x.size(0), x.shape[1] * 9))
+        x = self.drop(x.reshape(x.size(0), x.shape[1] * 9))
         return functional.softmax(self.head(x) + self.head(x), dim=1), before
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
 
 
 def assert_matches(fast, model, x, tolerance=1e-4):
-    with Recorder() as recorder:
-        found = fast(x)
+    """Returns the arithmetic that PyTorch does in a second call."""
+    found = fast(x)
+    with profile() if not x.is_cuda else contextlib.nullcontext() as recorder:
+        fast(x)
     expected = copy.deepcopy(model).double().to(x.device)(x.double().contiguous())
     for ours, exact in zip(
         *(y if isinstance(y, tuple) else [y] for y in (found, expected)), strict=True
@@ -73,27 +78,62 @@ def assert_matches(fast, model, x, tolerance=1e-4):
         torch.testing.assert_close(
             ours.double(), exact, rtol=0, atol=tolerance * exact.abs().max().item()
         )
-    return recorder.arithmetic
+    names = {event.name for event in recorder.events()} if recorder else set()
+    names = {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+    return {name for name in names if not name.startswith(MOVES_NO_DATA)}
 
 
-@pytest.mark.parametrize(("algorithm", "precision"), [("direct", None), ("implicit gemm", "split")])
+@pytest.mark.parametrize(
+    ("algorithm", "precision"), [(None, "split"), ("direct", None), ("implicit gemm", "split")]
+)
 def test_every_layer_of_a_converted_model_runs_in_ptx(device, algorithm, precision):
     model, x = Mixed().eval(), torch.randn(2, 3, 11, 11, device=device.location)
     fast = convert(model, {"conv2d": algorithm}, precision=precision)
-    fast(x)  # This moves its weights.
-    # PyTorch copies the one addend that has to be broadcast, and does nothing else.
-    assert assert_matches(fast, model, x) == {"expand.default", "clone.default"}
+    with recording() as ran:
+        assert assert_matches(fast, model, x) == set()
+    calls = [step for step in ran[0][0].executable.steps if hasattr(step, "function")]
+    assert [call.arguments[-2] for call in calls] == ([algorithm] * 4 if algorithm else [])
+    assert ran[0][0].can_be_replayed == device.is_gpu
     assert_matches(fast, model, x.contiguous(memory_format=torch.channels_last))
     assert type(model.first) is nn.Conv2d and model.first.weight.device.type == "cpu"
 
 
-def test_the_recorder_sees_a_fallback(cpu):
-    model, x = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Sequential(nn.GELU())), torch.randn(1, 3, 4, 4)
-    with pytest.raises(ValueError, match=r"layer 1\.0 \(GELU\) cannot run in PTX"):
-        convert(model)
-    with pytest.warns(UserWarning, match="GELU"):
-        fast = convert(model, "direct", fallback=True)
-    assert assert_matches(fast, model, x) == {"gelu.default"}
+def test_a_list_ends_with_the_functional_calls_and_a_function_sees_each_shape(cpu):
+    model, x, seen = Mixed().eval(), torch.randn(2, 3, 11, 11), []
+
+    def by_shape(layer, shape):
+        seen.append((type(layer), shape))
+        return "gemm" if layer.groups > 1 else "direct"
+
+    for choice in (["direct", "gemm", "direct"], by_shape):
+        with recording() as ran:
+            convert(model, choice)(x)
+        calls = [step for step in ran[0][0].executable.steps if hasattr(step, "function")]
+        assert [call.arguments[-2] for call in calls] == ["direct", "gemm", "gemm", "direct"]
+    assert (seen[0], seen[-1]) == ((nn.Conv2d, (2, 3, 11, 11)), (nn.Conv2d, (2, 6, 6, 6)))
+    with pytest.raises(ValueError, match="2 algorithms for 1 convolutions"):
+        convert(model, ["direct"] * 4)(x)
+
+
+@pytest.mark.parametrize(
+    ("precision", "used"), [(None, "split"), ("tf32", "tf32"), ("fp16", "f16")]
+)
+def test_the_precision_reaches_the_compilers_kernels(cpu, precision, used):
+    model, x = nn.Linear(64, 32), torch.randn(32, 64)
+    with recording() as ran:
+        assert_matches(convert(model, precision=precision), model, x, 2e-3)
+    assert {kernel.precision for kernel in ran[0][0].kernels} - {""} == {used}
+
+
+def test_it_takes_more_shapes_than_dynamo_would_and_sees_new_hooks(cpu):
+    model = nn.Sequential(nn.ReLU())
+    fast = convert(model)
+    with recording() as ran:
+        for size in range(1, 11):
+            fast(torch.ones(size))
+    assert len(ran) == 10
+    fast.layers[0].register_forward_hook(lambda _layer, _inputs, result: result + 1)
+    assert fast(torch.ones(1)).item() == 2
 
 
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, "guess"])
@@ -137,13 +177,14 @@ def test_swapping_keeps_the_parameters_and_follows_their_changes(device):
         return "direct"
 
     for choice in (
+        None,
         ["winograd", "direct"],
         lambda x: "direct" if x.stride[0] > 1 else "winograd",
         by_shape,
     ):
         swap_operation("conv2d", model, choice)
-        assert assert_matches(model, original, x) == {"tanh.default"}
-    assert seen == [(nn.Conv2d, (2, 3, 9, 9)), (nn.Conv2d, (2, 5, 7, 7))]
+        assert assert_matches(model, original, x) == ({"tanh"} if not device.is_gpu else set())
+    assert seen == [(nn.Conv2d, (2, 3, 9, 9)), (nn.Conv2d, (2, 5, 7, 7))] * 2
     other = small()
     model.load_state_dict(other.state_dict())
     assert_matches(model, other, x)
@@ -178,21 +219,30 @@ class Calls(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("model", "cause"),
+    ("function", "cause", "left"),
     [
-        (nn.BatchNorm2d(3), r"model\.eval\(\)"),
-        (nn.Dropout(), r"model\.eval\(\)"),
-        (nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"), "'reflect'"),
-        (nn.MaxPool2d(2, return_indices=True), "indices"),
-        (nn.Sequential(Calls(torch.sigmoid)), "the call of sigmoid in 0"),
-        (Calls(lambda x: x + 1), "two tensors"),
-        (Calls(lambda x: x * x.size(0)), "the call of mul"),
-        (Calls(lambda x: x if x.sum() > 0 else -x), "cannot trace"),
+        (lambda x: torch.linalg.det(x[0]) + 1, "det", "_linalg_det"),
+        (lambda x: x.cos() if x.sum() > 0 else -x, "branch", "is_nonzero"),
     ],
 )
-def test_what_has_no_kernel_is_named(model, cause):
-    with pytest.raises(ValueError, match=cause):
-        convert(model)
+def test_what_the_compiler_cannot_take_is_named(cpu, function, cause, left):
+    model, x = nn.Sequential(nn.Conv2d(3, 3, 1), Calls(function)), torch.randn(1, 3, 4, 4)
+    with pytest.raises(ValueError, match=f"cannot run in PTX: .*{cause}"):
+        convert(model)(x)
+    with pytest.warns(FallbackWarning, match=cause):
+        arithmetic = assert_matches(convert(model, fallback=True), model, x)
+    assert left in arithmetic and not any("conv" in name for name in arithmetic)
+
+
+@pytest.mark.parametrize("algorithm", [None, "direct"])
+def test_layers_that_cannot_be_swapped_are_compiled(cpu, algorithm):
+    padded = nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect")
+    model = nn.Sequential(
+        padded, nn.GELU(), nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 3, 1))
+    )
+    assert assert_matches(convert(model, algorithm), model, torch.randn(1, 3, 4, 4)) == set()
+    with pytest.raises(ValueError, match=r"'reflect'.*parametrization"):
+        swap_operation("conv2d", model)
 
 
 def test_gradients_and_bad_inputs_are_errors(device):
@@ -201,10 +251,18 @@ def test_gradients_and_bad_inputs_are_errors(device):
     for given in (x, x.clone().requires_grad_()):
         with pytest.raises(RuntimeError, match="for inference"):
             (fast(given).sum() + given.sum()).backward()
-    with pytest.raises(ValueError, match="x has 2 channels"):
-        fast(x[:, :2])
-    with pytest.raises(TypeError, match="float64"):
-        fast(x.double().contiguous())
+    changed = x.clone().requires_grad_() * 1
+    convert(nn.ReLU(inplace=True))(changed)
+    with pytest.raises(RuntimeError, match="for inference"):
+        changed.sum().backward()
+    swap_operation("conv2d", swapped := nn.Sequential(model).to(x.device), "direct")
+    with pytest.raises(RuntimeError, match="for inference"):
+        swapped(x).sum().backward()
+    for layer in (fast, swapped):
+        with pytest.raises((ValueError, RuntimeError), match="x has 2 channels"):
+            layer(x[:, :2])
+        with pytest.raises((TypeError, RuntimeError), match="float64"):
+            layer(x.double().contiguous())
 
 
 def test_launches_keep_their_place_in_a_side_stream_and_its_graph(gpu):

@@ -8,9 +8,11 @@ from torch.nn import functional
 from ptxgym.benchmarks.cases.fusion import CASES as FUSION_CASES
 from ptxgym.compiler import Target
 from ptxgym.compiler.graph.types import Type
-from ptxgym.nn_ptx.backend import host, kernels, programs
+from ptxgym.nn_ptx.backend import Options, programs
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.operations import DTYPES
+from ptxgym.nn_ptx.backend.running import host, kernels
+from ptxgym.nn_ptx.backend.tracing.tracer import Layout
 
 H100 = Target(90, 132, has_clusters=True)
 
@@ -20,6 +22,11 @@ def _untouched(_host, array):
     return lambda: torch.empty_strided(array.shape, array.strides, dtype=dtype)
 
 
+def program_of(function, tensors, agent="ppo", **options):
+    """Without Dynamo, for the target that `programs.target_of` gives."""
+    return programs.compiled(function, [*map(Layout.of, tensors)], Options(agent=agent, **options))
+
+
 def kernels_of(function, inputs, trains=False, **options):
     """With those of the backward pass if it `trains`."""
     torch.compiler.reset()
@@ -27,7 +34,7 @@ def kernels_of(function, inputs, trains=False, **options):
     compiled = torch.compile(function, backend="ptxgym", options=options, dynamic=False)
     with pytest.MonkeyPatch.context() as patch, recording() as ran, torch.set_grad_enabled(trains):
         patch.setattr(programs, "target_of", lambda _: H100)
-        patch.setattr("ptxgym.nn_ptx.backend.attention.target_of", lambda _: H100)
+        patch.setattr("ptxgym.nn_ptx.backend.tracing.attention.target_of", lambda _: H100)
         patch.setattr(kernels, "load", lambda _: lambda *_: None)
         patch.setattr(host.TorchHost, "allocator", _untouched)
         result = compiled(*inputs)

@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
-from ptxgym.compiler.scheduling import sweeps as schedules
 from ptxgym.compiler.graph.operators import attention
+from ptxgym.compiler.scheduling import sweeps as schedules
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
 

@@ -14,8 +14,9 @@ import torch
 from torch.nn import functional
 
 from ptxgym.compiler import Chance
-from ptxgym.nn_ptx.backend import accuracy, kernels, trees
+from ptxgym.nn_ptx.backend import accuracy, trees
 from ptxgym.nn_ptx.backend.explaining import recording
+from ptxgym.nn_ptx.backend.running import kernels
 from ptxgym.runtime import open_device
 from ptxgym.runtime.device import usable_cores
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ptxgym.nn_ptx import tensors
-from ptxgym.nn_ptx.backend import host
+from ptxgym.nn_ptx.backend.running import host
 from ptxgym.runtime import Device
 
 BYTE = 0xFF  # NaN in each type of float, and -1 in the signed integers

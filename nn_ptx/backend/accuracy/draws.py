@@ -17,7 +17,7 @@ from ..operations import decomposition_of, rule_of
 from ..options import Options
 from ..programs import program_for
 from ..settings import without_modes
-from ..tracing import Layout
+from ..tracing.tracer import Layout
 
 
 class RandomState:

@@ -48,7 +48,7 @@ def _rule(formula: Formula, quick: Formula | None = None, name: str = "") -> Cal
     def rule(site: Site, *given: Any, **options: Any) -> Body:
         chosen = quick if quick and site.type.bits == 16 else formula
         if len(given) == 1 and not options and isinstance(given[0], View):
-            chosen = discovered(name, site.type, site.atol) or chosen
+            chosen = discovered(name, site.type, site.options.atol) or chosen
         operands = [(x, _is_rounded(site, name, n, x)) for n, x in enumerate(given)]
         return lambda i: chosen(*(_operand(x, i, site.type, y) for x, y in operands), **options)
 

@@ -16,6 +16,8 @@ from .table import Site, composes, lowers
 
 
 def _precision(site: Site, x: View, operation: str) -> str:
+    if x.type is F32 and site.options.precision:
+        return {"fp16": "f16", "tf32": "tf32"}.get(site.options.precision, "split")
     allows_tf32 = x.type is F32 and site.result.is_cuda and site.settings.allows_tf32(operation)
     return "tf32" if allows_tf32 else exact_precision(x.type)
 

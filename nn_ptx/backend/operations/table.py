@@ -12,6 +12,7 @@ from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body, GraphBuilder
 from ....compiler.graph.expressions import Expr, constant
 from ....compiler.graph.types import Type
+from ..options import Options
 from ..settings import Settings
 
 TYPES: dict[torch.dtype, Type] = {torch.bool: types.BOOL, torch.bfloat16: types.BF16}
@@ -72,7 +73,7 @@ class Site:
     graph: GraphBuilder
     given: Sequence[Any]  # the arguments, as fake tensors
     results: Any  # likewise
-    atol: float
+    options: Options
     settings: Settings
     call: Callable[..., View]  # runs one of the backend's own functions
 

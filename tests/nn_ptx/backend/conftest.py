@@ -13,7 +13,7 @@ from support.layers import moved
 @pytest.fixture(autouse=True)
 def fresh(cpu, monkeypatch):
     """CPU tensors run in the checking mode."""
-    monkeypatch.setattr("ptxgym.nn_ptx.backend.kernels.shared_device", lambda _: cpu)
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.running.kernels.shared_device", lambda _: cpu)
     torch.compiler.reset()
     torch.manual_seed(0)
 

@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from ptxgym.compiler import Target
-from ptxgym.compiler.codegen.attention import sweeps
-from ptxgym.compiler.graph.operators.attention import Attention
+from ptxgym.compiler.graph.problems import AttentionProblem
+from ptxgym.compiler.scheduling.sweeps import sweeps
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
 from support import heads
@@ -34,8 +34,8 @@ def test_more_random_cases(place, seed):
 @pytest.mark.parametrize("precision", ["split", "f64"])
 @pytest.mark.parametrize("depth", [8, 128])
 def test_no_agent_can_round_the_scores_otherwise_for_the_gradients(precision, depth):
-    forward = Attention(1, 4, 50, 100, (depth,), (depth,), precision, exponent=1)
-    backward = Attention(1, 4, 50, 100, (depth, depth), (depth, depth), precision)
+    forward = AttentionProblem(1, 4, 50, 100, (depth,), (depth,), precision, exponent=1)
+    backward = AttentionProblem(1, 4, 50, 100, (depth, depth), (depth, depth), precision)
     for target in (Target(), Target(arch=75), Target(is_gpu=False)):
         assert len({y.unit for x in (forward, backward) for y in sweeps(x, target)}) == 1
 

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from ptxgym.nn_ptx.backend import kernels
+from ptxgym.nn_ptx.backend.running import kernels
 from ptxgym.ptx_kernels.launching import shared_device
 
 transformers = pytest.importorskip("transformers")

@@ -9,12 +9,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from ptxgym.benchmarks.cases.fusion import CASES, int4_gemv, unpacked
-from ptxgym.compiler import Policy, Rule, Target, Tiling
+from ptxgym.compiler import Rule, Target, Tiling
 from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
-from ptxgym.nn_ptx.backend.tracing import Layout
 from support import layers
 from support.agents import Using
+from support.h100 import program_of
 
 
 def products_in(kernels):
@@ -183,8 +183,8 @@ def test_only_windows_that_overlap_are_computed_in_blocks(monkeypatch, case, has
     monkeypatch.setattr(programs, "target_of", lambda _: Target())
     function, shapes, dtype = CASES[case]
     inputs = [torch.empty(x, dtype=dtype) for x in shapes]
-    graph = make_fx(function, tracing_mode="fake")(*inputs)
-    (kernel,) = programs._compiled(graph, list(map(Layout.of, inputs)), 0, Policy())[0].kernels
+    graph = make_fx(lambda *x: [function(*x)], tracing_mode="fake")(*inputs)
+    (kernel,) = program_of(graph, inputs).kernels
     assert ("in blocks" in kernel.schedule) == has_blocks
 
 
@@ -231,13 +231,15 @@ def test_a_gradient_overwrites_a_saved_array_only_if_nobody_can_see_it(
                 found = torch.autograd.grad(loss, (x, weight), retain_graph=retains)
         return *found, seen
 
-    monkeypatch.setattr("ptxgym.compiler.fusion.in_place._LEAST_DONATED_BYTES", 0)
+    monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
     x, weight = (torch.randn(y, device=place, requires_grad=True) for y in ((40, 16), (16, 48)))
     options = {"strict": True, "graphs": True}
     with recording() as ran:
         found = steps(torch.compile(function, backend="ptxgym", options=options))
     torch.testing.assert_close(found, steps(function), atol=1e-3, rtol=1e-3)
-    assert (" = view_of(x" in ran[-1][0].source) == (not shows and not retains)
+    backward = ran[-1][0].executable
+    taken = [array.alias for array in backward.arrays if array and array.alias is not None]
+    assert any(number < backward.num_inputs for number in taken) == (not shows and not retains)
 
 
 @pytest.mark.parametrize("dim", [0, -1])

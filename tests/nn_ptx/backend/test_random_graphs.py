@@ -89,7 +89,7 @@ def test_many_random_graphs_agree_with_eager(agrees, seed):
     "seed", [pytest.param(x, marks=[pytest.mark.long] * (x >= 14)) for x in range(8, 108)]
 )
 def test_a_random_graph_agrees_when_its_arrays_share_memory(agrees, monkeypatch, seed):
-    monkeypatch.setattr("ptxgym.compiler.fusion.in_place._LEAST_DONATED_BYTES", 0)
+    monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
     monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_RATIO", 0)
     check(agrees, seed, agent=Unfused(seed), graphs=True)
 

@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ptxgym.compiler import Rule, Target
-from ptxgym.nn_ptx.backend import programs, replaying, trees
+from ptxgym.compiler import Target
+from ptxgym.nn_ptx.backend import programs, trees
 from ptxgym.nn_ptx.backend.explaining import recording
-from ptxgym.nn_ptx.backend.tracing import Layout
+from ptxgym.nn_ptx.backend.running import replaying
 from ptxgym.nn_ptx.tensors import without_collection
 from ptxgym.runtime import toolchain
 from support.agents import Unfused
+from support.h100 import program_of
 
 
 def by_address(x):
@@ -133,7 +134,7 @@ def test_nothing_is_lent_to_hooks_that_may_keep_it(place, monkeypatch):
         kept.append((x, x.clone()))
         return x
 
-    monkeypatch.setattr("ptxgym.compiler.fusion.in_place._LEAST_DONATED_BYTES", 0)
+    monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
     weight, kept = torch.randn(16, 48, device=place, requires_grad=True), []
     ours, x = replayed(function), torch.empty(40, 16, device=place)
     for _ in range(3):
@@ -191,7 +192,7 @@ def test_a_waiting_kernel_fetches_its_weights_but_no_table_that_it_picks_from(mo
 
     monkeypatch.setattr(programs, "target_of", lambda _: Target(90, 132, True))
     given = torch.empty(5000, 100), torch.tensor([3]), torch.empty(301, 100)
-    program, _ = programs._compiled(function, [*map(Layout.of, given)], 0, Rule(), for_graphs=True)
+    program = program_of(function, given, "rule", graphs=True)
     (kernel,) = program.kernels
     before, after = kernel.ptx.split("griddepcontrol.wait")
     assert re.findall(r"mad.lo.s32 %left, %piece, -\d+, (\d+)", before) == [str(301 * 400)]
@@ -204,10 +205,10 @@ def test_a_chain_of_arrays_takes_only_the_memory_of_its_widest_step():
         wide = torch.cat([x] * 4).sin().cos()
         return [torch.cat([wide[::4] * 2] * 3).sum()]
 
-    given = [Layout.of(x := torch.empty(1024, 1024))]
-    program, _ = programs._compiled(function, given, 0, Unfused(0), for_graphs=True)
-    assert len(program.kernels) >= 5 and program.source.count("= empty0") == 2
-    assert f"arena = empty0(({5 * x.nbytes},)" in program.source
+    x = torch.empty(1024, 1024)
+    executable = program_of(function, [x], Unfused(0), graphs=True).executable
+    assert len(executable.kernels) >= 5 and executable.arena_bytes == 5 * x.nbytes
+    assert sum(array.offset is None for array in executable.arrays) == 2  # the input and the result
 
 
 @pytest.mark.filterwarnings("ignore::ptxgym.nn_ptx.backend.FallbackWarning")
@@ -216,7 +217,7 @@ def test_an_array_that_pytorch_has_made_a_view_of_is_not_overwritten(agrees, mon
         pairs = torch.view_as_complex(y := x.cumsum(0))
         return y.sin().flip(0).cumsum(0), pairs * 2
 
-    monkeypatch.setattr("ptxgym.compiler.fusion.in_place._LEAST_DONATED_BYTES", 0)
+    monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
     agrees(function, torch.randn(50, 2), agent=Unfused(0), graphs=True, strict=False)
 
 

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -203,8 +204,8 @@ def test_lists_of_tensors(agrees):
 
 def test_plans_are_cached_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
-    made, make, a = [], programs._compiled, randn(7)
-    monkeypatch.setattr(programs, "_compiled", lambda *x, **y: made.append(1) or make(*x, **y))
+    made, make, a = [], programs.compiled, randn(7)
+    monkeypatch.setattr(programs, "compiled", lambda *x, **y: made.append(1) or make(*x, **y))
     for is_damaged, count in [(False, 1), (True, 1), (False, 2)]:
         torch.compiler.reset()
         assert torch.equal(compiled(lambda a: a * 3)(a), a * 3) and len(made) == count
@@ -257,8 +258,8 @@ def test_explain_leaves_the_model_and_the_generator_alone(place, reach):
 
 def test_explain_puts_the_kernel_furthest_from_its_floor_first():
     found = nn_ptx.explain(lambda a: a.cumsum(0).amax(1), torch.ones(40, 50))
-    for kernel, times in zip(found.kernels, [(9e-6, 8e-6), (4e-6, 1e-6)], strict=True):
-        kernel.seconds, kernel.floor_seconds = times
+    for n, (seconds, floor) in enumerate([(9e-6, 8e-6), (4e-6, 1e-6)]):
+        found.kernels[n] = replace(found.kernels[n], seconds=seconds, floor_seconds=floor)
     assert [x[0] for x in found.rows[1]] == ["1", "0"]
 
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
-from ...runtime.prepared import Launch
-from ...runtime.timing import Event, HostEvent, Timer, Work
-from ..tensors import captured, without_collection
+from ....runtime.prepared import Launch
+from ....runtime.timing import Event, HostEvent, Timer, Work
+from ...tensors import captured, without_collection
 from .host import stream_getter
 
 _CALLS, _SAMPLE_SECONDS = 10, 2e-3

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .trees import whole_storage
+from ..trees import whole_storage
 
 aten = torch.ops.aten
 _OFFSET_POSITIONS = {aten.as_strided.default: 3, aten.as_strided_copy.default: 3}
@@ -19,6 +19,7 @@ _OFFSET_POSITIONS |= {aten.as_strided_scatter.default: 4}
 # Each gives a changed copy of its first argument's whole storage.
 _KEEP_STORAGE = {aten.copy.default, aten.as_strided_scatter.default, aten.slice_scatter.default}
 _KEEP_STORAGE |= {aten.select_scatter.default, aten.diagonal_scatter.default}
+_DROPOUTS = torch.nn.functional.dropout, torch.dropout
 _SWAP_STORAGE = ("aten.set_", "inductor.resize_storage_bytes_")
 
 
@@ -110,3 +111,17 @@ def aliasing_steps(module: GraphModule, num_user_outputs: int | None) -> set[Nod
             results[n] = copied[views[-1]]
             output.args = (tuple(results),)
     return steps
+
+
+def _is_idle(input: Any, p: Any = 0.5, training: Any = True, *_: Any, **named: Any) -> bool:
+    return not named.get("train", training) or p == 0
+
+
+def skip_idle_dropouts(module: GraphModule) -> None:
+    """In eager PyTorch such a dropout returns its input itself, and when traced it gives a copy."""
+    for part in (x for x in module.modules() if isinstance(x, GraphModule)):
+        for node in list(part.graph.nodes):
+            if node.target in _DROPOUTS and _is_idle(*node.args, **node.kwargs):
+                node.replace_all_uses_with((*node.args, node.kwargs.get("input"))[0])  # pyright: ignore[reportArgumentType]
+                part.graph.erase_node(node)
+        part.recompile()

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..tensors import captured
+from ...tensors import captured
+from ..settings import without_modes
+from ..trees import flattened, whole_storage
 from .host import stream_getter, view_of
-from .settings import without_modes
-from .trees import flattened, whole_storage
 
 Run = Callable[[list[Any]], list[Any]]
 

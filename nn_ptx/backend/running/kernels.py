@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ...compiler.executable.executable import CompiledKernel
-from ...grammar.kernels.entries import ENTRY, FAILED_ASSERTION
-from ...ptx_kernels.launching import shared_device
-from ...runtime import LaunchError, prepared
-from ...runtime.device import usable_cores
+from ....compiler.executable.executable import CompiledKernel
+from ....grammar.kernels.entries import ENTRY, FAILED_ASSERTION
+from ....ptx_kernels.launching import shared_device
+from ....runtime import LaunchError, prepared
+from ....runtime.device import usable_cores
 
 
 class IndexOutOfRangeError(IndexError, RuntimeError):

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .trees import is_plain, storage_size
+from ..trees import is_plain, storage_size
 
 Run = Callable[..., Any]
 _REMEMBERED_ADDRESSES = 64  # An allocator soon repeats them.

@@ -13,16 +13,17 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...compiler.graph.buffers import Buffer, View
-from ...compiler.graph.builder import GraphBuilder
-from ...compiler.graph.expressions import TRUE
-from ...compiler.graph.graph import Graph
-from ...compiler.graph.indices import delinearize, dense_strides, linearize
-from ...compiler.graph.nodes import Attention, Call, Symbol
-from ...compiler.graph.types import U8, Type
-from .host import as_data
-from .operations import DTYPES, TYPES, Site, UnsupportedError, decomposition_of, rule_of
-from .settings import current
+from ....compiler.graph.buffers import Buffer, View
+from ....compiler.graph.builder import GraphBuilder
+from ....compiler.graph.expressions import TRUE
+from ....compiler.graph.graph import Graph
+from ....compiler.graph.indices import delinearize, dense_strides, linearize
+from ....compiler.graph.nodes import Attention, Call, Symbol
+from ....compiler.graph.types import U8, Type
+from ..operations import DTYPES, TYPES, Site, UnsupportedError, decomposition_of, rule_of
+from ..options import Options
+from ..running.host import as_data
+from ..settings import current
 
 Tensor = torch.Tensor
 _LITERALS = (type(None), int, float, complex, str, list, tuple)
@@ -48,10 +49,10 @@ class Layout(NamedTuple):
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, atol: float) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__()
         self.fallbacks: list[tuple[str, str]] = []  # each operation's name, and the reason
-        self._builder, self._atol, self._depth = GraphBuilder(), atol, 0
+        self._builder, self._options, self._depth = GraphBuilder(), options, 0
         self._buffers: dict[int, tuple[Buffer, Tensor]] = {}  # The tensor keeps its storage alive.
         self._passed: dict[int, Symbol] = {}  # inputs that are no literals, such as a `DeviceMesh`
 
@@ -143,6 +144,8 @@ class Tracer(TorchDispatchMode):
             return results
         if op is torch.ops.aten._to_copy.default and made[0].device != given[0].device:
             return self.call("moved", results, *args, **kwargs)
+        if str(op) == "ptxgym.conv2d.default":  # a hand-written kernel
+            return self.call(str(op), results, *args)
         for x in given + made:
             if x.dtype not in TYPES or x.layout != torch.strided or x.is_meta or x.is_conj():
                 raise UnsupportedError(f"it has a tensor of {x.dtype}, on {x.device}")
@@ -174,7 +177,7 @@ class Tracer(TorchDispatchMode):
         views, options = tree_map_only(Tensor, here, (args, kwargs))
         self._builder.device = str(device)
         return rule(
-            Site(self._builder, args, results, self._atol, current(), call), *views, **options
+            Site(self._builder, args, results, self._options, current(), call), *views, **options
         )
 
     def _is_new(self, buffer: Buffer, first: int) -> bool:

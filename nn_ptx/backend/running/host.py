@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch._C._dynamo import guards
 
-from ...compiler.executable.executable import Array, CallResult
-from ...compiler.graph.nodes import Symbol
-from ...compiler.graph.types import Type
-from .operations import DTYPES
+from ....compiler.executable.executable import Array, CallResult
+from ....compiler.graph.nodes import Symbol
+from ....compiler.graph.types import Type
+from ..operations import DTYPES
 
 Tensor = torch.Tensor
 view_of = guards._reinterpret_tensor  # pyright: ignore[reportAttributeAccessIssue]

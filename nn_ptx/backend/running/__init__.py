@@ -1,0 +1,1 @@
+"""Loads, runs, replays and times a compiled graph on PyTorch's tensors."""

@@ -1,0 +1,1 @@
+"""From PyTorch's graph to the compiler's."""
