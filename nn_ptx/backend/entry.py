@@ -14,10 +14,10 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..tensors import without_collection
+from .attention import traced_whole
 from .compiled import Compiled, SavedTensors
 from .options import Options
 from .pieces import in_pieces, untraceable
-from .tracing.attention import traced_whole
 from .tracing.overlaps import ByOverlap
 from .tracing.storages import aliasing_steps, skip_idle_dropouts
 

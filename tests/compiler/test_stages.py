@@ -75,7 +75,8 @@ def test_a_broken_graph_is_refused(monkeypatch, change, fault):
 @pytest.mark.parametrize("size", [64, 1024])
 def test_an_epilogue_that_writes_half_of_its_result_is_refused(monkeypatch, size):
     def followed_past_the_edge(span, at, reduced, taken):
-        axis = spans.followed(span._replace(blocks=2 * span.blocks), at, reduced, taken)
+        longer = span._replace(blocks=2 * span.blocks) if at.terms else span
+        axis = spans.followed(longer, at, reduced, taken)
         return axis and axis._replace(span=axis.span._replace(blocks=span.blocks))
 
     builder = GraphBuilder()

@@ -34,7 +34,7 @@ def kernels_of(function, inputs, trains=False, **options):
     compiled = torch.compile(function, backend="ptxgym", options=options, dynamic=False)
     with pytest.MonkeyPatch.context() as patch, recording() as ran, torch.set_grad_enabled(trains):
         patch.setattr(programs, "target_of", lambda _: H100)
-        patch.setattr("ptxgym.nn_ptx.backend.tracing.attention.target_of", lambda _: H100)
+        patch.setattr("ptxgym.nn_ptx.backend.attention.target_of", lambda _: H100)
         patch.setattr(kernels, "load", lambda _: lambda *_: None)
         patch.setattr(host.TorchHost, "allocator", _untouched)
         result = compiled(*inputs)

@@ -16,11 +16,11 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ....compiler.graph.operators.attention import factors
-from ....compiler.graph.problems import AttentionProblem, exact_precision
-from ....compiler.scheduling.sweeps import sweeps
-from ..operations import TYPES
-from ..programs import target_of
+from ...compiler.graph.operators.attention import factors
+from ...compiler.graph.problems import AttentionProblem, exact_precision
+from ...compiler.scheduling.sweeps import sweeps
+from .operations import TYPES
+from .programs import target_of
 
 _SDPA, _KEY = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey
 _by_pytorch = functools.partial(_SDPA._op_dk, _KEY.CompositeImplicitAutograd)
