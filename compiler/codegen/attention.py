@@ -47,7 +47,8 @@ class _Writer:
         self.team = Variable("I2", sizes.block_m // 2)
         self.row = self.team.index // 8 * 16 + _HALF.index * 8 + self.team.index % 8
         self._end = 0
-        lines, weights = self.sweep.lines, len(self.node.weights)
+        lines = self.sweep.lines
+        weights = len(self.node.weights)
         self.scores = self._registers("score", [lines // 2] * len(self.node.pairs))
         self.sums = self._registers("sum", [width // 2 for width in sizes.widths])
         # A softmax's largest logit, and its total.
@@ -167,7 +168,8 @@ class _Writer:
         weights = [masked(inside, with_scores(placed(x)), neutral) for x in self.node.weights]
         if problem.exponent:
             before, total = (state.load(_HALF.index) for state in self.state)
-            over, row = frozenset(out.tile) - {_HALF}, frozenset([_HALF])
+            over = frozenset(out.tile) - {_HALF}
+            row = frozenset([_HALF])
             largest = before.max(self._across_quad(out, "max", out.folded("max", weights[0], over)))
             fading = problem.exp(before - largest, problem.exponent)
             weights = [problem.exp(weights[0] - largest, problem.exponent)]
@@ -184,10 +186,8 @@ class _Writer:
             for scores, weight in zip(self.scores, weights, strict=False):
                 out.put(scores, number, weight, TRUE, frozenset(out.tile))
             return self._in_quads(out, *after, self._packed())
-        each, plane = (
-            CHUNK // problem.type.size,
-            plane_bytes(self.sizes.block_m) // problem.type.size,
-        )
+        each = CHUNK // problem.type.size
+        plane = plane_bytes(self.sizes.block_m) // problem.type.size
         place = column // each * plane + self.row * each + column % each
         for shares, weight in zip(self.shares, weights, strict=True):
             out.put(shares, place, weight, TRUE, frozenset(out.tile))

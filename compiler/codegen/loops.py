@@ -90,19 +90,22 @@ class _Builder(Statements):
         return super().load(buffer, offset, mask)
 
     def _one_of_vector(self, buffer: Buffer, offset: Index, mask: Expr, width: int) -> Value:
-        lane, own = Variable("I7", width), offset.constant % width
+        lane = Variable("I7", width)
+        own = offset.constant % width
         whole = Expr("load", buffer.type, buffer, offset - own + lane.index)
         if (whole, mask) not in self.known:
             inner = Statements(self.frame, NO_STEP, (lane,), self._guards)
             inner.known, inner.outside = self.known, self.outside
-            self.known[whole, mask], self._open = inner.load(buffer, whole.arguments[1], mask), None
+            self.known[whole, mask] = inner.load(buffer, whole.arguments[1], mask)
+            self._open = None
         register = self.known[whole, mask].operand
         assert isinstance(register, Place)
         return Value(Place(register.name, (Affine((), own),)))
 
     def _local(self, op: str, operand: Expr) -> Expr:
         """The reduction of a thread's elements in one step. Whole vectors are masked at once."""
-        over, neutral = self.of_columns - {self.step}, identity(op, operand.type)
+        over = self.of_columns - {self.step}
+        neutral = identity(op, operand.type)
         steps = self.of_columns & {self.step}
         is_masked = operand.op == "where" and operand.arguments[::2] == (self.in_columns, neutral)
         if is_masked and not self.is_ragged:
@@ -145,16 +148,21 @@ class _Builder(Statements):
         return depth(*roots, streaming=self.step.size > 1)
 
     def finish(self, reduction: Expr, share: Expr) -> None:
-        total, name = self.value(share), opcode(reduction.arguments[0], reduction.type)
+        total = self.value(share)
+        name = opcode(reduction.arguments[0], reduction.type)
         for coordinate in (self.thread, self.rank):
             if coordinate.size > 1:
-                own, total = total, self.register(reduction.type, total.varies)
+                own = total
+                total = self.register(reduction.type, total.varies)
                 self.across(REDUCE, name, total, own, coordinate)
         self.known[reduction, TRUE] = total
 
     def _scanned(self, op: str, operand: Expr) -> Value:
-        value, type, name = self.value(operand), operand.type, opcode(op, operand.type)
-        everything, move = self.of_rows | self.of_columns, opcode("mov", type)
+        value = self.value(operand)
+        type = operand.type
+        name = opcode(op, operand.type)
+        everything = self.of_rows | self.of_columns
+        move = opcode("mov", type)
         carried = self.started(op, operand, self.of_rows)
 
         def running(total: Value, value: Value, varies: frozenset[Variable], after: bool) -> Value:
@@ -166,8 +174,10 @@ class _Builder(Statements):
         if self.thread.size == 1:
             return running(carried, value, everything, after=True)
         vectors = everything - {self.lane}
-        own, whole = self.started(op, operand, vectors), self.register(type, vectors)
-        running_total, starts = running(own, value, everything, after=True), carried
+        own = self.started(op, operand, vectors)
+        whole = self.register(type, vectors)
+        running_total = running(own, value, everything, after=True)
+        starts = carried
         if vectors:
             self.across(REDUCE, name, whole, own, self.thread)
             starts = running(carried, whole, vectors, after=False)

@@ -38,5 +38,5 @@ def conversion(source: Type, result: Type) -> str:
     """Empty if the register already holds the result."""
     name = f"{source.letter}2{result.letter}".upper()
     if source.compute_type is result.compute_type:
-        return f"{name}.{result.name}" * (result is not result.compute_type)
+        return "" if result is result.compute_type else f"{name}.{result.name}"
     return _RENAMED.get(name, name)

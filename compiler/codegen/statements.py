@@ -46,7 +46,9 @@ class Statements:
         tile: Sequence[Variable],
         guards: Sequence[tuple[Expr, Varying]] = (),
     ) -> None:
-        self.step, self.tile, self._guards = step, [x for x in tile if x.size > 1], guards
+        self.step = step
+        self.tile = [x for x in tile if x.size > 1]
+        self._guards = guards
         self.frame, self._vector = frame, tile[-1]
         self.outside: list[Loop | Statement] = []
         self.inside: list[Loop | Statement] = []  # the loop over the steps
@@ -61,7 +63,8 @@ class Statements:
         return Statements(frame, NO_STEP, tile or (NO_STEP,))
 
     def register(self, type: Type, varies: Iterable[Variable]) -> Value:
-        number, varies = next(self.frame.numbers), frozenset(varies)
+        number = next(self.frame.numbers)
+        varies = frozenset(varies)
         subscripts = tuple(Affine.named(x.name) for x in self.tile if x in varies)
         return Value(Place(f"{'P' if type is BOOL else 'R'}{number}", subscripts), varies)
 
@@ -74,7 +77,7 @@ class Statements:
         """Arithmetic shares its loops with what came just before, and all else has its own."""
         body = self.inside if self.step in varies else self.outside
         loops = [x for x in self.tile if x in varies]
-        alone = alone or any(x.opcode not in OPCODES for x in statements)
+        alone = alone or any(statement.opcode not in OPCODES for statement in statements)
         items: tuple[Loop | Statement, ...] = statements
         if self._open and not alone and self._open[0] == varies and body[-1:] and loops:
             items = (*self._open[1], *statements)
@@ -141,7 +144,7 @@ class Statements:
 
     def guarded(self, mask: Expr, *terms: Term) -> Expr:
         """The mask, and the guards of the coordinates that it and these terms depend on."""
-        variables = mask.variables.union(*(x.variables for x in terms))
+        variables = mask.variables.union(*(term.variables for term in terms))
         for guard, coordinates in self._guards:
             mask = mask if coordinates.isdisjoint(variables) else guard & mask
         return mask
@@ -164,8 +167,10 @@ class Statements:
 
     def put(self, buffer: Buffer, offset: Index, value: Expr, mask: Expr, varies: Varying) -> None:
         """Stores a value whose own loads are safe everywhere."""
-        source, name = self.stored(value, buffer), f"ST{LETTERS[self.frame.space_of(buffer)]}"
-        element, when = self.element(buffer, offset, TRUE), self.condition(mask)
+        source = self.stored(value, buffer)
+        name = f"ST{LETTERS[self.frame.space_of(buffer)]}"
+        element = self.element(buffer, offset, TRUE)
+        when = self.condition(mask)
         self.add(varies, self.statement(name, element, source, when=when))
 
     def use(
@@ -276,7 +281,8 @@ class Statements:
             self.value(arguments[1], mask)
             return self.value(arguments[0], mask)
         if op in ("where", "masked"):
-            holds, inner = self.value(arguments[0], mask), mask & arguments[0]
+            holds = self.value(arguments[0], mask)
+            inner = mask & arguments[0]
             first = self.value(arguments[1], inner if op == "masked" else mask)
             is_load = arguments[1].op == "load" and (arguments[1], TRUE) not in self.known
             if op == "masked" and is_load and arguments[2] is constant(0, type):
@@ -284,7 +290,8 @@ class Statements:
             return self.compute(
                 opcode(op, type), type, first, self.value(arguments[2], mask), holds
             )
-        sources, given = [self.value(x, mask) for x in arguments], arguments[0].type
+        sources = [self.value(argument, mask) for argument in arguments]
+        given = arguments[0].type
         if op in ("bits", "narrow"):
             return self.in_register(sources[0], given)
         name = conversion(given, type) if op == "cast" else opcode(op, given)
@@ -292,7 +299,7 @@ class Statements:
 
     def _is_negative(self, index: Index, mask: Expr) -> Value:
         """The tile's part is known once unrolled, so each element needs only a comparison."""
-        own = Index(tuple(x for x in index.terms if x[0] in self.tile), 0)
+        own = Index(tuple(term for term in index.terms if term[0] in self.tile), 0)
         reach = max(-index.low, index.high) + own.high - own.low
         type = S32 if reach < 1 << 31 else S64
         limit = self._number(0 - own, mask, type)[0] if own.terms else Value(0)
@@ -301,7 +308,7 @@ class Statements:
         )
 
     def _shares_divisor(self, quotient: Expr, mask: Expr) -> bool:
-        above, below = (self.value(x, mask).varies for x in quotient.arguments)
+        above, below = (self.value(argument, mask).varies for argument in quotient.arguments)
         is_shared = quotient.arguments[1].number or not below.issuperset(above & {*self.tile})
         return quotient.arguments[0].number != 1 and bool(is_shared)
 

@@ -103,5 +103,5 @@ def fused_horizontally(
         sources = read.union(*map(packed_from.__getitem__, packs))
         _add(waiting, _Bundle([step], [entry_of(step)], read, step.written, sources), gains)
         if isinstance(region := step.scheduled.region, LoopRegion):
-            packed_from |= {x.buffer: read for x in region.work.stores if x.node.serves}
+            packed_from |= {store.buffer: read for store in region.work.stores if store.node.serves}
     return [*steps, *(bundle.parts for bundle in waiting)]

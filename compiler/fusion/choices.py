@@ -30,7 +30,7 @@ class Handover(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Those of a reduction."""
+    """The rows that a reduction combines."""
 
     rows: int
     columns: int

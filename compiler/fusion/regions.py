@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ class Export(Loop):
     """It stores a block's part of its output, which the blocks of one kernel fill together."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Region(Node):
     """Its `anchor` sets its grid. Maps that were inlined into the anchor are its prologue."""
 
@@ -58,7 +56,6 @@ class Region(Node):
         return "\n    ".join([repr(self), *map(str, self.members)])
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class LoopRegion(Region):
     """Maps, reductions, scans and scatters over one grid of rows and columns."""
 
@@ -79,7 +76,6 @@ class LoopRegion(Region):
         return f"{self.work.row.size} rows of {self.work.column.size}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class MatmulRegion(Region):
     """A block leaves its sums in `tile`, and runs the epilogue on them."""
 
@@ -99,7 +95,6 @@ class MatmulRegion(Region):
         return ((node.output, node.place, node.guard) for node in self.exports)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class AttentionRegion(Region):
     anchor: Attention  # pyright: ignore[reportIncompatibleVariableOverride]
 

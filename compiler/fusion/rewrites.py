@@ -57,7 +57,7 @@ def _unrounded(x: Expr) -> Expr:
     if narrow.op != "cast" or narrow.type.bits != 16 or narrow.arguments[0].op != "mul":
         return x
     factors = narrow.arguments[0].arguments
-    if all(y.op == "cast" and y.arguments[0].type is narrow.type for y in factors):
+    if all(factor.op == "cast" and factor.arguments[0].type is narrow.type for factor in factors):
         return _unrounded(factors[0]) * _unrounded(factors[1]) if narrow.type.is_float else x
     return x
 

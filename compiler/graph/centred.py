@@ -29,7 +29,8 @@ class Exponentials(NamedTuple):
         return constant(float(np.finfo(f"f{x.type.size}").min), x.type), constant(0, x.type)
 
     def step(self, state: State, inside: Expr, local: Local, x: Expr) -> State:
-        (before, total), x = state, where(inside, x, identity("max", x.type))
+        (before, total) = state
+        x = where(inside, x, identity("max", x.type))
         largest = before.max(local("max", x))
         return largest, fma(total, self.term(largest, before), local("add", self.term(largest, x)))
 
@@ -54,7 +55,8 @@ class Squares:
             return local("add", where(inside, value, 0))
 
         before, total, old, distances, _ = state
-        count, total = before + summed(constant(1, x.type)), total + summed(x)
+        count = before + summed(constant(1, x.type))
+        total = total + summed(x)
         centre = f.quick_quotient(total, count.max(1))
         distances = fma(before, old - centre, distances) + summed(x - centre)
         squares = self.share(state, centre) + summed(self.term(centre, x))

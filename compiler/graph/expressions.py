@@ -144,11 +144,11 @@ def apply(op: str, *values: Expr | Number) -> Expr:
     """The result has the type of the registers: the caller rounds it, or wraps it around."""
     arguments = _alike(*(x.widened if isinstance(x, Expr) else x for x in values))
     type = arguments[0].type
-    if any(x.type is not type for x in arguments):
-        raise TypeError(f"{op} of {' and '.join(x.type.name for x in arguments)}")
+    if any(argument.type is not type for argument in arguments):
+        raise TypeError(f"{op} of {' and '.join(argument.type.name for argument in arguments)}")
     if type is BOOL and op not in ("and", "or", "xor", "not"):
         if op not in _ON_BOOL:
-            return apply(op, *(x.to(S32) for x in arguments)).to(BOOL)
+            return apply(op, *(argument.to(S32) for argument in arguments)).to(BOOL)
         op = _ON_BOOL[op]
     return _simplest(op, BOOL if op in COMPARISONS else type, *arguments)
 
@@ -170,8 +170,8 @@ def masked(condition: Expr, value: Expr, other: Expr | Number = 0) -> Expr:
 def value_of(index: Index | int, type: Type | None = None) -> Expr:
     """By default in the narrowest registers that hold it."""
     index = Index((), index) if isinstance(index, int) else index
-    found = _simplest("index", S32 if _holds(S32, index) else S64, index)
-    return found.to(type or found.type)
+    value = _simplest("index", S32 if _holds(S32, index) else S64, index)
+    return value.to(type or value.type)
 
 
 def below(index: Index, limit: Index | int) -> Expr:
@@ -216,16 +216,16 @@ def _simplest(op: str, type: Type, *arguments: Any) -> Expr:
     if op == "negative":
         if first.high < 0 or first.low >= 0:
             return TRUE if first.high < 0 else FALSE
-        if found := first.common_factor():  # So that it holds for all of a vector, or for none.
-            return _simplest(op, type, found[1])
+        if factored := first.common_factor():  # So that it holds for all of a vector, or for none.
+            return _simplest(op, type, factored[1])
     if op in ("where", "masked") and (first.number is not None or arguments[1] is arguments[2]):
         return arguments[1 if first is TRUE else 2]
     if op in ("and", "or") and type is BOOL:
         for a, b in (arguments, arguments[::-1]):
             if a.number is not None or a is b:
                 return b if a.number == (op == "and") else a
-    if op in _EXACT and all(x.number is not None for x in arguments):
-        return constant(_EXACT[op](*(x.number for x in arguments)), type)
+    if op in _EXACT and all(argument.number is not None for argument in arguments):
+        return constant(_EXACT[op](*(argument.number for argument in arguments)), type)
     if op in ("mul", "div") and arguments[1].number == 1:
         return first
     if op == "div" and type.is_float and _has_exact_inverse(arguments[1].number):

@@ -172,7 +172,8 @@ def _exponent_and_log(x: Expr) -> tuple[Expr, Expr]:
 
 
 def log(x: Expr) -> Expr:
-    (exponent, small), (high, low) = _exponent_and_log(x), _split(_mp.ln2, x)
+    (exponent, small) = _exponent_and_log(x)
+    (high, low) = _split(_mp.ln2, x)
     return fma(exponent, high, fma(exponent, low, small))
 
 
@@ -184,7 +185,8 @@ def log2(x: Expr) -> Expr:
 def log10(x: Expr) -> Expr:
     if x.type is F32:  # So that a power of ten gives a whole number.
         return log10(x.to(F64)).to(F32)
-    (exponent, small), (high, low) = _exponent_and_log(x), _split(_mp.log10(2), x)
+    (exponent, small) = _exponent_and_log(x)
+    (high, low) = _split(_mp.log10(2), x)
     return fma(exponent, high, fma(small, math.log10(math.e), exponent * low))
 
 
@@ -199,14 +201,16 @@ def power(x: Expr, y: Expr) -> Expr:
         size = exp(y.to(F64) * log(abs(x).to(F64))).to(F32)
     else:
         size = _double_power(abs(x), y)
-    whole, is_odd = rint(y).eq(y), rint(y).eq(y) & rint(y * 0.5).ne(y * 0.5)
+    whole = rint(y).eq(y)
+    is_odd = rint(y).eq(y) & rint(y * 0.5).ne(y * 0.5)
     size = where(y.eq(0) | abs(x).eq(1) & (~is_nan(y) | (x > 0)), 1, size)
     return where((x < 0) & ~whole & ~is_inf(x), math.nan, where(is_odd, copysign(size, x), size))
 
 
 def _double_power(x: Expr, y: Expr) -> Expr:
     """The logarithm is kept as two floats, since y magnifies its error."""
-    (exponent, small), (high, low) = _exponent_and_log(x), _split(_mp.ln2, x)
+    (exponent, small) = _exponent_and_log(x)
+    (high, low) = _split(_mp.ln2, x)
     m = times_power_of_two(x, -exponent)
     missed = ((m - 1 - small) - small * small * _EXPM1(small)) / m
     total = fma(exponent, high, small)
@@ -287,7 +291,8 @@ def _quarter_turns(x: Expr, bits: int, largest: int) -> tuple[Expr, Expr]:
     """Of a float64 with so many significant bits: their number, and a rest from -1/2 to 1/2."""
     high, low = (constant(part, F64) for part in _turns_for(0))
     for start in range(48, largest, 48 - bits):
-        larger, parts = abs(x) >= 2.0**start, _turns_for(start - bits + 1)
+        larger = abs(x) >= 2.0**start
+        parts = _turns_for(start - bits + 1)
         high, low = where(larger, parts[0], high), where(larger, parts[1], low)
     whole = rint(x * high)
     return whole.to(S64).to(S32), fma(x, low, fma(x, high, -whole))
@@ -299,10 +304,12 @@ def _sine_and_cosine(x: Expr) -> tuple[Expr, Expr]:
     else:
         head = where(abs(x) < 2.0**48, x, (x.reinterpreted() & -(1 << 26)).reinterpreted())
         (first, a), (second, b) = (_quarter_turns(part, 27, 1024) for part in (head, x - head))
-        count, rest = first + second + rint(a + b).to(S32), (a + b) - rint(a + b)
+        count = first + second + rint(a + b).to(S32)
+        rest = (a + b) - rint(a + b)
     angle = where(abs(x) < 0.78, x, (rest * (math.pi / 2)).to(x.type))
     square = angle * angle
-    sine, cosine = angle * fma(square, _SIN(square), 1), fma(square, _COS(square), 1)
+    sine = angle * fma(square, _SIN(square), 1)
+    cosine = fma(square, _COS(square), 1)
 
     def turned(count: Expr) -> Expr:
         value = where((count & 1).eq(0), sine, cosine)
@@ -324,7 +331,8 @@ def tan(x: Expr) -> Expr:
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
-    least, most = abs(x).min(abs(y)), abs(x).max(abs(y))
+    least = abs(x).min(abs(y))
+    most = abs(x).max(abs(y))
     ratio = where(most.eq(0), 0, where(is_inf(least), 1, least / most))
     angle = fma(ratio * ratio * ratio, _ATAN(ratio * ratio), ratio)
     angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
@@ -355,7 +363,8 @@ def hypot(x: Expr, y: Expr) -> Expr:
 def _tail(x: Expr) -> Expr:
     """erfc(|x|)."""
     a = abs(x).min(28)
-    square, scaled = a * a, _ERFC(quick_quotient(a - 3, a + 3)) / fma(a, 2, 1)
+    square = a * a
+    scaled = _ERFC(quick_quotient(a - 3, a + 3)) / fma(a, 2, 1)
     return exp(-square) * fma(scaled, fma(-a, a, square), scaled)
 
 
@@ -401,7 +410,8 @@ def erfinv(x: Expr) -> Expr:
 def _stirling(x: Expr, derivative: bool) -> Expr:
     """log Γ of a positive float64, or its derivative, by way of x + 10 if x is small."""
     small = x < 10
-    z, steps = where(small, x + 10, x), [x + n for n in range(10)]
+    z = where(small, x + 10, x)
+    steps = [x + n for n in range(10)]
     series, square = constant(0, F64), 1 / (z * z)
     for n in range(16, 0, -2):
         series = fma(series, square, float(_mp.bernoulli(n)) / (n if derivative else n * (n - 1)))
@@ -419,13 +429,14 @@ def lgamma(x: Expr) -> Expr:
     rest = abs(x - rint(x)) * math.pi
     mirrored = math.log(math.pi) - log(rest * fma(rest * rest / 4, _SIN(rest * rest / 4), 1))
     mirrored = mirrored - log(fma(rest * rest / 4, _COS(rest * rest / 4), 1)) - plain
-    found = where(x < 0, mirrored, where(x.eq(1) | x.eq(2), 0, plain))
-    return where(is_inf(x) | (x < 0) & rest.eq(0), math.inf, found)
+    result = where(x < 0, mirrored, where(x.eq(1) | x.eq(2), 0, plain))
+    return where(is_inf(x) | (x < 0) & rest.eq(0), math.inf, result)
 
 
 def digamma(x: Expr) -> Expr:
     if x.type is F32:
         return digamma(x.to(F64)).to(F32)
-    plain, rest = _stirling(where(x < 0, 1 - x, x), True), x - rint(x)
+    plain = _stirling(where(x < 0, 1 - x, x), True)
+    rest = x - rint(x)
     mirrored = where(rest.eq(0), math.nan, plain - math.pi / tan(rest * math.pi))
     return where(x < 0, mirrored, where(x.eq(0), -1 / x, plain))

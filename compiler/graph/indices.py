@@ -78,8 +78,8 @@ class Index(Term):
     def settle(self, *parts: Any) -> None:
         self.terms, self.constant = parts
         reaches = [factor * max(atom.size - 1, 0) for atom, factor in self.terms]
-        self.low = self.constant + sum(x for x in reaches if x < 0)
-        self.high = self.constant + sum(x for x in reaches if x > 0)
+        self.low = self.constant + sum(reache for reache in reaches if reache < 0)
+        self.high = self.constant + sum(reache for reache in reaches if reache > 0)
 
     def rebuilt(self, change: Callable[[Any], Any]) -> Index:
         return weighted(((change(atom), factor) for atom, factor in self.terms), self.constant)
@@ -109,8 +109,8 @@ class Index(Term):
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole
-        if found := rest.common_factor(divisor):
-            return whole + found[1] // (divisor // found[0])
+        if factored := rest.common_factor(divisor):
+            return whole + factored[1] // (divisor // factored[0])
         for atom, factor in rest.terms:
             if factor == 1 and isinstance(atom, Quotient):
                 merged = (rest - atom.index) * atom.divisor + atom.of
@@ -125,8 +125,8 @@ class Index(Term):
         rest = self._split(divisor)[1]
         if rest.high < divisor:
             return rest
-        if found := rest.common_factor(divisor):
-            factor, multiples, small = found
+        if factored := rest.common_factor(divisor):
+            factor, multiples, small = factored
             return multiples % (divisor // factor) * factor + small
         for atom, factor in rest.terms:
             if isinstance(atom, Remainder) and not atom.divisor * factor % divisor:
@@ -141,7 +141,7 @@ class Index(Term):
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """Into `divisor * whole + rest`, where the rest's least value is from 0 to the divisor."""
-        rest = Index(tuple(x for x in self.terms if x[1] % divisor), self.constant)
+        rest = Index(tuple(term for term in self.terms if term[1] % divisor), self.constant)
         whole = tuple((atom, x // divisor) for atom, x in self.terms if not x % divisor)
         shift = rest.low // divisor
         return Index(whole, shift), Index(rest.terms, rest.constant - shift * divisor)
@@ -168,8 +168,8 @@ class Index(Term):
         return dict(self.terms).get(variable, 0)
 
     def __repr__(self) -> str:
-        parts = [f"{factor}*" * (factor != 1) + repr(atom) for atom, factor in self.terms]
-        return " + ".join(parts + [str(self.constant)] * (bool(self.constant) or not parts))
+        parts = [repr(atom) if factor == 1 else f"{factor}*{atom}" for atom, factor in self.terms]
+        return " + ".join([*parts, str(self.constant)] if self.constant or not parts else parts)
 
 
 ZERO = Index((), 0)
@@ -233,8 +233,9 @@ def delinearize(
     number: Index, shape: Sequence[int], strides: Sequence[int] | None = None
 ) -> Indices:
     """The indices of the element at an offset. The strides must not overlap."""
-    strides, found = dense_strides(shape) if strides is None else strides, [ZERO] * len(shape)
+    strides = dense_strides(shape) if strides is None else strides
+    indices = [ZERO] * len(shape)
     for axis in sorted(range(len(shape)), key=lambda axis: -strides[axis]):
         if shape[axis] > 1:
-            found[axis], number = number // strides[axis], number % strides[axis]
-    return tuple(found)
+            indices[axis], number = number // strides[axis], number % strides[axis]
+    return tuple(indices)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, dataclass_transform
 
 from .buffers import Buffer, Shape, View
 from .expressions import TRUE, Expr
@@ -15,8 +15,15 @@ from .problems import AttentionProblem, Contraction
 from .terms import changed, terms_in, walk
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Node:
+@dataclass_transform(eq_default=False, kw_only_default=True)
+class _Record:
+    """Each subclass is a frozen dataclass, whose instances are equal only to themselves."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, kw_only=True, repr=False)(cls)
+
+
+class Node(_Record):
     origins: tuple[str, ...] = ()  # the caller's operations that it does
     serves: object = None  # If it exists only because of a tiling, what the agent was shown then.
 
@@ -65,10 +72,7 @@ def buffer_of(read: Expr) -> Buffer:
     return source.buffer if read.op == "read" else source
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Empty(Node):
-    """Memory for a scatter that writes every element."""
-
+class _OneOutput(Node):
     output: Buffer
 
     @property
@@ -76,21 +80,19 @@ class Empty(Node):
         return (self.output,)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Loop(Node):
+class Empty(_OneOutput):
+    """Memory for a scatter that writes every element."""
+
+
+class Loop(_OneOutput):
     """For each point of `space`, `body` gives a value, and `place` an offset in the output."""
 
-    output: Buffer
     space: Shape
     body: Expr
     place: Index
     guard: Expr = TRUE  # whether to store at that point
     op: str = ""  # that combines the values for one element: add, mul, min or max
     axes: Shape = ()  # along which it combines
-
-    @property
-    def outputs(self) -> tuple[Buffer, ...]:
-        return (self.output,)
 
     @property
     def stored_inputs(self) -> tuple[Buffer, ...]:
@@ -131,24 +133,17 @@ class Write(Loop):
         return *map(buffer_of, self.reads), *super().stored_inputs
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Matmul(Node):
+class Matmul(_OneOutput):
     """A matmul or a convolution. Its operands are in the problem's variables for them."""
 
-    output: Buffer
     problem: Contraction
     a: Expr
     b: Expr
-
-    @property
-    def outputs(self) -> tuple[Buffer, ...]:
-        return (self.output,)
 
     def describe(self) -> str:
         return f"matmul in {self.problem.precision}: {self.a}, {self.b}"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Attention(Node):
     """Pairs of lines give scores, those give weights, and the weights sum the streamed lines.
 
@@ -199,7 +194,6 @@ def with_views(value: Any, change: Callable[[View], Any]) -> Any:
     return change(value) if isinstance(value, View) else value
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Call(Node):
     """It runs a function of the host's. Its arguments are tuples of views, numbers and symbols."""
 

@@ -47,16 +47,16 @@ class Contraction(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return self.batch, self.groups * self.filters, *(x.length for x in self.windows)
+        return self.batch, self.groups * self.filters, *(window.length for window in self.windows)
 
     @property
     def a_variables(self) -> tuple[Variable, ...]:
-        sizes = self.batch, self.groups * self.channels, *(x.size for x in self.windows)
+        sizes = self.batch, self.groups * self.channels, *(window.size for window in self.windows)
         return tuple(Variable(f"a{axis}", size) for axis, size in enumerate(sizes))
 
     @property
     def b_variables(self) -> tuple[Variable, ...]:
-        sizes = *self.shape[:2], self.channels, *(x.taps for x in self.windows)
+        sizes = *self.shape[:2], self.channels, *(window.taps for window in self.windows)
         return tuple(Variable(f"b{axis}", size) for axis, size in enumerate(sizes))
 
     @property
@@ -65,8 +65,8 @@ class Contraction(NamedTuple):
 
     @property
     def multiplications(self) -> int:
-        places = (x.size if self.transposed else x.length for x in self.windows)
-        terms = self.channels * math.prod(x.taps for x in self.windows)
+        places = (window.size if self.transposed else window.length for window in self.windows)
+        terms = self.channels * math.prod(window.taps for window in self.windows)
         return math.prod((*self.shape[:2], *places, terms))
 
 

@@ -42,6 +42,6 @@ def uniform(seed: Expr, position: Index, type: Type) -> Expr:
 
 
 def normal(seed: Expr, position: Index, type: Type) -> Expr:
-    """By Box and Muller's transform."""
+    """It uses Box and Muller's transform."""
     size, turn = (uniform(seed, position * 2 + n, type.compute_type) for n in range(2))
     return sqrt(log(1 - size) * -2) * cos(fma(turn, 2 * math.pi, -math.pi))

@@ -11,7 +11,7 @@ _ROUNDING = {BF16: 2.0**-8, F16: 2.0**-11, F32: 2.0**-24}  # relative
 
 def _ramp_beyond(limit: float) -> Callable[[Expr, Expr], Expr]:
     """As a product, so that -inf gives NaN, as it does in PyTorch."""
-    return lambda x, found: where(abs(x) > limit, x * (x > 0).to(F32), found)
+    return lambda x, inner: where(abs(x) > limit, x * (x > 0).to(F32), inner)
 
 
 class Routine(NamedTuple):

@@ -1,7 +1,6 @@
 """Makes each node of attention a region: which lines each block takes, and how it loads them."""
 
 import functools
-from dataclasses import dataclass
 
 from ...ptx_kernels.launching import ceil_div
 from ..fusion.regions import AttentionRegion
@@ -75,7 +74,6 @@ class AttentionBlocks:
         return Operand.of(element, lines, sizes.room(width or size), sizes.type, sizes.swizzled)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class TiledAttention(AttentionRegion):
     blocks: AttentionBlocks
     held: tuple[Operand, ...]  # one for each score

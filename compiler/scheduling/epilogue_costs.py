@@ -31,7 +31,7 @@ def _keys(layout: Layouts, combines: bool) -> np.ndarray:
 
 
 class EpilogueCosts:
-    """Tilings with equal keys have one outcome. Working one out is slow, so few are `known`."""
+    """Tilings with equal keys have one cost. Working one out is slow, so few are `known`."""
 
     def __init__(
         self,
@@ -46,29 +46,29 @@ class EpilogueCosts:
         self._work_out = work_out
 
     def table(self) -> EpilogueCost:
-        """Each field has a number for each tiling. Unknown outcomes take for ever."""
+        """Each field has a number for each tiling. Unknown costs take for ever."""
         problem = self.tilings.facts.problem
         units, target = self.tilings.units, self.tilings.target
         parts = np.concatenate([x.layouts.tiling.parts for x in units])  # pyright: ignore
         stored = parts * math.prod(problem.shape) * units[0].layouts.type.compute_type.size
-        found = np.zeros((len(EpilogueCost._fields), len(parts)))
-        found[0] = stored
-        found[1] = np.where(
+        costs = np.zeros((len(EpilogueCost._fields), len(parts)))
+        costs[0] = stored
+        costs[1] = np.where(
             parts > 1, 2 * stored / target.bytes_a_second + target.launch_seconds, math.inf
         )
         for key, epilogue_cost in self.known.items():
-            found[:, self.keys == key] = np.array(epilogue_cost)[:, None]
-        return EpilogueCost(*found)
+            costs[:, self.keys == key] = np.array(epilogue_cost)[:, None]
+        return EpilogueCost(*costs)
 
     def quickest(self, more: int = 0) -> int:
-        """The row with the least estimate. It works out `more` outcomes than that takes."""
+        """The row with the least estimate. It works out `more` costs than that takes."""
         own, table = self.tilings.seconds, self.table()
         totals = own + table.seconds + table.later_seconds
         while self._work_out and (unknown := np.flatnonzero(np.isinf(totals) & (own < 1e9))).size:
             row = int(unknown[own[unknown].argmin()])
             if own[row] >= totals.min() and (more := more - 1) < 0:
                 break
-            found = self.known[int(self.keys[row])] = self._work_out(self.tilings.at(row))
+            cost = self.known[int(self.keys[row])] = self._work_out(self.tilings.at(row))
             alike = self.keys == self.keys[row]
-            totals[alike] = own[alike] + found.seconds + found.later_seconds
+            totals[alike] = own[alike] + cost.seconds + cost.later_seconds
         return int(totals.argmin())

@@ -30,7 +30,7 @@ _SCATTERED_COPY = 1.8  # cycles for each chunk that cp.async takes from a line i
 
 
 class _Costs(NamedTuple):
-    """Of the staged loop."""
+    """What the parts of the staged loop cost."""
 
     wgmma: float = 0.53  # for each column of 64 rows and two chunks
     wgmma_reading: float = 22  # of A, from shared memory
@@ -71,7 +71,7 @@ class Cycles(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """For all layouts on one unit."""
+    """It holds arrays, for all the layouts on one unit."""
 
     layouts: Layouts
     waves: np.ndarray  # that their parts are meant to fill
@@ -86,8 +86,8 @@ class Tilings(Mapping[Tiling, float]):
 
     def __init__(self, facts: MatmulFacts, target: Target) -> None:
         self.facts, self.target = facts, target
-        found = (layouts(facts, unit, target) for unit in units(facts.problem, target))
-        self.units = [_estimate(x, waves, facts, target) for x, waves in found if len(x)]
+        every = (layouts(facts, unit, target) for unit in units(facts.problem, target))
+        self.units = [_estimate(x, waves, facts, target) for x, waves in every if len(x)]
         self.seconds = np.concatenate([x.seconds for x in self.units])
 
     def at(self, row: int) -> Tiling:
@@ -120,7 +120,8 @@ def _estimate(layout: Layouts, waves: np.ndarray, facts: MatmulFacts, target: Ta
     before = reading = 0
     for side, is_b in ((facts.a, False), (facts.b, True)):
         planes = 1 + (is_b and is_streamed and layout.precision == "split")
-        size, stored = side.elements * layout.type.size * planes, is_stored(layout, side, is_b)
+        size = side.elements * layout.type.size * planes
+        stored = is_stored(layout, side, is_b)
         before += stored * (
             (side.bytes_read + size) / target.bytes_a_second + target.launch_seconds
         )
@@ -163,7 +164,7 @@ def _streamed_cycles(layout: Layout, facts: MatmulFacts, target: Target) -> Cycl
 
 
 def _multiplying(layout: Layout) -> Any:
-    """In a step."""
+    """The cycles that a step's MMAs take."""
     tiling, columns = layout.tiling, layout.tiling.width // layout.tiling.across
     reading, slower = 16 + columns / layout.row_blocks, {"split": 3.75, "f64": 2.5}
     if tiling.unit == "wgmma":
@@ -200,7 +201,8 @@ def _filling(layout: Layout, facts: MatmulFacts) -> tuple[Any, Any]:
 
 def _staged_cycles(layout: Layout, facts: MatmulFacts, target: Target) -> Cycles:
     tiling, steps = layout.tiling, layout.steps
-    multiplying, (filling, fetching) = _multiplying(layout), _filling(layout, facts)
+    multiplying = _multiplying(layout)
+    (filling, fetching) = _filling(layout, facts)
     run = tiling.width if facts.filters_last else layout.tile_shape[-1]
     apart = 1 if facts.filters_last else layout.patches[-1].spacing
     each = _COSTS.leave * apart * (1 + _COSTS.ragged / run)
@@ -212,9 +214,7 @@ def _staged_cycles(layout: Layout, facts: MatmulFacts, target: Target) -> Cycles
     waiting = _COSTS.wait / (tiling.stages - 1) + _COSTS.step
     alone = steps * (multiplying + filling + waiting) + _COSTS.start
     alone += epilogue * np.maximum(1, _COSTS.threads / layout.threads)
-    count, fitting = (
-        ceil_div(layout.blocks, target.multiprocessors),
-        resident(layout, needed := registers(layout, facts), target),
-    )
+    count = ceil_div(layout.blocks, target.multiprocessors)
+    fitting = resident(layout, needed := registers(layout, facts), target)
     total = count * np.hypot(busy, (alone - busy * _COSTS.overlap) / np.minimum(fitting, count))
     return Cycles(total, multiplying, filling, fetching, epilogue, layout.blocks, fitting, needed)

@@ -39,15 +39,18 @@ class MatmulFacts(NamedTuple):
 
 
 def units(problem: Contraction, target: Target) -> list[str]:
-    terms = problem.channels * math.prod(x.taps for x in problem.windows)
+    terms = problem.channels * math.prod(window.taps for window in problem.windows)
     if target.arch < 80:
         return ["fma"]
-    found = ["mma"] + ["fma"] * (problem.precision in ("split", "f64"))
-    if target.arch == 90 and problem.precision != "f64":
-        found = [TMA] * problem.is_plain_matmul + ["wgmma"] * (problem.precision != "split") + found
-    return [
-        x for x in found if problem.precision != "split" or terms >= _LEAST_SPLIT_TERMS.get(x, 0)
-    ]
+    precision, is_hopper = problem.precision, target.arch == 90
+    is_able = {
+        TMA: is_hopper and precision != "f64" and problem.is_plain_matmul,
+        "wgmma": is_hopper and precision not in ("f64", "split"),
+        "mma": True,
+        "fma": precision in ("split", "f64"),
+    }
+    least_terms = _LEAST_SPLIT_TERMS if precision == "split" else {}
+    return [unit for unit in is_able if is_able[unit] and terms >= least_terms.get(unit, 0)]
 
 
 def exponent(powers: Any) -> Any:
@@ -57,8 +60,8 @@ def exponent(powers: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _patches(window: Window, transposed: bool) -> np.ndarray:
     """Of one place. By field, and then by whether the patch is stepped."""
-    found = (Patch(window, transposed, 1, x) for x in (False, True))
-    return np.array([(*x.shape, x.taps, x.steps, x.result_phases, x.spacing) for x in found]).T
+    patches = (Patch(window, transposed, 1, x) for x in (False, True))
+    return np.array([(*x.shape, x.taps, x.steps, x.result_phases, x.spacing) for x in patches]).T
 
 
 class _Patches(NamedTuple):
@@ -78,12 +81,12 @@ class Layouts(Layout):
 
     @functools.cached_property
     def patches(self) -> list[Any]:
-        found, (_, *sizes) = [], self.tiling.box
+        patches, (_, *sizes) = [], self.tiling.box
         for n, (window, size) in enumerate(zip(self.problem.windows, sizes, strict=True)):
             table = _patches(window._replace(size=1, length=1), self.problem.transposed)
             phases, length, *rest = table.take(n < self.tiling.stepped, 1)
-            found.append(_Patches(window, size, (phases, length + size - 1), *rest))
-        return found
+            patches.append(_Patches(window, size, (phases, length + size - 1), *rest))
+        return patches
 
     @functools.cached_property
     def _filters(self) -> Any:
@@ -118,19 +121,20 @@ def _power_above(x: int) -> int:
 
 
 def _boxes(facts: MatmulFacts) -> np.ndarray:
-    """By axis."""
+    """The boxes that a block may take, with a row for each axis."""
     problem = facts.problem
     lengths = [ceil_div(x.length, x.stride if problem.transposed else 1) for x in problem.windows]
     limits = [1 if facts.b_is_batched else problem.batch, *lengths]
-    limits = [_power_above(x) for x in limits]
+    limits = [_power_above(limit) for limit in limits]
     if limits[-1] < ROWS and max(limits[:-1]) < 8:  # Then 64 rows must be made up somehow.
         limits[-2 if limits[-1] <= 8 and problem.windows[1:] else -1] = 0
         limits = [x or (ROWS if n == len(lengths) else 8) for n, x in enumerate(limits)]
     limits[0] = 1 if math.prod(lengths) > 4096 else limits[0]
-    counts = [min(x, 512).bit_length() for x in limits]
+    counts = [min(limit, 512).bit_length() for limit in limits]
     boxes = 1 << np.indices([*counts[:-1], max(counts[-1] - 3, 1)]).reshape(len(counts), -1)
     boxes[-1] *= 8
-    rows, has_runs = boxes.prod(0), (boxes[-1] >= ROWS) | (boxes[:-1].max(0) >= 8)
+    rows = boxes.prod(0)
+    has_runs = (boxes[-1] >= ROWS) | (boxes[:-1].max(0) >= 8)
     return boxes[:, (ROWS <= rows) & (rows <= 512) & has_runs]
 
 
@@ -139,16 +143,21 @@ def _staged(facts: MatmulFacts, unit: str) -> Layouts:
     needed = ceil_div(problem.channels * (8 if problem.precision == "f64" else size), CHUNK)
     enough = next((x for x in WIDTHS if x >= problem.filters), 256)
     widths = [x for x in WIDTHS if x == enough or 16 <= x < enough and not x & x - 1][-3:]
-    widths += [32] * (32 < widths[0] and (unit == "fma" or problem.transposed))
+    if widths[0] > 32 and (unit == "fma" or problem.transposed):
+        widths.append(32)
     plain = all(x.taps == 1 and not (problem.transposed and x.stride > 1) for x in problem.windows)
-    teams, loops = [(1, 1), (2, 1), (4, 1)] + [(1, 2)] * (unit != "wgmma"), []
+    teams = [(1, 1), (2, 1), (4, 1)] + ([] if unit == "wgmma" else [(1, 2)])
+    loops = []
     for stepped in range(1 if plain else len(problem.windows) + 1):
         is_deep = plain or stepped == len(problem.windows)
         depths = sorted({min(x, _power_above(needed)) for x in ((4, 8) if is_deep else (2, 4))})
         each = itertools.product(depths, teams, (2, 3, 4) if is_deep else (2,))
         loops += [(stepped, chunks, *team, stages) for chunks, team, stages in each]
-    names, columns = ("stepped", "chunks", "down", "across", "stages"), np.array(loops).T
-    (_, _, down, across, _), boxes, width = columns, _boxes(facts), np.array(widths)
+    names = ("stepped", "chunks", "down", "across", "stages")
+    columns = np.array(loops).T
+    (_, _, down, across, _) = columns
+    boxes = _boxes(facts)
+    width = np.array(widths)
     rows = boxes.prod(0)[:, None, None] // ROWS
     fits = (down <= rows) & (rows <= 4 * down) & ((across == 1) | (width[:, None] % 16 == 0))
     box, wide, loop = fits.nonzero()
@@ -157,13 +166,13 @@ def _staged(facts: MatmulFacts, unit: str) -> Layouts:
 
 
 def _streamed(facts: MatmulFacts, target: Target) -> Layouts:
-    precision, found = facts.problem.precision, []
+    precision, choices = facts.problem.precision, []
     for width, cluster, alternates in itertools.product((64, 128, 256), (1, 2), (False, True)):
         fits = width < 256 or not alternates and precision != "split"
         shares = cluster == 1 or target.has_clusters and width > 64
         if fits and shares and (not alternates or "16" in precision):
-            found.append((1, 128, width, cluster, alternates))
-    *box, width, cluster, alternates = np.array(found).T
+            choices.append((1, 128, width, cluster, alternates))
+    *box, width, cluster, alternates = np.array(choices).T
     return _layouts(facts.problem, TMA, box, width=width, cluster=cluster, alternates=alternates)
 
 
@@ -202,7 +211,7 @@ def resident(layout: Layout, needed: Any, target: Target) -> Any:
 
 
 def instructions(layout: Layout) -> Any:
-    """In a step of the main loop."""
+    """A step of the main loop has about so many."""
     tiles = layout.row_blocks * layout.tiling.width // layout.tiling.across // 8
     each = {"fma": 1024 // layout.type.bits, "mma": 8 if layout.precision == "split" else 2}
     return layout.term_count * (tiles * each.get(layout.tiling.unit, 0) + 4 * layout.row_blocks)

@@ -236,7 +236,8 @@ def in_one_block(work: Work, threads: int, tile: Buffer) -> Schedule:
         sharing = max(sharing, 64 // width // 2) if leaves else sharing
         sharing = min(sharing, _power_above(columns / width), threads)
     else:
-        width, sharing = 1, min(_power_below(threads / min(rows, threads)), _power_above(columns))
+        width = 1
+        sharing = min(_power_below(threads / min(rows, threads)), _power_above(columns))
         sharing = max(sharing, min(_power_above(columns / 64), threads // WARP))
     unroll = min(ceil_div(columns, sharing * width), max(most * 4 // width, 1))
     return Schedule(along, width, unroll, threads // sharing, sharing)

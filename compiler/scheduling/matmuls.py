@@ -5,7 +5,6 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ...ptx_kernels.launching import round_up
 from ...ptx_kernels.loops.staged import CHUNK
@@ -47,7 +46,6 @@ def _staged_bytes(layout: Layout, tile: Buffer, works: Sequence[Work]) -> int:
     return max(layout.stages_bytes, on_chip_starts(tile, works)[1]) + exchanged
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class TiledMatmul(MatmulRegion):
     layout: Layout
     operands: tuple[Operand | Matrices, ...]

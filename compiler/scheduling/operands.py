@@ -58,7 +58,7 @@ class Operand(NamedTuple):
         return (chunk // 8 * self.lines + line) * LINE + chunk % 8 * CHUNK
 
     def place(self, line: Index, chunk: Index) -> Index:
-        """In bytes."""
+        """Where a chunk lies, in bytes."""
         if not self.swizzled:
             return chunk * self.plane + line * CHUNK
         within = as_index(value_of(chunk % 8) ^ value_of(line % 8), 8)

@@ -1,6 +1,5 @@
 """Regions with their schedules, and what makes those valid."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..fusion.regions import Region
@@ -25,7 +24,6 @@ class Footprint(NamedTuple):
     cluster: int = 1
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class ScheduledRegion(Node):
     region: Region
     schedule: Schedule | Tiling | Sweep

@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
     """The choices for one matmul."""
 
     unit: str  # fma, mma or wgmma in the staged loop, or tma for the persistent one
-    box: tuple[int, ...]  # a block's images, and its places along each window
+    box: tuple[int, ...]  # a block's samples, and its places along each window
     width: int  # its filters
     down: int = 1  # its warpgroups, one above the other
     across: int = 1  # and side by side
@@ -92,10 +92,10 @@ class Patch(NamedTuple):
         if self.is_stepped:
             return [(0, 0, 0)]
         if not self.transposed:
-            found = (divmod(tap * dilation, stride) for tap in range(taps))
-            return [(0, phase // self._phase_gap, shift) for shift, phase in found]
-        found = [divmod(tap * dilation - padding, stride) for tap in reversed(range(taps))]
-        return [(phase, 0, found[0][0] - shift) for shift, phase in found]
+            moves = (divmod(tap * dilation, stride) for tap in range(taps))
+            return [(0, phase // self._phase_gap, shift) for shift, phase in moves]
+        moves = [divmod(tap * dilation - padding, stride) for tap in reversed(range(taps))]
+        return [(phase, 0, moves[0][0] - shift) for shift, phase in moves]
 
     @property
     @functools.cache  # noqa: B019
@@ -184,7 +184,7 @@ class Layout:
     def block_counts(self) -> tuple[int, ...]:
         batch = ceil_div(self.problem.batch, self.tiling.box[0])
         filters = self.problem.groups * ceil_div(self.problem.filters, self._filters)
-        return batch, filters, *(x.blocks for x in self.patches)
+        return batch, filters, *(patch.blocks for patch in self.patches)
 
     @functools.cached_property
     def tile_variables(self) -> list[Variable]:
@@ -214,7 +214,7 @@ class Layout:
 
     @property
     def part(self) -> Index:
-        """Of k, for split-K."""
+        """Split-K gives a block this part of k."""
         if self.tiling.unit == TMA:
             return self.tile_variables[0].index % self.tiling.parts
         return block_variable(0, self.tiling.parts)
@@ -230,7 +230,7 @@ class Layout:
     @functools.cached_property
     def step_shape(self) -> tuple[int, ...]:
         own = ceil_div(ceil_div(self.problem.channels, self.depth), self.tiling.parts)
-        return own, *(x.steps for x in self.patches)
+        return own, *(patch.steps for patch in self.patches)
 
     @functools.cached_property
     def steps(self) -> int:
@@ -247,11 +247,11 @@ class Layout:
 
     @functools.cached_property
     def tap_shape(self) -> tuple[int, ...]:
-        return tuple(x.taps for x in self.patches)
+        return tuple(patch.taps for patch in self.patches)
 
     @functools.cached_property
     def phases(self) -> tuple[int, ...]:
-        return tuple(x.result_phases for x in self.patches)
+        return tuple(patch.result_phases for patch in self.patches)
 
     @property
     def needs_zeros(self) -> bool:
@@ -301,12 +301,12 @@ class Layout:
 
     @functools.cached_property
     def row_blocks(self) -> int:
-        """For each warpgroup."""
+        """Each warpgroup multiplies so many blocks of 64 rows."""
         return math.prod(self.tiling.box) // ROWS // self.tiling.down
 
     @property
     def sums(self) -> int:
-        """In each thread."""
+        """Each thread holds so many accumulators."""
         columns = math.prod(self.phases) * self.tiling.width // self.tiling.across
         return self.row_blocks * columns // 2
 
@@ -319,7 +319,7 @@ class Layout:
         return next((n for n in reversed(range(len(outer))) if outer[n] >= 8), None)
 
     def places(self, block: Index, run: Index, row: Index) -> Indices:
-        """In the box."""
+        """Where a row lies in the box."""
         assert self.down_axis is not None
         within_block = [1] * (len(self.tiling.box) - 1) + [8]
         within_block[self.down_axis] *= 8
@@ -338,13 +338,14 @@ class Layout:
         if self.swizzled:
             starts, gap = swizzled_pairs(self.precision)
             part = linearize(
-                [x.reads[0][0] for x in self.patches], dense_strides(self.phases)
+                [patch.reads[0][0] for patch in self.patches], dense_strides(self.phases)
             ).constant
-            return [Term(x, gap, x, gap, part) for x in starts]
+            return [Term(start, gap, start, gap, part) for start in starts]
         a_plane, b_plane = self.planes
-        strides, line = dense_strides(self.patch_shape)[1:], self.tiling.width * CHUNK
+        strides = dense_strides(self.patch_shape)[1:]
+        line = self.tiling.width * CHUNK
         taps: dict[int, list[tuple[int, int]]] = {}
-        for number, own in enumerate(itertools.product(*(x.reads for x in self.patches))):
+        for number, own in enumerate(itertools.product(*(patch.reads for patch in self.patches))):
             part = linearize([x[0] for x in own], dense_strides(self.phases)).constant
             offset = linearize([n for x in own for n in x[1:]], strides).constant
             taps.setdefault(part, []).append((offset * CHUNK, number * line))
@@ -355,19 +356,20 @@ class Layout:
                 for part, own in taps.items()
                 for a, b in own
             ]
-        found, zeros = [], (a_plane, self.b_lines * CHUNK - line)
+        terms, zeros = [], (a_plane, self.b_lines * CHUNK - line)
         for part, own in taps.items():
             while own:  # The gaps cannot be negative.
                 a, b = own.pop(0)
                 other = next((x for x in own if x[0] >= a), zeros)
                 own = [x for x in own if x is not other]
-                found.append(Term(a, other[0] - a, b, other[1] - b, part))
-        return found
+                terms.append(Term(a, other[0] - a, b, other[1] - b, part))
+        return terms
 
     @property
     def multiply(self) -> Multiply:
         blocks = [self.a_offset(ZERO + n, ZERO).constant for n in range(self.row_blocks)]
-        width, run = self.tiling.width // self.tiling.across, self.a_offset(ZERO, ZERO + 1).constant
+        width = self.tiling.width // self.tiling.across
+        run = self.a_offset(ZERO, ZERO + 1).constant
         operands = self.tiling.unit, self.precision, blocks, width, self._terms()
         return Multiply(
             *operands,
@@ -388,8 +390,8 @@ class Layout:
 
     @functools.cached_property
     def tile_shape(self) -> tuple[int, ...]:
-        """Of a block's results."""
-        places = (x.size * x.result_phases for x in self.patches)
+        """A block's results have this shape."""
+        places = (patch.size * patch.result_phases for patch in self.patches)
         return self.tiling.box[0], self.tiling.width, *places
 
     def pitch(self, filters_last: bool) -> int:

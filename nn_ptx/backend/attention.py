@@ -34,7 +34,8 @@ def _compute_type(x: Tensor) -> torch.dtype:
 def _plain(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Any, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    group, wide = queries.shape[1] // keys.shape[1], _compute_type(queries)
+    group = queries.shape[1] // keys.shape[1]
+    wide = _compute_type(queries)
     keys, values = (x.to(wide).repeat_interleave(group, 1) for x in (keys, values))
     first, second = factors(scale, mask is not None and mask.dtype is not torch.bool)
     logits = queries.to(wide) @ keys.mT * first
@@ -59,8 +60,8 @@ def attention(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the largest logits and the denominators. Only `verify` runs this body."""
-    found = _plain(queries, keys, values, mask, is_causal, scale)
-    return tuple(x.copy_(y) for x, y in zip(_results(queries, keys, values), found, strict=True))  # pyright: ignore[reportReturnType]
+    plain = _plain(queries, keys, values, mask, is_causal, scale)
+    return tuple(x.copy_(y) for x, y in zip(_results(queries, keys, values), plain, strict=True))  # pyright: ignore[reportReturnType]
 
 
 @attention.register_fake
@@ -87,15 +88,16 @@ def attention_backward(
     queries, keys, values, gradient = (x.to(_compute_type(gradient)) for x in (*inputs, gradient))
     identity = torch.eye(keys.shape[2], dtype=keys.dtype, device=keys.device)
     shares = _plain(queries, keys, identity.expand(*keys.shape[:3], -1), mask, is_causal, scale)[0]
-    group, mean = queries.shape[1] // keys.shape[1], (gradient * results[0]).sum(-1, keepdim=True)
+    group = queries.shape[1] // keys.shape[1]
+    mean = (gradient * results[0]).sum(-1, keepdim=True)
     slopes = shares * (gradient @ values.repeat_interleave(group, 1).mT - mean)
     shares, slopes = (x.to(inputs[0].dtype).to(x.dtype) for x in (shares, slopes))
-    found = [slopes @ keys.repeat_interleave(group, 1) * scale]
-    found += [
+    gradients = [slopes @ keys.repeat_interleave(group, 1) * scale]
+    gradients += [
         x.unflatten(1, (-1, group)).sum(2)
         for x in (slopes.mT @ queries * scale, shares.mT @ gradient)
     ]
-    return [torch.empty_like(x).copy_(y) for x, y in zip(inputs, found, strict=True)]
+    return [torch.empty_like(x).copy_(y) for x, y in zip(inputs, gradients, strict=True)]
 
 
 attention_backward.register_fake(lambda _, inputs, *rest: [torch.empty_like(x) for x in inputs])
@@ -120,17 +122,19 @@ def _fits(queries: Tensor, values: Tensor) -> bool:
     type = TYPES.get(queries.dtype)
     if type is None or not type.is_float or queries.device.type not in ("cpu", "cuda"):
         return False
-    sizes, precision = (int(queries.shape[-1]), int(values.shape[-1])), exact_precision(type)
+    sizes = (int(queries.shape[-1]), int(values.shape[-1]))
+    precision = exact_precision(type)
     forms = [AttentionProblem(1, 1, 1, 1, sizes[:1], sizes[1:], precision, exponent=1)]
-    forms += [AttentionProblem(1, 1, 1, 1, sizes, sizes, precision)] * torch.is_grad_enabled()
-    return all(sweeps(x, target_of(str(queries.device))) for x in forms)
+    if torch.is_grad_enabled():
+        forms.append(AttentionProblem(1, 1, 1, 1, sizes, sizes, precision))
+    return all(sweeps(form, target_of(str(queries.device))) for form in forms)
 
 
 def _is_transformed(tensors: Sequence[Tensor]) -> bool:
     """By `torch.func` or forward-mode differentiation, for which only the formula has rules."""
     if torch._C._are_functorch_transforms_active():
         return True
-    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def _whole(
@@ -161,11 +165,10 @@ def _whole(
         or not _fits(queries, values)
     ):
         return _by_pytorch(*given, mask, dropout_p, is_causal, **options)
-    rank, given = max(x.ndim for x in given), [x[(None,) * (4 - x.ndim)] for x in given]
-    outer, heads = (
-        torch.broadcast_shapes(*(x.shape[:-3] for x in given)),
-        [x.shape[-3] for x in given],
-    )
+    rank = max(x.ndim for x in given)
+    given = [x[(None,) * (4 - x.ndim)] for x in given]
+    outer = torch.broadcast_shapes(*(x.shape[:-3] for x in given))
+    heads = [x.shape[-3] for x in given]
     shared = heads[1] if heads[1] == heads[2] else math.lcm(*heads[1:])
     heads = max(heads[0], shared), shared, shared
 

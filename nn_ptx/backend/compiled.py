@@ -56,7 +56,7 @@ class Compiled:
         self._constants = _constants_as_inputs(module)
         self._in_storages = pass_whole_storages(module)
         self._fixed = fixed and not self._in_storages
-        self._fixed &= all(isinstance(x, Tensor) for x in self._constants)
+        self._fixed &= all(isinstance(constant, Tensor) for constant in self._constants)
         self._is_backward = is_backward
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
         # It takes a list. PyTorch's wrappers copy only an instance's attributes.
@@ -99,7 +99,8 @@ class Compiled:
         return described
 
     def _first_call(self, key: Any, inputs: list[Any]) -> tuple[Program, Callable[..., Any]]:
-        start, described = time.perf_counter(), self._described(inputs)
+        start = time.perf_counter()
+        described = self._described(inputs)
         program = program_for(self._module, described, self._options, inputs)
         self._options.report(program.fallbacks)
         run = program.load()

@@ -43,21 +43,22 @@ class Explanation:
 
     @property
     def rows(self) -> tuple[list[str], list[list[str]]]:
-        timed = any(x.seconds for x in self.kernels)
-        rows = [
-            [str(n), ", ".join(x.operations), x.schedule, f"{x.bytes_moved:,}"]
-            + [duration(y) if y else "" for y in (x.seconds, x.floor_seconds)] * timed
-            for n, x in sorted(enumerate(self.kernels), key=lambda x: -_above_floor(x[1]))
-        ]
-        return ["Kernel", "Operations", "Schedule", "Bytes", *["Time", "Floor"] * timed], rows
+        names = ["Kernel", "Operations", "Schedule", "Bytes", "Time", "Floor"]
+        columns = 6 if any(kernel.seconds for kernel in self.kernels) else 4
+        rows = []
+        for number, kernel in sorted(enumerate(self.kernels), key=lambda x: -_above_floor(x[1])):
+            work = ", ".join(kernel.operations), kernel.schedule, f"{kernel.bytes_moved:,}"
+            times = (duration(x) if x else "" for x in (kernel.seconds, kernel.floor_seconds))
+            rows.append([str(number), *work, *times][:columns])
+        return names[:columns], rows
 
     @property
     def notes(self) -> list[str]:
-        found = {
+        lists = {
             "Left to PyTorch": self.fallbacks,
             "The whole call": [f"{name} {duration(x)}" for name, x in self.seconds.items()],
         }
-        return [f"{title}: {', '.join(items)}" for title, items in found.items() if items]
+        return [f"{title}: {', '.join(items)}" for title, items in lists.items() if items]
 
     def __str__(self) -> str:
         return "\n\n".join([markdown_table(*self.rows), *self.notes])
@@ -68,14 +69,14 @@ class Explanation:
 @contextlib.contextmanager
 def recording(keep_inputs: bool = False) -> Iterator[list[tuple[Program, Any]]]:
     """Collects each compiled graph that runs within it, with copies of its inputs if asked."""
-    found: list[tuple[Program, Any]] = []
+    ran: list[tuple[Program, Any]] = []
 
     def listener(program: Program, inputs: Sequence[Any]) -> None:
-        found.append((program, copies(inputs) if keep_inputs else None))
+        ran.append((program, copies(inputs) if keep_inputs else None))
 
     listeners.append(listener)
     try:
-        yield found
+        yield ran
     finally:
         listeners.remove(listener)
 
@@ -149,7 +150,8 @@ def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Expla
     """Compiles a function or a module for these inputs. It leaves both as they were."""
     function, inputs = copies((function, inputs))
     tensors = tensors_in((function, inputs)).values()
-    cards, backups = {x.device for x in tensors if x.is_cuda}, _Backups(tensors)
+    cards = {tensor.device for tensor in tensors if tensor.is_cuda}
+    backups = _Backups(tensors)
     compile = functools.partial(torch.compile, dynamic=False)
     compiled = compile(entry.in_new_frame(function), backend=backups.backend, options=options)
     with contextlib.ExitStack() as stack:

@@ -71,23 +71,23 @@ class Options:
 
     def new_agent(self) -> Rule:
         """A `Rule`, or a function of an observation and a mask, or a model with `predict`."""
-        found: Any = self.agent
-        if isinstance(found, str):
+        agent: Any = self.agent
+        if isinstance(agent, str):
             try:
-                found = _AGENTS.get(found) or pkgutil.resolve_name(found)
+                agent = _AGENTS.get(agent) or pkgutil.resolve_name(agent)
             except (ImportError, AttributeError, ValueError) as error:
-                cause = f": {error}" * (":" in found)
-                raise ValueError(f"unknown agent {found!r}{cause}: {_HOW}") from None
-        found = found() if isinstance(found, type) else found
-        if isinstance(found, Rule):
-            return found
-        if hasattr(found, "predict"):
+                cause = f": {error}" if ":" in agent else ""
+                raise ValueError(f"unknown agent {agent!r}{cause}: {_HOW}") from None
+        agent = agent() if isinstance(agent, type) else agent
+        if isinstance(agent, Rule):
+            return agent
+        if hasattr(agent, "predict"):
             return Plugged(
-                lambda x, mask: found.predict(x, action_masks=mask, deterministic=True)[0]
+                lambda x, mask: agent.predict(x, action_masks=mask, deterministic=True)[0]
             )
         with contextlib.suppress(TypeError, ValueError):
-            inspect.signature(found).bind("observation", "mask")
-            return Plugged(found)
+            inspect.signature(agent).bind("observation", "mask")
+            return Plugged(agent)
         raise ValueError(f"unknown agent {self.agent!r}: {_HOW}")
 
     @functools.cached_property

@@ -86,6 +86,7 @@ def _piece(module: GraphModule, options: Options) -> torch.nn.Module:
     output = module.graph.output_node()
     single = not isinstance(output.args[0], list | tuple)
     output.args = ((output.args[0],),) if single else output.args
-    compiled, piece = Compiled(module, options), torch.nn.Module()
+    compiled = Compiled(module, options)
+    piece = torch.nn.Module()
     piece.forward = lambda *inputs: compiled(list(inputs))[0 if single else slice(None)]
     return piece

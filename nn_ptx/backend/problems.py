@@ -37,8 +37,8 @@ class ProblemReport:
 
     @property
     def fields(self) -> dict[str, Any]:
-        found = dataclasses.asdict(self)
-        return COMPILED.stamp(found.pop("explanation") | found)
+        fields = dataclasses.asdict(self)
+        return COMPILED.stamp(fields.pop("explanation") | fields)
 
     def write(self, folder: Path) -> None:
         files = {
@@ -77,14 +77,16 @@ class Problem:
     """A model and its inputs, made the same each time."""
 
     def __init__(self, module: ModuleType, device: torch.device) -> None:
-        self.name, self.device = Path(str(module.__file__)).name, device
+        self.name = Path(str(module.__file__)).name
+        self.device = device
         if missing := [x for x in _NEEDED if not callable(getattr(module, x, None))]:
             needed = ", ".join(_NEEDED)
             raise ValueError(f"{self.name} must define {needed}, and lacks {missing[0]}")
         torch.manual_seed(0)
         with self._in_eager():
             with device:
-                model, inputs = module.Model(*module.get_init_inputs()), module.get_inputs()
+                model = module.Model(*module.get_init_inputs())
+                inputs = module.get_inputs()
             self.model = model.to(device)
             self.inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
 
@@ -97,7 +99,7 @@ class Problem:
             raise ValueError(f"{self.name} fails in eager PyTorch: {cause}") from None
 
     def check(self) -> accuracy.CallCheck:
-        """For `call`, compiled in some way."""
+        """It checks `call`, however that was compiled."""
         names = ["the model", *(f"input {n}" for n in range(len(self.inputs)))]
         with self._in_eager():
             return accuracy.CallCheck(call, [self.model, *self.inputs], names)
@@ -110,7 +112,9 @@ def call(model: Any, *inputs: Any) -> Any:
 
 @torch.no_grad()
 def compile_problem(module: ModuleType, device: torch.device, options: Any) -> ProblemReport:
-    problem, right, verdict = Problem(module, device), True, _RIGHT
+    problem = Problem(module, device)
+    right = True
+    verdict = _RIGHT
     try:
         compiled = torch.compile(call, backend=compile_graph, options=options, dynamic=False)
         if doubt := problem.check()(compiled, options["atol"]).doubt:

@@ -18,7 +18,7 @@ from ...compiler.executable.runner import Runner
 from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import Compiler
 from ...compiler.scheduling.learned.chooser import Chooser
-from ...compiler.scheduling.learned.measuring import Kernels, Timer, measured
+from ...compiler.scheduling.learned.measuring import Kernels, PlanTimer, measured
 from ...compiler.scheduling.learned.policy import Proposer
 from ...compiler.target import Targets
 from ...files import cached_bytes
@@ -79,7 +79,7 @@ def fingerprint() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any]) -> Timer:
+def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any]) -> PlanTimer:
     """It runs each plan that has a new kernel, on copies of the inputs."""
     planner = Compiler(targets, Usage(is_timed=True))
     seconds: dict[tuple[str, int], float] = {}

@@ -97,8 +97,10 @@ def _copied_together(sharing: list[Tensor]) -> Iterator[Tensor]:
 
 
 def _tensor_copies(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
-    """By the ids of the originals."""
-    tensors, by_storage, made = [*tensors], defaultdict[int, list[Tensor]](list), {}
+    """The keys are the ids of the originals."""
+    tensors = [*tensors]
+    by_storage = defaultdict[int, list[Tensor]](list)
+    made = {}
     for x in tensors:
         if is_plain(x):
             by_storage[x.untyped_storage()._cdata].append(x)

@@ -49,7 +49,7 @@ class Persistent(Routine):
 
     @property
     def depth(self) -> int:
-        """Of k in a stage."""
+        """A stage holds so much of k."""
         return 64 if self.in_halves else 32
 
     @property
@@ -58,7 +58,7 @@ class Persistent(Routine):
 
     @property
     def blocks(self) -> int:
-        """Of 64 rows, for each warpgroup."""
+        """Each warpgroup multiplies so many blocks of 64 rows."""
         return 2 if self.ping_pong else 1
 
     @property
@@ -67,7 +67,7 @@ class Persistent(Routine):
 
     @property
     def buffers(self) -> int:
-        """For each warp's part of C."""
+        """Each warp's part of C passes through so many boxes."""
         return 2 if self.in_rows else min(2, self.columns // 64) * bool(self.leaves_as)
 
     @property

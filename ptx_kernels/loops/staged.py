@@ -45,7 +45,7 @@ class Pipeline(Routine):
 
     @property
     def directives(self) -> str:
-        return f".minnctapersm {self.resident}" * bool(self.resident)
+        return f".minnctapersm {self.resident}" if self.resident else ""
 
     def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
         count, *first = operands
@@ -93,7 +93,7 @@ class Multiply(Routine):
     swizzled: bool = False  # whether the operands lie in swizzled lines, and not in planes
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "terms", tuple(Term(*x) for x in self.terms))
+        object.__setattr__(self, "terms", tuple(Term(*term) for term in self.terms))
         object.__setattr__(self, "blocks", tuple(self.blocks))
         if self.type not in UNITS.get(self.unit, ()):
             raise ValueError(f"the unit {self.unit!r} cannot multiply in {self.type!r}")
@@ -111,7 +111,7 @@ class Multiply(Routine):
         return number * self.b_group
 
     def first(self, part: int, block: int, tile: int = 0) -> int:
-        """Of four sums."""
+        """The first of a tile's four accumulators."""
         return 4 * ((part * len(self.blocks) + block) * self.width // 8 + tile)
 
     def starts(self, term: Term) -> bool:
@@ -119,11 +119,11 @@ class Multiply(Routine):
 
     def rounds(self, count: int) -> list[list[Term]]:
         """The terms whose operands are in registers together, at most `count` at a time."""
-        found = []
-        for part in dict.fromkeys(x.part for x in self.terms):
-            own = [x for x in self.terms if x.part == part]
-            found += [own[n : n + count] for n in range(0, len(own), count)]
-        return found
+        rounds = []
+        for part in dict.fromkeys(term.part for term in self.terms):
+            own = [term for term in self.terms if term.part == part]
+            rounds += [own[n : n + count] for n in range(0, len(own), count)]
+        return rounds
 
     def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
         return macro(_TEMPLATE, "multiply", self, arch, *operands, *slots)

@@ -67,16 +67,17 @@ class Heads(NamedTuple):
         self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool
     ) -> tuple[Expr, ...]:
         """Whether a pair counts, and then the bounds if there are any."""
-        sample, head, held, streamed, _ = (x.index for x in problem.variables)
+        sample, head, held, streamed, _ = (variable.index for variable in problem.variables)
         row, key = (streamed, held) if holds_keys else (held, streamed)
         if self.is_causal:
             ends = (
                 (key * self._group, problem.kv_len) if holds_keys else (0, row // self._group + 1)
             )
-            return below(key * self._group, row + 1), *(value_of(x, S32) for x in ends)
+            return below(key * self._group, row + 1), *(value_of(end, S32) for end in ends)
         if self.mask is None or self._adds:
             return (TRUE,)
-        scores, given = math.prod(self._sizes), self.mask[(*self._query(sample, head, row), key)]
+        scores = math.prod(self._sizes)
+        given = self.mask[(*self._query(sample, head, row), key)]
         if problem.splits > 1 or scores < max(
             _LEAST_PACKED, _LEAST_USES * self.mask.buffer.storage_size
         ):
@@ -97,15 +98,17 @@ class Heads(NamedTuple):
         sizes = *self._sizes, self.keys.shape[3:], self.values.shape[3:], self.precision
         problem = AttentionProblem(*sizes, exponent=self._factors[1], splits=splits)
         allowed, *bounds = self._allowed(graph, problem, holds_keys=False)
-        sample, head, row, key, split = (x.index for x in problem.variables)
-        query, line = self._query(sample, head, row), (sample, head, key)
+        sample, head, row, key, split = (variable.index for variable in problem.variables)
+        query = self._query(sample, head, row)
+        line = (sample, head, key)
         logit = self._logit(problem.score(0), query, key)
         shape = self.queries.shape[:3]
         layouts = [(self.values.type, (*shape, *problem.widths), strides)]
         layouts += [(problem.type, (*shape, 1), dense_strides((*shape, 1)))] * 2
         if splits > 1:
             shapes = [(splits, *x) for _, x, _ in layouts]
-            layouts, at = [(problem.type, x, dense_strides(x)) for x in shapes], (split, *query)
+            layouts = [(problem.type, x, dense_strides(x)) for x in shapes]
+            at = (split, *query)
         else:
             at = query
         node = graph.add(
@@ -150,9 +153,10 @@ class Heads(NamedTuple):
         kept = [graph.map(mean.shape, x) for x in (bodies if is_exact else [offset])]
 
         def node(problem: AttentionProblem, holds_keys: bool) -> tuple[View, ...]:
-            sample, head, held, streamed, _ = (x.index for x in problem.variables)
+            sample, head, held, streamed, _ = (variable.index for variable in problem.variables)
             row, key = (streamed, held) if holds_keys else (held, streamed)
-            query, own = self._query(sample, head, row), [x[sample, head, row, 0] for x in kept]
+            query = self._query(sample, head, row)
+            own = [x[sample, head, row, 0] for x in kept]
             allowed, *bounds = self._allowed(graph, problem, holds_keys)
             if is_exact:
                 logit = where(allowed, self._logit(problem.score(0), query, key), -math.inf)

@@ -49,7 +49,7 @@ class Convolution:
         self._graph, self._precision = graph, precision
         self.weight, self.taps, self.groups = weight, weight.shape[2:], groups
         self.outputs, self.inputs = weight.shape[0] // groups, weight.shape[1]  # of one group
-        self.settings = [each_axis(x, len(self.taps)) for x in settings]
+        self.settings = [each_axis(setting, len(self.taps)) for setting in settings]
 
     def _is_matmul(self, strided_shape: Sequence[int]) -> bool:
         work = math.prod((*strided_shape, self.inputs, *self.taps))
@@ -98,7 +98,8 @@ class Convolution:
         if self.weight.type.is_float and 0 < count <= _MOST_UNROLLED:
 
             def body(i: Indices) -> Expr:
-                terms, chains = [factors(i, delinearize(ZERO + n, over)) for n in range(count)], []
+                terms = [factors(i, delinearize(ZERO + n, over)) for n in range(count)]
+                chains = []
                 for (a, b), *rest in (terms[n : n + _CHAIN] for n in range(0, count, _CHAIN)):
                     chains.append(
                         functools.reduce(lambda total, x: fma(x[0], x[1], total), rest, a * b)

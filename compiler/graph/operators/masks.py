@@ -22,9 +22,10 @@ def packed(
 
     `variables` count the batch, the heads, the held lines and the streamed ones.
     """
-    sample, head, held, streamed = (x.index for x in variables)
+    sample, head, held, streamed = (variable.index for variable in variables)
     *outer, lines = (x.size if x in allowed.variables else 1 for x in variables[:3])
-    count, one = -(-variables[3].size // _BITS), constant(1, S32)
+    count = -(-variables[3].size // _BITS)
+    one = constant(1, S32)
 
     def bit(i: Indices) -> Expr:
         line = i[2] * _BITS + i[4]

@@ -51,7 +51,8 @@ def sliding(
         return (*i[: -2 * rank], *at), functools.reduce(Expr.__and__, map(within, at, lengths))
 
     def covered(out: Index, taps: int, step: int, pad: int, length: int) -> Expr:
-        start, margin = value_of(out * step - pad, S32), pad * with_padding
+        start = value_of(out * step - pad, S32)
+        margin = pad * with_padding
         return (start + taps).min(length + margin) - start.max(-margin)
 
     return Pooling(

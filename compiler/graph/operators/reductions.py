@@ -37,7 +37,8 @@ def moments(
 
     If it `is_exact`, it also corrects for the mean's rounding, which a norm subtracts anyway.
     """
-    centre, count = mean(graph, x, axes, x.__getitem__), count_of(x, axes)
+    centre = mean(graph, x, axes, x.__getitem__)
+    count = count_of(x, axes)
     squares = reduced(graph, "add", x, axes, lambda i: centred("square", centre[i], x[i]))
     divisor = max(count - correction, 0)
     if not is_exact:

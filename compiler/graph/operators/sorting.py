@@ -87,11 +87,12 @@ def _merged_place(keys: View, run: int, indices: Indices) -> Expr:
     *row, own = indices
     length, key, side = keys.shape[-1], keys[indices], own // run % 2
     pair = own // (2 * run) * (2 * run)
-    other, count = value_of(pair + (1 - side) * run, S32), constant(0, S32)
+    other = value_of(pair + (1 - side) * run, S32)
+    count = constant(0, S32)
     for bit in reversed(range(int(math.log2(run)) + 1)):
         tried = count + (1 << bit)
         at = other + tried - 1
         inside = (tried <= run) & (at < length)
-        found = masked(inside, keys[(*row, as_index(at, length))])
-        count = where(inside & ((found < key) | found.eq(key) & below(0 - side, 0)), tried, count)
+        theirs = masked(inside, keys[(*row, as_index(at, length))])
+        count = where(inside & ((theirs < key) | theirs.eq(key) & below(0 - side, 0)), tried, count)
     return value_of(pair + own % run, S32) + count

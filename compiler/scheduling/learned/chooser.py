@@ -146,7 +146,7 @@ class Scripted(Chooser):
 
     def __init__(self, picks: Iterable[Pick]) -> None:
         super().__init__()
-        self._picks_to_repeat = [(x.menu.facts, x.row) for x in picks]
+        self._picks_to_repeat = [(pick.menu.facts, pick.row) for pick in picks]
 
     def begin(self) -> None:
         super().begin()

@@ -30,18 +30,10 @@ class TilingFacts(NamedTuple):
         problem, a, b, *flags = self.facts
         last = problem.windows[-1]
         return [
-            *(
-                *problem[:4],
-                math.prod(x.length for x in problem.windows),
-                len(problem.windows),
-                last.length,
-            ),
-            *(
-                math.prod(x.taps for x in problem.windows),
-                last.stride,
-                last.dilation,
-                problem.transposed,
-            ),
+            *(problem.batch, problem.groups, problem.channels, problem.filters),
+            *(math.prod(problem.shape[2:]), len(problem.windows), last.length),
+            math.prod(window.taps for window in problem.windows),
+            *(last.stride, last.dilation, problem.transposed),
             *(problem.precision == "tf32", problem.precision == "split", problem.is_plain_matmul),
             *(*a[1:], *b[1:], *flags, self.combines, *(x & -x for x in (last.size, last.length))),
             *(x & -x for x in (problem.channels, problem.filters)),
@@ -102,9 +94,12 @@ def _of_unit(estimate: Estimate, facts: MatmulFacts, target: Target) -> np.ndarr
     """The choices, the waves of the parts, and then the figures."""
     layout, cycles = estimate.layouts, estimate.cycles
     unit, (batch, *places), *numbers = layout.tiling
-    box, units = (batch, *[1] * (_AXES - 1 - len(places)), *places), target.multiprocessors
-    is_staged, count = unit != TMA, np.ceil(cycles.tiles / units)
-    tile, problem = math.prod(layout.tile_shape), facts.problem
+    box = (batch, *[1] * (_AXES - 1 - len(places)), *places)
+    units = target.multiprocessors
+    is_staged = unit != TMA
+    count = np.ceil(cycles.tiles / units)
+    tile = math.prod(layout.tile_shape)
+    problem = facts.problem
     done = cycles.tiles * tile * (layout.depth * layout.step_shape[0] * layout.tiling.parts)
     idle = done / (layout.tiling.parts * math.prod(problem.shape) * problem.channels) - 1
     micro, spans = estimate.seconds * 1e6, layout.tile_shape
@@ -118,7 +113,8 @@ def _of_unit(estimate: Estimate, facts: MatmulFacts, target: Target) -> np.ndarr
         *(_UNITS.index(unit), *box, *numbers, estimate.waves),
         *(*(unit == x for x in _UNITS), batch, places[-1], math.prod(box), *numbers),
         *(cycles.total / target.hertz * 16e6 / micro, estimate.before * 16e6 / micro),
-        *(estimate.reading * 16e6 / micro, *cycles[1:5], cycles.tiles / units, cycles.resident),
+        *(estimate.reading * 16e6 / micro, cycles.multiplying, cycles.filling, cycles.fetching),
+        *(cycles.epilogue, cycles.tiles / units, cycles.resident),
         *((count * units / cycles.tiles - 1) * 16, np.ceil(count / cycles.resident), layout.steps),
         *(idle.clip(0) * 16, layout.row_blocks, layout.sums, layout.swizzled),
         *(listing.is_stored(layout, facts.a, False), listing.is_stored(layout, facts.b, True)),
@@ -137,13 +133,13 @@ def _of_unit(estimate: Estimate, facts: MatmulFacts, target: Target) -> np.ndarr
 
 def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> Menu:
     """Unless it `is_whole`, tilings with a far larger estimate than the least are left out."""
-    listed, problem = tilings(facts.facts, target), facts.facts.problem
+    listed = tilings(facts.facts, target)
+    problem = facts.facts.problem
     epilogue_costs = EpilogueCosts(listed, facts.combines, dict(facts.epilogue_costs))
-    table, epilogue_cost = (
-        np.hstack([_of_unit(x, listed.facts, target) for x in listed.units]),
-        epilogue_costs.table(),
-    )
-    fields, is_split = len(Tiling._fields) - 1 + _AXES, epilogue_costs.keys == SPLIT_K
+    table = np.hstack([_of_unit(x, listed.facts, target) for x in listed.units])
+    epilogue_cost = epilogue_costs.table()
+    fields = len(Tiling._fields) - 1 + _AXES
+    is_split = epilogue_costs.keys == SPLIT_K
     seconds = listed.seconds + epilogue_cost.seconds + target.launch_seconds
     again = (
         1.5 * math.prod(problem.shape) * PRECISIONS[problem.precision].size / target.bytes_a_second
@@ -151,7 +147,8 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
     later = epilogue_cost.later_seconds + is_split * facts.combines * (
         again + target.launch_seconds
     )
-    total, rule = seconds + later, epilogue_costs.quickest()
+    total = seconds + later
+    rule = epilogue_costs.quickest()
     order = np.flatnonzero(total <= (1e9 if is_whole else _SLOWEST * total[rule]))
     unit, *box, width, down, across, chunks, stepped, stages, _, cluster, alternates, waves = table[
         : fields + 1
@@ -180,12 +177,13 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
 
 
 def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False) -> Menu:
-    found = sweeps(facts.problem, target)
-    choices = np.array([(_UNITS.index(x.unit), *x[1:]) for x in found]).T
-    cycles, blocks, resident, *rest = np.array([*found.values()]).T
+    costs = sweeps(facts.problem, target)
+    choices = np.array([(_UNITS.index(cost.unit), *cost[1:]) for cost in costs]).T
+    cycles, blocks, resident, *rest = np.array([*costs.values()]).T
     (unit, groups, lines, stages, width), units = choices, target.multiprocessors
     slower = np.array([16, 1.5 if "16" in facts.precision else 8, 1])[unit]
-    seconds, each = cycles * slower / target.hertz + target.launch_seconds, np.ceil(blocks / units)
+    seconds = cycles * slower / target.hertz + target.launch_seconds
+    each = np.ceil(blocks / units)
     idle = [
         (-size % step) / size * 16
         for size, step in ((facts.q_len, 64 * groups), (facts.kv_len, lines))

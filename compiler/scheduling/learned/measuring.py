@@ -10,7 +10,7 @@ from .menus import KERNEL_KINDS, Menu
 from .policy import Proposer
 
 Kernels = Sequence[tuple[Pick | None, float]]  # of one plan: the pick behind each, and its seconds
-Timer = Callable[[Sequence[Chooser]], Sequence[Kernels]]  # plans with each agent
+PlanTimer = Callable[[Sequence[Chooser]], Sequence[Kernels]]  # plans with each agent
 
 
 class Taking(Chooser):
@@ -29,8 +29,8 @@ class Taking(Chooser):
             return menu.rule if self._cuts_by_rule else self._proposer.pick(menu)
         if menu.facts in self.settled:
             return self.settled[menu.facts]
-        found = self._proposer.proposals(menu, self._count)
-        return found[min(self._rank, len(found) - 1)]
+        rows = self._proposer.proposals(menu, self._count)
+        return rows[min(self._rank, len(rows) - 1)]
 
 
 def summed(kernels: Iterable[tuple[Pick | None, float]]) -> list[tuple[Pick, float]]:
@@ -44,7 +44,7 @@ def summed(kernels: Iterable[tuple[Pick | None, float]]) -> list[tuple[Pick, flo
 
 
 def _quickest(
-    proposer: Proposer, count: int, timer: Timer, cuts_by_rule: bool
+    proposer: Proposer, count: int, timer: PlanTimer, cuts_by_rule: bool
 ) -> tuple[Chooser, bool]:
     """Also returns whether any cut or layout was not the rule's."""
     agents = [Taking(proposer, count, rank, cuts_by_rule) for rank in range(count)]
@@ -54,10 +54,10 @@ def _quickest(
     slowest_first = sorted(timed, key=operator.itemgetter(0), reverse=True)
     agents[0].settled = {x.menu.facts: x.row for _, x in slowest_first}
     cuts = (x for agent in agents for x in agent.picks if x.menu.kind not in KERNEL_KINDS)
-    return agents[0], any(x.row != x.menu.rule for x in cuts)
+    return agents[0], any(cut.row != cut.menu.rule for cut in cuts)
 
 
-def measured(proposer: Proposer, count: int, timer: Timer) -> Chooser:
+def measured(proposer: Proposer, count: int, timer: PlanTimer) -> Chooser:
     """An agent that takes the quickest of `count` proposals for each kernel.
 
     If the proposer's cuts or layouts are not the rule's, the graph is tried both ways.

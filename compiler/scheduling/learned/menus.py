@@ -38,9 +38,9 @@ class Menu(NamedTuple):
     def inputs(self, rows: Any) -> np.ndarray:
         """What the cost model sees of each row."""
         figures = self.shown(rows)
-        found = np.empty((len(figures), len(self.context) + len(self.figures)), np.float32)
-        found[:, : len(self.context)], found[:, len(self.context) :] = self.context, figures
-        return found
+        inputs = np.empty((len(figures), len(self.context) + len(self.figures)), np.float32)
+        inputs[:, : len(self.context)], inputs[:, len(self.context) :] = self.context, figures
+        return inputs
 
 
 def menu_of(
@@ -52,18 +52,18 @@ def menu_of(
 ) -> Menu:
     """Keeps the rows in `order`. `columns` has the fields of `Menu` that have rows."""
     rest = {"later_seconds": np.zeros(1), "branches": np.zeros(1, int)} | columns
-    found = {name: np.take(x, order, -1, mode="clip") for name, x in rest.items()}
-    found["codes"] = found["codes"].astype(np.int8)
+    kept = {name: np.take(x, order, -1, mode="clip") for name, x in rest.items()}
+    kept["codes"] = kept["codes"].astype(np.int8)
     numbers = np.log2(1 + np.array(facts.context, np.float32))
-    return Menu(kind, facts, numbers, **found, rule=int((order == rule).argmax()))
+    return Menu(kind, facts, numbers, **kept, rule=int((order == rule).argmax()))
 
 
 def stacked(count: int, *columns: Any) -> np.ndarray:
     """Each is an array, or one number for all rows."""
-    found = np.empty((len(columns), count), np.float32)
+    table = np.empty((len(columns), count), np.float32)
     for n, column in enumerate(columns):
-        found[n] = column
-    return found
+        table[n] = column
+    return table
 
 
 class Narrowing:
@@ -73,7 +73,8 @@ class Narrowing:
     """
 
     def __init__(self, menu: Menu, rows: np.ndarray | None = None, field: int = 0) -> None:
-        self.menu, self.rows = menu, np.arange(menu.size) if rows is None else rows
+        self.menu = menu
+        self.rows = np.arange(menu.size) if rows is None else rows
         self.is_settled, self.field = True, field
         for self.field in range(field, len(menu.codes) if len(self.rows) > 1 else 0):  # noqa: B020
             self._codes = menu.codes[self.field].take(self.rows)
@@ -106,18 +107,19 @@ class Narrowing:
 
     def observation(self) -> np.ndarray:
         """The kind, the field, the context, and then a row of `OPTION` numbers for each action."""
-        menu, found, start = self.menu, np.zeros(OBSERVATION, np.float32), len(KINDS) + FIELDS
-        found[KINDS.index(menu.kind)] = found[len(KINDS) + self.field] = 1
-        found[start : start + len(menu.context)] = menu.context
-        options, firsts = found[start + CONTEXT :].reshape(ACTIONS, OPTION), self.firsts
-        (actions,), total = (
-            self._counts.nonzero(),
-            menu.seconds[firsts] + menu.later_seconds[firsts],
-        )
+        menu = self.menu
+        observation = np.zeros(OBSERVATION, np.float32)
+        start = len(KINDS) + FIELDS
+        observation[KINDS.index(menu.kind)] = observation[len(KINDS) + self.field] = 1
+        observation[start : start + len(menu.context)] = menu.context
+        options = observation[start + CONTEXT :].reshape(ACTIONS, OPTION)
+        firsts = self.firsts
+        (actions,) = self._counts.nonzero()
+        total = menu.seconds[firsts] + menu.later_seconds[firsts]
         options[actions, 0] = 1
         options[actions, 2] = np.log2(total / total.min())
         options[actions, 3] = np.log2(self._counts[actions])
         options[actions, _OF_OPTION : _OF_OPTION + len(menu.figures)] = menu.shown(firsts)
         if (action := self.action_of_rule) is not None:
             options[action, 1] = 1
-        return found
+        return observation

@@ -26,9 +26,9 @@ class Ensemble:
 
     def __init__(self, arrays: Mapping[str, np.ndarray], prefix: str) -> None:
         def own(name: str) -> np.ndarray:
-            if not np.isfinite(found := arrays[prefix + name].astype(np.float32)).all():
+            if not np.isfinite(array := arrays[prefix + name].astype(np.float32)).all():
                 raise ValueError(f"{prefix}{name} is not finite")
-            return found
+            return array
 
         self._low, self._high, mean, scale = map(own, ("low", "high", "mean", "scale"))
         weights, biases = ([own(f"{x}.{n}") for n in range(_LAYERS)] for x in ("weights", "biases"))
@@ -38,7 +38,7 @@ class Ensemble:
         self(self._low[None])  # Shapes that do not fit fail here.
 
     def __call__(self, inputs: np.ndarray, members: slice = _ALL) -> np.ndarray:
-        """By member, and then by input."""
+        """The result has a row for each member, and a column for each input."""
         x = np.minimum(np.maximum(inputs, self._low), self._high)
         *hidden, last = self._layers
         # On busy cores, threads wait for each other far longer than these small matmuls take.
@@ -63,7 +63,8 @@ class CostModel:
     def __init__(self, path: Path = SHIPPED / COSTS_FILE) -> None:
         self.fields, arrays = _opened(COSTS, path)
         with whole(path):
-            self.target, self.members = Target(*self.fields["target"]), int(self.fields["members"])
+            self.target = Target(*self.fields["target"])
+            self.members = int(self.fields["members"])
             self._networks = {x: Ensemble(arrays, f"{x}.") for x in self.fields["kinds"]}
 
     def seconds(self, menu: Menu, rows: Any, members: slice = _ALL) -> np.ndarray:
@@ -86,7 +87,8 @@ class PolicyNetwork:
         """By observation, and then by action."""
         shared, options = np.split(observations[:, len(KINDS) :], [SHARED], 1)
         options = options.reshape(-1, ACTIONS, OPTION)
-        logits, allowed = np.full(options.shape[:2], -np.inf), options[..., 0].nonzero()
+        logits = np.full(options.shape[:2], -np.inf)
+        allowed = options[..., 0].nonzero()
         logits[allowed] = self._scorers[kind](np.hstack([shared[allowed[0]], options[allowed]]))[0]
         logits -= logits.max(1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))

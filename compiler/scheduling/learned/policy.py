@@ -51,22 +51,23 @@ def ranked(costs: CostModel, menu: Menu, rows: Iterable[int], count: int = 1) ->
     Each later row is the one that should most lower the least measured time. Rows that share a
     field share some of the model's error, so near copies of an earlier row gain little.
     """
-    found = np.array([*dict.fromkeys([menu.rule, *rows])])
-    times = np.log(costs.seconds(menu, found) + menu.later_seconds[found])
+    candidates = np.array([*dict.fromkeys([menu.rule, *rows])])
+    times = np.log(costs.seconds(menu, candidates) + menu.later_seconds[candidates])
     gains = times - times[:, :1]
-    scores = gains.mean(0) + _CAUTION * gains.std(0) + _RULE_BONUS * (found != menu.rule)
+    scores = gains.mean(0) + _CAUTION * gains.std(0) + _RULE_BONUS * (candidates != menu.rule)
     best = scores.argsort(kind="stable")[: max(_CANDIDATES, count) if count > 1 else 1]
-    found, chosen = found[best], [0]
-    if len(found) > 1:
-        rng, codes = np.random.default_rng(0), menu.codes[:, found]
+    candidates, chosen = candidates[best], [0]
+    if len(candidates) > 1:
+        rng = np.random.default_rng(0)
+        codes = menu.codes[:, candidates]
         of_fields = rng.normal(0, _FIELD_ERROR, (len(codes), ACTIONS, _DRAWS))
         draws = of_fields[np.arange(len(codes))[:, None], codes].sum(0) + scores[best, None]
         draws += rng.normal(0, _ROW_ERROR, draws.shape)
-        while len(chosen) < min(count, len(found)):
+        while len(chosen) < min(count, len(candidates)):
             least = np.minimum(draws, draws[chosen].min(0)).mean(1)
             least[chosen] = math.inf
             chosen.append(int(least.argmin()))
-    return found[chosen].tolist()
+    return candidates[chosen].tolist()
 
 
 @functools.lru_cache(maxsize=8)
@@ -97,10 +98,11 @@ class Policy(Proposer):
 
     def beam(self, menu: Menu, width: int) -> list[int]:
         """The rows that the likeliest ways through the menu end in, the likeliest first."""
-        ways, ended = [(0.0, Narrowing(menu))], list[tuple[float, int]]()
+        ways = [(0.0, Narrowing(menu))]
+        ended = list[tuple[float, int]]()
         while True:
             ended += [(score, x.row) for score, x in ways if x.is_settled]
-            if not (ways := [x for x in ways if not x[1].is_settled]):
+            if not (ways := [way for way in ways if not way[1].is_settled]):
                 return [row for _, row in sorted(ended, reverse=True)]
             seen = np.stack([x.observation() for _, x in ways])
             scores = self.network.log_probabilities(menu.kind, seen) + [[x] for x, _ in ways]
@@ -146,7 +148,8 @@ class Plugged(Chooser):
     def pick(self, menu: Menu) -> int:
         state = Narrowing(menu)
         while not state.is_settled:
-            action, allowed = self._act(state.observation(), state.mask), state.mask.nonzero()[0]
+            action = self._act(state.observation(), state.mask)
+            allowed = state.mask.nonzero()[0]
             if np.ndim(action) or action not in allowed.tolist():
                 raise ValueError(
                     f"the agent chose {action!r}, and the mask allows {allowed.tolist()}"

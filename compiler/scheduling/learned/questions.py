@@ -47,18 +47,21 @@ def about_cut(cut: Cut, by_rule: bool) -> Question | None:
     return _yes_or_no("cut", context, by_rule) if repeats > 1 or cut.is_operand else None
 
 
-def _of_product(problem: Contraction | None) -> tuple[float, ...]:
+def _of_matmul(problem: Contraction | None) -> tuple[float, ...]:
     if problem is None:
         return (0,) * 9
-    last, taps = problem.windows[-1], math.prod(x.taps for x in problem.windows)
-    return *problem[1:4], taps, last.stride, last.size & -last.size, *last[:2], problem.transposed
+    last = problem.windows[-1]
+    taps = math.prod(window.taps for window in problem.windows)
+    sizes = problem.groups, problem.channels, problem.filters, taps, last.stride
+    return *sizes, last.size & -last.size, last.size, last.length, problem.transposed
 
 
 def about_layout(handover: Handover) -> Question | None:
     channels = handover.reader.channels
     if handover.elements < _LEAST_ELEMENTS or channels < 8:
         return None
-    context = *handover[:4], *_of_product(handover.maker), *_of_product(handover.reader)
+    *own, maker, reader = handover
+    context = *own, *_of_matmul(maker), *_of_matmul(reader)
     return _yes_or_no(
         "layout", (*context, channels & -channels, len(handover.reader.windows)), False
     )

@@ -67,19 +67,20 @@ def _lie(work: Work, pair: tuple[Access, Access], variable: Variable) -> Lie:
         return next((x for x in widths if moves_in_vectors(access, work, variable, x)), 1)
 
     steps = (first_step(x.offset, variable) * x.buffer.type.size for x in pair)
-    return Lie(*map(widest, pair), *(0 if x == math.inf else min(x, 4096) for x in steps))
+    return Lie(*map(widest, pair), *(0 if step == math.inf else min(step, 4096) for step in steps))
 
 
 def facts_of(work: Work, target: Target) -> WorkFacts:
     loads, stores = work.reads, work.writes
     pair = max(loads or stores, key=bytes_moved), max(stores, key=bytes_moved)
-    atoms, written = walk(*(x.offset for x in work.accesses)), sum(map(bytes_moved, stores))
+    atoms = walk(*(access.offset for access in work.accesses))
+    written = sum(map(bytes_moved, stores))
     return WorkFacts(
         *(work.row.size, work.column.size, work.bytes_moved - written, written),
         *(pair[0].buffer.type.size, pair[1].buffer.type.size, work.instruction_count),
-        sum(isinstance(x, Quotient | Remainder) for x in atoms),
+        sum(isinstance(atom, Quotient | Remainder) for atom in atoms),
         *(len(loads), streams(work), len(stores), len(work.collectives), work.passes, work.scans),
-        any(isinstance(x, Gathered) for x in atoms),
+        any(isinstance(atom, Gathered) for atom in atoms),
         reach(work, 8) - work.column.size,
         *(_lie(work, pair, work.row), _lie(work, pair, work.column), by_rule(work, target)),
     )

@@ -59,7 +59,8 @@ class CallCheck:
 
     def _named(self, results: Any, inputs: Sequence[Any]) -> dict[str, Any]:
         """The originals stand in for unchanged inputs, which saves their memory."""
-        outcome, state = leaves(results, "the result"), self._state_of(inputs)
+        outcome = leaves(results, "the result")
+        state = self._state_of(inputs)
         for name, original in self._originals.items():
             outcome[name] = original if _is_unchanged(x := state.get(name), original) else x  # pyright: ignore[reportArgumentType]
         return outcome
@@ -68,8 +69,8 @@ class CallCheck:
         def both(function: Callable[..., Any], *inputs: Any) -> Any:
             return function(*inputs), inputs
 
-        found = in_float64(both, [self._function, *self._inputs])
-        return found and self._named(*found)
+        results = in_float64(both, [self._function, *self._inputs])
+        return results and self._named(*results)
 
     @contextlib.contextmanager
     def _as_eager(self) -> Iterator[OurDraws]:

@@ -56,14 +56,14 @@ def _largest(x: Tensor) -> float:
 
 
 def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(x.flatten().split(_PIECE) for x in tensors), strict=True)
+    return zip(*(tensor.flatten().split(_PIECE) for tensor in tensors), strict=True)
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:
     """The largest finite difference, over the largest finite value."""
     pieces = list(_pieces(result.detach(), exact.detach()))
     largest = max(_largest(_finite_size(x)) for _, x in pieces)
-    return max(_largest(_finite_size(_distance(*x))) for x in pieces) / (largest or 1)
+    return max(_largest(_finite_size(_distance(*piece))) for piece in pieces) / (largest or 1)
 
 
 def _binades(exact: Tensor) -> Tensor:
@@ -125,7 +125,8 @@ class _Floats:
             self.is_doubtful |= is_noise and 4 * counts[own].sum() >= eager.numel()
         lost = sum(int((z.isfinite() & ~y.isfinite()).sum()) for y, z in _pieces(eager, exact))
         self.is_doubtful |= 2 * lost > eager.numel()
-        table, pieces = torch.as_tensor(allowed, device=eager.device), _pieces(ours, eager, exact)
+        table = torch.as_tensor(allowed, device=eager.device)
+        pieces = _pieces(ours, eager, exact)
         self.suspects = torch.cat([self._excess(*x) > table[_binades(x[2])] for x in pieces])
 
     def _excess(self, ours: Tensor, eager: Tensor, exact: Tensor) -> Tensor:
@@ -205,7 +206,8 @@ def compare(
         z = _counterpart(exact, name, y)
         if y.dtype in _FLOATS:
             floats = _Floats(x, y, z, atol)
-            is_doubtful, error = floats.is_doubtful, max(error, relative_error(x, z))
+            is_doubtful = floats.is_doubtful
+            error = max(error, relative_error(x, z))
             if floats.suspects.any():
                 suspected[name] = floats
         else:

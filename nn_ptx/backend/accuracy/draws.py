@@ -62,7 +62,8 @@ def _compiled_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         return graph.placeholder(f"x{len(tensors)}")
 
     graph.output([graph.call_function(op, *tree_map_only(Tensor, placeholder, (args, kwargs)))])
-    module, layouts = torch.fx.GraphModule({}, graph), [Layout.of(x, False) for x in tensors]
+    module = torch.fx.GraphModule({}, graph)
+    layouts = [Layout.of(tensor, False) for tensor in tensors]
     with without_modes():
         return program_for(module, layouts, Options(agent="rule")).load()(tensors)[0]
 
@@ -72,12 +73,14 @@ class OurDraws(TorchDispatchMode):
 
     def __init__(self, state: RandomState, earlier: Iterable[Tensor] | None = None) -> None:
         super().__init__()
-        self._state, self._earlier = state, None if earlier is None else iter(earlier)
+        self._state = state
+        self._earlier = None if earlier is None else iter(earlier)
         self.draws: list[Tensor] = []
         self.has_all_draws = True  # and none came from a kernel of PyTorch's
 
     def _by_pytorch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        before, results = self._state.now(), op(*args, **kwargs)
+        before = self._state.now()
+        results = op(*args, **kwargs)
         self.has_all_draws &= before.is_current
         return results
 

@@ -48,7 +48,8 @@ class _InFloat64(TorchDispatchMode):
 
 def in_float64(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """With every operation in float64, whatever types the function names. None if it cannot."""
-    mode, (function, inputs) = _InFloat64(), copies((function, inputs))
+    mode = _InFloat64()
+    (function, inputs) = copies((function, inputs))
     try:
         # Some layers compare types before they are dispatched.
         for x in {id(x): x for x in tensors_in((function, inputs)).values()}.values():
@@ -90,7 +91,7 @@ class Noise(TorchDispatchMode):
 
     def perturb(self, tensors: Iterable[Any]) -> None:
         """Whole numbers stay, since they may be counts, labels or masks."""
-        distinct = {id(x): x for x in tensors if is_plain(x)}.values()
+        distinct = {id(tensor): tensor for tensor in tensors if is_plain(tensor)}.values()
         for x in (x for x in distinct if x.dtype in (*_NARROW, torch.float64)):
             generator = torch.Generator(x.device).manual_seed(next(self._seeds))
             for piece in flattened(x).split(_PIECE):

@@ -130,7 +130,8 @@ def _power(x: Expr, y: Expr) -> Expr:
         return special[known](x) if known in special else f.power(x, y)
     total, square = constant(1, x.type), x
     for bit in range(x.type.bits - 1):
-        total, square = where((y >> bit & 1).eq(1), total * square, total), square * square
+        total = where((y >> bit & 1).eq(1), total * square, total)
+        square = square * square
     return where((y < 0) & abs(x).ne(1), 0, total)
 
 

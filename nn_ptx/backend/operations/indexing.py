@@ -67,7 +67,8 @@ def _advanced(x: View, given: Sequence[View | None]) -> tuple[tuple[int, ...], C
     others = [size for axis, size in enumerate(x.shape) if axis not in chosen]
 
     def place(i: Indices) -> list[Index]:
-        own, rest = i[start : start + len(joint)], iter(i[:start] + i[start + len(joint) :])
+        own = i[start : start + len(joint)]
+        rest = iter(i[:start] + i[start + len(joint) :])
         return [
             checked_index(chosen[axis][own], size, wraps=True) if axis in chosen else next(rest)
             for axis, size in enumerate(x.shape)
@@ -84,8 +85,8 @@ def _index(site: Site, x: View, indices: Sequence[View | None]) -> Body:
 
 @lowers("_unsafe_masked_index")
 def _masked_index(site: Site, x: View, mask: View, indices: Any, fill: float) -> Body:
-    found = _index(site, x, indices)
-    return lambda i: masked(mask[i], found(i), fill)
+    indexed = _index(site, x, indices)
+    return lambda i: masked(mask[i], indexed(i), fill)
 
 
 def scattered(site: Site, op: str, start: Body, space: Sequence[int], update: Update) -> View:
@@ -122,7 +123,7 @@ def _index_put(site: Site, x: View, indices: Any, values: View, accumulate: bool
     def update(i: Indices) -> Any:
         return place(i), values[(ZERO,) * len(values.shape) + i], TRUE
 
-    return scattered(site, "add" * accumulate, x.__getitem__, space, update)
+    return scattered(site, "add" if accumulate else "", x.__getitem__, space, update)
 
 
 @lowers("scatter")
@@ -166,7 +167,8 @@ def _scatter_reduce(
     )
 
     def mean(i: Indices) -> Expr:
-        value, count = total[i].to(site.type).widened, counts[i].max(1).to(site.type.compute_type)
+        value = total[i].to(site.type).widened
+        count = counts[i].max(1).to(site.type.compute_type)
         return (
             value / count
             if site.type.is_float
@@ -220,7 +222,9 @@ def _searchsorted(
     type = TYPES[torch.promote_types(*(y.dtype for y in site.given[:2]))]
 
     def body(i: Indices) -> Expr:
-        count, value, row = constant(0, S64), x[i].to(type), i[: len(edges.shape) - 1]
+        count = constant(0, S64)
+        value = x[i].to(type)
+        row = i[: len(edges.shape) - 1]
         for bit in reversed(range(length.bit_length())):
             tried = count + (1 << bit)
             at = as_index(tried - 1, length)

@@ -212,7 +212,8 @@ def _spread(x: torch.Tensor, mean: float = 0, std: float = 1, **options: Any) ->
 @composes("linspace")
 def _linspace(start: Any, end: Any, steps: int, **options: Any) -> torch.Tensor:
     """For a result of integers PyTorch cuts the ends first, and its decomposition does not."""
-    dtype, spaced = options.get("dtype"), decomposition_table[torch.ops.aten.linspace.default]
+    dtype = options.get("dtype")
+    spaced = decomposition_table[torch.ops.aten.linspace.default]
     if not dtype or dtype.is_floating_point:
         return spaced(start, end, steps, **options)
     start, end = (x.to(dtype) if isinstance(x, torch.Tensor) else int(x) for x in (start, end))

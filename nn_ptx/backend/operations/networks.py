@@ -32,7 +32,8 @@ def _layer_norm(site: Site, x: View, shape: Any, weight: Any, bias: Any, eps: fl
 @lowers("native_group_norm")
 def _group_norm(site: Site, x: View, weight: Any, bias: Any, *sizes: Any) -> Any:
     batch, channels, _, groups, eps = sizes
-    each, (first, step, *rest) = max(channels // groups, 1), x.strides
+    each = max(channels // groups, 1)
+    (first, step, *rest) = x.strides
     shape = (batch, groups, channels // groups, *x.shape[2:])
     grouped = View(x.buffer, shape, (first, step * each, step, *rest), x.offset)
     mean, inverse = norm_statistics(site.graph, grouped, range(2, len(shape)), eps)

@@ -31,8 +31,8 @@ RULES |= {name: functools.partial(_plain, op) for name, op in _PLAIN.items()}
 
 def _logical(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
     axes = [] if dim == [] else axes_of(x, dim)
-    found = reduced(site.graph, op, x, axes, lambda i: x[i].to(BOOL))
-    return found if count_of(x, axes) else site.graph.then(found, lambda y: y.to(BOOL))
+    combined = reduced(site.graph, op, x, axes, lambda i: x[i].to(BOOL))
+    return combined if count_of(x, axes) else site.graph.then(combined, lambda y: y.to(BOOL))
 
 
 RULES |= {"any": functools.partial(_logical, "max"), "all": functools.partial(_logical, "min")}
@@ -78,7 +78,8 @@ def _cumulative(op: str, site: Site, x: View, dim: int, **_: Any) -> View:
 
 
 def _running_best(op: str, site: Site, x: View, dim: int) -> tuple[View, View]:
-    axis, type = dim % max(len(x.shape), 1), U8 if x.type is BOOL else x.type
+    axis = dim % max(len(x.shape), 1)
+    type = U8 if x.type is BOOL else x.type
     best = site.graph.scan(op, x.shape, axis, lambda i: x[i].to(type))
 
     def position(i: Indices) -> Expr:
@@ -99,7 +100,8 @@ def _logcumsumexp(x: torch.Tensor, dim: int) -> torch.Tensor:
     while x.ndim and reach < x.shape[dim]:
         rest = x.shape[dim] - reach
         later = torch.logaddexp(total.narrow(dim, 0, rest), total.narrow(dim, reach, rest))
-        total, reach = torch.cat([total.narrow(dim, 0, reach), later], dim), 2 * reach
+        total = torch.cat([total.narrow(dim, 0, reach), later], dim)
+        reach = 2 * reach
     return total.to(x.dtype, copy=True)
 
 
@@ -109,9 +111,11 @@ def _ordered(site: Site, x: View, dim: int, descending: bool, choose: Callable[.
     if x.shape[dim] > 1 << 29:
         raise NotImplementedError("it sorts at most 2^29 elements")
     order = [n for n in range(len(x.shape)) if n != dim % len(x.shape)] + [dim % len(x.shape)]
-    found = choose(site.graph, keys_of(site.graph, x.permuted(order), descending))
-    found = found.permuted([order.index(n) for n in range(len(order))])
-    return lambda i: x[with_index(i, dim, as_index(found[i], x.shape[dim]))], found.__getitem__
+    positions = choose(site.graph, keys_of(site.graph, x.permuted(order), descending))
+    positions = positions.permuted([order.index(n) for n in range(len(order))])
+    return lambda i: x[
+        with_index(i, dim, as_index(positions[i], x.shape[dim]))
+    ], positions.__getitem__
 
 
 @lowers("sort")
@@ -137,8 +141,8 @@ def _median(skips_nan: bool, x: torch.Tensor, dim: int | None = None, keepdim: b
     numbers = rows.isnan().logical_not().sum(axis, keepdim=True)
     middle = (numbers - 1).clamp(min=0) // 2
     middle = middle if skips_nan else middle.where(numbers == rows.shape[axis], numbers)
-    found = tuple(y.gather(axis, middle) for y in rows.sort(axis))
-    return found[0] if dim is None else found
+    middles = tuple(y.gather(axis, middle) for y in rows.sort(axis))
+    return middles[0] if dim is None else middles
 
 
 COMPOSITES |= {f"{'nan' * x}median": functools.partial(_median, x) for x in (False, True)}

@@ -98,7 +98,7 @@ class Site:
 
 
 def element(x: Any, indices: Sequence[Any], type: Type) -> Expr:
-    """Of a view, or a number."""
+    """`x` is a view, or a number."""
     return x[indices].to(type) if isinstance(x, View) else constant(x, type)
 
 

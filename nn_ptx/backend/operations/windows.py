@@ -34,7 +34,8 @@ def _averaging(
 
 def _average_gradient(site: Site, gradient: View, windows: Pooling) -> View:
     def update(i: Indices) -> tuple[Indices, Expr, Expr]:
-        (at, inside), own = windows.tap(i), i[: len(gradient.shape)]
+        (at, inside) = windows.tap(i)
+        own = i[: len(gradient.shape)]
         return at, gradient[own] / windows.divisor(own).to(site.type.compute_type), inside
 
     space = (*gradient.shape, *windows.taps)
@@ -99,7 +100,8 @@ def _smoothed(shape: Any, radius: int, x: Tensor, size: Any, corners: bool, *sca
         length = x.shape[axis]
         scale = 1 / given if given else length / count
         scale = (length - 1) / max(count - 1, 1) * (count > 1) if corners else scale
-        stretch, wide = max(scale, 1), {"dtype": torch.float64, "device": x.device}
+        stretch = max(scale, 1)
+        wide = {"dtype": torch.float64, "device": x.device}
         centres = (torch.arange(count, **wide)[:, None] + 0.5) * scale
         taps = (centres - radius * stretch + 0.5).floor() + torch.arange(
             2 * math.ceil(radius * stretch) + 1, **wide

@@ -36,17 +36,17 @@ def _start(x: Tensor) -> int:
 
 
 def _recorded(device: str, run: Run, inputs: list[Any]) -> tuple[Callable[[], None], list[Any]]:
-    found: list[Any] = []
-    return captured(device, lambda: found.extend(run(list(inputs))), warm_up=False), found
+    results: list[Any] = []
+    return captured(device, lambda: results.extend(run(list(inputs))), warm_up=False), results
 
 
 def _clones(arrays: list[Tensor]) -> list[Tensor]:
     """In one launch, since a backward pass has hundreds of results."""
     if len(arrays) <= 1:
         return [*map(Tensor.clone, arrays)]
-    found = [*map(torch.empty_like, arrays)]
-    torch._foreach_copy_(found, arrays)  # pyright: ignore[reportPrivateImportUsage]
-    return found
+    clones = [*map(torch.empty_like, arrays)]
+    torch._foreach_copy_(clones, arrays)  # pyright: ignore[reportPrivateImportUsage]
+    return clones
 
 
 class _Graph:
@@ -112,7 +112,9 @@ class _OnOneStream:
     """The first call launches the kernels one by one, and shows where the inputs lie."""
 
     def __init__(self, addresses: list[int]) -> None:
-        self.addresses, self.moves, self.moving = addresses, Counter[int](), set[int]()
+        self.addresses = addresses
+        self.moves = Counter[int]()
+        self.moving = set[int]()
         self.graph: _Graph | None = None
 
 
@@ -133,7 +135,8 @@ class Replayed:
     ) -> None:
         self.launch, self._device, self._changed = run, device, changed
         self._num_user_outputs, self._max_rerecords = num_user_outputs, max_rerecords
-        self._stream, self._streams = stream_getter(device), dict[int, _OnOneStream]()
+        self._stream = stream_getter(device)
+        self._streams = dict[int, _OnOneStream]()
         self._lock = threading.Lock()  # Threads on one stream share the graph's buffers.
 
     def __call__(self, inputs: list[Any], addresses: list[int] | None = None) -> list[Any]:

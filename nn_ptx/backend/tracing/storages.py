@@ -67,7 +67,8 @@ def pass_whole_storages(module: GraphModule) -> list[int]:
 
     Returns the inputs that it reads. The graph now takes their storages, and their layouts last.
     """
-    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+    graph = module.graph
+    inputs = module.graph.find_nodes(op="placeholder")
     chains = (_views_behind(x, _KEEP_STORAGE) for x in graph.nodes if _has_offset(x))
     if not (involved := {node for chain in chains for node in chain}):
         return []
@@ -95,8 +96,9 @@ def aliasing_steps(module: GraphModule, num_user_outputs: int | None) -> set[Nod
     Those are `tensor.data = ...`, and the views of another type between two results. It copies
     such views to the graph's end, so that their other readers stay fused.
     """
-    graph, output = module.graph, module.graph.output_node()
-    steps = {x for x in graph.nodes if str(x.target).startswith(_SWAP_STORAGE)}
+    graph = module.graph
+    output = module.graph.output_node()
+    steps = {node for node in graph.nodes if str(node.target).startswith(_SWAP_STORAGE)}
     results: list[Any] = [*output.args[0]]  # pyright: ignore
     visible = enumerate(results[:num_user_outputs])
     chains = {n: _views_behind(x) for n, x in visible if isinstance(x, Node)}

@@ -31,7 +31,7 @@ _DEEPEST = 24  # Some decompositions lead in a circle.
 
 
 class Layout(NamedTuple):
-    """Of a real tensor."""
+    """All that a plan depends on of a real tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -194,7 +194,8 @@ class Tracer(TorchDispatchMode):
         if results is None or made is None:
             return None
         result = _fresh(results)
-        shape, type = tuple(result.shape), TYPES[result.dtype]
+        shape = tuple(result.shape)
+        type = TYPES[result.dtype]
         if isinstance(made, View):
             lies_right = made == View(made.buffer, shape, result.stride()) and made.type is type
             if lies_right and self._is_new(made.buffer, first):
