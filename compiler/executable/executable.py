@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ...runtime import prepared
 from ...runtime.tensor_maps import TensorMap
 from ..graph.buffers import Shape, storage_size_of
@@ -184,18 +186,15 @@ def from_json(text: str | bytes) -> Any:
 
 
 def _validate_arena(executable: Executable) -> None:
-    live: dict[int, range] = {}  # the bytes of each array
+    starts, ends, stops = np.zeros((3, len(executable.arrays)), np.int64)  # of those placed so far
     for number, life in executable.lives.items():
         array = executable.array(number)
-        if array.offset is None:
-            continue
-        own = range(array.offset, array.offset + array.nbytes)
-        require(own.stop <= executable.arena_bytes, array, "passes the end of the arena")
-        live = {n: bytes for n, bytes in live.items() if executable.lives[n].stop > life.start}
-        for other, theirs in live.items():
-            overlaps = max(own.start, theirs.start) < min(own.stop, theirs.stop)
-            require(not overlaps or array.alias == other, array, f"overwrites array {other}")
-        live[number] = own
+        if array.offset is not None:
+            end = array.offset + array.nbytes
+            require(end <= executable.arena_bytes, array, "passes the end of the arena")
+            hit = np.flatnonzero((stops > life.start) & (starts < end) & (ends > array.offset))
+            require({*hit} <= {array.alias}, array, f"overwrites array {hit}")
+            starts[number], ends[number], stops[number] = array.offset, end, life.stop
 
 
 def validate(executable: Executable) -> None:

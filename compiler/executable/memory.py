@@ -7,6 +7,8 @@ that this leads to. Here all sizes and lifetimes are known beforehand.
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...ptx_kernels.launching import round_up
 from ..codegen.kernels import GeneratedKernel
 from ..fusion.regions import LoopRegion
@@ -78,20 +80,19 @@ def arena_for(
             lives[owner] = range(lives[owner].start if owner in lives else at, at + 1)
     tensors = {*results, *(owners.get(buffer, buffer) for buffer in _seen_by_calls(steps))}
     inner = (buffer for buffer in lives if buffer not in tensors and buffer.position is None)
-    taken = [list[tuple[int, int]]() for _ in steps]
-    offsets: dict[Buffer, int] = {}
-    size = 0
-    for buffer in sorted(inner, key=_padded_bytes, reverse=True):
-        offset = 0
-        length = _padded_bytes(buffer)
-        for start, end in sorted({stretch for at in lives[buffer] for stretch in taken[at]}):
-            if offset + length <= start:
-                break
-            offset = max(offset, end)
-        for at in lives[buffer]:
-            taken[at].append((offset, offset + length))
-        offsets[buffer] = offset
-        size = max(size, offset + length)
+    order = sorted(inner, key=_padded_bytes, reverse=True)
+    first = np.array([lives[buffer].start for buffer in order])
+    stop = np.array([lives[buffer].stop for buffer in order])
+    starts, ends = np.zeros((2, len(order)), np.int64)
+    for n, buffer in enumerate(order):
+        others = np.flatnonzero((first[:n] < stop[n]) & (first[n] < stop[:n]))
+        others = others[starts[others].argsort()]
+        gaps = np.maximum.accumulate(np.append(0, ends[others]))  # where each gap starts
+        fits = np.append(gaps[:-1] + _padded_bytes(buffer) <= starts[others], True)
+        starts[n] = gaps[fits.argmax()]
+        ends[n] = starts[n] + _padded_bytes(buffer)
+    offsets = dict(zip(order, starts.tolist(), strict=True))
+    size = int(ends.max(initial=0))
     if size < _LEAST_RATIO * sum(_padded_bytes(x) for x in results if x.position is None):
         return Arena()
     return Arena(

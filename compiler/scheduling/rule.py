@@ -57,12 +57,12 @@ class Rule:
     def schedule(self, work: Work, target: Target) -> Schedule:
         return by_rule(work, target)
 
-    def tiling(self, epilogue_costs: EpilogueCosts) -> Tiling:
-        """One of `epilogue_costs.tilings`, which maps each to an estimate of its seconds."""
-        return epilogue_costs.tilings.at(epilogue_costs.quickest())
+    def tiling(self, outcomes: EpilogueCosts) -> Tiling:
+        """One of `outcomes.tilings`, which maps each to an estimate of its seconds."""
+        return outcomes.tilings.at(outcomes.quickest())
 
-    def sweep(self, problem: AttentionProblem, target: Target) -> Sweep:
-        return next(iter(sweeps(problem, target)))
+    def sweep(self, form: AttentionProblem, target: Target) -> Sweep:
+        return next(iter(sweeps(form, target)))
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
         """How many neighbours along each axis a thread computes, of a map whose loads overlap."""
@@ -91,12 +91,12 @@ class Chance(Rule):
         table = schedules(work.column.size, work.instruction_count, work.scans, target)
         return Schedule.of(self._random.choice(table.T))
 
-    def tiling(self, epilogue_costs: EpilogueCosts) -> Tiling:
-        layouts = self._random.choice(epilogue_costs.tilings.units).layouts
+    def tiling(self, outcomes: EpilogueCosts) -> Tiling:
+        layouts = self._random.choice(outcomes.tilings.units).layouts
         return layouts.one(self._random.randrange(len(layouts)))
 
-    def sweep(self, problem: AttentionProblem, target: Target) -> Sweep:
-        return self._random.choice(list(sweeps(problem, target)))
+    def sweep(self, form: AttentionProblem, target: Target) -> Sweep:
+        return self._random.choice(list(sweeps(form, target)))
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
         return self._random.choice(windows.blocks)

@@ -25,7 +25,7 @@ def _scheduled_loops(region: LoopRegion, agent: Rule, target: Target) -> Schedul
         work = windows.in_blocks(block, writing_order(region.anchor))
         note = f", in blocks of {' x '.join(str(size) for size in block if size > 1)}"
     schedule = agent.schedule(work, target)
-    exchanged = schedule.exchanged_bytes if work.collectives else 0
+    exchanged = int(schedule.exchanged_bytes) if work.collectives else 0
     registers = schedule.width * schedule.unroll
     return ScheduledRegion(
         origins=region.origins,

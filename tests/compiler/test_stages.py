@@ -2,8 +2,10 @@
 
 import dataclasses
 import pickle
+import re
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -160,3 +162,10 @@ def test_a_long_chain_in_one_kernel_needs_no_deep_recursion():
     finally:
         sys.setrecursionlimit(limit)
     assert kernel.sass.count("FMUL") == kernel.sass.count("FADD") == 1400
+
+
+def test_the_manual_shows_each_stage_as_it_prints():
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
+    exec(re.search(r"(?s)```py\n(.*?)```", page)[1], names := {})
+    shown = re.findall(r"(?s)```text\n(.*?)\n```", page)
+    assert shown == [str(stage).replace("\n\n", "\n") for stage in names["plan"]]

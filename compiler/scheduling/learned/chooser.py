@@ -122,17 +122,17 @@ class Chooser(Rule):
             return super().schedule(work, target)
         return Schedule.of(self._choice(work, facts_of(work, target), target))
 
-    def tiling(self, epilogue_costs: EpilogueCosts) -> Tiling:
-        problem, target = epilogue_costs.tilings.facts.problem, epilogue_costs.tilings.target
+    def tiling(self, outcomes: EpilogueCosts) -> Tiling:
+        problem, target = outcomes.tilings.facts.problem, outcomes.tilings.target
         if self._is_left_to_rule(problem, target):
-            return super().tiling(epilogue_costs)
-        facts = tiling_facts(epilogue_costs)
-        return tiling_of(facts, self._choice(epilogue_costs, facts, target))
+            return super().tiling(outcomes)
+        facts = tiling_facts(outcomes)
+        return tiling_of(facts, self._choice(outcomes, facts, target))
 
-    def sweep(self, problem: AttentionProblem, target: Target) -> Sweep:
-        if self._is_left_to_rule(problem, target):
-            return super().sweep(problem, target)
-        return sweep_of(self._choice(problem, AttentionFacts.of(problem), target))
+    def sweep(self, form: AttentionProblem, target: Target) -> Sweep:
+        if self._is_left_to_rule(form, target):
+            return super().sweep(form, target)
+        return sweep_of(self._choice(form, AttentionFacts.of(form), target))
 
     def _is_left_to_rule(self, problem: Contraction | AttentionProblem, target: Target) -> bool:
         """For exact float32, the rule gives the CPU device the kernels that it runs fastest."""
