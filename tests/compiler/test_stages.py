@@ -18,6 +18,7 @@ from ptxgym.compiler.graph.graph import InvalidPlanError
 from ptxgym.compiler.graph.indices import ZERO
 from ptxgym.compiler.graph.operators.matmul import matmul
 from ptxgym.compiler.graph.operators.movement import concatenated
+from ptxgym.compiler.graph.operators.reductions import mean
 from ptxgym.compiler.graph.types import BF16, F32
 from ptxgym.compiler.pipeline import Compiler
 from ptxgym.envs.compiling.tasks import SPLITS, graph_of
@@ -166,6 +167,6 @@ def test_a_long_chain_in_one_kernel_needs_no_deep_recursion():
 
 def test_the_manual_shows_each_stage_as_it_prints():
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
-    exec(re.search(r"(?s)```py\n(.*?)```", page)[1], names := {})
+    exec(re.search(r"(?s)```py\n(.*?)```", page)[1], names := {**globals(), "mean": mean})
     shown = re.findall(r"(?s)```text\n(.*?)\n```", page)
     assert shown == [str(stage).replace("\n\n", "\n") for stage in names["plan"]]
