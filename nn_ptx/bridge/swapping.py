@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from .gradients import without_gradient
 
 Selector = str | Sequence[str] | Callable[..., str] | None
 _SETTINGS = "in_channels out_channels kernel_size stride padding dilation groups".split()
+_LAYERS = weakref.WeakValueDictionary[int, Any]()
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,10 @@ def _compiled_layer(precision: str | None) -> Compiled:
 
 
 @torch.compiler.assume_constant_result
-def _algorithm_for(layer: "Conv2d", shape: tuple[int, ...]) -> str | None:
-    choice = layer.algorithm
-    return known_name(choice(layer.original[0], shape)) if callable(choice) else choice
+def _chosen(identity: int, shape: tuple[int, ...]) -> str:
+    """Dynamo runs it while it traces, and can give it only constants."""
+    layer = _LAYERS[identity]
+    return known_name(layer.algorithm(layer.original[0], shape))
 
 
 class Conv2d(nn.Module):
@@ -81,12 +84,19 @@ class Conv2d(nn.Module):
         self.algorithm, self.precision, self.training = algorithm, precision, layer.training
         # A function of the layer is given an nn.Conv2d, which must not become a part of this one.
         self.original: list[Any] = getattr(layer, "original", [layer])
+        _LAYERS[id(self)] = self
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        _LAYERS[id(self)] = self
 
     def settings_for(self, x: Tensor) -> tuple[Any, ...]:
         """What `convolved` takes after the tensors."""
         place = x.device.type
         autocast = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else None
-        algorithm = _algorithm_for(self, (1, *x.shape)[-4:])
+        algorithm = self.algorithm
+        if not isinstance(algorithm, str) and algorithm is not None:
+            algorithm = _chosen(id(self), (1, *x.shape)[-4:])
         settings = self.stride, self.padding, self.dilation, self.groups
         return settings, algorithm, self.precision, autocast
 

@@ -107,7 +107,7 @@ def test_a_list_ends_with_the_functional_calls_and_a_function_sees_each_shape(cp
 
     for choice in (["direct", "gemm", "direct"], by_shape):
         with recording() as ran:
-            convert(model, choice)(x)
+            copy.deepcopy(convert(model, choice))(x)
         calls = [step for step in ran[0][0].executable.steps if hasattr(step, "function")]
         assert [call.arguments[-2] for call in calls] == ["direct", "gemm", "gemm", "direct"]
     assert (seen[0], seen[-1]) == ((nn.Conv2d, (2, 3, 11, 11)), (nn.Conv2d, (2, 6, 6, 6)))
