@@ -53,12 +53,11 @@ def _by_algorithm(
         is_last = _has_channels_last(tensor)
         return Maps(call.array(tensor.permute(0, 2, 3, 1) if is_last else tensor), is_last)
 
-    if out.numel():
-        arrays = as_maps(x), as_maps(weight), as_maps(out)
-        geometry = _geometry(x, weight, settings, is_same)
-        conv = Convolution(geometry, *arrays, precision, Ending(shift=call.array(bias)))
-        add_convolution(call.launches, conv, algorithm)
-        call.run()
+    arrays = as_maps(x), as_maps(weight), as_maps(out)
+    geometry = _geometry(x, weight, settings, is_same)
+    conv = Convolution(geometry, *arrays, precision, Ending(shift=call.array(bias)))
+    add_convolution(call.launches, conv, algorithm)
+    call.run()
     return out
 
 
@@ -89,7 +88,7 @@ def convolved(
         x, weight, bias = (y if y is None else y.to(autocast) for y in (x, weight, bias))  # pyright: ignore[reportAssignmentType]
     if x.dtype is not weight.dtype:
         raise TypeError(f"the input is {x.dtype}, and the weight is {weight.dtype}")
-    if algorithm is None:
+    if algorithm is None or not x.numel():
         return torch.ops.aten.conv2d(x, weight, bias, *settings)
     stride, padding, dilation, groups = settings
     numbers = [*stride, *((0, 0) if isinstance(padding, str) else padding), *dilation, groups]
