@@ -1,9 +1,12 @@
 """A worker process, seen from its parent and from within.
 
 It starts with `-m`, because `multiprocessing` fails in unguarded scripts and inside a pool.
+A message is a line of JSON, and then the bytes of its arrays.
 """
 
 import contextlib
+import functools
+import json
 import os
 import queue
 import subprocess
@@ -15,7 +18,27 @@ from typing import IO, Any
 
 import numpy as np
 
-from .messages import Message, receive, send
+Message = tuple[dict[str, Any], list[np.ndarray]]
+
+
+def _send(stream: IO[bytes], fields: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:
+    layouts = [(array.dtype.str, array.shape) for array in arrays]
+    stream.write(json.dumps([fields, layouts]).encode() + b"\n")
+    for array in arrays:
+        stream.write(np.ascontiguousarray(array).data)
+    stream.flush()
+
+
+def _receive(stream: IO[bytes]) -> Message | None:
+    """Returns None once the other side has gone."""
+    try:
+        fields, layouts = json.loads(stream.readline())
+        return fields, [
+            np.frombuffer(stream.read(np.empty(shape, dtype).nbytes), dtype).reshape(shape)
+            for dtype, shape in layouts
+        ]
+    except (OSError, ValueError):
+        return None
 
 
 class Child:
@@ -35,7 +58,7 @@ class Child:
     def _listen(self) -> None:
         assert self.process.stdout
         with self.process.stdout:
-            while message := receive(self.process.stdout):
+            while message := _receive(self.process.stdout):
                 self.replies.put(message)
         self.replies.put(None)
 
@@ -46,7 +69,7 @@ class Child:
     def send(self, fields: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:
         assert self.process.stdin
         with contextlib.suppress(OSError):  # A dead worker shows in the reply.
-            send(self.process.stdin, fields, arrays)
+            _send(self.process.stdin, fields, arrays)
 
     def last_words(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -65,16 +88,16 @@ class Child:
                 self.process.stdin.close()
 
 
-def listen_to_parent(on_message: Callable[[Message], None]) -> IO[bytes]:
-    """Calls `on_message` from a thread, and returns the stream for the replies."""
+def listen_to_parent(on_message: Callable[[Message], None]) -> Callable[..., None]:
+    """Calls `on_message` from a thread, and returns a function that sends a reply."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     for stream in (0, 1):  # Neither a kernel's printf nor a user's code may reach the parent.
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
 
     def listen() -> None:
-        while message := receive(requests):
+        while message := _receive(requests):
             on_message(message)
         os._exit(0)  # The parent is gone, and endless work must not outlive it.
 
     threading.Thread(target=listen, daemon=True).start()
-    return replies
+    return functools.partial(_send, replies)

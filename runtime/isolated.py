@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..grammar.ptx import PtxError
-from .children import Child
+from .children import Child, Message
 from .cuda import is_exclusive
 from .errors import DeviceError, LaunchError, TimeLimitError
-from .messages import Message
 from .opening import open_device, parse_device
 from .worker import Runner
 

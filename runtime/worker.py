@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import Device, DeviceArray, LaunchError, Module, PtxError, TimeLimitError, open_device
-from .children import listen_to_parent
-from .messages import Message, send
+from .children import Message, listen_to_parent
 
 
 def _arguments(
@@ -38,7 +37,7 @@ def _launch(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -
 
 def _launch_blocks(module: Module, request: dict[str, Any], arrays: list[np.ndarray]) -> Message:
     """Runs some blocks of the grid one by one, or all together. It returns no arrays."""
-    from .cpu import CpuDevice
+    from .cpu.device import CpuDevice
 
     device, kernel = module.device, module.kernel(request["kernel"])
     assert isinstance(device, CpuDevice)
@@ -78,11 +77,11 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # They are the parent's to handle.
         signal.signal(number, signal.SIG_IGN)
     requests: queue.Queue[Message] = queue.Queue()
-    replies = listen_to_parent(requests.put)
+    reply = listen_to_parent(requests.put)
     runner = Runner(open_device(sys.argv[1], check="check" in sys.argv[2:]))
-    send(replies, {}, [])
+    reply({})
     while True:
-        send(replies, *runner.answer(*requests.get()))
+        reply(*runner.answer(*requests.get()))
 
 
 if __name__ == "__main__":

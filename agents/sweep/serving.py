@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...runtime import open_device
-from ...runtime.children import listen_to_parent
-from ...runtime.messages import Message, send
+from ...runtime.children import Message, listen_to_parent
 
 open_once = functools.cache(open_device)
 
@@ -24,10 +23,10 @@ def serve(run: Callable[[dict[str, Any], str], None]) -> None:
     def on_message(message: Message) -> None:
         jobs.put(message[0]) if message[0] else _thread.interrupt_main()
 
-    replies = listen_to_parent(on_message)
+    reply = listen_to_parent(on_message)
     try:
         while True:
             run(jobs.get(), sys.argv[1])
-            send(replies, {}, [])
+            reply({})
     except KeyboardInterrupt:
         sys.exit("it was interrupted")

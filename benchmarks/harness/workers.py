@@ -5,10 +5,10 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from ...runtime.children import Child, listen_to_parent
-from ...runtime.messages import Message, send
+from ...runtime.children import Child, Message, listen_to_parent
 
 _STARTING_SECONDS = 300
 _CORES = sorted(getattr(os, "sched_getaffinity", lambda _: ())(0))
@@ -17,7 +17,7 @@ Case = TypeVar("Case")
 Result = TypeVar("Result")
 
 
-class Workers:
+class Workers(AbstractContextManager["Workers"]):
     """Each runs `module`, which calls `serve`. One step may take `limit` seconds, if any."""
 
     def __init__(self, module: str, device: str, limit: float | None = None) -> None:
@@ -68,9 +68,6 @@ class Workers:
             child.stop()  # The card may refuse all its later work.
         return found
 
-    def __enter__(self) -> "Workers":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.is_stopped = True
         for child in self._all:
@@ -91,12 +88,12 @@ def cause_of(error: Exception) -> str:
 def serve(steps_of: Callable[..., Iterator[Outcome]]) -> None:
     """`steps_of` gets a case's fields as keywords."""
     requests: queue.Queue[Message] = queue.Queue()
-    replies, steps = listen_to_parent(requests.put), iter(())
-    send(replies, {}, ())
+    reply, steps = listen_to_parent(requests.put), iter(())
+    reply({})
     while True:
         case, _ = requests.get()
         steps = steps_of(**case) if case else steps
         try:
-            send(replies, next(steps), ())
+            reply(next(steps))
         except Exception as error:
-            send(replies, {"failure": cause_of(error)}, ())
+            reply({"failure": cause_of(error)})
