@@ -11,7 +11,9 @@ import numpy as np
 from ..files import FileError
 from ..ptx_kernels.gemm import PRECISIONS
 from ..ptx_kernels.launching import has_mma, shared_device
-from ..ptx_kernels.mlp import Forward, Inference, Shape
+from ..ptx_kernels.mlp.inference import Inference
+from ..ptx_kernels.mlp.readable import Forward
+from ..ptx_kernels.mlp.shape import Shape
 from ..runtime import Device, DeviceArray
 from .layer_names import layers_in_order
 from .weights import load_weights, save_weights
@@ -128,7 +130,7 @@ class MLP:
         if images.dtype != np.uint8:
             raise ValueError(f"pixels must be uint8, not {images.dtype}")
         self._check(images.shape)
-        self._on_pixels = self._on_pixels or Forward(self.device, self.shape, True, softmax=False)
+        self._on_pixels = self._on_pixels or Forward(self.device, self.shape)
         return self._on_pixels(self.parameters, self.device.to_device(images)).numpy().argmax(1)
 
     def _check(self, shape: tuple[int, ...]) -> None:

@@ -45,21 +45,6 @@ class _Pauses:
 without_collection = _Pauses()
 
 
-@contextmanager
-def capturing(
-    graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any = None
-) -> Iterator[None]:
-    is_inference, has_gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    with (
-        without_collection(),  # Freeing device memory or an old graph would spoil a capture.
-        torch.inference_mode(False),  # Each replay changes the generator's tensors in place.
-        torch.cuda.graph(graph, pool, stream, "thread_local"),
-        torch.inference_mode(is_inference),
-        torch.set_grad_enabled(has_gradients),
-    ):
-        yield
-
-
 def captured(location: str, work: Callable[[], Any], warm_up: bool = True) -> Callable[[], None]:
     """Replays work on PyTorch's stream as a CUDA graph."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(location)
@@ -67,7 +52,14 @@ def captured(location: str, work: Callable[[], Any], warm_up: bool = True) -> Ca
     if warm_up:
         with torch.cuda.stream(stream):
             work()
-    with capturing(graph, stream):
+    is_inference, has_gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    with (
+        without_collection(),  # Freeing device memory or an old graph would spoil a capture.
+        torch.inference_mode(False),  # Each replay changes the generator's tensors in place.
+        torch.cuda.graph(graph, None, stream, "thread_local"),
+        torch.inference_mode(is_inference),
+        torch.set_grad_enabled(has_gradients),
+    ):
         work()
     return graph.replay
 

@@ -15,11 +15,11 @@ import numpy as np
 
 from ...envs import Task, TaskError, find_task
 from ...envs.checking.comparison import acceptable
-from ...envs.lifting import UNBOUNDED, lift_task
+from ...envs.lifting.lift import UNBOUNDED, lift_task
 from ...envs.tasks.inputs import edge_inputs, random_inputs
 from ...envs.tasks.loading import TaskLike
 from ...envs.tasks.types import FloatType
-from ...files import announced
+from ...files import announced, write_figure
 from ...runtime import Device, open_device
 from ..common import plug_ins
 from ..common.catalogue import AGENTS, KERNEL_AGENTS
@@ -139,7 +139,7 @@ def _keep_yours(task: Task, report: Report) -> Report:
 
 
 def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool) -> Report:
-    from .monitor import Monitor, draw_curve
+    from .monitor import Monitor, curve
     from .page import write_page
 
     with announced("compiling your code in both of nvcc's modes", show, 4):
@@ -177,9 +177,8 @@ def _run(search: Search, agent: Agent, folder: Path, budget: Budget, show: bool)
             # It may be the file that the run began from, if that was put in the run's folder.
             if os.path.abspath(folder / POLICY_FILE) != search.settings.policy:
                 agent.save_policy(folder / POLICY_FILE)
-            draw_curve(
-                folder / "curve.png", search.progress, f"{report.task}, {search.settings.agent}"
-            )
+            figure = curve(search.progress, f"{report.task}, {search.settings.agent}")
+            write_figure(folder / "curve.png", figure)
             write_page(folder / "report.html", report, search.progress, search.task)
     if search.best and not search.stopped:
         with announced("checking the exports, and racing them against nvcc's code", show, 3):

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from ...files import write_figure
 from ..common.search import Progress, Search
 
 # Protobuf makes these classes as it is imported, where a type checker cannot see them.
@@ -111,7 +110,3 @@ def curve(progress: Progress, title: str) -> Figure:
     axes.set_title(title, parse_math=False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
     return figure
-
-
-def draw_curve(path: Path, progress: Progress, title: str) -> None:
-    write_figure(path, curve(progress, title))

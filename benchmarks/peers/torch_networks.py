@@ -2,8 +2,6 @@
 
 import copy
 import itertools
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -27,7 +25,7 @@ class _Block(nn.Module):
 
 
 class TorchResNet18(nn.Module):
-    def __init__(self, classes: int = 1000) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
         self.maxpool = nn.MaxPool2d(3, 2, 1)
@@ -35,7 +33,7 @@ class TorchResNet18(nn.Module):
             nn.Sequential(_Block(max(64, width // 2), width), _Block(width, width))
             for width in (64, 128, 256, 512)
         )
-        self.avgpool, self.fc = nn.AdaptiveAvgPool2d(1), nn.Linear(512, classes)
+        self.avgpool, self.fc = nn.AdaptiveAvgPool2d(1), nn.Linear(512, 1000)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.maxpool(self.bn1(self.conv1(x)).relu_())
@@ -55,12 +53,8 @@ def _drawn(model: nn.Module) -> nn.Module:
     return model.eval()
 
 
-def resnet18(state: Mapping[str, Any] | None = None) -> nn.Module:
-    if state is None:
-        return _drawn(TorchResNet18())
-    model = TorchResNet18(len(state["fc.bias"]))
-    model.load_state_dict({name: torch.tensor(x) for name, x in state.items()})
-    return model.eval()
+def resnet18() -> nn.Module:
+    return _drawn(TorchResNet18())
 
 
 def vgg16(narrowed: int = 1) -> nn.Module:

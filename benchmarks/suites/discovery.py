@@ -3,7 +3,6 @@
 import statistics
 from typing import Any
 
-from ...agents import Report
 from ...envs import SUITES, Verifier
 from ...envs.speed.race import checked, peer_bodies
 from ...envs.speed.timing import BodyTimer
@@ -36,15 +35,6 @@ def _rows(
         )
         for rank, (name, peer) in enumerate(ranked)
     ]
-
-
-def rows_of(report: Report) -> list[dict[str, Any]]:
-    """The rows for a run on a GPU."""
-    ours = dict(report.timing or {})
-    if not (peers := ours.pop("peers", {})):
-        raise ToolError(f"{report.task} was not raced: {ours.get('note', 'no program was found')}")
-    found = {"evidence": report.evidence, "seconds_to_solve": report.seconds_to_solve}
-    return _rows(report.task, ours, peers, program=report.sass, **found)
 
 
 def _prepare(task: str, device: Device) -> Field:

@@ -107,23 +107,11 @@ class Screen:
         Returns the best register and a mask of the probes that it passes, each of shape
         [program, output, warp of probes].
         """
-        lengths, choices = lengths.astype(np.uint32), choices.astype(np.uint32)
-        arrays = codes, lengths, choices, probes.inputs, probes.windows
-        verdicts = np.asarray(self.launch(*map(self._here, arrays)))
-        return verdicts[..., 0], verdicts[..., 1]
-
-    def launch(
-        self,
-        codes: DeviceArray,
-        lengths: DeviceArray,
-        choices: DeviceArray,
-        inputs: DeviceArray,
-        windows: DeviceArray,
-    ) -> DeviceArray:
-        """As `run`, for data that is on the device and stays there."""
-        (count, longest, _), outputs, groups = codes.shape, len(windows), inputs.shape[1] // LANES
+        (count, longest, _), (inputs, _, windows) = codes.shape, probes
+        outputs, groups = len(windows), inputs.shape[1] // LANES
+        arrays = codes, lengths.astype(np.uint32), choices.astype(np.uint32), inputs, windows
         verdicts = self.device.empty((count, outputs, groups, 2), np.uint32)
-        arrays = codes, lengths, choices, inputs, windows, verdicts
         sizes, grid = (count, longest, len(inputs), outputs), (-(-count // _WARPS), groups)
-        self._screen(*arrays, *sizes, grid=grid, block=(LANES, _WARPS))
-        return verdicts
+        self._screen(*map(self._here, arrays), verdicts, *sizes, grid=grid, block=(LANES, _WARPS))
+        found = np.asarray(verdicts)
+        return found[..., 0], found[..., 1]

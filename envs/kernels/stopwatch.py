@@ -59,9 +59,9 @@ class Stopwatch:
         self._allowances[number].write(np.pad(allowances.ravel(), GUARD).astype(np.float32))
         return not wrong.any()
 
-    def seconds(self, lowered: Lowered, entry: str = ENTRY) -> float | None:
+    def seconds(self, lowered: Lowered) -> float | None:
         """None if the kernel is wrong. The time is a median, from the device's events."""
-        kernel, device = self.device.load(lowered.ptx).kernel(entry), self.device
+        kernel, device = self.device.load(lowered.ptx).kernel(ENTRY), self.device
 
         def launch() -> None:
             kernel(*self.inputs, *self.outputs, grid=lowered.grid, block=lowered.block)

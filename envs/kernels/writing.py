@@ -15,12 +15,6 @@ from .scoring import Screen
 MAX_INSTRUCTIONS = 10
 
 
-def mask_of(draft: Draft) -> np.ndarray:
-    mask = np.zeros(len(TOKENS), bool)
-    mask[draft.allowed or 0] = True  # A mask must never be empty.
-    return mask
-
-
 class KernelEnv(TaskEnv[np.ndarray]):
     """An agent writes a kernel for a `KernelTask`, token by token, a thread for each result.
 
@@ -74,7 +68,9 @@ class KernelEnv(TaskEnv[np.ndarray]):
         return [self.task, self._device, self._rules, self._screen]
 
     def action_masks(self) -> np.ndarray:
-        return mask_of(self._draft)
+        mask = np.zeros(len(TOKENS), bool)
+        mask[self._draft.allowed or 0] = True  # A mask must never be empty.
+        return mask
 
     def reset(
         self, *, seed: int | None = None, options: Any = None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime import Device, DeviceArray, Module
+from ...runtime import Device, DeviceArray
 from ..templates import render
 from .shape import MAX_WIDTHS, Job, Shape
 
@@ -23,10 +23,6 @@ def readable_ptx(**options: Any) -> str:
     )
 
 
-def _load(device: Device, **options: Any) -> Module:
-    return device.load(readable_ptx(**options))
-
-
 def _threads(device: Device) -> int:
     # A GPU hides latency behind many warps. On the CPU each warp is only more to start.
     return 1024 if device.is_gpu else 64
@@ -36,7 +32,7 @@ class ReadableSteps:
     def __init__(self, job: Job) -> None:
         self._job, shape, device = job, job.shape, job.parameters.device
         softmax = job.loss == "cross-entropy"
-        module = _load(device, name="train_step", training=True, pixels=True, softmax=softmax)
+        module = device.load(readable_ptx(name="train_step", training=True, softmax=softmax))
         train_step, update_weights = module.kernel("train_step"), module.kernel("update_weights")
         values = device.to_device(np.ones((job.batch, shape.row_length), np.float32))
         deltas, sample_losses = device.zeros(values.shape), device.zeros(job.batch)
@@ -81,10 +77,10 @@ class ReadableSteps:
 
 
 class Forward:
-    """The network's outputs, for uint8 pixels (divided by 255) or for float32 as given."""
+    """The network's outputs, for uint8 pixels, which it divides by 255."""
 
-    def __init__(self, device: Device, shape: Shape, pixels: bool, softmax: bool) -> None:
-        module = _load(device, name="forward", training=False, pixels=pixels, softmax=softmax)
+    def __init__(self, device: Device, shape: Shape) -> None:
+        module = device.load(readable_ptx(name="forward", training=False, softmax=False))
         self._kernel, self._shape = module.kernel("forward"), shape
 
     def __call__(self, parameters: DeviceArray, samples: DeviceArray) -> DeviceArray:

@@ -8,9 +8,9 @@ import torch
 from ptxgym.benchmarks.peers.torch_mlp import TorchTrainer
 from ptxgym.files import FileError
 from ptxgym.nn_ptx import MLP, DivergedError, Trainer, mnist
-from ptxgym.ptx_kernels.mlp import LOSSES
 from ptxgym.ptx_kernels.mlp.fused import FusedLayout
 from ptxgym.ptx_kernels.mlp.readable import readable_ptx
+from ptxgym.ptx_kernels.mlp.shape import LOSSES
 from ptxgym.runtime import open_device
 from ptxgym.runtime.toolchain import assemble
 from support.digits import made_up
@@ -199,6 +199,6 @@ def test_names_with_a_prefix_load_and_a_missing_one_is_named(cpu):
 @pytest.mark.parametrize("softmax", [False, True])
 def test_the_kernels_assemble(softmax):
     options = {"name": "k", "softmax": softmax}
-    assert assemble(readable_ptx(training=True, pixels=True, **options), 75)
-    assert assemble(readable_ptx(training=False, pixels=False, **options), 75)
+    assert assemble(readable_ptx(training=True, **options), 75)
+    assert assemble(readable_ptx(training=False, **options), 75)
     assert assemble(FusedLayout(784, 128, 10).ptx(softmax), 80)

@@ -165,9 +165,9 @@ class Builder:
         self.jump(head)
         self.begin(after)
 
-    def leave_if(self, test: Value, label: str, likely: bool | None = None) -> None:
+    def leave_if(self, test: Value, label: str) -> None:
         rest = self.label()
-        self.branch(test, label, rest, likely)
+        self.branch(test, label, rest)
         self.begin(rest)
 
     @contextmanager
