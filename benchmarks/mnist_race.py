@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..files import write_figure
+from ..files import markdown_table, write_figure
 from ..nn_ptx.mnist import DataSet, Point, Recipe, follow
 from ..nn_ptx.mnist.training import accuracy_of
 from ..runtime import Device
@@ -29,13 +29,13 @@ class Race:
         return next((x for x in self.histories[side] if x.test_accuracy >= accuracy), None)
 
     def __str__(self) -> str:
-        head = " | ".join(f"Batches to {x:.0%} | Seconds" for x in MILESTONES)
-        lines = [f"| Trainer | {head} | Last accuracy |", "|---" * (2 + 2 * len(MILESTONES)) + "|"]
+        head, rows = [y for x in MILESTONES for y in (f"Batches to {x:.0%}", "Seconds")], []
         for side, history in self.histories.items():
-            points = [self.reached(side, accuracy) for accuracy in MILESTONES]
-            cells = [f"{x.batches:,} | {x.seconds:.3g}" if x else "not reached | " for x in points]
-            lines.append(f"| {side} | {' | '.join(cells)} | {history[-1].test_accuracy:.2%} |")
-        return "\n".join(lines)
+            row = [side]
+            for x in (self.reached(side, accuracy) for accuracy in MILESTONES):
+                row += [f"{x.batches:,}", f"{x.seconds:.3g}"] if x else ["not reached", ""]
+            rows.append([*row, f"{history[-1].test_accuracy:.2%}"])
+        return markdown_table(["Trainer", *head, "Last accuracy"], rows)
 
     def as_json(self) -> dict[str, Any]:
         sides = {

@@ -1,7 +1,6 @@
 """A baseline: MaskablePPO, which learns one task from scratch and has no finisher."""
 
 import copy
-import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from ...envs import SynthesisBatch
+from ...envs.tasks.base import digest
 from ...grammar import Program
 from ...grammar.vocabulary import prior
 from ..common.maskable import ppo_around
@@ -82,7 +82,7 @@ class PlainPpoAgent(Agent):
             wanted = self.policy.get_parameter(_REGISTER_LAYER).shape[1]
             arrays[_REGISTER_LAYER] = np.pad(stored, ((0, 0), (0, wanted)))[:, :wanted]
         set_weights(self.policy, arrays, path)
-        self.search.policy_hash = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        self.search.policy_hash = digest(path.read_bytes())
 
     def save_policy(self, path: Path) -> None:
         write_policy(path, PLAIN_PPO, self._tokens, self.policy)

@@ -1,6 +1,6 @@
 """The built-in agents. A new one is a module under `agents/`, and a row here."""
 
-import importlib
+import pkgutil
 from typing import Any, NamedTuple
 
 
@@ -13,8 +13,7 @@ class BuiltIn(NamedTuple):
     """without one it writes whole programs, which are short by default"""
 
     def load(self) -> Any:
-        module, _, name = self.where.partition(":")
-        return getattr(importlib.import_module(f"..{module}", __package__), name)
+        return pkgutil.resolve_name(f"ptxgym.agents.{self.where}")
 
 
 # Each with what is said of an agent that does not take it.

@@ -1,7 +1,6 @@
 """The folder that holds one run."""
 
 import functools
-import hashlib
 import json
 import os
 import re
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import filelock
 
-from ...envs.tasks.base import BaseTask
+from ...envs.tasks.base import BaseTask, digest
 from ...files import FileError, Format, check_writable
 from .policy_files import POLICY_FILE
 
@@ -26,8 +25,7 @@ _OUTPUTS += ("best.cuh", "best_triton.py", "report.html", POLICY_FILE)
 @functools.lru_cache(maxsize=1)
 def task_hash(task: BaseTask) -> str:
     """The same for tasks that differ only in name."""
-    meaning = json.dumps(task.identity() | {"name": ""})
-    return hashlib.sha256(meaning.encode()).hexdigest()[:16]
+    return digest(json.dumps(task.identity() | {"name": ""}).encode())
 
 
 def stem(name: str) -> str:
@@ -69,16 +67,13 @@ def check_folder(folder: Path, resume: bool) -> None:
 def claimed(folder: Path, resume: bool) -> Iterator[None]:
     """Keeps other processes out. The lock dies with this one, so a killed run can be resumed."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock")
     try:
-        lock.acquire(timeout=0)
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
     except filelock.Timeout:
         raise FileError(f"another process is running in {folder}") from None
-    try:
+    with held:
         check_folder(folder, resume)
         yield
-    finally:
-        lock.release()
 
 
 class RunFolder(ExitStack):

@@ -8,7 +8,7 @@ import numpy as np
 from ...envs.elementwise.scorer import Scorer
 from ...grammar import Kind
 from ...grammar.code import FLAGS, OPCODE, SOURCES
-from ..common.drafts import AUTHOR, Author, Constant, Draft, line
+from ..common.drafts import AUTHOR, Author, Constant, Draft, line, reads
 from .graphs import is_test, nearby, opcode_of, spliced
 from .samples import Values
 
@@ -47,11 +47,11 @@ def plainer(scorer: Scorer, draft: Draft, row: int) -> Iterator[list[int]]:
 def rewirings(scorer: Scorer, draft: Draft, row: int) -> Iterator[list[int]]:
     """The same instruction on an earlier form of an operand, or another on the same operands."""
     words, slots = draft.lines[row - draft.inputs].tolist(), scorer.rules.slots
-    for at in (x for x in range(3) if not words[FLAGS] >> x & 1):
-        old = words[SOURCES + at]
+    for at in reads(words):
+        old = words[at]
         for new in nearby(draft, old, 3):
             if is_test(scorer, draft, new) == is_test(scorer, draft, old):
-                yield [*words[: SOURCES + at], new, *words[SOURCES + at + 1 :]]
+                yield [*words[:at], new, *words[at + 1 :]]
     alike = (slots == slots[words[OPCODE]]).all(1) & scorer.rules.enabled
     for opcode in np.flatnonzero(alike & (scorer.costs < scorer.costs[words[OPCODE]])).tolist():
         yield [opcode, Author.SOLVER, *words[AUTHOR + 1 :]]
@@ -61,9 +61,7 @@ def reciprocals(scorer: Scorer, draft: Draft, row: int) -> Iterator[Draft]:
     """A float quotient as a product."""
     words, table = draft.lines[row - draft.inputs].tolist(), scorer.language.instructions
     if table[words[OPCODE]].name.startswith("FDIV") and scorer.opcode("MUFU.RCP") >= 0:
-        leaves = [
-            Constant(x) if words[FLAGS] >> at & 1 else x for at, x in enumerate(words[SOURCES:][:2])
-        ]
+        leaves = draft.operands(row)[:2]
         lines = [
             line(scorer.opcode("MUFU.RCP"), Author.SOLVER, 1),
             line(scorer.opcode("FMUL"), Author.SOLVER, 0, 2),

@@ -10,7 +10,7 @@ from ...grammar import Kind, mask
 from ...grammar.code import FLAGS, OPCODE, RESULT, ROWS, SOURCES, in_rows
 from ...grammar.mask import DIGITS, LENGTH, SLOT
 from ...grammar.vocabulary import REGISTERS, Role
-from ..common.drafts import AUTHOR, UNSOLVED, Author, Draft
+from ..common.drafts import AUTHOR, UNSOLVED, Author, Draft, reads
 from .features import FEATURES, describe
 
 HORIZON = 6  # the most instructions that the policy writes
@@ -126,7 +126,6 @@ class Episodes:
         rows = {words[RESULT]: self._first + at for at, words in enumerate(lines)}
         for words in lines:
             words[AUTHOR] = Author.POLICY
-            for at in range(SOURCES, SOURCES + 3):
-                if not words[FLAGS] >> at - SOURCES & 1:
-                    words[at] = rows.get(words[at], words[at])
+            for at in reads(words):
+                words[at] = rows.get(words[at], words[at])
         return Draft.of(self._first, lines, [UNSOLVED] * len(self._scorer.task.outputs))

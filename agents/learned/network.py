@@ -1,6 +1,5 @@
 """The policy, and its file."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from ...envs.elementwise.scorer import Scorer
+from ...envs.tasks.base import digest
 from ...files import FileError
 from ...grammar.vocabulary import Word, prior
 from ..common.policy_files import POLICY, check_owner
@@ -99,5 +99,4 @@ def load_policy(path: Path, policy: Policy, scorer: Scorer) -> tuple[str, bool]:
         raise FileError(f"{path} is damaged: it has other layers than a policy has") from None
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise FileError(f"{path} is damaged: some weights are not finite")
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-    return digest, fields.get("grammar") == scorer.language.digest
+    return digest(path.read_bytes()), fields.get("grammar") == scorer.language.digest

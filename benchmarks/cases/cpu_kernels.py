@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...ptx_kernels import render
+from ...ptx_kernels.launching import ceil_div, load_kernel
 from ...runtime import Device, DeviceArray
 
 _HERE = Path(__file__).parent
@@ -11,19 +11,16 @@ _BLOCK, _EACH, TILE = 256, 256, 32
 
 class Kernels:
     def __init__(self, device: Device) -> None:
-        self._saxpy = {
-            each: device.load(render(_HERE / "saxpy.ptx.jinja", each=each)).kernel("saxpy")
-            for each in (1, 32)
-        }
-        self._reduce = device.load(render(_HERE / "reduce.ptx.jinja", each=_EACH)).kernel("reduce")
-        self._matmul = device.load(render(_HERE / "matmul.ptx.jinja", tile=TILE)).kernel("matmul")
+        self._saxpy = {x: load_kernel(device, _HERE / "saxpy.ptx.jinja", each=x) for x in (1, 32)}
+        self._reduce = load_kernel(device, _HERE / "reduce.ptx.jinja", each=_EACH)
+        self._matmul = load_kernel(device, _HERE / "matmul.ptx.jinja", tile=TILE)
 
     def saxpy(self, a: float, x: DeviceArray, y: DeviceArray, each: int = 32) -> None:
         """`each` is the elements that a thread takes: 32, or 1."""
-        self._saxpy[each](a, x, y, x.size, grid=-(-x.size // (_BLOCK * each)), block=_BLOCK)
+        self._saxpy[each](a, x, y, x.size, grid=ceil_div(x.size, _BLOCK * each), block=_BLOCK)
 
     def reduce(self, x: DeviceArray, total: DeviceArray) -> None:
-        self._reduce(x, total, x.size, grid=-(-x.size // (_BLOCK * _EACH)), block=_BLOCK)
+        self._reduce(x, total, x.size, grid=ceil_div(x.size, _BLOCK * _EACH), block=_BLOCK)
 
     def matmul(self, a: DeviceArray, b: DeviceArray, c: DeviceArray) -> None:
         n = len(a)

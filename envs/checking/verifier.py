@@ -12,7 +12,7 @@ import re
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -43,7 +43,7 @@ from .sweeping import sweep
 from .verdict import Evidence, Outside, Verdict
 
 if TYPE_CHECKING:
-    from ..proofs import Prover
+    from ..proofs.prover import Prover
 
 FRESH_INPUTS = 1 << 20
 SMALL_DOMAIN = 1 << 24  # Up to here every input is tried without being asked.
@@ -71,7 +71,7 @@ def _combined(parts: list[list[Tally]]) -> list[Tally]:
     ]
 
 
-class Verifier:
+class Verifier(AbstractContextManager["Verifier"]):
     """Checks programs for one task, in a worker process. Close it, or use it in a `with`."""
 
     def __init__(
@@ -87,9 +87,6 @@ class Verifier:
         self.language = language or Language()
         self.worker = Isolated(self.device.location, time_limit)
         self._races = RaceChecker(time_limit)
-
-    def __enter__(self) -> "Verifier":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.worker.close()
@@ -185,7 +182,7 @@ class Verifier:
 
     @cached_property
     def _prover(self) -> "Prover":
-        from ..proofs import Prover
+        from ..proofs.prover import Prover
 
         return Prover(self.task, self.proof_seconds)
 

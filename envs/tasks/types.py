@@ -165,12 +165,16 @@ class FloatType(WordType):
     bits: ClassVar[int]  # of each element
     infinity: ClassVar[int]
 
-    @abstractmethod
-    def decode(self, elements: np.ndarray) -> np.ndarray: ...
+    def decode(self, elements: np.ndarray) -> np.ndarray:
+        size = self.bits // 8
+        with np.errstate(invalid="ignore"):
+            return elements.astype(f"u{size}").view(f"f{size}").astype(np.float64)
 
-    @abstractmethod
     def encode(self, values: np.ndarray) -> np.ndarray:
         """The bits of the nearest element."""
+        size = self.bits // 8
+        with np.errstate(all="ignore"):
+            return values.astype(f"f{size}").view(f"u{size}")
 
     def __post_init__(self) -> None:
         if not all(isinstance(end, numbers.Real) for end in (self.low, self.high)):
@@ -279,28 +283,12 @@ class F32(FloatType):
 
     kind, cuda, bits, infinity = Kind.F32, "float", 32, 0x7F800000
 
-    def decode(self, elements: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            return elements.astype(np.uint32).view(np.float32).astype(np.float64)
-
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return values.astype(np.float32).view(np.uint32)
-
 
 @dataclass(frozen=True)
 class F16(FloatType):
     """A half, in the low 16 bits."""
 
     kind, cuda, bits, infinity = Kind.F16X2, "__half", 16, 0x7C00
-
-    def decode(self, elements: np.ndarray) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            return elements.astype(np.uint16).view(np.float16).astype(np.float64)
-
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return values.astype(np.float16).view(np.uint16)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,6 @@ from .program import (
     each_statement,
     statements,
     swapped,
-    walk,
 )
 
 
@@ -252,9 +251,7 @@ def _copy(
     places[-1] = places[-1] * width + Affine.named(lane)
     source = tuple(base + x for base, x in zip(corner.subscripts, places, strict=True))
     guards = tuple(Guard(*pair) for pair in zip(source, axes, strict=True))
-    used = [
-        x.name for item, _ in walk(kernel.body) if isinstance(item, Statement) for x in item.places
-    ]
+    used = [x.name for statement in kernel.statements for x in statement.places]
     register = Place(_fresh(used, "R"), (Affine.named(lane),))
     moves = (
         Statement("LDG", (register, Place(corner.name, source)), guards),
