@@ -143,7 +143,7 @@ def test_a_small_domain_is_tried_in_full(cpu):
 
 
 def test_a_large_domain_is_shared_out_and_no_input_is_missed(device, monkeypatch):
-    monkeypatch.setattr(envs.verifier, "SMALL_DOMAIN", 1000)
+    monkeypatch.setattr(envs.checking.verifier, "SMALL_DOMAIN", 1000)
     task = Task(lambda x: x, [F32(-1e-39, 2e-39)], [F32()], atol=1e-44)
     with Verifier(task, device) as verifier:
         right = verifier.check("ISETP.EQ P0, R0, 600001; SEL R1, 600003, R0, P0;", exhaustive=True)
