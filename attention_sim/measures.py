@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ptx_kernels.launching import shared_device
-from ..ptx_kernels.particles import Pairs
+from ..ptx_kernels.particles.pairs import Pairs
 from ..runtime import Device
 from .checks import check_count, check_number
 from .run import Run

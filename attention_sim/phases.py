@@ -9,7 +9,7 @@ import numpy as np
 
 from ..files import Format
 from ..ptx_kernels.launching import shared_device
-from ..ptx_kernels.particles import Pairs
+from ..ptx_kernels.particles.pairs import Pairs
 from ..runtime import Device
 from .checks import check_count, check_number
 from .dynamics import Dynamics

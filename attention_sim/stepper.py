@@ -8,8 +8,9 @@ import numpy as np
 from ..ptx_kernels import matmul
 from ..ptx_kernels.gemm import Product, add_product
 from ..ptx_kernels.launching import SINGLE, Launches
-from ..ptx_kernels.particles import Stage, add_advance, add_attention, draw_noise
-from ..ptx_kernels.rows import add_finish
+from ..ptx_kernels.particles.attention import add_attention
+from ..ptx_kernels.particles.motion import Stage, add_advance, draw_noise
+from ..ptx_kernels.rows.launchers import add_finish
 from ..runtime import DeviceArray
 from .dynamics import Dynamics
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from ..ptx_kernels.mlp import FusedSteps, Job, ReadableSteps, why_not_fused
+from ..ptx_kernels.mlp.fused import FusedSteps, why_not_fused
+from ..ptx_kernels.mlp.readable import ReadableSteps
+from ..ptx_kernels.mlp.shape import Job
 from .mlp import MLP
 
 FORMS = ("auto", "fused", "two-kernel")

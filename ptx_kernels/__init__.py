@@ -1,9 +1,11 @@
 """Hand-written PTX, each kernel with its launcher."""
 
-from .conv import conv2d, register_algorithm
+from .conv.algorithms import register_algorithm
+from .conv.interface import conv2d
 from .gemm import Matmul, matmul
-from .maps import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool2d, batch_norm, max_pool2d
-from .rows import plus_bias, relu, softmax
+from .maps.channels import batch_norm
+from .maps.pooling import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool2d, max_pool2d
+from .rows.launchers import plus_bias, relu, softmax
 from .templates import render
 
 __all__ = [

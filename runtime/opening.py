@@ -42,7 +42,7 @@ def open_device(
             if kind != "auto":
                 raise
             print(f"ptxgym: using the CPU device, because {error}", file=sys.stderr)
-    from .cpu import CpuDevice
+    from .cpu.device import CpuDevice
 
     return CpuDevice(threads, check, time_limit)
 

@@ -1,5 +1,1 @@
 """Evolves float formulas, and fits their constants by least squares."""
-
-from .fitter import Fitter, suits
-
-__all__ = ["Fitter", "suits"]

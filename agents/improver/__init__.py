@@ -1,5 +1,1 @@
 """Starts from a right program, such as a user's lifted function, and improves it piece by piece."""
-
-from .improver import Improver
-
-__all__ = ["Improver"]

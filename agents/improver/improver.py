@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...envs.lifting import Lifted, lift_body, lift_task
+from ...envs.lifting.lift import Lifted, lift_body, lift_task
 from ...envs.speed.rivals import Habits
 from ...grammar import TABLE, Instruction, Kind, Program, lower_body
 from ...grammar.mask import MAX_INPUTS

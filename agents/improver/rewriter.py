@@ -11,10 +11,10 @@ from ...envs.elementwise.scorer import Scorer
 from ...envs.tasks.types import FloatType, WordType
 from ...grammar import Kind, Program
 from ..common.drafts import Author, Constant, Draft, draft_of
-from ..finisher import Finisher
+from ..finisher.finisher import Finisher
 from ..finisher.outputs import BRIEF, THOROUGH
 from ..finisher.pool import Pool
-from ..fitter import Fitter, suits
+from ..fitter.fitter import Fitter, suits
 from . import shortcuts, tables
 from .climb import Climb
 from .graphs import cleaned, independent, is_test, nearby, opcode_of, with_line

@@ -20,7 +20,7 @@ from ..common.drafts import UNSOLVED, Draft
 from ..common.search import Agent, Search
 from ..common.torch_tools import one_thread
 from ..finisher.outputs import BRIEF, OutputSolver
-from ..fitter import Fitter, suits
+from ..fitter.fitter import Fitter, suits
 from .episodes import HORIZON, Episodes, Observation
 from .learner import Learner, Rollout
 from .network import SHIPPED, load_policy, save_policy

@@ -16,7 +16,7 @@ from ..common.catalogue import AGENTS
 from ..common.policy_files import PLAIN_PPO, read_policy
 from ..common.search import Agent, Progress, Search
 from ..common.settings import Settings
-from ..improver import Improver
+from ..improver.improver import Improver
 from .starts import read_start
 
 

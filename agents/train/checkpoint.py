@@ -12,7 +12,7 @@ from ...grammar import TABLE, Instruction, Language, SassError
 from ...grammar.code import encode
 from ..common.folder import CHECKPOINT
 from ..common.search import Agent, Progress, Search
-from ..improver import Improver
+from ..improver.improver import Improver
 
 Checkpoint = tuple[dict[str, Any], dict[str, np.ndarray]]
 

@@ -9,7 +9,7 @@ from ...envs.tasks.base import BaseTask
 from ...envs.tasks.loading import TaskLike, find_any_task
 from ...runtime import Device
 from ..common.report import BaseReport
-from ..kernels import check_kernel_options, train_kernel
+from ..kernels.run import check_kernel_options, train_kernel
 from .assembly import check_files
 from .elementwise import check_elementwise_options, train_elementwise
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ...envs import Task, TaskError
 from ...envs.checking.candidates import Mismatch, candidate_body
-from ...envs.lifting import MAX_LIFTED, lift_body
+from ...envs.lifting.emitter import MAX_LIFTED
+from ...envs.lifting.lift import lift_body
 from ...envs.tasks.sources.importing import SOURCE
 from ...files import FileError, read_text
 from ...grammar import Language, Program, SassError, lower_body

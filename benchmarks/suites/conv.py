@@ -7,8 +7,7 @@ from torch import nn
 
 from ...nn_ptx import convert
 from ...nn_ptx.bridge.swapping import Conv2d, geometry_of
-from ...ptx_kernels.conv import able
-from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS
+from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS, able
 from ...runtime import Device
 from ..harness.racing import checked_error, open_beside_torch, race, torch_at_its_best
 from ..peers.torch_networks import resnet18, vgg16

@@ -8,7 +8,7 @@ import torch
 
 from ...nn_ptx import MLP, Trainer
 from ...nn_ptx.mnist import Examples, Recipe
-from ...ptx_kernels.mlp import why_not_fused
+from ...ptx_kernels.mlp.fused import why_not_fused
 from ...runtime.timing import Timer
 from ..harness.racing import open_beside_torch
 from ..harness.results import row, within

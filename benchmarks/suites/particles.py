@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ...attention_sim import Dynamics, Field, random_points
 from ...ptx_kernels.launching import Launches
-from ...ptx_kernels.particles import Stage, add_advance
+from ...ptx_kernels.particles.motion import Stage, add_advance
 from ...runtime import Device
 from ...runtime.timing import Work
 from ..harness.racing import checked_error, open_beside_torch, poison, race, relative_error

@@ -9,7 +9,7 @@ import torch
 
 from ...nn_ptx import ResNet18
 from ...nn_ptx.resnet import Pass
-from ...ptx_kernels.conv import Choice
+from ...ptx_kernels.conv.algorithms import Choice
 from ...runtime import Device, open_device
 from ..harness.racing import checked_error, race
 from ..harness.results import row

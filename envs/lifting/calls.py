@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Sequence
 
 from ...grammar import TABLE, Immediate
-from ..symbolic import Unsupported
+from ..symbolic.values import Unsupported
 from .emitter import ZERO, Emitter, Word, word
 
 _IN_ORDER = re.compile(r"([\w.]+) \$d(, \$a(, \$b(, \$c)?)?)?;")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...grammar import Immediate
-from ..symbolic import Unsupported
+from ..symbolic.values import Unsupported
 from .calls import widened
 from .emitter import ZERO, Emitter, Word, word
 

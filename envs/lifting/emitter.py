@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...grammar import TABLE, Immediate
 from ...grammar.allocation import Step
-from ..symbolic import Unsupported
+from ..symbolic.values import Unsupported
 
 MAX_LIFTED = 256
 _MOST_STEPS = 16 * MAX_LIFTED  # before the dead ones are dropped

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from ...grammar import Body, Program
 from ...grammar.allocation import allocated
-from ..symbolic import Unsupported, Value, unroll_body
-from ..symbolic.elementwise import inputs_within
+from ..symbolic.elementwise import inputs_within, unroll_body
 from ..symbolic.execution import MOST_ROUNDS
-from ..symbolic.values import resized
+from ..symbolic.values import Unsupported, Value, resized
 from ..tasks.task import Task
 from ..tasks.types import FloatType
 from .emitter import MAX_LIFTED, TooLong
@@ -69,7 +68,7 @@ def lift_task(task: Task) -> Lifted:
         return lift_body(task, task.origin.body)
     if any(isinstance(type_, FloatType) for type_ in (*task.inputs, *task.outputs)):
         return Lifted(None, "a reference in NumPy is traced only on integers")
-    from ..proofs import Prover
+    from ..proofs.prover import Prover
     from .traces import values_of
 
     prover, inputs = Prover(task, 1), _inputs(task)

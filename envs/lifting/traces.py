@@ -4,8 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..proofs.terms import Term, z3
-from ..symbolic import Unsupported, Value
-from ..symbolic.values import binary, constant, extract, inverted, joined, resized, select
+from ..symbolic.values import (
+    Unsupported,
+    Value,
+    binary,
+    constant,
+    extract,
+    inverted,
+    joined,
+    resized,
+    select,
+)
 
 _CHAINS = {"bvadd": "add", "bvsub": "sub", "bvmul": "mul", "bvudiv": "udiv", "bvurem": "urem"}
 _CHAINS |= {"bvsdiv": "sdiv", "bvsrem": "srem", "bvshl": "shl", "bvlshr": "ushr", "bvashr": "sshr"}

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from ...grammar import Immediate
-from ..symbolic import Unsupported, Value
 from ..symbolic.contraction import contracted
-from ..symbolic.values import binary, made, resized, walk
+from ..symbolic.values import Unsupported, Value, binary, made, resized, walk
 from .calls import as_single, call
 from .conditions import Branch, Chooser, Condition, bit_set, floats_compared, integers_compared
 from .emitter import ALL, ZERO, Emitter, TooLong, Word, word

@@ -1,5 +1,1 @@
 """Proves integer programs right with z3, or finds an input on which they are not."""
-
-from .prover import Proof, Prover
-
-__all__ = ["Proof", "Prover"]

@@ -9,12 +9,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from ...grammar.ptx import syntax
-from ..symbolic import Value, unroll
 from ..symbolic.contraction import contracted
-from ..symbolic.elementwise import COUNT, INDEX, SPECIALS, inputs_within
+from ..symbolic.elementwise import COUNT, INDEX, SPECIALS, inputs_within, unroll
 from ..symbolic.memory import StrayAccess
 from ..symbolic.paths import Path
-from ..symbolic.values import walk
+from ..symbolic.values import Value, walk
 from .floats import float_result
 from .rules import RULES, Op
 from .terms import Term, Unprovable, as_bit, joined, pieces, resized, z3

@@ -4,7 +4,7 @@ from typing import Any
 
 import z3 as _z3
 
-from ..symbolic import Unsupported
+from ..symbolic.values import Unsupported
 
 z3: Any = _z3  # Its functions return unions that no type checker can narrow.
 Term = Any

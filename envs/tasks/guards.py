@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...grammar import Body
 from ...grammar.lowering import common_header
 from ...runtime.toolchain import ToolError
-from ..symbolic import Unsupported
+from ..symbolic.values import Unsupported
 from .ranges import Between, whole_types
 from .sources.inlining import self_contained
 from .sources.wrapping import compiled_baseline

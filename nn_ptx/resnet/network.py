@@ -10,11 +10,14 @@ import numpy as np
 
 from ...files import FileError
 from ...ptx_kernels import conv as convolutions
-from ...ptx_kernels.conv import Choice, Convolution, Geometry, add_convolution
-from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS, ORDINARY, known_name, why_not
+from ...ptx_kernels.conv import Convolution, Geometry, add_convolution
+from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS, ORDINARY, Choice, known_name, why_not
 from ...ptx_kernels.gemm.pack import packed
 from ...ptx_kernels.launching import DOUBLE, HALF, SINGLE, Launches, has_mma, shared_device
-from ...ptx_kernels.maps import Ending, Maps, Norm, Pooling, add_fold, add_pooling, new_maps
+from ...ptx_kernels.maps import Ending, Maps
+from ...ptx_kernels.maps.channels import Norm, add_fold
+from ...ptx_kernels.maps.layouts import new_maps
+from ...ptx_kernels.maps.pooling import Pooling, add_pooling
 from ...runtime import Device, DeviceArray
 from ..weights import load_weights
 from .weights import (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ptx_kernels.slices import Slices
+from ...ptx_kernels.slices.launchers import Slices
 from ..tensors import Call
 
 

@@ -1,16 +1,7 @@
 """Convolution, with a choice of algorithm."""
 
-from .algorithms import ALGORITHMS, Choice, able, register_algorithm
+from .algorithms import ALGORITHMS
 from .geometry import Convolution, Geometry
-from .interface import add_convolution, conv2d
+from .interface import add_convolution
 
-__all__ = [
-    "ALGORITHMS",
-    "Choice",
-    "Convolution",
-    "Geometry",
-    "able",
-    "add_convolution",
-    "conv2d",
-    "register_algorithm",
-]
+__all__ = ["ALGORITHMS", "Convolution", "Geometry", "add_convolution"]

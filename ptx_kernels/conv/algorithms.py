@@ -8,7 +8,9 @@ from typing import NamedTuple
 from ...runtime import Device, DeviceArray
 from ..gemm import PRECISIONS
 from ..launching import DOUBLE, MAX_SIZE, SINGLE, Launches, ceil_div, has_mma
-from ..maps import Ending, add_copy, add_ending, converted, new_maps
+from ..maps import Ending
+from ..maps.channels import add_ending
+from ..maps.layouts import add_copy, converted, new_maps
 from . import fourier, tensor, windows, winograd
 from .geometry import Convolution, Geometry
 

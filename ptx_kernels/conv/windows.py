@@ -4,7 +4,7 @@ from ..gemm import Product, add_product
 from ..gemm.choice import blocks, named_tile
 from ..gemm.tiles import RegisterTile
 from ..launching import Launches, ceil_div
-from ..maps import add_ending
+from ..maps.channels import add_ending
 from .geometry import Convolution, Geometry
 
 _THREADS = 128

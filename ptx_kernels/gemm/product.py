@@ -17,7 +17,7 @@ from ..launching import (
     round_up,
 )
 from ..loops import Persistent
-from ..rows import add_finish
+from ..rows.launchers import add_finish
 from .choice import blocks, choose_tile, span
 from .pack import packed
 from .tiles import LOOP_TYPES, MmaTile, PlainTile, RegisterTile, Tile, WgmmaTile

@@ -3,7 +3,7 @@
 from ...runtime import DeviceArray
 from ..gemm import Product, add_product
 from ..launching import DOUBLE, SINGLE, Launches
-from ..rows import add_softmax
+from ..rows.launchers import add_softmax
 from .shape import Shape
 from .whole import add_whole, choose_plan
 

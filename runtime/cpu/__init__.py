@@ -1,5 +1,1 @@
 """The CPU device: compiles PTX with LLVM, and runs each warp as vectors of 32 lanes."""
-
-from .device import CpuDevice
-
-__all__ = ["CpuDevice"]

@@ -13,7 +13,7 @@ from ptxgym import agents
 from ptxgym.agents.common.drafts import Author, Draft, draft_of
 from ptxgym.agents.common.search import Progress, Search
 from ptxgym.agents.finisher.outputs import OutputSolver
-from ptxgym.agents.fitter import Fitter
+from ptxgym.agents.fitter.fitter import Fitter
 from ptxgym.agents.learned.episodes import Observation
 from ptxgym.agents.learned.hindsight import Hindsight
 from ptxgym.agents.learned.learner import Learner, Rollout

@@ -6,7 +6,7 @@ import pytest
 from ptxgym.envs import BF16, F16, F32, S32, U32, F16x2, TaskError, Verifier, find_task
 from ptxgym.envs.checking.candidates import check_function
 from ptxgym.envs.exports import cuda_header
-from ptxgym.envs.lifting import lift_task
+from ptxgym.envs.lifting.lift import lift_task
 from ptxgym.runtime.toolchain import compile_cuda
 from support.kernels import needs_toolkit
 

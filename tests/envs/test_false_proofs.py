@@ -16,8 +16,8 @@ from support.random_ptx import random_body, run_body
 
 z3 = pytest.importorskip("z3")
 
-from ptxgym.envs.proofs import Prover  # noqa: E402
 from ptxgym.envs.proofs.equivalence import evaluated  # noqa: E402
+from ptxgym.envs.proofs.prover import Prover  # noqa: E402
 from ptxgym.envs.proofs.terms import Unprovable, resized  # noqa: E402
 from ptxgym.envs.proofs.tracing import trace  # noqa: E402
 from ptxgym.envs.tasks.task import Origin  # noqa: E402

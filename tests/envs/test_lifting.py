@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ptxgym.envs import F32, S32, U32, Task
-from ptxgym.envs.lifting import UNBOUNDED, lift_body, lift_task
+from ptxgym.envs.lifting.lift import UNBOUNDED, lift_body, lift_task
 from ptxgym.envs.tasks.inputs import edge_inputs, random_inputs
 from ptxgym.grammar import Body, Language, lower_body
 from ptxgym.grammar.lowering import apply_kernel, header

@@ -14,8 +14,8 @@ from support.operands import operand
 
 z3 = pytest.importorskip("z3")
 
-from ptxgym.envs.proofs import Prover  # noqa: E402
 from ptxgym.envs.proofs.execution import Execution  # noqa: E402
+from ptxgym.envs.proofs.prover import Prover  # noqa: E402
 from ptxgym.envs.proofs.rules import RULES  # noqa: E402
 from ptxgym.envs.proofs.terms import Unprovable, joined  # noqa: E402
 from ptxgym.envs.proofs.tracing import trace  # noqa: E402

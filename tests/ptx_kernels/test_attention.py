@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from ptxgym.ptx_kernels.launching import Launches
-from ptxgym.ptx_kernels.particles import add_attention
-from ptxgym.ptx_kernels.particles.attention import Narrow, Tensor, Tiled, Wide
+from ptxgym.ptx_kernels.particles.attention import Narrow, Tensor, Tiled, Wide, add_attention
 from support.kernels import poisoned
 
 

@@ -6,7 +6,7 @@ from elftools.elf.elffile import ELFFile
 
 from ptxgym.grammar.ptx import parse_ptx
 from ptxgym.runtime import Kernel, Module, prepared
-from ptxgym.runtime.cpu import CpuDevice
+from ptxgym.runtime.cpu.device import CpuDevice
 from ptxgym.runtime.cuda import CudaDevice
 from ptxgym.runtime.parameters import Signature
 from ptxgym.runtime.toolchain import assemble

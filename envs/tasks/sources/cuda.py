@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....grammar.ptx import PtxError, parse_ptx
 from ....runtime.toolchain import ToolError, compile_cuda
-from ...symbolic import Unsupported
+from ...symbolic.values import Unsupported
 from ..signatures import ARGUMENTS, Parameter, call_text, includes_for
 from ..task import Origin
 from ..types import TaskError

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ....grammar.ptx import syntax
-from ...symbolic import Unsupported, Value
 from ...symbolic.execution import Execution
 from ...symbolic.memory import Byte, Region, written
-from ...symbolic.values import unknown, walk
+from ...symbolic.values import Unsupported, Value, unknown, walk
 from ..signatures import Slot
 from ..types import BF16, F16, U32, BF16x2, F16x2, FloatType
 from .describing import Leaf, integer

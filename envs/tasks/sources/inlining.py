@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ....grammar import Body
 from ....grammar.lowering import common_header
-from ...symbolic import Unsupported
+from ...symbolic.values import Unsupported
 
 _NAME = r"[A-Za-z_$%][\w$]*"
 _FUNCTION = re.compile(

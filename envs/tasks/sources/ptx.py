@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ....grammar import Body
 from ....grammar.ptx import PtxError, parse_ptx, syntax
-from ...symbolic import Unsupported
-from ...symbolic.values import unknown
+from ...symbolic.values import Unsupported, unknown
 from ..signatures import Parameter, places
 from ..task import Origin
 from ..types import BF16, F16, F32, S32, U32, BF16x2, F16x2, FloatType, TaskError, WordType

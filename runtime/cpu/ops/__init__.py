@@ -9,8 +9,6 @@ from .formats import FLOAT_TYPES
 for _module in pkgutil.iter_modules(__path__):  # Each registers its handlers.
     importlib.import_module(f".{_module.name}", __name__)
 
-__all__ = ["emit_step"]
-
 
 def emit_step(op: Op) -> None:
     floating = not set(FLOAT_TYPES).isdisjoint(op.modifiers)
