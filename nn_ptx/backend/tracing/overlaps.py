@@ -20,7 +20,7 @@ def _overlapping(tensors: dict[int, Tensor], written: Collection[int]) -> list[l
     extents = [
         (x.data_ptr(), x.data_ptr() + storage_size(x) * x.element_size(), n)
         for n, x in tensors.items()
-        if x.numel()
+        if x.numel() and x.data_ptr()  # One whose memory has been freed overlaps nothing.
     ]
     groups, reached = list[list[int]](), 0
     for start, end, n in sorted(extents):

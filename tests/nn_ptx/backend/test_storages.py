@@ -6,6 +6,8 @@ from torch import arange, randn
 
 from ptxgym.compiler import Rule, Schedule
 from ptxgym.nn_ptx.backend import FallbackWarning, accuracy
+from ptxgym.nn_ptx.backend.compile_only import compile_only
+from ptxgym.nn_ptx.backend.explaining import recording
 
 
 class WideVectors(Rule):
@@ -155,3 +157,20 @@ def test_an_input_may_be_negated_or_zero_only_in_name(special):
     x, ours = randn(5), torch.compile(lambda a, b: a.cos() + a * b, backend="ptxgym")
     for a in (x, special(x)):
         torch.testing.assert_close(ours(a, x), a.cos() + a * x)
+
+
+def test_a_model_that_changes_its_buffers_compiles_without_its_memory(cpu):
+    model, x = torch.nn.BatchNorm1d(4), torch.ones(3, 4)
+    for tensor in (x, model.weight, model.running_mean, model.running_var):
+        tensor.untyped_storage().resize_(0)
+    with torch.no_grad(), recording() as ran:
+        compile_only(lambda model, x: model(x), (model, x), "ptxgym")
+    assert [program.fallbacks for program, _ in ran] == [[]]
+
+
+def test_an_idle_dropout_returns_its_input_itself(agrees):
+    def function(x, layer=torch.nn.Dropout().eval()):  # noqa: B008
+        y = x * 2
+        return layer(y).relu_(), torch.dropout(x, 0.0, True).neg_(), y + x
+
+    agrees(function, torch.randn(5, 3))
