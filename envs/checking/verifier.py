@@ -52,6 +52,7 @@ _GUARD = 1024  # words on each side of every array
 _CHUNK = 1 << 19
 _MOST_SWEEPERS = 12
 _RACED = 2048  # inputs
+_ONE_PROOF = threading.Lock()  # Threads must take turns in z3's context.
 
 
 def _block(signature: Signature, call: int) -> int:
@@ -89,6 +90,9 @@ class Verifier(AbstractContextManager["Verifier"]):
         self._races = RaceChecker(time_limit)
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.worker.close()
         self._races.close()
 
@@ -178,7 +182,8 @@ class Verifier(AbstractContextManager["Verifier"]):
     def prepare_proofs(self) -> None:
         """Imports z3 and traces the reference, which the first check would otherwise do."""
         if self._tries_proofs and importlib.util.find_spec("z3"):
-            _ = self._prover.reference
+            with _ONE_PROOF:
+                _ = self._prover.reference
 
     @cached_property
     def _prover(self) -> "Prover":
@@ -194,7 +199,8 @@ class Verifier(AbstractContextManager["Verifier"]):
             return None
         if importlib.util.find_spec("z3") is None:
             return "z3-solver is not installed"
-        proof = self._prover.prove(module)
+        with _ONE_PROOF:
+            proof = self._prover.prove(module)
         if proof.suspect:  # Only the device and the reference itself can convict.
             words = np.array(proof.suspect, np.uint32)[:, None]
             try:

@@ -10,6 +10,8 @@ z3: Any = _z3  # Its functions return unions that no type checker can narrow.
 Term = Any
 Unprovable = Unsupported
 
+z3.Z3_enable_concurrent_dec_ref(z3.main_ctx().ref())  # Any thread may free a term.
+
 
 def resized(term: Term, bits: int, signed: bool = False) -> Term:
     more = bits - term.size()

@@ -1,6 +1,7 @@
 """A proof is only as good as its rules, so each is held to the CPU device or to NumPy."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from string import Template
 
 import numpy as np
@@ -187,3 +188,14 @@ def test_one_wrong_input_in_four_billion_is_caught(device):
         assert verifier.check(wrong, seed=0, prove=False).right
         for text in (wrong, lower(Language().parse(wrong), 1, 1)):
             assert verifier.check(text, seed=0).counterexample.words == (0x9E3779B9,)
+
+
+def test_verifiers_in_several_threads_all_prove(cpu):
+    def proved(count):
+        task = Task(lambda x: (x >> count) ^ x, [U32()], [U32()])
+        with Verifier(task, cpu) as verifier:
+            program = f"SHR.U32 R1, R0, {count}; LOP.XOR R2, R1, R0; RET R2;"
+            return [verifier.check(program).evidence.level for _ in range(3)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(proved, range(1, 5))) == [["proved"] * 3] * 4
