@@ -1,5 +1,6 @@
 """The backend that `torch.compile` calls."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.eval_frame import reset_code
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -110,6 +112,7 @@ def in_new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*inputs, **options)
 
     call.__code__ = call.__code__.replace()
+    weakref.finalize(call, reset_code, call.__code__).atexit = False  # That frees its CUDA graphs.
     return call
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import re
 import warnings
@@ -43,6 +44,31 @@ def _as_layer(input: Any, weight: Any, bias: Any = None, *settings: Any, **named
     return layer, (input, weight, bias)
 
 
+@dataclasses.dataclass(eq=False)
+class _Backend:
+    """Dynamo keeps every backend for good, so it must not hold the model."""
+
+    selector: Selector  # for the convolutions that are no plain layers
+    precision: str | None
+    fallback: bool
+    graphs: int = 0
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nodes = module.graph.find_nodes(op="call_function", target=torch.conv2d)
+        calls = [_as_layer(*node.args, **node.kwargs) for node in nodes] if self.selector else []
+        layers = {f"conv2d {number}": layer for number, (layer, _) in enumerate(calls)}
+        made = replacements(layers, self.selector or None, self.precision)
+        for node, (_, tensors), layer in zip(nodes, calls, made, strict=False):
+            node.target, node.kwargs = convolved, {}
+            node.args = *tensors, *layer.settings_for(tensors[0].meta["example_value"])
+        module.recompile()
+        self.graphs += 1
+        # A user's algorithm may work on the host, which a CUDA graph would leave out.
+        replays = self.graphs <= _MOST_GRAPHS and not has_added_algorithms()
+        options = BridgeOptions(not self.fallback, graphs=replays, precision=self.precision)
+        return compile_with(options, module, inputs)
+
+
 class Converted(nn.Module):
     """`layers` is the copy. It is compiled for each way of calling it, and follows its input."""
 
@@ -51,36 +77,23 @@ class Converted(nn.Module):
     ) -> None:
         super().__init__()
         self.layers, self.training = copy.deepcopy(model), model.training
-        self._precision, self._fallback = precision, fallback
-        self._selector = selector  # for the convolutions that are no plain layers
+        self._backend = _Backend(selector, precision, fallback)
         self._compiled: Callable[..., Any] | None = None
-        self._graphs = 0
         self.register_load_state_dict_pre_hook(_rename_keys)
         every = convolutions_in(self).items()
         layers = {
             x.removeprefix("layers."): layer for x, layer in every if not why_not_swapped(layer)
         }
         if isinstance(selector, Sequence) and not isinstance(selector, str):
-            selector, self._selector = selector[: len(layers)], selector[len(layers) :]
+            self._backend.selector = selector[len(layers) :]
+            selector = selector[: len(layers)]
         swap(self, layers, selector, precision)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_compiled": None, "_graphs": 0}
-
-    def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        nodes = module.graph.find_nodes(op="call_function", target=torch.conv2d)
-        calls = [_as_layer(*node.args, **node.kwargs) for node in nodes] if self._selector else []
-        layers = {f"conv2d {number}": layer for number, (layer, _) in enumerate(calls)}
-        made = replacements(layers, self._selector or None, self._precision)
-        for node, (_, tensors), layer in zip(nodes, calls, made, strict=False):
-            node.target, node.kwargs = convolved, {}
-            node.args = *tensors, *layer.settings_for(tensors[0].meta["example_value"])
-        module.recompile()
-        self._graphs += 1
-        # A user's algorithm may work on the host, which a CUDA graph would leave out.
-        replays = self._graphs <= _MOST_GRAPHS and not has_added_algorithms()
-        options = BridgeOptions(not self._fallback, graphs=replays, precision=self._precision)
-        return compile_with(options, module, inputs)
+        return super().__getstate__() | {
+            "_compiled": None,
+            "_backend": dataclasses.replace(self._backend, graphs=0),
+        }
 
     def _compile(self, is_whole: bool) -> Callable[..., Any]:
         settings = {"backend": self._backend, "fullgraph": is_whole, "dynamic": False}
@@ -96,15 +109,11 @@ class Converted(nn.Module):
                 cause = getattr(error, "inner_exception", error)
                 if isinstance(cause, ValueError):
                     raise cause from None
-                what = f"{type(self.layers).__name__} cannot run in PTX"
                 why = str(cause).strip().partition("\n")[0]
-                if not self._fallback:
-                    raise ValueError(
-                        f"{what}: {why}. fallback=True leaves that to PyTorch"
-                    ) from error
-                warnings.warn(
-                    f"a part of {what}, and is left to PyTorch: {why}", FallbackWarning, 4
-                )
+                problem = f"{type(self.layers).__name__} cannot run in PTX: {why}"
+                if not self._backend.fallback:
+                    raise ValueError(f"{problem}. fallback=True leaves that to PyTorch") from error
+                warnings.warn(f"{problem}. That part is left to PyTorch", FallbackWarning, 4)
             return self._compile(is_whole=False)(*arguments, **options)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:

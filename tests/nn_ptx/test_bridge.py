@@ -1,5 +1,7 @@
 import contextlib
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -278,3 +280,14 @@ def test_launches_keep_their_place_in_a_side_stream_and_its_graph(gpu):
         late.neg_()
         graph.replay()
         assert torch.equal(found, fast(-x)[0])
+
+
+def test_a_model_that_is_dropped_frees_its_weights_and_its_programs(cpu):
+    fast = convert(nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU()))
+    with recording() as ran:
+        fast(torch.ones(1, 3, 2, 2))
+    held = weakref.ref(fast.layers[0].weight), weakref.ref(ran.pop()[0])
+    del fast
+    for _ in range(3):
+        gc.collect()
+    assert [reference() for reference in held] == [None, None]
