@@ -33,10 +33,10 @@ PINNED = Path(__file__).with_name("strict_operators.txt")
 
 @functools.cache
 def entries():
-    from torch.testing._internal.common_methods_invocations import op_db
+    # This import forbids setting PyTorch's flags, which other tests do as users would.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
-    # That import forbids setting PyTorch's flags, which other tests do as users would.
-    torch.backends.__allow_nonbracketed_mutation_flag = True
     return {
         x.full_name: x for x in op_db if not any(y in x.full_name for y in _UNREPEATABLE.split())
     }

@@ -194,11 +194,10 @@ TF32 = {  # Each with whether a matmul and a convolution may then use it.
 
 
 @pytest.mark.parametrize("name", TF32)
-def test_each_flag_for_tf32_applies_to_a_function_that_has_run(place, name, monkeypatch):
+def test_each_flag_for_tf32_applies_to_a_function_that_has_run(place, name):
     def function(x, weight):
         return x.flatten(0, 2) @ weight.flatten(1)[:, :64], functional.conv2d(x, weight)
 
-    monkeypatch.setattr(torch.backends, "flags_frozen", bool)  # PyTorch's samples freeze them.
     setting, *allowed = TF32[name]
     inputs = randn(2, 16, 16, 64, device=place), randn(64, 16, 3, 3, device=place)
     ours = compiled(function)
