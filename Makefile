@@ -82,6 +82,7 @@ sanitize: .venv/installed-for-tests
 
 docs: .venv/installed
 	$(BIN)/python -m ptxgym.benchmarks.tables docs/*.md
+	$(BIN)/python -m ptxgym.benchmarks.pictures docs/images
 	cd tests && ../$(BIN)/python -m support.api
 
 # The choices in each of Compile-v0's graphs. It takes about 7 minutes.

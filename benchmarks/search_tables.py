@@ -43,16 +43,6 @@ def _summary(trials: dict[str, int]) -> str:
     return markdown_table(["", *suites, f"All ({len(_SUITE_OF)})", "Median", "Mean", "Core"], rows)
 
 
-def _by_task() -> str:
-    def cell(runs: list[Row]) -> str:
-        times = _times(runs)
-        share = f" ({len(times)} of {len(runs)})" * (len(times) < len(runs))
-        return f"{statistics.median(times):.1f}{share}" if times else "no"
-
-    rows = [[task, *(cell(_runs(agent, task=task)) for agent in AGENTS)] for task in _SUITE_OF]
-    return markdown_table(["Task", *(f"`{agent}`" for agent in AGENTS)], rows)
-
-
 def _scores() -> str:
     rows = []
     for suite, seconds in SCORES.seconds.items():
@@ -101,7 +91,6 @@ def _gallery() -> str:
 TABLES: dict[str, Callable[[], str]] = {
     "search": lambda: _summary({name: trial.seeds for name, trial in AGENTS.items()}),
     "ablations": lambda: _summary(dict.fromkeys(["ppo", *ABLATIONS], 1)),
-    "search-by-task": _by_task,
     "scores": _scores,
     "discovery": _race,
     "gallery": _gallery,

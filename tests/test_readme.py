@@ -22,7 +22,7 @@ SMALL = {
     "train matmul": "--sizes 16 --seconds 4 --agent random",
     "train": "--first",
     "sweep": "--seeds 1 --first --workers 1",
-    "mnist": "--data digits --epochs 1",
+    "mnist": "--data digits --max-batches 2",
     "resnet": "--weights resnet.pth --algorithm 'implicit precomp gemm'",
     "simulate": "--t-end 0.1 --frames 2",
 }

@@ -19,7 +19,7 @@ _MOST_WORKERS = 16  # Each keeps a context on the card.
 _HELPED = "level3"  # A whole network that cannot be compiled strictly may get PyTorch's help.
 
 
-def _order(case: str) -> tuple[int, ...]:
+def level_and_number(case: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", case)))
 
 
@@ -33,7 +33,9 @@ def problems_in(folder: Path, only: Sequence[str] = ()) -> dict[str, Path]:
     names = {case: {case, case.partition("-")[0]} for case in found}
     if unknown := set(only).difference(*names.values()):
         raise ValueError(f"{folder} has no {min(unknown)}: name cases as in {min(found)}")
-    return {x: found[x] for x in sorted(found, key=_order) if not only or names[x] & set(only)}
+    return {
+        x: found[x] for x in sorted(found, key=level_and_number) if not only or names[x] & set(only)
+    }
 
 
 def _outcome(workers: Workers, card: threading.Lock, case: str, path: Path) -> Outcome:
@@ -79,13 +81,13 @@ def run(
 def summary(results: dict[str, Any]) -> str:
     """By level, of what is right strictly. The rule was tuned on odd-numbered problems alone."""
     helped = {x["case"]: x["help"] for x in results["rows"] if x.get("help")}
-    rows = {_order(x["case"]): x for x in results["rows"] if x["case"] not in helped}
+    rows = {level_and_number(x["case"]): x for x in results["rows"] if x["case"] not in helped}
     speedups = {key: x["speedup"] for key, x in rows.items()}
     columns, titles = [speedups], ["Level", "Problems", "Right", "Geometric mean", "Faster"]
     if all("rule_seconds" in x for x in rows.values()):
         columns += [{key: x["peer_seconds"] / x["rule_seconds"] for key, x in rows.items()}]
         titles += ["By the rule", "Faster"]
-    cases, lines = [*rows, *map(_order, (*helped, *results["failures"]))], []
+    cases, lines = [*rows, *map(level_and_number, (*helped, *results["failures"]))], []
     for level in sorted({x for x, _ in cases}):
         for title, parities in {"all": (0, 1), "odd": (1,), "even": (0,)}.items():
             own = [x for x in cases if x[0] == level and x[1] % 2 in parities]
