@@ -20,8 +20,12 @@ PRINTED = {
     "07": "T = 1.073959217",
     "08": "FFMA",
     "09": "REDUCE.FADD",
-    "10": "| Random search |",
+    "10": "model-search: 0.",
 }
+
+
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -30,5 +34,13 @@ def test_a_notebook_runs_at_small_sizes(path, tmp_path, monkeypatch):
     monkeypatch.setenv("MNIST_DIR", str(write_idx(tmp_path / "digits", made_up())))
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
-    printed = "".join(x.get("text", "") for cell in notebook.cells for x in cell.get("outputs", []))
+    outputs = outputs_of(notebook)
+    printed = "".join(x.get("text") or x.get("data", {}).get("text/markdown", "") for x in outputs)
     assert PRINTED[path.name[:2]] in printed
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_asks_a_question_and_shows_a_picture(path):
+    notebook = nbformat.read(path, as_version=4)
+    assert notebook.cells[0].source.splitlines()[0].endswith("?")
+    assert any("image/png" in x.get("data", {}) for x in outputs_of(notebook))

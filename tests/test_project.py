@@ -73,9 +73,9 @@ def test_the_interface_page_follows_the_docstrings():
     assert api.refreshed() == api.PAGE.read_text("utf-8"), "run `make docs`"
 
 
-def test_the_manual_imports_only_what_is_public():
+def test_the_manual_and_the_notebooks_import_only_what_is_public():
     listed = api.PAGE.read_text("utf-8")
-    text = "".join(page.read_text("utf-8") for page in PAGES)
+    text = "".join(page.read_text("utf-8") for page in [*PAGES, *ROOT.glob("notebooks/*.ipynb")])
     imports = re.findall(r"from ptxgym\.([\w.]+) import ([\w, ]+)", text)
     assert imports
     for module, name in ((x, name) for x, names in imports for name in names.split(", ")):
