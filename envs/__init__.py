@@ -4,7 +4,7 @@ import gymnasium
 
 from .checking.kernel_verifier import KernelVerifier
 from .checking.verdict import Evidence, Verdict
-from .checking.verifier import Verifier, score
+from .checking.verifier import Verifier
 from .compiling.episodes import CompileEnv
 from .elementwise.batch import Outcome, SynthesisBatch
 from .elementwise.observations import observe
@@ -12,6 +12,9 @@ from .elementwise.scorer import Scorer
 from .elementwise.synthesis import SynthesisEnv
 from .kernels.schedule import ScheduleEnv
 from .kernels.writing import KernelEnv
+from .problems.loading import load_problem
+from .rewards.dialogue import KernelChatEnv
+from .rewards.pool import score
 from .tasks.kernel_task import KernelTask
 from .tasks.loading import SUITES, find_task
 from .tasks.suites.kernels import KERNELS
@@ -22,6 +25,7 @@ gymnasium.register("Synthesis-v1", entry_point="ptxgym.envs:SynthesisEnv")
 gymnasium.register("Kernel-v1", entry_point="ptxgym.envs:KernelEnv")
 gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
 gymnasium.register("Compile-v0", entry_point="ptxgym.envs:CompileEnv")
+gymnasium.register("KernelChat-v0", entry_point="ptxgym.envs:KernelChatEnv", nondeterministic=True)
 
 __all__ = [
     "BF16",
@@ -35,6 +39,7 @@ __all__ = [
     "CompileEnv",
     "Evidence",
     "F16x2",
+    "KernelChatEnv",
     "KernelEnv",
     "KernelTask",
     "KernelVerifier",
@@ -48,6 +53,7 @@ __all__ = [
     "Verdict",
     "Verifier",
     "find_task",
+    "load_problem",
     "observe",
     "score",
 ]

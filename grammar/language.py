@@ -26,7 +26,8 @@ _DESCRIPTIONS |= dict.fromkeys(("LOAD", "STORE", "BARRIER"), "an opcode")  # of 
 _DESCRIPTIONS |= dict.fromkeys(("ADDRESS", "ASSERT", "ATOMIC", "COLLECTIVE"), "an opcode")
 _DESCRIPTIONS |= {"ROLE": "'INPUT' or 'OUTPUT'", "TYPE": "a type such as F32", "WHEN": "'@'"}
 _DESCRIPTIONS |= {"FOR": "'FOR'", "INDEX": "an index such as I0", "WHOLE": "a whole number"}
-_DESCRIPTIONS |= {"NAME": "the name of an array or a dimension"}
+_DESCRIPTIONS |= {"NAME": "the name of an array or a dimension", "SETTINGS": "settings in JSON"}
+_DESCRIPTIONS |= dict.fromkeys(("COPY", "USE"), "an opcode")
 
 
 @cache

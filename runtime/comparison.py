@@ -15,7 +15,7 @@ import numpy as np
 
 Reference = Callable[..., Any]
 
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST, _INVERTIBLE = (
     2.0**-126,
     2.0**126,
@@ -49,7 +49,7 @@ class Tolerance:
 def errors(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """0 where both are NaN or the same infinity in float32, and infinite where only one is."""
     with np.errstate(all="ignore"):
-        got = np.where(np.isinf(got), np.copysign(np.fmax(abs(expected), _LARGEST), got), got)
+        got = np.where(np.isinf(got), np.copysign(np.fmax(abs(expected), LARGEST), got), got)
         same = (got == expected) | np.isnan(got) & np.isnan(expected)
         return np.where(same, 0, np.nan_to_num(abs(got - expected), nan=np.inf, posinf=np.inf))
 
@@ -91,13 +91,13 @@ class Comparison:
             # And so may a 0, if it divided by that infinity. The true quotient is below 1.
             vanished = (x == 0) & any(kind == "overflow" for kind, _ in events) & tolerance.overflow
             self.allowances.append(np.where(unknown, np.inf, own + _FLUSHED + vanished))
-        self._atol, self._deviations = tolerance.atol, self._measured(tolerance)
+        self.atol, self._deviations = tolerance.atol, self._measured(tolerance)
 
     def wrong(self, number: int, got: np.ndarray) -> np.ndarray:
         """Which elements of this output are outside their allowances."""
         with np.errstate(over="ignore"):
             rounded = got == self.expected[number].astype(np.float32)
-        excess = np.where(rounded, 0, errors(got, self.expected[number]) - self._atol)
+        excess = np.where(rounded, 0, errors(got, self.expected[number]) - self.atol)
         while (wrong := excess > self.allowances[number]).any():
             if (deviations := next(self._deviations, None)) is None:
                 break

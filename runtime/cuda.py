@@ -30,6 +30,7 @@ from .tensor_maps import TensorMap
 from .timing import Event
 
 _EXCLUSIVE_PROCESS = 3  # a compute mode
+_HANDLE_BYTES = 64  # of memory that processes share
 _started_in: list[int] = []  # the process that started the driver
 
 
@@ -186,6 +187,32 @@ class CudaDevice(Device):
             finally:
                 local.stream = None
                 order(ours.handle, stream)
+
+    def lent(self, array: DeviceArray) -> list[Any]:
+        with self.current():
+            handle = checked(import_bindings().cuIpcGetMemHandle(array.pointer), "lending memory")
+        return [*super().lent(array), ctypes.string_at(handle.getPtr(), _HANDLE_BYTES).hex()]
+
+    @contextlib.contextmanager
+    def borrowed(self, loan: list[Any]) -> Iterator[int]:
+        process, pointer, size, digits = loan
+        if process == os.getpid():
+            yield pointer
+            return
+        api = import_bindings()
+        handle = api.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), bytes.fromhex(digits), _HANDLE_BYTES)
+        with self.current():
+            flags = api.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+            opened = checked(api.cuIpcOpenMemHandle(handle, int(flags)), "borrowing memory")
+            try:  # A kernel's first pass through a new mapping is slow, so it gets a copy.
+                own = self.empty(size, np.uint8)
+                checked(api.cuMemcpyDtoD(own.pointer, opened, size), "borrowing memory")
+                yield own.pointer
+                checked(api.cuMemcpyDtoD(opened, own.pointer, size), "returning memory")
+                self.synchronize()
+            finally:
+                api.cuIpcCloseMemHandle(opened)
 
     def encode_map(self, described: TensorMap, pointer: int) -> bytes:
         with self.current():

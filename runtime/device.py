@@ -1,6 +1,7 @@
 """What every device offers."""
 
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -17,6 +18,8 @@ from .foreign import Strided, describe, to_host
 from .modules import Module
 from .tensor_maps import LINE, TensorMap
 from .timing import Event, Timer
+
+_SWEPT_BYTES, _SWEEPS = 256 << 20, 8
 
 
 def usable_cores() -> int:
@@ -108,6 +111,27 @@ class Device(ABC):
     def time(self, work: Callable[[], object], repeats: int = 11, warm_up: int = 2) -> list[float]:
         """The seconds that each of several runs of `work` takes, measured with events."""
         return Timer(self.record, warm_up=warm_up, samples=repeats).sampled(work)
+
+    def time_cold(self, work: Callable[[], object]) -> float:
+        """Of one run, after writes that empty the L2 cache and let the host get ahead."""
+        for _ in range(_SWEEPS):
+            self._clear(self._swept.pointer, self._swept.nbytes)
+        return Timer(self.record, warm_up=0).seconds(work)
+
+    @functools.cached_property
+    def _swept(self) -> DeviceArray:
+        return self.empty(_SWEPT_BYTES if self.is_gpu else 0, np.uint8)
+
+    def lent(self, array: DeviceArray) -> list[Any]:
+        """Plain data with which a worker can borrow a whole array, if both are on one GPU."""
+        return [os.getpid(), array.pointer, array.nbytes]
+
+    @contextlib.contextmanager
+    def borrowed(self, loan: list[Any]) -> Iterator[int]:
+        """The address, in this process, of the array or of a copy that is written back."""
+        if loan[0] != os.getpid():
+            raise DeviceError(f"{self.name} cannot use another process's memory")
+        yield loan[1]
 
     def graph(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that repeats the launches of `work`, at less cost on a GPU.

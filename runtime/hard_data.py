@@ -5,14 +5,21 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Shape = tuple[int, ...]
 Range = tuple[float, float]
 Kind = Callable[[np.random.Generator, Shape], np.ndarray]
 
 ANY: Range = (-math.inf, math.inf)
+UNWRITTEN = 0xFFFDFFAD  # fills memory that nothing has written. It is a NaN in every type of float.
 _SCALES = (1, 40, 1e3, 1e6, 1e-3, 1e-6, 1e-12)
 _MIXTURES = 8  # cases whose arrays are of different kinds, and as many whose rows are
+
+
+def unwritten(count: int, dtype: DTypeLike) -> np.ndarray:
+    words = -(-count * np.dtype(dtype).itemsize // 4)
+    return np.full(words, UNWRITTEN, np.uint32).view(dtype)[:count]
 
 
 def _scaled(scale: float) -> Kind:

@@ -1,14 +1,18 @@
-"""NVIDIA's compilers, where they are installed. Only CUDA sources and estimates need them."""
+"""NVIDIA's compilers: the toolkit's where it is installed, and NVRTC from its Python package."""
 
+import ctypes
 import functools
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 _TIME_LIMIT = 300
+_NVRTC_OPTIONS = "-std=c++17", "-lineinfo", "-minimal", "-w"
 
 
 class ToolError(RuntimeError):
@@ -69,6 +73,57 @@ def preprocess_cuda(source: str, arch: int, *options: str) -> str:
 def compile_for_debugging(source: str, arch: int, *options: str) -> bytes:
     """CUDA C++ to a cubin that describes its types."""
     return _nvcc(source, arch, "-cubin", "-G", *options, "-o", "output")
+
+
+class Compiled(NamedTuple):
+    ptx: str  # empty if the source was refused
+    entries: list[str]  # the kernels' mangled names
+    log: str
+
+
+@functools.cache
+def _nvrtc() -> tuple[ctypes.CDLL, list[str]]:
+    """The library, and the folders of CUDA's headers."""
+    try:
+        from cuda import pathfinder
+
+        library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ToolError(
+            f"CUDA C++ needs NVRTC, from the package cuda-toolkit[nvrtc]: {cause}"
+        ) from None
+    folders = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl", "nvcc"))
+    return library, [x for x in folders if x]
+
+
+def compile_without_toolkit(source: str, arch: str, kernels: Sequence[str]) -> Compiled:
+    """CUDA C++ to PTX with line numbers, by NVRTC. `kernels` are names such as `scale<4>`."""
+    nvrtc, folders = _nvrtc()
+    program, size, name = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_char_p()
+
+    def text_of(part: str) -> str:
+        getattr(nvrtc, f"nvrtcGet{part}Size")(program, ctypes.byref(size))
+        getattr(nvrtc, f"nvrtcGet{part}")(program, text := ctypes.create_string_buffer(size.value))
+        return _text(text.value)
+
+    words = [f"-arch=compute_{arch}", *_NVRTC_OPTIONS, *(f"-I{x}" for x in folders)]
+    options = list(map(os.fsencode, words))
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"source.cu", 0, None, None)
+    try:
+        for kernel in kernels:
+            nvrtc.nvrtcAddNameExpression(program, kernel.encode())
+        if nvrtc.nvrtcCompileProgram(
+            program, len(options), (ctypes.c_char_p * len(options))(*options)
+        ):
+            return Compiled("", [], text_of("ProgramLog"))
+        entries = []
+        for kernel in kernels:
+            nvrtc.nvrtcGetLoweredName(program, kernel.encode(), ctypes.byref(name))
+            entries.append(_text(name.value or b""))
+        return Compiled(text_of("PTX"), entries, "")
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 def assemble(ptx: str, arch: int | str) -> bytes:

@@ -11,9 +11,9 @@ import socket
 import tempfile
 import threading
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...files import write_text
 from ...runtime import DeviceError
@@ -149,11 +149,24 @@ class _Remote:
                 self._ray.kill(self._actor)
 
 
+class Actors(NamedTuple):
+    ray: Any
+    kind: str  # of device
+    start: Callable[[], Any]  # returns a new actor
+    wanted: int
+
+
 @contextlib.contextmanager
-def ray_workers(
-    address: str, out: Path, device: str, threads: int, most: int | None, sharing: int = 1
-) -> Iterator[tuple[str, list[Worker]]]:
-    """As `local_workers`. If `most` is more than the cluster has room for, the rest wait."""
+def ray_actors(
+    address: str,
+    device: str,
+    threads: int,
+    most: int | None,
+    actor: type,
+    *arguments: Any,
+    sharing: int = 1,
+) -> Iterator[Actors]:
+    """Each `actor` gets the arguments, the kind of device, and changes to its environment."""
     if ":" in device:
         raise ValueError(f"Ray hands out the cards, so use --device cuda and not {device}")
     with _connected(address, device) as (ray, environment):
@@ -173,10 +186,22 @@ def ray_workers(
             if kind == "cuda"
             else {"num_cpus": threads}
         )
-        actors = ray.remote(max_concurrency=2, scheduling_strategy="SPREAD", **needs)(Node)
+        actors = ray.remote(max_concurrency=2, scheduling_strategy="SPREAD", **needs)(actor)
+        start = functools.partial(actors.remote, *arguments, kind, environment)
+        yield Actors(ray, kind, start, most or room)
+
+
+@contextlib.contextmanager
+def ray_workers(
+    address: str, out: Path, device: str, threads: int, most: int | None, sharing: int = 1
+) -> Iterator[tuple[str, list[Worker]]]:
+    """As `local_workers`. If `most` is more than the cluster has room for, the rest wait."""
+    with ray_actors(address, device, threads, most, Node, sharing=sharing) as actors:
         write_text(mark := out / ".mark", secrets.token_hex(16))
         try:
-            start = functools.partial(actors.remote, kind, environment)
-            yield kind, [_Remote(ray, start, mark) for _ in range(most or room)]
+            yield (
+                actors.kind,
+                [_Remote(actors.ray, actors.start, mark) for _ in range(actors.wanted)],
+            )
         finally:
             mark.unlink(missing_ok=True)

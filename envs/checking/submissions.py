@@ -1,15 +1,12 @@
 """Checks a file that a user hands in as the answer to a task, of any kind."""
 
-import contextlib
 import functools
 from typing import Any, NamedTuple
 
 from ...files import announced
 from ...runtime import Device
-from ..tasks.kernel_task import KernelTask
 from ..tasks.sources.importing import SOURCE, file_of
 from .candidates import check_function
-from .kernel_verifier import KernelVerifier
 from .verdict import Verdict
 from .verifier import Verifier
 
@@ -31,6 +28,10 @@ class Submission(NamedTuple):
         source = SOURCE.fullmatch(self.name)
         return bool(source and (source[3] or self.language != "ptx"))
 
+    @property
+    def names_a_function(self) -> bool:
+        return bool((source := SOURCE.fullmatch(self.name)) and source[3])
+
 
 @functools.singledispatch
 def check_submission(task: Any, given: Submission) -> tuple[Verdict, list[str]]:
@@ -45,13 +46,3 @@ def check_submission(task: Any, given: Submission) -> tuple[Verdict, list[str]]:
             return verdict, list(dict.fromkeys([*notes, *more]))
         options: dict[str, Any] = {"written_in": given.language, "exhaustive": given.exhaustive}
         return verifier.check(given.text, **options), notes
-
-
-@check_submission.register
-def _check_kernel(task: KernelTask, given: Submission) -> tuple[Verdict, list[str]]:
-    if given.is_function:
-        raise ValueError("a whole kernel is checked from a .sass file, or from PTX with an entry")
-    if given.exhaustive:
-        raise ValueError("a kernel's inputs are too many for --exhaustive")
-    with contextlib.closing(KernelVerifier(task, given.device, given.time_limit)) as verifier:
-        return verifier.check(given.text), []

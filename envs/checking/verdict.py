@@ -3,7 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from ...files import duration
+
 PROVISIONAL = "; provisional until a GPU has checked its .approx instructions"
+_REWARDS = {"unusable": 0.0, "wrong": 0.1, "right": 1.0}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Evidence:
     worst_input: tuple[str, ...] = ()  # where the largest difference is
     outside: tuple[Outside, ...] = ()
     not_proved: str = ""  # why there is no proof, if one was tried
-    races: str = ""  # how far the search for races got, if it has shared memory or a barrier
+    races: str = ""  # how far the search for races got, if it could have one
 
     def __str__(self) -> str:
         scope = "all" if self.level == "exhaustive" else "edge cases and fresh inputs,"
@@ -68,6 +71,28 @@ class Counterexample:
 
 
 @dataclass(frozen=True)
+class Speed:
+    """How long a right answer takes at the problem's own sizes, beside what it is compared with."""
+
+    seconds: float
+    peers: dict[str, float]  # their seconds
+    device: str
+    is_estimate: bool
+    note: str = ""
+
+    @property
+    def speedup(self) -> float:
+        """Over the fastest peer."""
+        return min(self.peers.values()) / self.seconds
+
+    def __str__(self) -> str:
+        peers = " and ".join(f"{duration(x)} for {name}" for name, x in self.peers.items())
+        source = "an estimate of" if self.is_estimate else "measured,"
+        text = f"{source} {duration(self.seconds)} on {self.device}, against {peers}"
+        return f"{text}; {self.note}" if self.note else text
+
+
+@dataclass(frozen=True)
 class Verdict:
     """Right with evidence, wrong with a reason, or unusable."""
 
@@ -75,6 +100,15 @@ class Verdict:
     reason: str = ""
     evidence: Evidence | None = None
     counterexample: Counterexample | None = None
+    speed: Speed | None = None
+
+    @property
+    def reward(self) -> float:
+        """0 if unusable, 0.1 if wrong, and 1 plus the fourth root of the speed-up if right.
+
+        The root keeps a slope among answers that are a thousand times too slow.
+        """
+        return _REWARDS[self.status] + (self.speed.speedup**0.25 if self.speed else 0)
 
     @property
     def right(self) -> bool:
@@ -82,10 +116,11 @@ class Verdict:
 
     def __str__(self) -> str:
         example = f"\ncounterexample: {self.counterexample}" if self.counterexample else ""
+        speed = f"\nspeed: {self.speed}" if self.speed else ""
         return (
             f"{self.status}: {self.reason}{example}"
             if self.reason
-            else f"right\nevidence: {self.evidence}"
+            else f"right\nevidence: {self.evidence}{speed}"
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -96,4 +131,6 @@ class Verdict:
             "evidence": self.evidence and self.evidence.level,
             "evidence_details": self.evidence and asdict(self.evidence),
             "counterexample": self.counterexample and asdict(self.counterexample),
+            "reward": self.reward,
+            "speed": self.speed and asdict(self.speed) | {"speedup": self.speed.speedup},
         }

@@ -70,7 +70,7 @@ class _Region:
     """Device memory that is handed out in turn."""
 
     def __init__(self, device: Device, size: int) -> None:
-        self.array, self.used = device.empty(size // 4, np.uint32), 0
+        self.array, self.used = device.zeros(size // 4, np.uint32), 0
 
     def take(self, size: int, advance: int | None = None) -> int:
         """With `advance`, it moves on by only so much, and starts again at the end."""

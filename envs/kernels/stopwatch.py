@@ -12,10 +12,11 @@ from ...grammar.kernels.lowering import ENTRY
 from ...ptx_kernels.launching import ceil_div, load_kernel
 from ...runtime import Device
 from ...runtime.timing import Timer
-from ..checking.kernel_verifier import GUARD, POISON, guarded
+from ..checking.kernel_verifier import GUARD, guarded
 from ..tasks.kernel_task import KernelTask
 
 _WORTH_REPEATING, _SPAN = 0.02, 1e-3  # seconds
+POISON = np.uint32(0x7FC0DEAD)  # A kernel reads this NaN, so it is not the checking mode's own.
 
 
 class Stopwatch:
@@ -25,7 +26,9 @@ class Stopwatch:
         self._comparison = task.comparison(inputs, sizes, task.tolerance_at(sizes), rng)
         self.expected, self._atol = self._comparison.expected, task.atol
         with np.errstate(over="ignore"):
-            self._answers = [device.to_device(guarded(x)) for x in self.expected]
+            self._answers = [
+                device.to_device(guarded(x.astype(np.float32), POISON)) for x in self.expected
+            ]
         self._allowances = [device.zeros(x.size) for x in self._answers]
         self._outputs = [device.to_device(np.full(x.size, POISON)) for x in self._answers]
         self.inputs = [device.to_device(x) for x in inputs]

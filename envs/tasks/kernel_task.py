@@ -1,12 +1,13 @@
 """A function of arrays with named dimensions."""
 
+import itertools
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ...grammar.kernels import Affine, Shapes
 from ...runtime.comparison import Comparison, Tolerance, count_terms
 from ...runtime.hard_data import ANY, Range, hard_cases, within
 from .base import BaseTask, coarse, digest
+from .prompt import kernel_prompt, reference_in_words
 from .types import TaskError
 
 MAX_ARRAYS, MAX_RANK, MAX_ELEMENTS = 8, 4, 1 << 28
@@ -34,6 +36,7 @@ class KernelTask(BaseTask):
     """
 
     KIND = "a whole kernel"
+    LIMITS: ClassVar = MAX_ARRAYS, MAX_RANK, MAX_ELEMENTS
 
     reference: Callable[..., Any]
     inputs: Mapping[str, str]
@@ -52,15 +55,15 @@ class KernelTask(BaseTask):
     def __post_init__(self) -> None:
         if not all(isinstance(x, Mapping) for x in (self.inputs, self.outputs, self.sizes)):
             raise TaskError("inputs, outputs and sizes are dictionaries, as in {'A': 'm k'}")
-        names = [*self.inputs, *self.outputs]
+        names, (most_arrays, _, most_elements) = [*self.inputs, *self.outputs], self.LIMITS
         if (
             not self.inputs
             or not self.outputs
-            or len(names) > MAX_ARRAYS
+            or len(names) > most_arrays
             or len(set(names)) < len(names)
         ):
             raise TaskError(
-                f"a task has inputs and outputs of different names, {MAX_ARRAYS} at most"
+                f"a task has inputs and outputs of different names, {most_arrays} at most"
             )
         for name in (*names, *self.sizes):
             if not (isinstance(name, str) and _NAME.fullmatch(name)):
@@ -81,8 +84,8 @@ class KernelTask(BaseTask):
         self._check_ranges()
         if set(self.fixed) - set(self.sizes):
             raise TaskError(f"fixed must list dimensions, and not {self.fixed!r}")
-        if sum(math.prod(self.shape(name, self.sizes)) for name in names) > MAX_ELEMENTS:
-            raise TaskError(f"the arrays have more than the limit of {MAX_ELEMENTS:,} elements")
+        if self.elements(self.sizes) > most_elements:
+            raise TaskError(f"the arrays have more than the limit of {most_elements:,} elements")
 
     def _check_ranges(self) -> None:
         if not isinstance(self.ranges, Mapping) or set(self.ranges) - set(self.inputs):
@@ -115,8 +118,10 @@ class KernelTask(BaseTask):
             if isinstance(text, str)
             else None
         )
-        if words is None or len(words) > MAX_RANK:
-            raise TaskError(f"{name} must have up to {MAX_RANK} axes, as in 'm k', not {text!r}")
+        if words is None or len(words) > self.LIMITS[1]:
+            raise TaskError(
+                f"{name} must have up to {self.LIMITS[1]} axes, as in 'm k', not {text!r}"
+            )
         axes = []
         for word in words:
             parts = word.split("+")
@@ -130,6 +135,37 @@ class KernelTask(BaseTask):
 
     def shape(self, name: str, sizes: Sizes) -> tuple[int, ...]:
         return tuple(int(axis.given(sizes).constant) for axis in self.shapes.arrays[name])
+
+    def dtype(self, name: str) -> np.dtype:
+        return np.dtype(np.float32)
+
+    def nbytes(self, names: Iterable[str], sizes: Sizes) -> int:
+        return sum(math.prod(self.shape(x, sizes)) * self.dtype(x).itemsize for x in names)
+
+    def elements(self, sizes: Sizes) -> int:
+        return sum(math.prod(self.shape(name, sizes)) for name in self.shapes.arrays)
+
+    def products(self, sizes: Sizes) -> int:
+        """The multiply-adds of its largest contraction: of two inputs, over a dimension of both."""
+        dimensions = {
+            name: {x for axis in axes for x, _ in axis.terms}
+            for name, axes in self.shapes.arrays.items()
+        }
+        kept = set[str]().union(*(dimensions[name] for name in self.outputs))
+        pairs = itertools.combinations((dimensions[name] for name in self.inputs), 2)
+        return max(
+            (math.prod(sizes[x] for x in a | b) for a, b in pairs if a & b - kept), default=0
+        )
+
+    def reference_at(self, sizes: Sizes) -> Callable[..., Any]:
+        return self.reference
+
+    def describe(self) -> str:
+        """A prompt for a language model: the problem, its arrays, and how to write an answer."""
+        return kernel_prompt(self, self._definition())
+
+    def _definition(self) -> list[str]:
+        return reference_in_words(self)
 
     def identity(self) -> dict[str, Any]:
         return self._described("values", coarse)
@@ -165,8 +201,12 @@ class KernelTask(BaseTask):
         return self.comparison(inputs, sizes, Tolerance(0), np.random.default_rng(0)).expected
 
     def tolerance_at(self, sizes: Sizes) -> Tolerance:
-        terms = count_terms(self.reference, self.draw(np.random.default_rng(0), sizes))
+        terms = count_terms(self.reference_at(sizes), self.draw(np.random.default_rng(0), sizes))
         return Tolerance(self.rtol, self.atol, terms, overflow=self.overflow)
+
+    def atol_for(self, expected: Sequence[np.ndarray]) -> float:
+        """The absolute tolerance, given the results on normal data."""
+        return self.atol
 
     def comparison(
         self,
@@ -176,7 +216,7 @@ class KernelTask(BaseTask):
         rng: np.random.Generator,
     ) -> Comparison:
         try:
-            found = Comparison(self.reference, inputs, tolerance, rng)
+            found = Comparison(self.reference_at(sizes), inputs, tolerance, rng)
         except Exception as error:
             raise TaskError(f"the reference failed at {dict(sizes)}: {error!r}") from error
         wanted = [self.shape(name, sizes) for name in self.outputs]

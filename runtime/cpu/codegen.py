@@ -4,9 +4,12 @@ The function starts at a given piece with the lanes in `warp.mask`. Lanes that a
 behind become `ready`, each with its place, and the earliest place runs next.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .compiler.costs import costs_of
 from .compiler.divergence import Divergence
+from .compiler.harmless import check_updates_under_guard, with_guesses_volatile
 from .compiler.linear import linear_result, remember_result
 from .compiler.op import Op, Running
 from .compiler.pieces import Piece, cut
@@ -33,13 +36,21 @@ class CompiledKernel:
     static_shared_bytes: int
     local_bytes: int
     sites: int
+    shared_grain: int  # the bytes that the checker follows as one
+    registers: int
+    pieces: Sequence[Sequence[float]]  # the `Costs` of each, if the kernel counts its passes
 
 
-def emit_kernel(unit: Unit, kernel: FlatKernel, parameters: int) -> CompiledKernel:
-    pieces, unreached = cut(kernel.body)
+def emit_kernel(
+    unit: Unit, kernel: FlatKernel, parameters: int, counts: bool = False
+) -> CompiledKernel:
+    pieces, unreached = cut(with_guesses_volatile(kernel.body))
+    costs = [costs_of(piece) for piece in pieces] if counts else []
+    check_updates_under_guard(pieces)
     for piece in pieces:
         piece.steps = joined(piece.steps)
-    running = _Emitter(unit, kernel, parameters, pieces).emit()
+    emitter = _Emitter(unit, kernel, parameters, pieces, counts)
+    running = emitter.emit()
     if unreached:
         _check_only(kernel, parameters, unreached)
     stack = min(kernel.frame_bytes * _STACK_FRAMES, _MAX_STACK_BYTES) * kernel.recursive
@@ -48,6 +59,9 @@ def emit_kernel(unit: Unit, kernel: FlatKernel, parameters: int) -> CompiledKern
         kernel.static_shared_bytes,
         kernel.frame_bytes + stack,
         running.sites,
+        running.shared_grain,
+        emitter.divergence.most_live_words if counts else 0,
+        costs,
     )
 
 
@@ -59,8 +73,14 @@ def _check_only(kernel: FlatKernel, parameters: int, pieces: list[Piece]) -> Non
 
 class _Emitter:
     def __init__(
-        self, unit: Unit, kernel: FlatKernel, parameters: int, pieces: list[Piece]
+        self,
+        unit: Unit,
+        kernel: FlatKernel,
+        parameters: int,
+        pieces: list[Piece],
+        counts: bool = False,
     ) -> None:
+        self._counts = counts
         self.b = b = unit.function(KERNEL_SYMBOL, I32, PTR, PTR, PTR, I32)
         self.c, self.pieces = Context(b), pieces
         self.warp, self.divergence = self.c.warp, Divergence(pieces)
@@ -107,6 +127,9 @@ class _Emitter:
         running.members_apart = self.divergence.follows_split_meeting(piece)
         running.remembered.clear()
         running.registers.forget()
+        if self._counts and piece.all_steps:
+            with self.b.when(self.c.counting, likely=False):
+                self.c.call("count_pass", piece.index, len(piece.all_steps), mask)
         for number, step in enumerate(piece.steps, 1):
             if not number % _BLOCK_STEPS:
                 self._end_block()

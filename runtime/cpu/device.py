@@ -14,6 +14,7 @@ from ..arrays import DeviceArray
 from ..device import Device, usable_cores
 from ..errors import DeviceError, Triple
 from ..foreign import Strided
+from ..hard_data import UNWRITTEN
 from ..modules import Kernel, Module
 from ..parameters import Signature
 from ..tensor_maps import TensorMap
@@ -34,12 +35,17 @@ def _processor_name() -> str:
 class CpuDevice(Device):
     location, arch = "cpu", 90
 
-    def __init__(self, threads: int | None, check: bool, time_limit: float | None) -> None:
+    def __init__(
+        self, threads: int | None, check: bool, time_limit: float | None, counts: bool = False
+    ) -> None:
+        """With `counts`, its kernels are compiled so that `launcher.counted` can count them."""
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
             raise DeviceError(f"threads must be a whole number from 1 to 1,024, not {threads!r}")
         self.name, self.time_limit = f"CPU ({_processor_name()})", time_limit
         self.multiprocessors = threads or usable_cores()
-        self.launcher = Launcher(self.multiprocessors, check)
+        self._check, self._counts = check, counts
+        # The checker and the counters each keep one record for the whole launch.
+        self.launcher = Launcher(1 if check or counts else self.multiprocessors, check)
 
     def encode_map(self, described: TensorMap, pointer: int) -> bytes:
         return described.for_cpu(pointer)
@@ -61,13 +67,15 @@ class CpuDevice(Device):
 
     def _allocate(self, size: int) -> tuple[int, object]:
         allocation = Allocation(size)
+        if self._check:
+            allocation.fill(UNWRITTEN)
         return allocation.pointer, (allocation, Registration(allocation.pointer, size, True))
 
     def _register(self, memory: Strided) -> object:
         return memory.owner, Registration(memory.pointer, memory.owner.nbytes, memory.writable)
 
     def _load(self, ptx: str) -> Module:
-        return _CpuModule(self, *build_image(ptx))
+        return _CpuModule(self, *build_image(ptx, self._counts))
 
 
 class _CpuModule(Module):

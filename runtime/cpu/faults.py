@@ -1,5 +1,7 @@
 """Puts a kernel's fault into words."""
 
+from collections.abc import Sequence
+
 from ..errors import LaunchError, Triple
 from .native.layout import Access, Fault, Launch, Region, Worker
 
@@ -17,14 +19,14 @@ _FIXED = {
 }
 
 
-def _coordinates(thread: int, launch: Launch) -> Triple:
-    x, y, _ = launch.ntid
-    return thread % x, thread // x % y, thread // (x * y)
+def _coordinates(number: int, extent: Sequence[int]) -> Triple:
+    x, y, _ = extent
+    return number % x, number // x % y, number // (x * y)
 
 
 def explain(kernel: str, worker: Worker, launch: Launch) -> LaunchError:
     x, y, z = worker.fault_block
-    line, thread = worker.fault_line, _coordinates(worker.fault_thread, launch)
+    line, thread = worker.fault_line, _coordinates(worker.fault_thread, launch.ntid)
     cause = _FIXED.get(Fault(worker.fault)) or _access(worker, launch)
     where = f"{kernel}, line {line}, block {(x, y, z)}, thread {thread}"
     return LaunchError(f"{where}: {cause}", line, (x, y, z), thread)
@@ -34,14 +36,22 @@ def _access(worker: Worker, launch: Launch) -> str:
     access, address = Access(worker.fault_access), worker.fault_address
     verb = "write" if access & Access.WRITE else "read"
     moved = f"{verb} of {worker.fault_size} bytes"
-    other = f"thread {_coordinates(worker.other_thread, launch)} at line {worker.other_line}"
+    other = f"thread {_coordinates(worker.other_thread, launch.ntid)} at line {worker.other_line}"
+    earlier = "write" if worker.other_wrote else "read"
     match Fault(worker.fault):
         case Fault.MISALIGNED:
             return f"misaligned {moved} at address {address:#x}"
         case Fault.READ_ONLY:
             return f"{moved} at address {address:#x}, which is read-only"
+        case Fault.RACE if not access & Access.SHARED:
+            block = _coordinates(worker.other_block, launch.nctaid)
+            return (
+                f"global-memory race at address {address:#x}: nothing orders this {verb} "
+                f"and a {earlier} by block {block}, {other}"
+            )
+        case Fault.UNINITIALISED if not access & Access.SHARED:
+            return f"read of uninitialised global memory at address {address:#x}"
         case Fault.RACE:
-            earlier = "write" if worker.other_wrote else "read"
             return (
                 f"shared-memory race at byte {address}: no barrier lies between this {verb} "
                 f"and a {earlier} by {other}"

@@ -24,7 +24,7 @@ class Image:
     data: ModuleData
 
 
-def translate(ptx: str) -> tuple[Image, dict[str, Unit]]:
+def translate(ptx: str, counts: bool = False) -> tuple[Image, dict[str, Unit]]:
     """Checks a module, and writes the LLVM IR of each kernel."""
     module = parse_ptx(ptx)
     if module.address_size != 64:
@@ -44,7 +44,7 @@ def translate(ptx: str) -> tuple[Image, dict[str, Unit]]:
         if any("cluster" in directive for directive in entry.directives):
             raise PtxError(f"{entry.name}: the CPU device does not support clusters", entry.line)
         image.signatures.append(signature)
-        image.kernels[entry.name] = emit_kernel(units[entry.name], kernel, signature.size)
+        image.kernels[entry.name] = emit_kernel(units[entry.name], kernel, signature.size, counts)
         called |= flattener.inlined
     for function in module.functions.values():
         if function.body and function.name not in called:  # Checked like the rest, then dropped.
@@ -52,10 +52,10 @@ def translate(ptx: str) -> tuple[Image, dict[str, Unit]]:
     return image, units
 
 
-def build_image(ptx: str) -> tuple[Image, Callable[[str], bytes]]:
+def build_image(ptx: str, counts: bool) -> tuple[Image, Callable[[str], bytes]]:
     """Also returns a function that gives a kernel's machine code, which is made on first use."""
-    key = fingerprint() + ptx.encode(errors="replace")
-    translated = functools.cache(lambda: translate(ptx))
+    key = fingerprint() + bytes([counts]) + ptx.encode(errors="replace")
+    translated = functools.cache(lambda: translate(ptx, counts))
 
     def code(name: str) -> bytes:
         return cached_bytes(

@@ -76,7 +76,7 @@ def fingerprint() -> bytes:
     here = Path(__file__).parent
     sources = [*here.rglob("*.py"), *Path(ptx.__file__).parent.glob("*.py")]
     digest = hashlib.sha256(repr((llvmlite.__version__, host())).encode())
-    for source in [*sorted(sources), here.parent / "parameters.py"]:
+    for source in [*sorted(sources), here.parent / "parameters.py", here.parent / "hard_data.py"]:
         digest.update(source.read_bytes())
     return digest.digest()
 

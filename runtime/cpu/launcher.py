@@ -4,13 +4,16 @@ Native code works in short slices and then returns, so Python can notice Ctrl-C 
 A small launch starts with a slice on the calling thread alone, and often needs no other.
 """
 
+import contextlib
 import ctypes
 import functools
+import math
 import threading
 import time
 from array import array as array_of
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +37,7 @@ from .native.layout import (
 from .printing import PRINT
 from .regions import TABLE, Allocation
 from .team import Team
+from .watching import Counters, Shadows
 
 MAX_RESIDENT_BYTES = 2 << 30  # for the blocks that one thread keeps waiting for each other
 _KEPT_ARENA_BYTES = 64 << 20
@@ -71,9 +75,9 @@ def _plan(
     launch.shared_at = BLOCK_HEADER + launch.warps * compiled.warp_bytes
     launch.local_at = launch.shared_at + padded(launch.shared_bytes)
     launch.shadow_at = launch.local_at + padded(launch.warps * WARP_SIZE * launch.local_stride)
-    launch.slot_bytes = launch.shadow_at + padded(
-        check * launch.shared_bytes * ctypes.sizeof(Shadow)
-    )
+    launch.shared_grain = compiled.shared_grain
+    shadows = check * launch.shared_bytes // compiled.shared_grain
+    launch.slot_bytes = launch.shadow_at + padded(shadows * ctypes.sizeof(Shadow))
     index = np.arange(launch.warps * WARP_SIZE, dtype=np.uint32).reshape(-1, WARP_SIZE)
     axes = [index % block[0], index // block[0] % block[1], index // (block[0] * block[1])]
     thread_ids = np.stack(axes, axis=1)
@@ -127,11 +131,42 @@ class _Core:
 class Launcher:
     def __init__(self, threads: int, check: bool) -> None:
         self._threads, self._check = threads, check
-        self.only_block: int | None = None  # If set, a launch runs this block of its grid alone.
+        self._only_block: int | None = None
+        self._races_only = False
+        self._counting, self._most_fuel = False, math.inf
+        self._shadows = Shadows() if check else None
         self._fuel = _CHECKING_FUEL if check else _FUEL
         self._cores = [_Core() for _ in range(threads)]
         self._team = Team([core.state for core in self._cores])
         self._lock, self._parameters = threading.Lock(), Allocation(MAX_PARAMETER_BYTES)
+
+    @functools.cached_property
+    def counters(self) -> Counters:
+        return Counters()
+
+    @contextlib.contextmanager
+    def running_only(self, block: int | None, races_only: bool = False) -> Iterator[None]:
+        """Within it, a launch runs this block of its grid alone, or else all.
+
+        With `races_only`, the checker lets reads of uninitialised memory pass.
+        """
+        self._only_block, self._races_only = block, races_only
+        try:
+            yield
+        finally:
+            self._only_block, self._races_only = None, False
+
+    def counted(self, launch: Callable[[], None], fuel: float = math.inf) -> dict[str, Any]:
+        """What one launch does, until it has run about `fuel` instructions of a warp."""
+        self._counting, self._most_fuel, is_finished = True, fuel, True
+        self.counters.clear()
+        try:
+            launch()
+        except TimeLimitError:
+            is_finished = False
+        finally:
+            self._counting, self._most_fuel = False, math.inf
+        return self.counters.counts() | {"is_finished": is_finished}
 
     def run(
         self,
@@ -145,8 +180,8 @@ class Launcher:
     ) -> None:
         plan = _plan(program, grid, block, shared, self._threads, self._check)
         launch = Launch.from_buffer_copy(plan.launch)
-        if self.only_block is not None:
-            launch.next_block, launch.blocks = self.only_block, self.only_block + 1
+        if self._only_block is not None:
+            launch.next_block, launch.blocks = self._only_block, self._only_block + 1
         regions = [0, len(packed), 0]
         for array in arrays:
             # Writable ones go first, in case a read-only argument is a view of the same memory.
@@ -158,6 +193,12 @@ class Launcher:
             table = array_of("Q", regions)
             launch.regions, launch.region_count = table.buffer_info()[0], len(arrays) + 1
             launch.all_region_count = TABLE.count
+            if self._shadows:
+                launch.races_only = self._races_only
+                self._shadows.attach(launch)
+            if self._counting:
+                launch.counting = True
+                self.counters.attach(launch, program.compiled)
             deadline = time.monotonic() + (time_limit or float("inf"))
             first = self._cores[0]
             first.prepare(launch, self._fuel)
@@ -172,9 +213,10 @@ class Launcher:
             core.prepare(launch, self._fuel)
 
         def carry_on(member: int, status: int) -> None:
-            core = self._cores[member]
+            core, spent = self._cores[member], 0
             while core.has_more(status, launch, name) and not self._team.stopping:
-                if time.monotonic() > deadline:
+                spent += self._fuel
+                if time.monotonic() > deadline or spent >= self._most_fuel:
                     raise TimeLimitError(name, time_limit or 0)
                 status = core.run_slice(self._fuel)
 

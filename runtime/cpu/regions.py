@@ -8,6 +8,7 @@ import numpy as np
 _ALIGNMENT = 256  # as cudaMalloc gives
 _GAP = 4096  # on each side, so that an overrun does not land in another array
 _MAX_REGIONS = 1 << 20
+_MOST_FILLED = 1 << 28  # bytes. Pages that nothing touches cost nothing.
 
 
 class Allocation:
@@ -18,6 +19,10 @@ class Allocation:
             raise MemoryError(f"the CPU device cannot allocate {size:,} bytes") from None
         self.size = size
         self.pointer = -(-(self._bytes.ctypes.data + _GAP) // _ALIGNMENT) * _ALIGNMENT
+
+    def fill(self, word: int) -> None:
+        start = self.pointer - self._bytes.ctypes.data
+        self._bytes[start : start + min(self.size, _MOST_FILLED) // 4 * 4].view(np.uint32)[:] = word
 
     def grown(self, size: int) -> "Allocation":
         larger = Allocation(size)

@@ -64,7 +64,9 @@ def test_a_missing_barrier_or_wait_is_wrong_with_its_lines_and_threads(verifier,
 
 @pytest.mark.parametrize("middle", [f"{STORE}\n", f"{COPY} cp.async.wait_all;"])
 def test_a_sound_kernel_is_right_and_says_that_it_has_no_race(verifier, middle):
-    assert str(verifier.check(broadcast(f"{middle} bar.sync 0;"))).endswith("race in shared memory")
+    assert str(verifier.check(broadcast(f"{middle} bar.sync 0;"))).endswith(
+        "no race in global or shared memory"
+    )
 
 
 def test_a_kernel_in_our_language_is_checked_too(verifier):
@@ -77,10 +79,10 @@ def test_a_kernel_in_our_language_is_checked_too(verifier):
 def test_a_grid_that_takes_too_long_is_sampled(verifier, monkeypatch):
     try_blocks = Isolated.try_blocks
 
-    def too_slow_for_all(worker, arguments, grid, block, blocks=()):
+    def too_slow_for_all(worker, launches, blocks=()):
         if not blocks:
             raise TimeLimitError("kernel", 1)
-        try_blocks(worker, arguments, grid, block, blocks)
+        try_blocks(worker, launches, blocks)
 
     monkeypatch.setattr(Isolated, "try_blocks", too_slow_for_all)
     monkeypatch.setattr(races, "_RANDOM_BLOCKS", 0)
@@ -90,7 +92,7 @@ def test_a_grid_that_takes_too_long_is_sampled(verifier, monkeypatch):
     with closing(checker):
         checker.load(unsampled, "kernel")
         checker.launch(arrays(), BLOCKS, 64)
-    assert checker.finding == f"no race in shared memory in 2 of the {BLOCKS} blocks"
+    assert checker.finding == f"no race within 2 of the {BLOCKS} blocks"
 
 
 def arrays():
@@ -103,8 +105,8 @@ def test_what_only_a_gpu_takes_is_said_to_be_unchecked(verifier, monkeypatch):
         "bar.sync 0;", "barrier.cluster.arrive; barrier.cluster.wait;"
     )
     if verifier.device.arch < 90 or not verifier.device.is_gpu:  # Stand in for Hopper.
-        load = verifier._worker.load
-        monkeypatch.setattr(verifier._worker, "load", lambda _, entry: load(sound, entry))
+        load = verifier.worker.load
+        monkeypatch.setattr(verifier.worker, "load", lambda _, entry: load(sound, entry))
     verdict = verifier.check(with_clusters)
     assert verdict.right and re.search("NOT checked for races.*barrier.cluster", str(verdict))
     assert verdict.as_json()["evidence_details"]["races"].startswith("NOT checked")

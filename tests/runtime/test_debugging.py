@@ -89,6 +89,11 @@ def test_endless_recursion_overflows_its_stack(fast):
             "race",
         ),
         (FILL + "bar.sync 0; ld.shared.u32 %r5, [%r3]; red.shared.add.u32 [%r2], 1;", "race"),
+        (
+            TILE
+            + "setp.eq.u32 %p0, %t, 0; @%p0 st.shared.u32 [%r2], 0; red.shared.add.u32 [%r2], 1;",
+            "race.* a write by",
+        ),
         (COPY + "bar.sync 0; ld.shared.u32 %r5, [%r3];", "does not wait for the cp.async"),
         (COPY + "cp.async.wait_group 1; ld.shared.u32 %r5, [%r3];", "cp.async"),
         (COPY + "cp.async.wait_all;" + NEIGHBOUR.format(4) + "ld.shared.u32 %r5, [%r4];", "race"),
@@ -120,7 +125,64 @@ def test_the_checking_mode_reports(cpu, fast, body, cause):
     ],
 )
 def test_the_checking_mode_passes_sound_kernels(cpu, body):
-    assert run(cpu, body + "st.global.u32 [%out], 5;", block=64, grid=2)[0] == 5
+    assert run(cpu, body + "st.global.u32 [%mine], 5;", block=64, grid=2)[0] == 5
+
+
+SECOND = "setp.ge.u32 %p0, %i, 64; setp.lt.u32 %p1, %i, 64;\n"  # %p0 holds in the second block
+UPDATE = """ld.global.u32 %r2, [%out]; add.u32 %r3, %r2, 1;
+    setp.lt.u32 %p0, %i, {}; @%p0 st.global.u32 [%out], %r3;""".replace("\n", "")
+HAND_OVER = (
+    SECOND
+    + """@%p1 st.global.u32 [%mine+4], %i; bar.sync 0; setp.eq.u32 %p2, %t, 0;
+    @!%p2 bra WAITED; @%p0 bra WAIT; membar.gl; st.volatile.global.u32 [%out], 1; bra WAITED;
+    WAIT: ld.volatile.global.u32 %r2, [%out]; setp.ne.u32 %p3, %r2, 1; @%p3 bra WAIT;
+    WAITED: bar.sync 1;
+    @%p0 ld.global.u32 %r2, [%mine+-252];"""
+)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "st.global.u32 [%out], %i;",
+        "st.global.u32 [%out], %r0;",
+        "st.global.u8 [%out+1], %t;",
+        "ld.global.u32 %r2, [%out]; bar.sync 0; st.global.u32 [%mine], 1;",
+        "st.global.u32 [%mine], 1; xor.b64 %rd0, %mine, 128; ld.global.u32 %r2, [%rd0];",
+        "st.global.u32 [%mine], 0; bar.sync 0; red.global.add.u32 [%out], 1;",
+        UPDATE.format(2),
+        UPDATE.format(1) + "st.global.u32 [%mine+4], %r2;",
+        HAND_OVER.replace("membar.gl;", ""),
+        HAND_OVER.replace("bar.sync 0;", ""),
+        HAND_OVER.replace("bar.sync 1;", ""),
+    ],
+)
+def test_the_checking_mode_finds_races_in_global_memory(cpu, body):
+    cause = r"global-memory race.* by block \(\d, 0, 0\), thread .* at line \d"
+    fails(cpu, body + " // here", cause, block=64, grid=2)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        HAND_OVER,
+        UPDATE.format(1),
+        "red.global.add.u32 [%out], 1;",
+        "ld.global.u32 %r2, [%out]; mov.b32 %r3, %r2; atom.global.cas.b32 %r4, [%out], %r3, 9;",
+        "cvt.u64.u32 %rd0, %i; add.u64 %rd0, %rd0, %out; st.global.u8 [%rd0], %t;",
+        "st.global.u32 [%mine], 1; bar.sync 0; xor.b64 %rd0, %mine, 128; ld.u32 %r2, [%rd0];",
+    ],
+)
+def test_the_checking_mode_passes_ordered_accesses_to_global_memory(cpu, body):
+    assert (run(cpu, body, block=64, grid=2, fill=0) != 0).any()
+
+
+def test_the_checking_mode_finds_a_read_of_global_memory_that_nothing_wrote(cpu):
+    kernel = cpu.load(module("ld.global.u32 %r2, [%mine];")).kernel("k")
+    (array := cpu.empty(32))[:31].write(1)
+    kernel(array, grid=1, block=31)
+    with pytest.raises(LaunchError, match=r"thread \(31, 0, 0\): read of uninitialised global"):
+        kernel(array, grid=1, block=32)
 
 
 ENDLESS = [

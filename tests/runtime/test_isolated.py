@@ -26,5 +26,5 @@ def test_a_hang_a_fault_or_a_crash_costs_one_worker(device):
     child.kill()
     child.wait()
     assert launch("st.global.u32 [%mine], 8;") == [0, 8, 8, 0]
-    assert worker.workers_started == 4
+    assert worker.workers_started == 3 + device.is_gpu  # The CPU device survives a fault.
     worker.close()

@@ -91,7 +91,7 @@ def _run(device, types, shape, repeats_halves, body):
     .reg .b{bits} %a<8>, %b<8>, %c<8>, %d<8>; .reg .b32 %t; .reg .b64 %at, %mine;
     ld.param.u64 %at, [memory]; mov.u32 %t, %ctaid.x; mad.wide.u32 %at, %t, {4 * SLOT}, %at;
     mov.u32 %t, %tid.x; mad.wide.u32 %mine, %t, {bits // 8}, %at;
-    {" ".join(loads)}
+    {" ".join(loads)} bar.warp.sync -1;
     {body(*(f"{{{', '.join(x)}}}" for x in lists))}
     {" ".join(stores)}
 }}"""

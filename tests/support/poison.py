@@ -35,7 +35,8 @@ def poison_allocations(patch):
     @functools.wraps(empty)
     def poisoned_empty(device, *layout, **more):
         array = empty(device, *layout, **more)
-        if 0 < array.nbytes <= _MOST_BYTES:
+        # The checking mode has a poison of its own, and reports a read of it.
+        if 0 < array.nbytes <= _MOST_BYTES and not getattr(device, "_check", False):
             array.write(
                 np.full(array.nbytes, BYTE, np.uint8).view(array.dtype).reshape(array.shape)
             )

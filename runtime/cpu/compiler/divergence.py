@@ -70,6 +70,18 @@ class Divergence:
     def read_before_written(self) -> list[Register]:
         return [self._registers[index] for index in _members(self._live_in[0])]
 
+    @property
+    def most_live_words(self) -> int:
+        """The 32-bit registers that the kernel needs at once, between its pieces."""
+        return max(
+            sum(
+                -(-self._registers[x].bits // 32)
+                for x in _members(live)
+                if self._registers[x].bits > 1
+            )
+            for live in self._live_in
+        )
+
     def _bits(self, operands: Iterable[Operand]) -> int:
         return sum({self._bit[x] for x in operands if isinstance(x, Register)})
 

@@ -50,6 +50,7 @@ class Running:
     data: Value
     strides: Strides
     sites: int = 0
+    shared_grain: int = 4  # bytes, or 1 if an access to shared memory may be narrower
     members_apart: bool = False  # whether the members of a collective may have arrived apart
     remembered: dict[Any, Any] = field(default_factory=dict)  # values valid in this piece
 

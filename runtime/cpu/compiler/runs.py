@@ -23,7 +23,7 @@ def _parts(step: Step) -> tuple[Memory, list[Register]] | None:
 
 
 def _extended(run: Step, step: Step) -> Step | None:
-    alike = all(getattr(run, x) == getattr(step, x) for x in ("opcode", "modifiers"))
+    alike = all(getattr(run, x) == getattr(step, x) for x in ("opcode", "modifiers", "is_checked"))
     if not (alike and repr(run.guard) == repr(step.guard) and run.run.length < LONGEST_RUN):
         return None
     if not ((first := _parts(run)) and (own := _parts(step))) or first[0].base != own[0].base:

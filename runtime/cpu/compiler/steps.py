@@ -92,6 +92,7 @@ class Step:
     guard: Register | None = None
     used_bytes: int = -1
     run: Run = field(default_factory=Run)
+    is_checked: bool = True  # for races in global memory
 
     @property
     def _results(self) -> int:

@@ -245,6 +245,9 @@ class Value:
         text = f"load {'volatile ' * volatile}{type_}, {self}, align {max(1, type_.bits // 8)}"
         return self.b.value(type_, text)
 
+    def load_unaligned(self, type_: Type) -> Value:
+        return self.b.value(type_, f"load {type_}, {self}, align 1")
+
     def store(self, value: Value, volatile: bool = False) -> None:
         alignment = max(1, value.type.bits // 8)
         self.b.emit(f"store {'volatile ' * volatile}{value}, {self}, align {alignment}")

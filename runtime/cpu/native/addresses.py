@@ -7,11 +7,24 @@ import ctypes
 
 from ..ir import I8, I32, I64, PTR, Record, Type, Unit, Value, integer
 from .context import Context
-from .layout import LOCAL_WINDOW, SHARED_WINDOW, WARP_SIZE, Access, Fault, Region, Status
+from .layout import (
+    FOLD_BYTES,
+    FOLDED,
+    FOLDED_ARRAY_BITS,
+    LOCAL_WINDOW,
+    MOST_FOLDED,
+    SHARED_WINDOW,
+    WARP_SIZE,
+    Access,
+    Fault,
+    Region,
+    Status,
+)
 
 SIZES = (1, 2, 4, 8, 16, 32)
 # The addresses, the lanes' data side by side, the mask, the line, `Access` flags, the site's cache.
 _ACCESS = (PTR, PTR, I32, I32, I32, PTR)
+ACCESS = (*_ACCESS[:-1], I32)  # for those who watch it: the size, in place of the cache
 
 
 def define(unit: Unit) -> None:
@@ -72,7 +85,8 @@ def _resolve(c: Context) -> None:
         window = (addresses >> 32).resize(32)
         shared.set(window.eq(SHARED_WINDOW >> 32).to_mask() & mask)
         local.set(window.eq(LOCAL_WINDOW >> 32).to_mask() & mask)
-    rest = b.variable(mask & ~shared.get() & ~local.get())
+    in_global = mask & ~shared.get() & ~local.get()
+    rest, writable = b.variable(in_global), b.variable(mask.like(0))
     with b.loop() as done:
         b.leave_if(rest.get().eq(0), done)
         first = 1 << rest.get().intrinsic("cttz")
@@ -82,13 +96,28 @@ def _resolve(c: Context) -> None:
             found = c.call("find_region", address, last, cache)
             refuse(found.eq(0).select(first, 0), Fault.OUT_OF_BOUNDS)
             refuse((found.eq(1) & has(access, Access.WRITE)).select(first, 0), Fault.READ_ONLY)
+            with b.when(c.checking & found.eq(2), likely=False):
+                beyond = outside(addresses - cache.load(I64), cache.at(8).load(I64))
+                writable.set(writable.get() | rest.get() & ~beyond)
         rest.set(rest.get() & outside(addresses - cache.load(I64), cache.at(8).load(I64)))
         refuse(rest.get() & first, Fault.OUT_OF_BOUNDS)
+    with b.when(c.watching & in_global.ne(0), likely=False):
+        cache.at(8).store(b.constant(I64, 0))  # So that the site's next access comes here too.
+        with b.when(writable.get().ne(0) & ~has(access, Access.UNCHECKED)):
+            c.call_or_fault("check_global", buffer, data, writable.get(), line, access, size)
+        with b.when(c.counting):
+            with b.when(~has(access, Access.UNCOUNTED)):
+                c.call("count_global", buffer, data, in_global, line, access, size)
+            array = addresses >> FOLDED_ARRAY_BITS & MOST_FOLDED - 1
+            host = launch["folds"].as_int() + array * FOLD_BYTES + (addresses & FOLD_BYTES - 1)
+            buffer.store_lanes(host, addresses.ge(FOLDED).to_mask() & in_global)
     with b.when(shared.get().ne(0)):
         beyond = outside(offsets, launch["shared_bytes"])
         refuse(beyond & shared.get(), Fault.OUT_OF_BOUNDS, Access.SHARED)
         with b.when(c.checking, likely=False):
             c.call_or_fault("check_access", buffer, data, shared.get(), line, access, size)
+        with b.when(c.counting, likely=False):
+            c.call("count_shared", buffer, data, shared.get(), line, access, size)
         buffer.store_lanes(offsets.resize(64) + c.shared.as_int(), shared.get())
     with b.when(local.get().ne(0)):
         beyond = outside(offsets, launch["local_bytes"])
@@ -127,9 +156,10 @@ def _read_partly(c: Context) -> None:
     buffer, data, mask, line, cache, lengths, size = c.arguments
     addresses, wanted = buffer.load(I64.times(WARP_SIZE)), lengths.load(I32.times(WARP_SIZE))
     reading = wanted.ne(0).to_mask() & mask
-    for ends in (addresses + (wanted.min(size) - 1).resize(64), addresses):
+    last = addresses + (wanted.min(size) - 1).resize(64)
+    for ends, flags in ((last, Access.GLOBAL | Access.UNCOUNTED), (addresses, Access.GLOBAL)):
         buffer.store(ends)
-        c.call_or_fault("resolve", buffer, data, reading, line, Access.GLOBAL, cache, 1)
+        c.call_or_fault("resolve", buffer, data, reading, line, flags, cache, 1)
     crooked = (addresses.resize(32) & size - 1).ne(0).to_mask() & reading
     with b.when(crooked.ne(0), likely=False):
         c.call_or_fault("resolve", buffer, data, crooked, line, Access.GLOBAL, cache, size)

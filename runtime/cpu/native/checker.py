@@ -1,23 +1,24 @@
 """The checking mode: races, uninitialised reads and barriers that threads miss.
 
-Every shared byte remembers its last write and three reads. An earlier access is ordered before the
+Every shared word remembers its last write and three reads. An earlier access is ordered before the
 present one if a barrier, a `bar.warp.sync`, or a fence with a flag lies between them. Vector clocks
-keep track of that, so a race is found whichever side happens to run first.
+keep track of that, so a race is found whichever side happens to run first. In a kernel with
+narrower accesses, every byte does.
 """
 
 import ctypes
 
-from ..ir import I8, I32, I64, PTR, Record, Unit, Value
+from ..ir import I32, I64, PTR, Record, Unit, Value
 from .addresses import has
 from .context import Context
-from .layout import BARRIERS, WARP_SIZE, Access, Barrier, Fault, Shadow, Status
+from .layout import BARRIERS, RELEASING_BLOCKS, WARP_SIZE, Access, Barrier, Fault, Shadow, Status
 
 _CLOCK = I32.times(WARP_SIZE)
 _CLOCK_BYTES = 4 * WARP_SIZE
-_IN_FLIGHT, _STRONG = 1 << 31, 1 << 30
+_IN_FLIGHT, STRONG = 1 << 31, 1 << 30
 
 
-class _Stamp:
+class Stamp:
     """An access: time (32 bits) | in flight | strong | line (20) | thread (10). Zero is none.
 
     While a `cp.async` is in flight, its time field holds the number of its group.
@@ -26,7 +27,7 @@ class _Stamp:
     def __init__(self, bits: Value) -> None:
         low = bits.resize(32)
         self.exists, self.time = bits.ne(0), (bits >> 32).resize(32)
-        self.in_flight, self.strong = has(low, _IN_FLIGHT), has(low, _STRONG)
+        self.in_flight, self.strong = has(low, _IN_FLIGHT), has(low, STRONG)
         self.line, self.thread = low >> 10 & 0xFFFFF, low & 1023
 
     @staticmethod
@@ -44,15 +45,19 @@ def define(unit: Unit) -> None:
     _async_wait(Context.define(unit, "check_async_wait", I32, I32))
 
 
-def _shadow(c: Context, offset: Value) -> Record:
+def _grains(c: Context, nbytes: Value) -> Value:
+    return nbytes >> c.launch["shared_grain"].intrinsic("cttz")
+
+
+def _shadow(c: Context, grain: Value) -> Record:
     start = c.block.pointer.at(c.launch["shadow_at"])
-    return Record(Shadow, start.at(offset * ctypes.sizeof(Shadow)))
+    return Record(Shadow, start.at(grain * ctypes.sizeof(Shadow)))
 
 
 def _tick(c: Context) -> Value:
     """Returns the time of everything so far, and makes what follows later."""
-    now = c.block["time"]
-    c.block["time"] = now + 1
+    now = c.worker["time"]
+    c.worker["time"] = now + 1
     return now
 
 
@@ -64,18 +69,48 @@ def _barrier_clock(c: Context, barrier: Value) -> Value:
     return c.block.address("barrier_clocks").at(barrier * _CLOCK_BYTES)
 
 
+def released_clock(c: Context, block: Value) -> Value:
+    """Up to when each warp of a block has made its accesses visible to other blocks."""
+    return c.launch["released"].at((block & RELEASING_BLOCKS - 1) * _CLOCK_BYTES)
+
+
+def is_unordered(c: Context, other: Stamp, lane: Value) -> Value:
+    """Whether an earlier access by this block may just as well come after this lane's."""
+    warp, its_warp = c.warp, other.thread >> 5
+    in_warp = warp["lane_seen", lane * WARP_SIZE + (other.thread & 31)]
+    seen = warp["seen", its_warp].max(its_warp.eq(warp["index"]).select(in_warp, 0))
+    return other.thread.ne(c.thread(lane)) & other.time.gt(seen)
+
+
+def report(
+    c: Context,
+    kind: Fault,
+    address: Value,
+    access: Value,
+    line: Value,
+    thread: Value,
+    other: Stamp,
+    wrote: bool | Value,
+) -> None:
+    c.worker["fault_address"], c.worker["fault_access"] = address.resize(64), access
+    c.worker["other_line"], c.worker["other_thread"] = other.line, other.thread
+    c.worker["other_wrote"] = wrote.resize(32) if isinstance(wrote, Value) else int(wrote)
+    c.fault(kind, line, thread)
+
+
 def _start(c: Context) -> None:
     b, zeros = c.b, c.b.constant(_CLOCK, 0)
-    c.block["time"], c.block["published"] = 1, 0
+    for field in ("published", "acquired", "barrier_acquired"):
+        c.block[field] = 0
     with b.count(b.constant(I32, BARRIERS)) as barrier:
         _barrier_clock(c, barrier).store(zeros)
     with b.count(c.launch["warps"]) as index:
         warp = c.warp_at(index)
-        warp["seen"] = warp["fenced"] = warp["committed"] = 0
+        warp["seen"] = warp["fenced"] = warp["committed"] = warp["acquired"] = 0
         with b.count(b.constant(I32, WARP_SIZE)) as lane:
             warp.address("lane_seen").at(lane * _CLOCK_BYTES).store(zeros)
-    with b.count(c.launch["shared_bytes"]) as offset:
-        _shadow(c, offset).pointer.store(b.constant(I64.times(4), 0))
+    with b.count(_grains(c, c.launch["shared_bytes"])) as grain:
+        _shadow(c, grain).pointer.store(b.constant(I64.times(4), 0))
     b.ret(Status.DONE)
 
 
@@ -87,47 +122,49 @@ def _access(c: Context) -> None:
     with b.when(strong):
         with b.when(reads):
             warp["seen"] = warp["seen"].max(c.block["published"])
+            warp["acquired"] = warp["acquired"].max(c.block["acquired"])
         with b.when(writes):
             c.block["published"] = c.block["published"].max(warp["fenced"])
-    flags = strong.select(_STRONG, 0) | deferred.select(_IN_FLIGHT, 0)
-    with b.each_lane(mask) as lane, b.count(size) as byte:
-        thread = c.thread(lane)
+            c.block["acquired"] = c.block["acquired"].max(warp["acquired"])
+    flags = strong.select(STRONG, 0) | deferred.select(_IN_FLIGHT, 0)
+    grain = c.launch["shared_grain"]
+    own_bits = grain.eq(4).select(-1, 0xFF)
+    with b.each_lane(mask) as lane, b.count(_grains(c, size)) as part:
+        thread, byte = c.thread(lane), part * grain
         offset = addresses.at(lane * 8).load(I64).resize(32) + byte
-        shadow = _shadow(c, offset)
+        shadow = _shadow(c, _grains(c, offset))
 
-        def report(wrong: Value, kind: Fault, other: _Stamp, wrote: bool) -> None:
+        def refuse(wrong: Value, kind: Fault, other: Stamp, wrote: bool | Value) -> None:
             with b.when(wrong, likely=False):
-                c.worker["fault_address"] = offset.resize(64)
-                c.worker["fault_access"] = access
-                c.worker["other_line"], c.worker["other_thread"] = other.line, other.thread
-                c.worker["other_wrote"] = int(wrote)
-                c.fault(kind, line, thread)
+                report(c, kind, offset, access | Access.SHARED, line, thread, other, wrote)
 
-        def races(other: _Stamp) -> Value:
-            its_warp = other.thread >> 5
-            in_warp = warp["lane_seen", lane * WARP_SIZE + (other.thread & 31)]
-            seen = warp["seen", its_warp].max(its_warp.eq(warp["index"]).select(in_warp, 0))
-            return other.thread.ne(thread) & other.time.gt(seen) & ~(other.strong & strong)
+        def races(other: Stamp) -> Value:
+            return is_unordered(c, other, lane) & ~(other.strong & strong)
 
-        last = _Stamp(shadow["write"])
-        report(reads & ~last.exists, Fault.UNINITIALISED, last, True)
-        report(last.in_flight & (~deferred | last.thread.eq(thread)), Fault.IN_FLIGHT, last, True)
+        last = Stamp(shadow["write"])
+        refuse(reads & ~last.exists & c.minds_unwritten, Fault.UNINITIALISED, last, True)
+        refuse(last.in_flight & (~deferred | last.thread.eq(thread)), Fault.IN_FLIGHT, last, True)
         # Threads that store the same value, as when they raise one flag, give one result.
-        harmless = ~reads & data.at(lane * size + byte).load(I8).eq(c.shared.at(offset).load(I8))
-        report((races(last) | last.in_flight) & ~harmless, Fault.RACE, last, True)
-        time = deferred.select(warp["committed", lane], c.block["time"])
-        stamp = _Stamp.pack(time, flags, line, thread)
+        old = c.shared.at(offset).load_unaligned(I32)
+        changed = (data.at(lane * size + byte).load_unaligned(I32) ^ old) & own_bits
+        harmless = ~reads & changed.eq(0)
+        refuse((races(last) | last.in_flight) & ~harmless, Fault.RACE, last, True)
+        time = deferred.select(warp["committed", lane], c.worker["time"])
+        stamp = Stamp.pack(time, flags, line, thread)
         with b.when(writes):
             for index in range(3):
-                reader = _Stamp(shadow["reads", index])
-                report(races(reader), Fault.RACE, reader, False)
+                reader = Stamp(shadow["reads", index])
+                refuse(races(reader), Fault.RACE, reader, reader.in_flight)
+            # Later atomics must follow a plain write too, so it stays among the reads, marked.
+            with b.when(strong & last.exists & ~last.strong):
+                shadow["reads", 2] = shadow["write"] | _IN_FLIGHT
             shadow["write"] = stamp
             with b.when(~reads):  # So that the next lane compares its value with this one.
-                c.shared.at(offset).store(data.at(lane * size + byte).load(I8))
+                b.emit(f"store {old ^ changed}, {c.shared.at(offset)}, align 1")
         with b.when(~writes):
             # Keep the newest read, one by another lane, and one by another warp.
             newest = shadow["reads", 0]
-            apart = _Stamp(newest).thread ^ thread
+            apart = Stamp(newest).thread ^ thread
             with b.when(apart.ne(0) & newest.ne(0)):
                 shadow["reads", apart.lt(WARP_SIZE).select(1, 2)] = newest
             shadow["reads", 0] = stamp
@@ -147,6 +184,7 @@ def _arrive(c: Context) -> None:
     block["barrier_place", barrier] = place
     clock = _barrier_clock(c, barrier)
     clock.store(clock.load(_CLOCK).max(_own_clock(c)))
+    block["barrier_acquired", barrier] = block["barrier_acquired", barrier].max(warp["acquired"])
     b.ret(Status.DONE)
 
 
@@ -158,6 +196,7 @@ def _release(c: Context) -> None:
         warp = c.warp_at(index)
         with b.when(warp["counted"].ne(0) & warp["barrier"].eq(barrier)):
             warp["seen"] = warp["seen"].max(clock.load(_CLOCK))
+            warp["acquired"] = warp["acquired"].max(c.block["barrier_acquired", barrier])
             line.set(warp["wait_line"])
     clock.store(b.constant(_CLOCK, 0))
     with b.when(c.block["expected", barrier].eq(0)), b.count(launch["warps"]) as index:
@@ -186,12 +225,12 @@ def _async_wait(c: Context) -> None:
     """Lands the lanes' copies, but for their newest `pending` groups, as writes made now."""
     b = c.b
     mask, pending = c.arguments
-    with b.count(c.launch["shared_bytes"]) as offset:
-        shadow = _shadow(c, offset)
-        copy = _Stamp(shadow["write"])
+    with b.count(_grains(c, c.launch["shared_bytes"])) as grain:
+        shadow = _shadow(c, grain)
+        copy = Stamp(shadow["write"])
         with b.when(copy.in_flight & (copy.thread >> 5).eq(c.warp["index"])):
             lane = copy.thread & 31
             old_enough = (copy.time + pending).lt(c.warp["committed", lane])
             with b.when(has(mask >> lane, 1) & old_enough):
-                shadow["write"] = _Stamp.pack(c.block["time"], 0, copy.line, copy.thread)
+                shadow["write"] = Stamp.pack(c.worker["time"], 0, copy.line, copy.thread)
     b.ret(Status.DONE)

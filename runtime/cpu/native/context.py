@@ -43,6 +43,19 @@ class Context:
         return self.launch["checking"].ne(0)
 
     @property
+    def minds_unwritten(self) -> Value:
+        return self.launch["races_only"].eq(0)
+
+    @property
+    def counting(self) -> Value:
+        return self.launch["counting"].ne(0)
+
+    @property
+    def watching(self) -> Value:
+        """Whether every access must take the general path."""
+        return (self.launch["checking"] | self.launch["counting"]).ne(0)
+
+    @property
     def shared(self) -> Value:
         return self.block.pointer.at(self.launch["shared_at"])
 

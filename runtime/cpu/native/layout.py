@@ -18,6 +18,11 @@ NOWHERE, START = 0xFFFFFFFF, 0xFFFFFFFE  # places that are no piece of a kernel
 # Generic addresses of shared and local memory lie where no host address does.
 SHARED_WINDOW, LOCAL_WINDOW = 1 << 62, 1 << 61
 SITE_BYTES = 16  # Each global access remembers the start and length of the region it last used.
+PAGE_WORDS, SHADOW_PAGES = 1024, 8192  # The checker follows 32 MiB of a launch's writable memory.
+PAGE_SLOTS, RELEASING_BLOCKS = 2 * SHADOW_PAGES, 1 << 16
+SECTOR_SLOTS, REUSE_CLASSES = 1 << 17, 20
+# A folded array has addresses of its own, which wrap around in a small piece of host memory.
+FOLDED, FOLDED_ARRAY_BITS, MOST_FOLDED, FOLD_BYTES = 1 << 60, 44, 256, 1 << 14
 
 
 class Status(IntEnum):
@@ -58,6 +63,8 @@ class Access(IntFlag):
     STRONG = 16  # atomic or volatile: two of these do not race
     ASYNC = 32
     UPDATE = 64  # reads before it writes
+    UNCOUNTED = 128
+    UNCHECKED = 256  # for races in global memory
 
 
 class Barrier(IntFlag):
@@ -90,11 +97,13 @@ class Launch(Structure):
         (c_void_p, "code parameters data thread_ids print"),
         # The launch's own regions are searched first, then every array on the device.
         (c_void_p, "regions all_regions"),
+        (c_void_p, "page_table shadow_pages released"),  # for checking
+        (c_void_p, "traffic passes sectors folds"),  # for counting
         (c_uint64, "region_count all_region_count blocks"),
         (c_uint64, "warp_bytes shared_at local_at shadow_at slot_bytes"),
         (c_uint32 * 3, "nctaid ntid"),
-        (c_uint32, "threads warps sites checking batch"),
-        (c_uint32, "shared_bytes dynamic_shared_bytes local_bytes local_stride"),
+        (c_uint32, "threads warps sites checking races_only counting batch"),
+        (c_uint32, "shared_bytes dynamic_shared_bytes shared_grain local_bytes local_stride"),
         (ctypes.c_char * 64, "own_cache_line"),
         (c_uint64, "next_block"),
     )
@@ -106,7 +115,8 @@ class Worker(Structure):
         (c_uint64, "fuel clock claimed claimed_end fault_address"),
         (c_uint32, "started capacity resident cursor idle_turns"),
         (c_uint32, "fault fault_line fault_thread fault_access fault_size"),
-        (c_uint32, "other_line other_thread other_wrote"),
+        (c_uint32, "other_line other_thread other_block other_wrote"),
+        (c_uint32, "time pages"),  # the checker's
         (c_uint32 * 3, "fault_block"),
         (ctypes.c_char * 64, "own_cache_line"),
     )
@@ -132,7 +142,9 @@ class Block(Structure):
         (c_uint32, "live_warps cursor progressed yielded is_new"),
         (c_uint32 * BARRIERS, "arrived expected voted_true voters barrier_place"),
         # The checker's vector clocks, with an entry for each warp.
-        (c_uint32, "time"),
+        # `acquired` is when a warp, or one that it has seen, last read a flag in global memory.
+        (c_uint32, "number acquired"),
+        (c_uint32 * BARRIERS, "barrier_acquired"),
         (c_uint32 * WARP_SIZE, "published"),
         (c_uint32 * (BARRIERS * WARP_SIZE), "barrier_clocks"),
     )
@@ -148,15 +160,38 @@ class Warp(Structure):
         (c_uint32, "mask next_place spins wait_line from_exchange counted"),
         (c_uint32, "barrier barrier_threads barrier_flags barrier_votes voted_true voters"),
         # The checker's: what this warp has seen of each warp, and each lane of each other lane.
+        (c_uint32, "acquired"),
         (c_uint32 * WARP_SIZE, "seen fenced committed"),
         (c_uint32 * (WARP_SIZE * WARP_SIZE), "lane_seen"),
     )
 
 
 class Shadow(Structure):
-    """The checker's memory of one shared byte. Each access is a packed stamp."""
+    """The checker's memory of one shared word or byte. Each access is a packed stamp."""
 
     _fields_ = _fields((c_uint64, "write"), (c_uint64 * 3, "reads"))
+
+
+class WordShadow(Structure):
+    """Its memory of a global word. An origin is a block's number, and a bit for each byte."""
+
+    _fields_ = _fields((c_uint64 * 4, "stamps"), (c_uint32 * 4, "origins"))
+
+
+class Traffic(Structure):
+    """A launch's accesses.
+
+    `reuses` counts loaded sectors by log2 of the distance to their last use, and its last class is
+    for first uses. `requests` counts a warp's loads by the class of their furthest sector.
+    """
+
+    _fields_ = _fields(
+        (c_uint64, "loaded_bytes stored_bytes lines stored_sectors atomics"),
+        (c_uint64, "wavefronts shared_repeats"),  # Repeats are lanes' atomics on one shared word.
+        (c_uint64 * REUSE_CLASSES, "reuses requests"),
+        (c_uint64 * WARP_SIZE, "warp_steps"),
+        (c_uint32 * WARP_SIZE, "clocks"),
+    )
 
 
 BLOCK_HEADER = padded(ctypes.sizeof(Block))

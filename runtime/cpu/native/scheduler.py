@@ -84,6 +84,7 @@ def _start_block(c: Context) -> None:
         warp["barrier_votes"], warp["place", 0] = 0, START
     c.worker["fuel"] -= (launch["warps"] * _START_FUEL).resize(64)
     with b.when(c.checking):
+        block["number"] = c.arguments[0].resize(32) & (1 << 28) - 1
         c.call("check_start")
     b.ret(Status.DONE)
 
@@ -277,8 +278,9 @@ def _work(unit: Unit) -> None:
 
     with b.when(worker["started"].eq(0)):
         worker["started"] = 1
-        for field in "clock claimed claimed_end resident cursor idle_turns".split():
+        for field in "clock claimed claimed_end resident cursor idle_turns pages".split():
             worker[field] = 0
+        worker["time"] = 1
         with b.count(launch["sites"]) as site:
             worker["site_cache"].at(site * SITE_BYTES).store(b.constant(I64.times(2), 0))
     with b.loop():

@@ -76,6 +76,8 @@ class Site:
             bits = max(32, base.bits) if isinstance(base, Register) else 64
             value = op.read(base, f"u{bits}") if base else op.b.constant(I64, 0)
         self.op, self.size, self.flags, self.offset = op, size, flags, operand.offset
+        if size < 4 and self.space in (Access.SHARED, GENERIC):
+            op.running.shared_grain = 1
         self._key = (value.text, self.space, bool(flags & Access.WRITE))
         self.base = value.resize(32 if self.space in (Access.SHARED, Access.LOCAL) else 64)
         self.lanes, self._run = op.lanes, op.step.run
@@ -140,7 +142,7 @@ class Site:
             pattern = self._pattern(stride)
             if self.space == Access.SHARED:
                 first = pattern.lowest
-                limit = c.checking.select(0, c.launch["shared_bytes"]).resize(64)
+                limit = c.watching.select(0, c.launch["shared_bytes"]).resize(64)
                 pointers = [c.shared.at(start) for start in pattern.starts]
             else:
                 first, limit = pattern.lowest - self.cache.load(I64), self.cache.at(8).load(I64)

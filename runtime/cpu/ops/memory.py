@@ -52,6 +52,8 @@ def _describe(op: Op, orderings: tuple[str, ...]) -> tuple[str, int, str, str, A
 @handles("ld", "ldu")
 def load(op: Op) -> None:
     type_, count, space, ordering, flags = _describe(op, ("acquire",))
+    if not op.step.is_checked:
+        flags |= Access.UNCHECKED | Access.UNCOUNTED
     bits, address = TYPE_BITS[type_], op.operands[1]
     element = Type("f", bits) if type_[0] == "f" else integer(bits)
     if isinstance(address, Memory) and _is_parameter(address):

@@ -1,0 +1,1 @@
+"""Reads a language model's reply, and makes PTX and launches of it."""

@@ -1,0 +1,115 @@
+"""Evaluates the arithmetic in launch comments as C would. Nothing is ever executed."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .reply import AnswerError
+
+_INTEGERS = {
+    f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+TYPES = {name: dtype for dtype, name in _INTEGERS.items()} | {
+    "float": "float32",
+    "double": "float64",
+    "float2": "complex64",
+    "float4": "complex128",
+    **dict.fromkeys(("half", "__half", "nv_bfloat16", "__nv_bfloat16"), "float16"),
+    "int": "int32",
+    "unsigned": "uint32",
+    "unsigned int": "uint32",
+    "short": "int16",
+    "long": "int64",
+    "long long": "int64",
+    "unsigned long long": "uint64",
+    "size_t": "uint64",
+    "char": "int8",
+    "unsigned char": "uint8",
+    "bool": "uint8",
+}  # Each has a NumPy type of its size.
+_SUFFIX = re.compile(r"(?<![\w.])(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)(?:f|u?l{0,2})\b", re.IGNORECASE)
+_SIZE_OF = re.compile(r"sizeof ?\( ?([\w ]+?) ?\)")
+_CAST = re.compile(r"\((int|unsigned|unsigned int|long|long long|size_t|u?int64_t|float)\) ?")
+
+
+def _quotient(a: float, b: float) -> float:
+    if isinstance(a, float) or isinstance(b, float):
+        return a / b
+    return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
+
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: _quotient,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Mod: lambda a, b: a - b * _quotient(a, b),
+    ast.LShift: lambda a, b: a << min(b, 64),
+}
+
+
+def dtype_of(name: str) -> np.dtype:
+    if name not in TYPES:
+        raise AnswerError(f"{name!r} is not a type such as float, half, double or int")
+    return np.dtype(TYPES[name])
+
+
+def evaluated(text: str, names: Mapping[str, int | str]) -> list[Any]:
+    """Of a list with commas. A value is a number, a `dim3` as a tuple, or an array's name."""
+    plain = _SIZE_OF.sub(lambda x: str(dtype_of(x[1]).itemsize), text)
+    plain = _CAST.sub(lambda x: "1.0 * " if x[1] == "float" else "", _SUFFIX.sub(r"\1", plain))
+    plain = re.sub(r"(?<![\w.])(?=[A-Za-z_])", "_", plain)  # A size may be called `in` or `lambda`.
+    try:
+        listed = ast.parse(f"[{plain}]", mode="eval").body
+        if not isinstance(listed, ast.List):
+            raise SyntaxError
+        return [_value(x, names) for x in listed.elts]
+    except ZeroDivisionError:
+        raise AnswerError(f"`{text}` divides by zero") from None
+    except AnswerError:
+        raise
+    except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
+        raise AnswerError(
+            f"cannot evaluate `{text}`: use arrays by name, and numbers with + - * / % << >> & |, "
+            "min, max, sizeof and dim3"
+        ) from None
+
+
+def _value(node: ast.expr, names: Mapping[str, int | str]) -> Any:
+    def number(inner: ast.expr) -> float:
+        if not isinstance(value := _value(inner, names), int | float):
+            raise TypeError
+        return value
+
+    match node:
+        case ast.Constant(value=int() | float() as result):
+            pass
+        case ast.Name(id=name):
+            if name[1:] not in names:
+                raise AnswerError(
+                    f"{name[1:]} is unknown here: comments can use {', '.join(names)}, and no macro"
+                )
+            return names[name[1:]]
+        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
+            result = _OPERATORS[type(sign)](number(left), number(right))
+        case ast.UnaryOp(op=sign, operand=operand) if type(sign) in _OPERATORS:
+            result = _OPERATORS[type(sign)](number(operand))
+        case ast.Call(func=ast.Name(id="_min" | "_max" as name), args=[a, b], keywords=[]):
+            result = (min if name == "_min" else max)(number(a), number(b))
+        case ast.Call(func=ast.Name(id="_dim3"), args=[_, *_] as sizes, keywords=[]):
+            return tuple(map(number, sizes))
+        case _:
+            raise SyntaxError
+    if not abs(result) < (2**63 if isinstance(result, int) else float("inf")):
+        raise AnswerError("a number in the comment is too large")
+    return result

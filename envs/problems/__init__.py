@@ -1,0 +1,1 @@
+"""KernelBench's problems as tasks, and the sizes at which a task is checked."""

@@ -1,0 +1,1 @@
+"""The reward for a language model's kernel: its check, its speed, and the pool that gives both."""
