@@ -8,12 +8,16 @@ HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(n
 # Without bytecode, each of the many processes that the tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-models test-operators test-oldest test-newest lint docs outlines replay sanitize
+.PHONY: demo grpo test test-long test-models test-operators test-oldest test-newest lint docs outlines replay sanitize
 
 # The budget is in episodes, so that a slow machine shows the same rise.
 demo: .venv/installed
 	$(BIN)/ptxgym train mask-trailing-zeros --agent plain-ppo --evaluations 60000 --show-ptx
 	$(BIN)/ptxgym compile examples/block.py --strict
+
+# A few steps of TRL's GRPO with the kernel reward. It downloads 270 MB from Hugging Face.
+grpo: build/grpo/installed
+	build/grpo/bin/python examples/grpo.py $(OPTIONS)
 
 test: .venv/installed-for-tests lint
 	$(BIN)/python $(PYTEST) -m 'not long'
@@ -51,6 +55,11 @@ build/oldest/installed: pyproject.toml
 build/models/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --editable '.[dev,models]'
+	touch $@
+
+build/grpo/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile -c constraints.txt --editable '.[trl]'
 	touch $@
 
 build/newest/installed: pyproject.toml
