@@ -21,14 +21,20 @@ PRINTED = {
     "08": "FFMA",
     "09": "REDUCE.FADD",
     "10": "model-search: 0.",
+    "11": "no barrier is wrong",
 }
+LONG = {"11"}
 
 
 def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def marked(path):
+    return pytest.param(path, id=path.stem, marks=pytest.mark.long if path.name[:2] in LONG else ())
+
+
+@pytest.mark.parametrize("path", list(map(marked, NOTEBOOKS)))
 def test_a_notebook_runs_at_small_sizes(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PTXGYM_SMALL", "1")
     monkeypatch.setenv("MNIST_DIR", str(write_idx(tmp_path / "digits", made_up())))
