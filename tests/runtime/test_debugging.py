@@ -152,6 +152,7 @@ HAND_OVER = (
         "st.global.u32 [%mine], 0; bar.sync 0; red.global.add.u32 [%out], 1;",
         UPDATE.format(2),
         UPDATE.format(1) + "st.global.u32 [%mine+4], %r2;",
+        UPDATE.format(1) + "@!%p0 st.global.u32 [%mine], %r2;",
         HAND_OVER.replace("membar.gl;", ""),
         HAND_OVER.replace("bar.sync 0;", ""),
         HAND_OVER.replace("bar.sync 1;", ""),
@@ -167,6 +168,7 @@ def test_the_checking_mode_finds_races_in_global_memory(cpu, body):
     [
         HAND_OVER,
         UPDATE.format(1),
+        UPDATE.format(1) + "@%p0 st.global.u32 [%out+4], %r2;",
         "red.global.add.u32 [%out], 1;",
         "ld.global.u32 %r2, [%out]; mov.b32 %r3, %r2; atom.global.cas.b32 %r4, [%out], %r3, 9;",
         "cvt.u64.u32 %rd0, %i; add.u64 %rd0, %rd0, %out; st.global.u8 [%rd0], %t;",

@@ -1,6 +1,5 @@
 """Finds the loads whose races can do no harm, so that the checking mode raises no alarm."""
 
-from collections import Counter
 from dataclasses import replace
 
 from .pieces import WATCHING, Piece
@@ -28,40 +27,59 @@ def with_guesses_volatile(body: list[Step | Place]) -> list[Step | Place]:
 def check_updates_under_guard(pieces: list[Piece]) -> None:
     """In `v = *p; @guard *p = f(v)`, only the threads that store make any use of the value.
 
-    So the load is left unchecked, and those threads read again, just before the store.
+    So the load is left unchecked, and those threads read again, just before their first store.
     """
-    uses = Counter(x for piece in pieces for step in piece.all_steps for x in step.reads)
+    live = set[Register]().union(*map(_read_before_written, pieces))
     for piece in pieces:
-        steps, start = list(piece.steps), 0
-        for end, store in enumerate(piece.steps):
-            if store.writes and store.opcode != "atom":
+        updated = [x.operands[:1] for x in piece.steps if x.opcode == "st" and x.guard]
+        steps = list(piece.steps)
+        for index, load in enumerate(piece.steps):
+            if not (_is_plain_load(load) and load.operands[1:] in updated):
                 continue
-            before, start = piece.steps[start:end], end + 1
-            if store.opcode != "st" or not store.guard:
-                continue
-            for index, load in enumerate(before):
-                if _only_updates(load, before[index + 1 :], store, uses):
-                    target = load.operands[0]
-                    sinks = tuple(SINK for _ in walk(target))
-                    target = Several("{", sinks) if isinstance(target, Several) else SINK
-                    again = replace(load, operands=(target, load.operands[1]), guard=store.guard)
-                    steps[steps.index(load)] = replace(load, is_checked=False)
-                    steps.insert(steps.index(store), again)
+            if store := _first_use(load, piece.all_steps[index + 1 :], live):
+                target, address = load.operands
+                if isinstance(target, Several):
+                    target = Several("{", (SINK,) * len(target.items))
+                else:
+                    target = SINK
+                again = replace(load, operands=(target, address), guard=store.guard)
+                steps[steps.index(load)] = replace(load, is_checked=False)
+                steps.insert(steps.index(store), again)
         piece.steps = steps
 
 
-def _only_updates(load: Step, between: list[Step], store: Step, uses: Counter[Register]) -> bool:
-    if load.opcode != "ld" or load.guard or load.operands[1:] != store.operands[:1]:
-        return False
-    if "global" not in load.modifiers or not WATCHING.isdisjoint(load.modifiers):
-        return False
-    derived, used = set(load.writes), Counter[Register]()
-    for step in (*between, store):
-        used.update(x for x in step.reads if x in derived)
-        if not derived.isdisjoint(step.reads):
-            if "sync" in step.modifiers:  # It hands the value to other lanes.
-                return False
+def _read_before_written(piece: Piece) -> set[Register]:
+    registers = set[Register]()
+    for step in reversed(piece.all_steps):
+        registers.difference_update(step.writes)
+        registers.update(step.reads)
+    return registers
+
+
+def _is_plain_load(step: Step) -> bool:
+    is_global = step.opcode == "ld" and "global" in step.modifiers
+    return is_global and not step.guard and WATCHING.isdisjoint(step.modifiers)
+
+
+def _first_use(load: Step, later: list[Step], live: set[Register]) -> Step | None:
+    """The first store of what follows from the load, if that only reaches stores with one guard."""
+    derived = set[Register]()
+    first, kept = None, set(walk(load.operands[1]))  # Nothing may change the registers in `kept`.
+    for step in (load, *later):
+        is_derived = step is load or not derived.isdisjoint(step.reads)
+        if kept.intersection(step.writes):
+            return None
+        if step.opcode == "st" and is_derived:
+            if not step.guard or step.guard in derived:
+                return None
+            first, kept = first or step, {step.guard}
+            if repr(step.guard) != repr(first.guard):  # Equality ignores a negation.
+                return None
+        elif step.opcode == "atom" or "sync" in step.modifiers or not step.writes:
+            if is_derived or not first:  # It hands the value on, or may order the read.
+                return None
+        elif is_derived:
             derived.update(step.writes)
-    address = set(walk(load.operands[1]))
-    is_moved = any(address.intersection(step.writes) for step in (load, *between))
-    return not is_moved and store.guard not in derived and all(used[x] == uses[x] for x in derived)
+        else:
+            derived.difference_update(step.writes)
+    return first if derived.isdisjoint(live) else None
