@@ -71,6 +71,6 @@ class Compiler:
         fused = fuse(graph, agent, self.targets)
         chosen = schedule(fused, agent, self.targets)
         kernels = generated(chosen, self.targets)
-        assembled = self._assembler.assembled(kernels)
+        assembled = self._assembler.assembled(kernels, graph.formulas)
         executable.validate(assembled)
         return Plan(graph, fused, chosen, kernels, assembled)

@@ -1,4 +1,4 @@
-"""Launches with little host time, on the caller's stream, of kernels that take only arrays.
+"""Launches with little host time, on the caller's stream, of kernels that take 64-bit words.
 
 A GPU is reached through cuda-bindings alone, which PyTorch installs. The driver assembles the PTX,
 and its machine code is cached on disk.
@@ -34,17 +34,30 @@ class Shape(NamedTuple):
     shared: int = 0
     maps: Sequence[tuple[int, TensorMap]] = ()  # the first arguments, each of one of the arrays
     overlaps: bool = False  # It may start early, and waits with `griddepcontrol.wait`.
+    # For each array whose size varies: its argument, one that counts its parts, and a part's bytes.
+    lengths: Sequence[tuple[int, int, int]] = ()
 
 
-def on_device(device: Device, module: Module, shape: Shape, sizes: Sequence[int]) -> Launch:
-    """On the device's own stream. The CPU device holds every access to the arrays' `sizes`."""
+def on_device(device: Device, module: Module, shape: Shape, sizes: Sequence[int | None]) -> Launch:
+    """On the device's own stream. The CPU device holds every access to the arrays' `sizes`.
+
+    An argument without a size is a number.
+    """
     kernel = module.kernel(*module.signatures)
 
-    def launch(_stream: int, *pointers: int) -> None:
-        pairs = zip(pointers, sizes, strict=True)
-        arrays = [DeviceArray(device, pointer, (size,), _BYTE, None) for pointer, size in pairs]
-        maps = (device.encode_map(described, pointers[array]) for array, described in shape.maps)
-        kernel(*maps, *arrays, grid=shape.grid, block=shape.block, shared=shape.shared)
+    def launch(_stream: int, *words: int) -> None:
+        lengths = {array: words[count] * each for array, count, each in shape.lengths}
+        arguments = [
+            np.uint64(word)
+            if size is None
+            else DeviceArray(device, word, (lengths.get(number, size),), _BYTE, None)
+            for number, (word, size) in enumerate(zip(words, sizes, strict=True))
+        ]
+        maps = (
+            device.encode_map(described.within(lengths.get(array)), words[array])
+            for array, described in shape.maps
+        )
+        kernel(*maps, *arguments, grid=shape.grid, block=shape.block, shared=shape.shared)
 
     return launch
 
@@ -105,9 +118,16 @@ class Card:
         checked(self._api.cuFuncSetAttribute(function, limit, shared), "asking for shared memory")
         return function
 
-    def _encoded(self, described: TensorMap, pointer: int) -> Any:
-        found = self._in_context(lambda: described.for_gpu(self._api, pointer))
-        return checked(found, "describing an array to TMA")
+    def _encoder(self, described: TensorMap, part_bytes: int) -> Callable[[int, int], Any]:
+        """It takes the array's address, and the count of its parts if it has such."""
+
+        @functools.lru_cache(_REMEMBERED_MAPS)
+        def encoded(pointer: int, parts: int) -> Any:
+            clipped = described.within(parts * part_bytes or None)
+            found = self._in_context(lambda: clipped.for_gpu(self._api, pointer))
+            return checked(found, "describing an array to TMA")
+
+        return encoded
 
     def _starter(self, function: Any, shape: Shape) -> Callable[..., Any]:
         """It takes the stream, and then what the driver's own functions end with."""
@@ -131,12 +151,18 @@ class Card:
         function = self._in_context(lambda: self._function(ptx, entry, shape.shared))
         start = self._starter(function, shape)
         types = (None,) * len(shape.maps) + (ctypes.c_void_p,) * arrays
-        remembered = functools.lru_cache(_REMEMBERED_MAPS)
-        maps = [(n, remembered(functools.partial(self._encoded, x))) for n, x in shape.maps]
+        lengths = {array: (count, each) for array, count, each in shape.lengths}
+        maps = []
+        for array, described in shape.maps:
+            count, each = lengths.get(array, (array, 0))
+            maps.append((self._encoder(described, each), array, count))
 
         def launch(stream: int, *values: Any) -> None:
             if maps:
-                values = (*[encoded(values[n]) for n, encoded in maps], *values)
+                values = (
+                    *[encoded(values[n], values[count]) for encoded, n, count in maps],
+                    *values,
+                )
             if start(stream, (values, types), 0)[0]:
                 # This thread may have no context yet, or another card's.
                 (status,) = self._in_context(lambda: start(stream, (values, types), 0))

@@ -15,6 +15,15 @@ class TensorMap(NamedTuple):
     box_rows: int
     offset: int = 0  # in bytes
 
+    def within(self, length: int | None) -> "TensorMap":
+        """For an array of only so many bytes, if given. It is shorter along its slowest axis."""
+        if length is None:
+            return self
+        batch, rows, columns = self.shape
+        if rows == 1 or batch > 1 and self.strides[0] > self.strides[1]:
+            return self._replace(shape=(min(batch, length // self.strides[0]), rows, columns))
+        return self._replace(shape=(batch, min(rows, length // self.strides[1]), columns))
+
     def for_cpu(self, pointer: int) -> bytes:
         """In the order of `native.layout.TensorMap`."""
         batch, rows, columns = self.shape

@@ -7,7 +7,7 @@ from ...grammar.kernels import Affine, Kernel, Loop
 from ...grammar.kernels.program import GLOBAL, THREAD, Array, Body
 from ...runtime.tensor_maps import TensorMap
 from ..graph.buffers import Buffer
-from ..graph.indices import Variable
+from ..graph.indices import Size, Variable
 from ..graph.types import Type
 
 
@@ -50,10 +50,19 @@ class Frame:
 
     def kernel(self, body: Body) -> tuple[Kernel, tuple[Buffer, ...]]:
         """Also returns the buffers that are its arguments."""
+        for buffer in [*self._inputs, *self._outputs]:
+            for size, _ in buffer.layout.length.terms if buffer.layout else ():
+                assert isinstance(size, Size)
+                self.name_of(size.buffer)  # The launch needs it, for TMA and for checks.
         names = self._inputs | self._outputs
         given = (
             Array(
-                name, buffer.type.name, buffer.storage_size, buffer in self._outputs, buffer.aligned
+                name,
+                buffer.type.name,
+                buffer.most_elements,
+                is_output=buffer in self._outputs,
+                aligned=buffer.aligned,
+                is_by_value=buffer.is_by_value,
             )
             for buffer, name in names.items()
         )

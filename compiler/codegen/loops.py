@@ -196,7 +196,7 @@ class _Builder(Statements):
             if isinstance(node, Scatter) and node.op:
                 name = f"{ATOMIC}.{opcode(node.op, buffer.type)}"
             varies = self.of_rows | self.of_columns if in_every_column else self.of_rows
-            ways = [(offset, inside & guard)]
+            ways = [self.located(buffer, offset, inside & guard)]
             if in_every_column and (vector := self._as_vector(buffer, offset, guard)):
                 whole = self.wholly_inside
                 ways = [(vector, self.in_rows & whole), (vector, inside & ~whole)]

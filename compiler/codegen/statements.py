@@ -11,9 +11,9 @@ from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VEC
 from ...grammar.kernels.writer import reciprocal
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
-from ..graph.expressions import TRUE, Expr, constant, identity
+from ..graph.expressions import TRUE, Expr, constant, identity, masked
 from ..graph.functions import by_reciprocal
-from ..graph.indices import Atom, Gathered, Index, Quotient, Remainder, Variable
+from ..graph.indices import ZERO, Atom, Gathered, Index, Quotient, Remainder, Size, Variable
 from ..graph.terms import Term, walk
 from ..graph.types import BF16, BOOL, F16, F32, S32, S64, Type
 from .frames import Frame
@@ -159,6 +159,13 @@ class Statements:
         assert isinstance(subscript, Affine)
         return Value(Place(self.frame.name_of(buffer), (subscript,)), varies)
 
+    def located(self, buffer: Buffer, offset: Index, mask: Expr) -> tuple[Index, Expr]:
+        """The offset in memory, and the mask without the elements that do not exist."""
+        real, exists = buffer.located(offset)
+        if exists is not TRUE and self._reads_memory(offset):
+            return real, masked(mask, exists, False)  # The index itself is safe only there.
+        return real, mask & exists
+
     def stored(self, value: Expr, buffer: Buffer, mask: Expr = TRUE) -> Value:
         """The register to store in an array."""
         if value.op == "cast" and value.type is buffer.type and buffer.type in (F16, BF16):
@@ -169,6 +176,7 @@ class Statements:
         """Stores a value whose own loads are safe everywhere."""
         source = self.stored(value, buffer)
         name = f"ST{LETTERS[self.frame.space_of(buffer)]}"
+        offset, mask = self.located(buffer, offset, mask)
         element = self.element(buffer, offset, TRUE)
         when = self.condition(mask)
         self.add(varies, self.statement(name, element, source, when=when))
@@ -198,6 +206,8 @@ class Statements:
             return Value(Place(atom.name), frozenset([atom]) & {self.step, *self.tile})
         if isinstance(atom, Gathered):
             return self.in_register(self.value(atom.value, mask), atom.value.type)
+        if isinstance(atom, Size):
+            return self.value(atom.buffer.load(ZERO))
         assert isinstance(atom, Quotient | Remainder)
         if (key := self._key(atom, mask)) not in self.known:
             self.known[key] = self._divided(atom, mask)
@@ -317,8 +327,8 @@ class Statements:
             not offset.is_from_data and offset.low >= 0 and offset.high < buffer.memory.storage_size
         )
         inside &= self.frame.space_of(buffer) != ONCHIP  # Its padding is never written.
-        element = self.element(buffer, offset, mask)
-        return self.loaded(buffer, element, mask if inside else self.guarded(mask, offset))
+        real, wanted = self.located(buffer, offset, mask if inside else self.guarded(mask, offset))
+        return self.loaded(buffer, self.element(buffer, real, mask), wanted)
 
     def loaded(self, buffer: Buffer, element: Value, mask: Expr) -> Value:
         when = self.condition(mask)

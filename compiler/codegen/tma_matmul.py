@@ -51,7 +51,8 @@ def _stored_by_tma(layout: Layout, exports: Sequence[Export]) -> Matrices | None
     is_whole = node.guard is inside and node.output.storage_size >= batch * columns * rows
     if ragged or not is_whole or pitch < columns or apart is not sample * step:
         return None
-    return Matrices(node.output, 0, (batch, rows, columns), (step, pitch, 1))
+    matrices = Matrices(node.output, 0, (batch, rows, columns), (step, pitch, 1))
+    return matrices if matrices.is_clipped_right else None
 
 
 def _gains_in_rows(exports: Sequence[Export], by_tma: bool) -> bool:
@@ -70,7 +71,7 @@ def _gains_in_rows(exports: Sequence[Export], by_tma: bool) -> bool:
     lane = Variable("lane", 8)
     placed = substitution({column: Variable("rest", column.size // 8).index * 8 + lane.index})
     return all(
-        buffer.memory.aligned and aligned(placed(offset), lane, ZERO)
+        buffer.memory.aligned and aligned(buffer.located(placed(offset))[0], lane, ZERO)
         for buffer, offset in moved + written
     )
 

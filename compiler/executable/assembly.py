@@ -9,9 +9,11 @@ from ...grammar.kernels.routines import Placement
 from ...ptx_kernels.loops import ROUTINES
 from ..codegen.kernels import GeneratedKernel, Kernels
 from ..graph.buffers import Buffer, View
+from ..graph.indices import Size
 from ..graph.nodes import Call, views_in, with_views
 from ..target import Targets
 from .executable import Array, ArrayView, CallResult, CompiledKernel, Executable, HostCall, Launch
+from .formulas import Formula
 from .horizontal import fused_horizontally
 from .memory import Arena, Step, aliases_for, arena_for, arrays_of
 
@@ -32,10 +34,18 @@ def _prefetched_bytes(parts: Sequence[GeneratedKernel]) -> Iterator[int]:
     for part in parts:
         for array in part.arrays:
             is_whole = array.nbytes <= part.scheduled.bytes_moved
-            counts = array.position is not None and array.aligned and is_whole
+            counts = array.position is not None and array.aligned and is_whole and not array.layout
             size = min(array.nbytes, left) if counts else 0
             left -= size
             yield size
+
+
+def _lengths(arrays: Sequence[Buffer], first: int) -> Iterator[tuple[int, int, int]]:
+    """Each array of run-time size, the argument that counts its parts, and the bytes of a part."""
+    for number, array in enumerate(arrays, first):
+        for size, factor in array.layout.length.terms if array.layout else ():
+            assert isinstance(size, Size)
+            yield number, first + arrays.index(size.buffer), factor * array.type.size
 
 
 class Assembler:
@@ -67,10 +77,11 @@ class Assembler:
         if (key := (text, device, overlaps, overwrites, prefetched)) not in self._lowered:
             whole = side_by_side(entries, is_coherent=overlaps or overwrites)
             self._lowered[key] = (whole.overlapping(prefetched) if overlaps else whole).lowered()
-        sizes, maps = [], []
+        sizes, maps, lengths = [], [], []
         for part in parts:
             maps += [(len(sizes) + part.arrays.index(array), map) for array, map in part.maps]
-            sizes += [array.nbytes for array in part.arrays]
+            lengths += _lengths(part.arrays, len(sizes))
+            sizes += [None if x.is_by_value else x.most_elements * x.type.size for x in part.arrays]
         steps = [part.scheduled for part in parts]
         return CompiledKernel(
             operations=tuple(dict.fromkeys(name for step in steps for name in step.origins)),
@@ -85,6 +96,7 @@ class Assembler:
             multiplications=sum(step.multiplications for step in steps),
             precision=max(step.precision for step in steps),
             overlaps=overlaps,
+            lengths=tuple(lengths),
         )
 
     def _steps(self, kernels: Kernels) -> list[Step]:
@@ -97,7 +109,7 @@ class Assembler:
             return self._usage.in_cuda_graph  # A CUDA graph never frees its arrays.
         return buffer.position in self._usage.donated and not self._usage.is_timed
 
-    def assembled(self, kernels: Kernels) -> Executable:
+    def assembled(self, kernels: Kernels, formulas: tuple[Formula, ...] = ()) -> Executable:
         steps = self._steps(kernels)
         results = {buffer.memory for buffer in kernels.results}
         donated = filter(self._may_overwrite, (x for step in steps for x in arrays_of(step)))
@@ -116,7 +128,7 @@ class Assembler:
                 records.append(Launch(kernel, arguments, tuple(map(table.number, written))))
         outputs = table.with_array_views(kernels.outputs)
         return Executable(
-            tuple(table.arrays), kernels.num_inputs, arena.size, tuple(records), outputs
+            tuple(table.arrays), kernels.num_inputs, arena.size, tuple(records), outputs, formulas
         )
 
 
@@ -133,10 +145,10 @@ class _ArrayTable:
         self._from_calls = {buffer for call in calls for buffer in call.outputs}
         returned = list(views_in(kernels.outputs))
         self._returned_whole = {
-            view.buffer.memory: view for view in returned[::-1] if view.is_whole
+            view.buffer.memory: view for view in returned[::-1] if view.is_whole and not view.source
         }
         handed = [*returned, *(view for call in calls for view in call.views)]
-        self._indexed = {view.buffer for view in handed if view != view.buffer.view}
+        self._indexed = {view.buffer for view in handed if not view.is_its_buffer}
         self._indexed.update(array for kernel in kernels.kernels for array in kernel.arrays)
 
     def _array(self, buffer: Buffer) -> Array:
@@ -145,7 +157,8 @@ class _ArrayTable:
         view: View = buffer.view if is_given else self._returned_whole.get(buffer, buffer.view)
         form = repr(buffer), buffer.type.name, view.shape, view.strides, buffer.device
         alias = self._numbers[self._aliases[buffer]] if buffer in self._aliases else None
-        return Array(*form, is_given, self._arena.offsets.get(buffer), alias)
+        source = buffer.layout.source if buffer.layout else None
+        return Array(*form, is_given, self._arena.offsets.get(buffer), alias, source)
 
     def number(self, buffer: Buffer) -> int:
         if buffer not in self._numbers:
@@ -158,7 +171,8 @@ class _ArrayTable:
 
     def with_array_views(self, value: Any) -> Any:
         def array_view(view: View) -> ArrayView:
-            return ArrayView(self.number(view.buffer.memory), view.shape, view.strides, view.offset)
+            layout = view.shape, view.strides, view.offset, view.source
+            return ArrayView(self.number(view.buffer.memory), *layout)
 
         return with_views(value, array_view)
 

@@ -14,6 +14,7 @@ from ..graph.buffers import Shape, storage_size_of
 from ..graph.graph import require
 from ..graph.nodes import Symbol
 from ..graph.types import Type
+from .formulas import Formula
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class CompiledKernel:
     grid: int
     block: int
     device: str
-    sizes: Sequence[int]  # of its arrays, in bytes
+    sizes: Sequence[int | None]  # of its arrays, in bytes. A number has None.
     bytes_moved: int
     shared: int = 0  # bytes of dynamic shared memory
     maps: Sequence[tuple[int, TensorMap]] = ()  # each with its array's position
@@ -34,11 +35,12 @@ class CompiledKernel:
     seconds: float | None = None  # `explain` fills these two in.
     floor_seconds: float | None = None
     overlaps: bool = False  # the end of the launch before it
+    lengths: Sequence[tuple[int, int, int]] = ()  # as in `prepared.Shape`
 
     @property
     def shape(self) -> prepared.Shape:
         maps = [(array, TensorMap(*fields)) for array, fields in self.maps]
-        return prepared.Shape(self.grid, self.block, self.shared, maps, self.overlaps)
+        return prepared.Shape(self.grid, self.block, self.shared, maps, self.overlaps, self.lengths)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Array:
     is_given: bool = False  # as an input, or by a call
     offset: int | None = None  # in the arena
     alias: int | None = None  # the array whose memory it takes over
+    source: int | None = None  # the input that has its real shape and strides, if they vary
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +73,7 @@ class ArrayView:
     shape: Shape
     strides: Shape
     offset: int
+    source: int | None = None  # the input that has the real ones, if they vary
 
 
 def arrays_in(value: Any) -> Iterator[int]:
@@ -127,6 +131,8 @@ class Executable:
     arena_bytes: int = 0
     steps: tuple[Launch | HostCall, ...] = ()
     outputs: tuple[Any, ...] = ()
+    # They give the last inputs. Before those comes the tuple of the call's sizes, if there are any.
+    formulas: tuple[Formula, ...] = ()
 
     @property
     def kernels(self) -> list[CompiledKernel]:
@@ -182,7 +188,7 @@ def from_json(text: str | bytes) -> Any:
     def record(fields: dict[str, Any]) -> Any:
         return kinds[fields.pop("record")](**{name: frozen(x) for name, x in fields.items()})
 
-    return json.loads(text, object_hook=record)
+    return frozen(json.loads(text, object_hook=record))
 
 
 def _validate_arena(executable: Executable) -> None:

@@ -98,7 +98,7 @@ def fused_horizontally(
             steps += [*(bundle.parts for bundle in waiting), step]
             waiting.clear()
             continue
-        read = set(step.arrays) - step.written
+        read = {array for array in step.arrays if not array.is_by_value} - step.written
         packs = read & packed_from.keys() if step.scheduled.multiplications else ()
         sources = read.union(*map(packed_from.__getitem__, packs))
         _add(waiting, _Bundle([step], [entry_of(step)], read, step.written, sources), gains)

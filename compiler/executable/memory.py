@@ -56,6 +56,7 @@ def aliases_for(
             continue
         for old in (buffer for buffer, _ in region.work.reads if buffer in donated):
             is_alike = old.type is made.type and old.nbytes == made.nbytes and old.aligned
+            is_alike &= not old.layout and not made.layout
             offsets = {offset for buffer, offset in region.work.reads if buffer.memory is old}
             if is_alike and last[old] is step and offsets == {store.offset}:
                 aliases[made] = old

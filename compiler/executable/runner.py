@@ -1,11 +1,13 @@
 """Runs an executable. Its host has the memory, the streams and the functions to call."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..graph.nodes import Symbol
 from .executable import Array, ArrayView, CallResult, Executable, HostCall, Launch
+from .formulas import remembering
 
 Tensor = Any  # the host's object for an array
 Getter = Callable[[list[Tensor]], Any]  # It takes the tensors, by their arrays' numbers.
@@ -15,7 +17,10 @@ class Host(Protocol):
     address: Callable[[Tensor], int]
     view: Callable[..., Tensor]  # It takes a tensor, a shape, strides and a further offset.
 
-    def allocator(self, array: Array) -> Callable[[], Tensor]: ...
+    def allocator(self, array: Array) -> Callable[..., Tensor]:
+        """If the array has a `source`, the function takes the shape and the strides."""
+        ...
+
     def stream_getter(self, device: str) -> Callable[[], int]: ...
     def function(self, name: str) -> Callable[..., Any]: ...
     def value_of(self, symbol: Symbol) -> Any: ...
@@ -23,7 +28,7 @@ class Host(Protocol):
 
 
 class _Step(NamedTuple):
-    allocations: list[tuple[int, Callable[[], Tensor]]]
+    allocations: list[tuple[int, Callable[..., Tensor], int | None]]  # with the layouts' sources
     action: Callable[[list[Tensor], list[int], list[int]], None]  # on tensors, pointers and streams
     frees: list[int]
 
@@ -43,12 +48,14 @@ class Runner:
             for step in executable.steps
         ]
         self._steps = [_Step([], action, []) for action in actions]
-        self._empty_results: list[tuple[int, Callable[[], Tensor]]] = []
+        self._empty_results: list[tuple[int, Callable[..., Tensor], int | None]] = []
         self._offsets: list[tuple[int, int]] = []
         for number, life in executable.lives.items():
             self._plan_life(number, life)
         launched = {n for step in executable.steps if isinstance(step, Launch) for n in step.arrays}
-        self._read_inputs = sorted(number for number in launched if number < executable.num_inputs)
+        self._num_given = executable.num_inputs - len(executable.formulas)
+        self._read_inputs = sorted(number for number in launched if number < self._num_given)
+        self._computed = remembering(executable.formulas) if executable.formulas else None
         self._blanks = [None] * (len(executable.arrays) - executable.num_inputs)
         self._outputs = list(map(self._getter, executable.outputs))
         if self._offsets:
@@ -63,16 +70,19 @@ class Runner:
         if not array.is_given and array.alias is None:
             is_used = life.start < len(self._steps)
             allocations = self._steps[life.start].allocations if is_used else self._empty_results
-            allocations.append((number, self._host.allocator(array)))
-        if life.stop <= len(self._steps):
+            allocations.append((number, self._host.allocator(array), array.source))
+        if life.stop <= len(self._steps) and array.device:  # A number has no device.
             self._steps[life[-1]].frees.append(number)
 
     def _getter(self, value: Any) -> Getter:
         if isinstance(value, ArrayView):
             array = self._executable.array(value.array)
             layout = value.shape, value.strides, value.offset
-            if layout == (array.shape, array.strides, 0):
+            source = value.source
+            if source == array.source and (source or layout == (array.shape, array.strides, 0)):
                 return operator.itemgetter(value.array)
+            if source:
+                return lambda tensors: self._host.view(tensors[value.array], *tensors[source])
             return lambda tensors: self._host.view(tensors[value.array], *layout)
         if isinstance(value, tuple):
             items = list(map(self._getter, value))
@@ -114,7 +124,11 @@ class Runner:
             given = given if isinstance(given, list | tuple) else [given]
             for tensor, result in zip(given, step.results, strict=False):
                 if result:
-                    tensor = host.conformed(tensor, self._executable.array(result.array), result)
+                    array = self._executable.array(result.array)
+                    if array.source:
+                        shape, strides, _ = tensors[array.source]
+                        array = dataclasses.replace(array, shape=shape, strides=strides)
+                    tensor = host.conformed(tensor, array, result)
                     tensors[result.array] = tensor
                     pointers[result.array] = host.address(tensor) if result.is_indexed else 0
 
@@ -122,10 +136,11 @@ class Runner:
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """It empties the list, so that each input is freed after its last use."""
-        tensors = inputs + self._blanks
+        computed = self._computed(inputs[-1]) if self._computed else ()
+        tensors = [*inputs, *computed, *self._blanks]
         inputs.clear()
         address = self._host.address
-        pointers = [0] * len(tensors)
+        pointers: list[Any] = [*[0] * self._num_given, *computed, *self._blanks]
         for number in self._read_inputs:
             pointers[number] = address(tensors[number])
         if self._offsets:
@@ -134,12 +149,12 @@ class Runner:
                 pointers[number] = start + offset
         streams = [get() for get in self._stream_getters]
         for allocations, action, frees in self._steps:
-            for number, allocate in allocations:
-                tensors[number] = allocate()
+            for number, allocate, source in allocations:
+                tensors[number] = allocate(*tensors[source][:2]) if source else allocate()
                 pointers[number] = address(tensors[number])
             action(tensors, pointers, streams)
             for number in frees:
                 tensors[number] = None
-        for number, allocate in self._empty_results:
+        for number, allocate, _ in self._empty_results:
             tensors[number] = allocate()
         return [get(tensors) for get in self._outputs]

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .expressions import Expr, constant
+from .expressions import TRUE, Expr, constant
 from .indices import ZERO, Index, Indices, Variable, delinearize, linearize
+from .padding import RuntimeLayout
 from .terms import substitution
 from .types import Type
 
@@ -46,6 +47,8 @@ class Buffer:
     base: Buffer | None = None
     position: int | None = None  # among the graph's inputs
     is_on_chip: bool = False  # in a block's shared memory, or in registers
+    is_by_value: bool = False  # It is one number, which kernels take as an argument.
+    layout: RuntimeLayout | None = None
 
     @functools.cached_property
     def storage_size(self) -> int:
@@ -54,6 +57,11 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return self.storage_size * self.type.size
+
+    @property
+    def most_elements(self) -> int:
+        """That its memory can span."""
+        return self.layout.length.high if self.layout else self.storage_size
 
     @property
     def memory(self) -> Buffer:
@@ -80,7 +88,14 @@ class Buffer:
     def load(self, offset: Index) -> Expr:
         return Expr("load", self.type, self, offset)
 
+    def located(self, offset: Index) -> tuple[Index, Expr]:
+        """Where an element lies in memory, and whether it exists."""
+        layout = self.memory.layout
+        return layout.located(offset) if layout else (offset, TRUE)
+
     def __repr__(self) -> str:
+        if self.is_by_value:
+            return f"n{self.position}"
         return f"t{self.id}" if self.position is None else f"x{self.position}"
 
     def __format__(self, form: str) -> str:
@@ -94,6 +109,7 @@ class View:
     shape: Shape
     strides: Shape
     offset: int = 0
+    source: int | None = None  # the input that has its real shape, strides and offset
 
     @property
     def type(self) -> Type:
@@ -106,6 +122,11 @@ class View:
     @property
     def is_whole(self) -> bool:
         return not self.offset and self.end == self.buffer.storage_size
+
+    @property
+    def is_its_buffer(self) -> bool:
+        layout = self.buffer.memory.layout
+        return self == replace(self.buffer.view, source=layout.source if layout else None)
 
     @property
     def end(self) -> int:

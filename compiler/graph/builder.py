@@ -59,6 +59,11 @@ class GraphBuilder:
         self.num_inputs += 1
         return self.buffer(type, shape, strides, position=self.num_inputs - 1).view
 
+    def argument(self, type: Type) -> Buffer:
+        """A further input, which is a number."""
+        self.num_inputs += 1
+        return self.buffer(type, (), position=self.num_inputs - 1, device="", is_by_value=True)
+
     def add(self, kind: type[_Node], **fields: Any) -> _Node:
         node = kind(origins=self.origins, serves=self.serves, **fields)
         self.nodes.append(node)
@@ -71,9 +76,11 @@ class GraphBuilder:
         self.add(kind, output=output, space=space, body=body, place=output.place, **more)
         return output.view
 
-    def map(self, shape: Sequence[int], body: Body, strides: Shape | None = None) -> View:
+    def map(
+        self, shape: Sequence[int], body: Body, strides: Shape | None = None, **more: Any
+    ) -> View:
         value = body(indices_of(shape))
-        return self._loop(Map, self.buffer(value.type, shape, strides), tuple(shape), value)
+        return self._loop(Map, self.buffer(value.type, shape, strides, **more), tuple(shape), value)
 
     def then(self, x: View, change: Callable[[Expr], Expr]) -> View:
         return self.map(x.shape, lambda i: change(x[i]))

@@ -48,7 +48,10 @@ class Stage(Generic[Step]):
         return "\n".join([*map(str, self.steps), f"return {', '.join(map(str, self.outputs))}"])
 
 
+@dataclass(frozen=True)
 class Graph(Stage[Node]):
+    formulas: tuple[Any, ...] = ()  # that give its last inputs from the call's sizes
+
     @property
     def buffers(self) -> frozenset[Buffer]:
         return self.results.union(*(node.inputs + node.outputs for node in self.steps))

@@ -69,6 +69,19 @@ class Gathered(Atom):
         return f"{{{self.value}}}"
 
 
+class Size(Atom):
+    """A number that is known only when the kernel is launched. `buffer` stands for its argument."""
+
+    def settle(self, *parts: Any) -> None:
+        self.buffer, self.size = parts
+
+    def rebuilt(self, change: Callable[[Any], Any]) -> Index:
+        return self.index
+
+    def __repr__(self) -> str:
+        return repr(self.buffer)
+
+
 class Index(Term):
     """A constant plus multiples of atoms. It lies from `low` to `high`."""
 
@@ -159,7 +172,7 @@ class Index(Term):
 
     @property
     def is_from_data(self) -> bool:
-        return any(isinstance(x, Gathered) for x in walk(self))
+        return any(isinstance(x, Gathered | Size) for x in walk(self))
 
     def step(self, variable: Variable) -> int | None:
         """How far it moves with a variable, or None if that varies."""

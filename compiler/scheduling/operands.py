@@ -109,10 +109,12 @@ def as_copy(value: Expr, lane: Variable, type: Type) -> tuple[Access, Expr] | No
     mask = TRUE
     if value.op == "masked" and repr(value.arguments[2].number) == "0.0":
         mask, value, _ = value.arguments
-    if value.op != "load" or value.type is not type or lane in mask.variables:
+    if value.op != "load" or value.type is not type or value.arguments[1].is_from_data:
         return None
-    buffer, offset = value.arguments
-    if not buffer.memory.aligned or offset.is_from_data or aligned(offset, lane, ZERO) is None:
+    buffer = value.arguments[0]
+    offset, exists = buffer.located(value.arguments[1])
+    mask &= exists
+    if lane in mask.variables or not buffer.memory.aligned or aligned(offset, lane, ZERO) is None:
         return None
     return Access(buffer, placed_at(offset, [lane], [ZERO])), mask
 
@@ -177,6 +179,16 @@ class Matrices(NamedTuple):
     def buffers(self) -> list[Buffer]:
         return [self.buffer]
 
+    @property
+    def is_clipped_right(self) -> bool:
+        """Whether TMA stops where an array of run-time size ends. Only its slowest axis can."""
+        if not (layout := self.buffer.memory.layout):
+            return True
+        (slowest, _), *others = sorted(zip(self.strides, self.shape, strict=True), key=_slowness)
+        reach = self.offset + sum(stride * (size - 1) for stride, size in others)
+        steps = [factor for _, factor in layout.length.terms]
+        return layout.is_prefix and reach < slowest and slowest > 1 and not steps[0] % slowest
+
     def tensor_map(self, box_rows: int) -> TensorMap:
         size = self.buffer.type.size
         order = (0, 1, 2) if self.along_k else (0, 2, 1)
@@ -184,6 +196,11 @@ class Matrices(NamedTuple):
         first, second = (max(self.strides[axis] * size, 16) for axis in order[:2])
         described = TensorMap(size, (batch, rows, columns), (first, second), box_rows)
         return described._replace(offset=self.offset * size)
+
+
+def _slowness(axis: tuple[int, int]) -> int:
+    stride, size = axis
+    return -stride if size > 1 else 0
 
 
 def _side(node: Matmul, is_b: bool) -> tuple[Expr, Sequence[Variable]]:
@@ -208,7 +225,8 @@ def as_matrices(node: Matmul, is_b: bool) -> Matrices | None:
     if None in steps or offset.is_from_data or not slow or crooked or not buffer.memory.aligned:
         return None
     shape = variables[0].size if batch else 1, variables[1].size, variables[2].size
-    return Matrices(buffer, offset.constant, shape, (batch, down, along), int(bool(batch)))
+    matrices = Matrices(buffer, offset.constant, shape, (batch, down, along), int(bool(batch)))
+    return matrices if matrices.is_clipped_right else None
 
 
 def _tf32_part(x: Expr, is_low: Expr) -> Expr:

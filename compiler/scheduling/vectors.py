@@ -17,7 +17,8 @@ _LEAST_VECTORS = 16  # in a row, for the masks at its ends to pay
 
 def in_whole_vectors(buffer: Buffer, width: int) -> bool:
     """Then a vector that holds one of its elements lies inside it."""
-    return buffer.memory.aligned and not buffer.memory.storage_size % width
+    memory = buffer.memory
+    return memory.aligned and not memory.layout and not memory.storage_size % width
 
 
 def row_start(work: Work, width: int) -> Index:
@@ -60,7 +61,7 @@ def moves_in_vectors(access: Access, work: Work, variable: Variable, width: int)
         return False
     lane, rest = Variable("lane", width), Variable("rest", variable.size // width + 2 * is_ragged)
     placed = substitution({variable: rest.index * width + lane.index - start % width})
-    offset = placed(access.offset)
     buffer = access.buffer
+    offset, _ = buffer.located(placed(access.offset))
     fits = in_whole_vectors(buffer, width) if is_ragged else buffer.memory.aligned
     return offset.step(lane) == 0 or fits and aligned(offset, lane, start) is not None

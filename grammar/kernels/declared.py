@@ -78,6 +78,8 @@ def _check_array(array: Array) -> None:
         raise SassError(f"{array} may have {MAX_REGISTERS} elements, of 32 or 64 bits")
     if array.space == REGISTERS and not re.fullmatch("[a-z]{3,}", array.name):
         raise SassError(f"{array} needs a name of three or more small letters")
+    if array.is_by_value and (array.size != 1 or array.type not in ("S32", "S64", "F64")):
+        raise SassError(f"{array} must be one S32, S64 or F64")
     if array.start % 16 or array.start and array.space != ONCHIP:
         raise SassError(f"only an ONCHIP array has a start, a multiple of 16: {array.name}")
 

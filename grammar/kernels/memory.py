@@ -109,11 +109,23 @@ class Memory:
         pair = [own, f"%{array.name}{number}"][:: 1 if statement.written else -1]
         writer.lines.append(f"{writer.guard(statement, scope)}mov.b{array.bits} {', '.join(pair)};")
 
+    def _argument(self, statement: Statement, array: Array, scope: Scope) -> None:
+        writer, guard = self._writer, self._writer.guard(statement, scope)
+        register = writer.register(statement.places[0], scope, HELD_IN[array.type])
+        if guard and "Z" in statement.opcode:
+            writer.lines.append(f"mov.b{array.bits} {register}, 0;")
+        move = "cvt.u32.u64" if array.bits == 32 else "mov.b64"
+        writer.lines.append(f"{guard}{move} {register}, %array_{array.name};")
+
     def access(self, statement: Statement, *lanes: Scope) -> None:
         assert statement.element
         writer, array = self._writer, self._array(statement.element, statement.opcode)
         if array.space == REGISTERS:
             self._move(statement, array, lanes[0])
+            return
+        if array.is_by_value:
+            for lane in lanes:
+                self._argument(statement, array, lane)
             return
         guard, is_load = writer.guard(statement, lanes[0]), statement.opcode in LOADS
         address, zeroes = self._address(statement.element, array, lanes[0]), "Z" in statement.opcode

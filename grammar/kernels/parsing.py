@@ -13,6 +13,7 @@ from ..language import checked_text, parser_of, syntax_error
 from ..program import SassError
 from .opcodes import OPCODES
 from .program import (
+    ARGUMENT,
     BARRIER,
     GLOBAL,
     LETTERS,
@@ -71,7 +72,10 @@ class _Builder(Transformer):
     def array(self, role: Token, *parts: Token) -> Array:
         type, name, size, *notes = map(str, _kept(parts))
         space, start = str(role) if role in LETTERS else GLOBAL, int(notes[1]) if notes[1:] else 0
-        return Array(name, type, int(size), role != "INPUT", len(notes) != 1, space, start)
+        is_output = role not in ("INPUT", ARGUMENT)
+        return Array(
+            name, type, int(size), is_output, len(notes) != 1, space, start, role == ARGUMENT
+        )
 
     def predicate(self, name: Token, subscripts: tuple[Affine, ...] = ()) -> Place:
         return Place(name[1:], subscripts)

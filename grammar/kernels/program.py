@@ -13,6 +13,7 @@ BOUND, UNROLLED = (GRID, CLUSTER, THREAD), (UNROLL, VECTOR)
 LOADS, STORES, BARRIER = ("LDG", "LDS", "LDG.Z", "LDS.Z", "LDR"), ("STG", "STS", "STR"), "BAR"
 COPY, USE = "LDGSTS", "USE"
 GLOBAL, ONCHIP, REGISTERS = "GLOBAL", "ONCHIP", "REGISTERS"
+ARGUMENT = "ARGUMENT"
 LETTERS = {GLOBAL: "G", ONCHIP: "S", REGISTERS: "R"}  # of their loads and stores
 ADDRESSES, ASSERT = ("LEA", "LEA.64"), "ASSERT"
 ATOMIC, REDUCE, SCAN = "RED", "REDUCE", "SCAN"  # Each is followed by an opcode, as in RED.FADD.
@@ -98,6 +99,7 @@ class Array(NamedTuple):
     aligned: bool = True  # to 16 bytes
     space: str = GLOBAL
     start: int = 0  # in bytes, in the block's shared memory. Arrays there may overlap.
+    is_by_value: bool = False  # Its one element is the kernel's argument, in place of a pointer.
 
     @property
     def bits(self) -> int:
@@ -105,6 +107,7 @@ class Array(NamedTuple):
 
     def __str__(self) -> str:
         role = self.space if self.space != GLOBAL else "OUTPUT" if self.is_output else "INPUT"
+        role = ARGUMENT if self.is_by_value else role
         note = f" AT {self.start}" if self.space == ONCHIP else " UNALIGNED" * (not self.aligned)
         return f"{role} {self.type} {self.name}[{self.size}]{note}"
 

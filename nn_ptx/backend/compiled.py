@@ -8,18 +8,21 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.fx import GraphModule
 
 from . import settings
 from .accuracy import CallCheck
+from .bucketed import Bucketed, varies
 from .options import Options, UnverifiedWarning
 from .programs import Program, program_for
 from .running.host import materialised
 from .running.replaying import Replayed
+from .sizes.interpreting import Bucket
 from .tracing.storages import pass_whole_storages, storage_and_layout
 from .tracing.tracer import Layout
 from .trees import copies
@@ -27,6 +30,7 @@ from .trees import copies
 Listener = Callable[[Program, Sequence[Any]], None]
 listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 _saved_tensor_hooks = functools.partial(_top_saved_tensors_default_hooks, True)
+_MOST_LAYOUTS = 512  # that a graph remembers
 _BACKWARD_RERECORDS = 2  # It reads what a graph lends, and that may be recorded once or twice.
 
 
@@ -40,13 +44,13 @@ class SavedTensors:
 
 
 class Compiled:
-    """Unless its inputs' layouts are `fixed`, it looks at them in each call."""
+    """Unless Dynamo has `guarded` its inputs' layouts, it looks at them in each call."""
 
     def __init__(
         self,
         module: GraphModule,
         options: Options,
-        fixed: bool = False,
+        guarded: bool = False,
         saved: SavedTensors | None = None,
         is_backward: bool = False,
     ) -> None:
@@ -55,8 +59,14 @@ class Compiled:
         self._restores = saved if is_backward else None
         self._constants = _constants_as_inputs(module)
         self._in_storages = pass_whole_storages(module)
-        self._fixed = fixed and not self._in_storages
-        self._fixed &= all(isinstance(constant, Tensor) for constant in self._constants)
+        examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        self._bucketed = None if self._in_storages else Bucketed.of(module, options, examples)
+        self._guarded = guarded and not self._in_storages
+        if self._bucketed:
+            self._guarded &= all(isinstance(x, Tensor | SymInt | int) for x in examples)
+        else:
+            self._guarded &= all(isinstance(x, Tensor) and not varies(x) for x in examples)
+        self._tensors = [isinstance(x, Tensor) for x in examples]
         self._is_backward = is_backward
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
         # It takes a list. PyTorch's wrappers copy only an instance's attributes.
@@ -64,13 +74,18 @@ class Compiled:
 
     def __call__(self, inputs: list[Any]) -> Any:
         inputs += self._constants
-        addresses = [*map(Tensor.data_ptr, inputs)] if self._fixed else None
+        addresses = self._guarded and [*map(Tensor.data_ptr, compress(inputs, self._tensors))]
         # Dynamo's guards let a tensor through that is zero in name only, and has no address.
-        if addresses is not None and all(addresses):
-            layouts = math.gcd(16, *addresses) == 16 or tuple([x % 16 == 0 for x in addresses])
+        if addresses and all(addresses):
+            layouts = math.gcd(16, *addresses) == 16 or bytes([x % 16 == 0 for x in addresses])
         else:
             addresses, layouts = None, self._layouts(inputs)
-        key = layouts, settings.current_values(), self._restores and self._restores.were_hooked
+        sizes = None
+        if self._bucketed:
+            inputs.append(sizes := self._bucketed.buckets.read(inputs))
+            addresses = None
+        mode = settings.current_values(), self._restores and self._restores.were_hooked
+        key = layouts, sizes, mode
         program, run = self._known.get(key) or self._first_call(key, inputs)
         for listener in listeners:
             listener(program, inputs)
@@ -98,24 +113,35 @@ class Compiled:
                     described[n] = described[n]._replace(is_donated=True)
         return described
 
-    def _first_call(self, key: Any, inputs: list[Any]) -> tuple[Program, Callable[..., Any]]:
+    def _loaded(
+        self, inputs: list[Any], described: list[Any], bucket: Bucket | None = None
+    ) -> tuple[Program, Callable[..., Any]]:
         start = time.perf_counter()
-        described = self._described(inputs)
-        program = program_for(self._module, described, self._options, inputs)
+        program = program_for(self._module, described, self._options, inputs, bucket)
         self._options.report(program.fallbacks)
         run = program.load()
-        changed = program.executable.changed_inputs
         if any(
             isinstance(x, Layout) and x.device.type == "cpu" and not x.aligned for x in described
         ):
-            run = functools.partial(_on_whole_elements, run, changed)
+            run = functools.partial(_on_whole_elements, run, program.executable.changed_inputs)
         program.compile_seconds = time.perf_counter() - start
+        return program, run
+
+    def _first_call(self, key: Any, inputs: list[Any]) -> tuple[Program, Callable[..., Any]]:
+        """With these layouts and sizes."""
+        found = self._bucketed and self._bucketed.program(
+            key, inputs, self._described, self._loaded
+        )
+        program, run = found or self._loaded(inputs, self._described(inputs))
         if self._options.verify:
             self._verify(run, inputs)
         if self._options.graphs and program.can_be_replayed:
             num_user_outputs = self._saves.num_user_outputs if self._saves else None
             rerecords = _BACKWARD_RERECORDS if self._is_backward else 0
+            changed = program.executable.changed_inputs
             run = Replayed(run, program.devices[0], changed, num_user_outputs, rerecords)
+        if len(self._known) >= _MOST_LAYOUTS:
+            self._known.pop(next(iter(self._known)), None)
         self._known[key] = program, run
         return program, run
 
@@ -153,7 +179,9 @@ def _constants_as_inputs(module: GraphModule) -> list[Any]:
     for node in graph.find_nodes(op="get_attr"):
         constants.append(operator.attrgetter(str(node.target))(module))
         with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
-            node.replace_all_uses_with(graph.placeholder(f"constant_{len(constants)}"))
+            given = graph.placeholder(f"constant_{len(constants)}")
+        given.meta["val"] = constants[-1]
+        node.replace_all_uses_with(given)
         graph.erase_node(node)
     module.recompile()
     return constants

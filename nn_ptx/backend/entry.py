@@ -55,8 +55,7 @@ class _Tracing:
             return in_pieces(module, self._options, aliasing)
         if about.num_forward < len(module.graph.output_node().args[0]):  # pyright: ignore[reportArgumentType]
             self._saved = SavedTensors(about.num_forward)
-        fixed = all(isinstance(x, Tensor) and not x._has_symbolic_sizes_strides for x in inputs)  # pyright: ignore[reportAttributeAccessIssue]
-        return Compiled(module, self._options, fixed, self._saved)
+        return Compiled(module, self._options, guarded=True, saved=self._saved)
 
     def _backward(self, module: GraphModule) -> Callable[..., Any]:
         if any(map(untraceable, module.graph.nodes)):

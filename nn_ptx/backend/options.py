@@ -25,6 +25,10 @@ class FallbackWarning(UserWarning):
     """An operation runs in PyTorch, and not in our PTX."""
 
 
+class RecompileWarning(UserWarning):
+    """An operation needs its sizes when it is compiled, and those keep changing."""
+
+
 class UnverifiedWarning(UserWarning):
     """The option `verify` found nothing wrong in a graph, and cannot tell that it is right."""
 

@@ -14,6 +14,7 @@ from ... import compiler, grammar, nn_ptx, ptx_kernels
 from ...compiler import Target
 from ...compiler.executable.assembly import Usage
 from ...compiler.executable.executable import CompiledKernel, Executable, from_json, to_json
+from ...compiler.executable.formulas import Formula
 from ...compiler.executable.runner import Runner
 from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import Compiler
@@ -31,6 +32,7 @@ from .options import Options
 from .running.host import TorchHost
 from .running.kernels import loaded
 from .running.timing import kernel_seconds
+from .sizes.interpreting import Bucket, Interpreter, PinError
 from .tracing.tracer import Layout, Tracer
 from .trees import copies
 
@@ -43,6 +45,7 @@ class Program:
     executable: Executable
     fallbacks: Sequence[tuple[str, str]] = ()  # each operation's name, and the reason
     devices: Sequence[str] = ()
+    condition: Formula = True  # on the sizes, for which it is right
     compile_seconds: float = 0
 
     @property
@@ -114,10 +117,18 @@ def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any])
 
 
 def compiled(
-    module: Callable[..., Any], inputs: Sequence[Any], options: Options, given: Sequence[Any] = ()
+    module: Callable[..., Any] | Bucket,
+    inputs: Sequence[Any],
+    options: Options,
+    given: Sequence[Any] = (),
 ) -> Program:
-    tracer = Tracer(options)
-    graph = tracer.trace(module, inputs)
+    tracer, condition = Tracer(options), True
+    if isinstance(module, Bucket):
+        interpreter = Interpreter(tracer, module)
+        graph = interpreter.trace(inputs)
+        condition = interpreter.arguments.condition
+    else:
+        graph = tracer.trace(module, inputs)
     layouts = {position: x for position, x in enumerate(inputs) if isinstance(x, Layout)}
     devices = sorted(graph.devices | {str(layout.device) for layout in layouts.values()})
     targets = {name: target_of(name) for name in devices if name.startswith(("cpu", "cuda"))}
@@ -126,13 +137,20 @@ def compiled(
         agent = measured(agent, options.measurements, _timer(graph, targets, tracer, given))
     donated = {position for position, layout in layouts.items() if layout.is_donated}
     plan = Compiler(targets, Usage(options.graphs, donated)).plan(graph, agent)
-    return Program(plan.executable, tracer.fallbacks, list(targets))
+    return Program(plan.executable, tracer.fallbacks, list(targets), condition)
 
 
 def program_for(
-    module: torch.fx.GraphModule, inputs: Sequence[Any], options: Options, given: Sequence[Any] = ()
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    given: Sequence[Any] = (),
+    bucket: Bucket | None = None,
 ) -> Program:
-    """`inputs` are the layouts and numbers of what is `given`. Our own agents' plans are cached."""
+    """`inputs` are the layouts and numbers of what is `given`. Our own agents' plans are cached.
+
+    For a `bucket` it may raise `PinError`.
+    """
     current = settings.current()
     if current.deterministic:  # Timings do not repeat.
         options = dataclasses.replace(options, measurements=0)
@@ -140,8 +158,12 @@ def program_for(
     def build() -> bytes:
         # Compiling makes many small objects, and each full collection walks all of PyTorch's.
         with _ONE_AT_A_TIME, without_collection(), settings.without_modes():
-            program = compiled(module, inputs, options, given)
-        return to_json([program.executable, program.fallbacks, program.devices]).encode()
+            try:
+                program = compiled(bucket or module, inputs, options, given)
+            except PinError as error:
+                return to_json([None, str(error), error.symbols]).encode()
+        fields = program.executable, program.fallbacks, program.devices, program.condition
+        return to_json(fields).encode()
 
     cards = sorted(
         {str(x.device) for x in inputs if isinstance(x, Layout) and x.device.type == "cuda"}
@@ -155,9 +177,13 @@ def program_for(
         current,
         [current.allows_tf32(operation) for operation in ("matmul", "conv")],
         [*map(target_of, cards)],
+        bucket and (bucket.fingerprint, bucket.ranges, bucket.variant),
     )
     key = repr((fingerprint(), circumstances, module.code, inputs)).encode()
     # Another library's operator may announce other results tomorrow.
     own = all(getattr(x.target, "namespace", "aten") in NAMESPACES for x in module.graph.nodes)
     is_cached = own and options.agent in ("ppo", "search", "rule")
-    return Program(*from_json(cached_bytes("plans", key, build) if is_cached else build()))
+    executable, *fields = from_json(cached_bytes("plans", key, build) if is_cached else build())
+    if executable is None:
+        raise PinError(*fields)
+    return Program(executable, *fields)

@@ -24,7 +24,7 @@ def poison_allocations(patch):
 
     def poisoned_allocator(self, array):
         make = allocator(self, array)
-        return lambda: _filled(make())
+        return lambda *layout: _filled(make(*layout))
 
     def poisoned_allocate(call, device, size, zeroed):
         if zeroed:

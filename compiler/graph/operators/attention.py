@@ -15,6 +15,7 @@ from ..builder import Body, GraphBuilder
 from ..expressions import TRUE, Expr, apply, below, fma, value_of, where
 from ..indices import ZERO, Index, Indices, dense_strides, linearize
 from ..nodes import Attention
+from ..padding import Digit
 from ..problems import PRECISIONS, AttentionProblem, coordinate
 from ..types import BOOL, S32, Type
 from .masks import packed
@@ -41,6 +42,8 @@ class Heads(NamedTuple):
     is_causal: bool
     scale: float
     precision: str
+    query_lines: Digit | None = None  # how many exist, if that varies
+    key_lines: Digit | None = None
 
     @property
     def _group(self) -> int:
@@ -67,17 +70,34 @@ class Heads(NamedTuple):
         self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool
     ) -> tuple[Expr, ...]:
         """Whether a pair counts, and then the bounds if there are any."""
+        streamed = problem.variables[3].index
+        if not self.query_lines or not self.key_lines:
+            return self._unmasked(graph, problem, holds_keys, TRUE)
+        # Only what is streamed needs a mask, since no sum goes over the held lines.
+        lines = self.query_lines if holds_keys else self.key_lines
+        exists = lines.holds(streamed // self._group if holds_keys else streamed)
+        allowed, *bounds = self._unmasked(graph, problem, holds_keys, exists)
+        if exists is TRUE or problem.splits > 1:
+            return allowed, *bounds
+        end = value_of(lines.extent * (self._group if holds_keys else 1), S32)
+        return (allowed, bounds[0], bounds[1].min(end)) if bounds else (allowed, value_of(0), end)
+
+    def _unmasked(
+        self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool, exists: Expr
+    ) -> tuple[Expr, ...]:
+        """As `_allowed`, with the bounds of the mask alone."""
         sample, head, held, streamed, _ = (variable.index for variable in problem.variables)
         row, key = (streamed, held) if holds_keys else (held, streamed)
         if self.is_causal:
             ends = (
                 (key * self._group, problem.kv_len) if holds_keys else (0, row // self._group + 1)
             )
-            return below(key * self._group, row + 1), *(value_of(end, S32) for end in ends)
+            allowed = below(key * self._group, row + 1) & exists
+            return allowed, *(value_of(end, S32) for end in ends)
         if self.mask is None or self._adds:
-            return (TRUE,)
+            return (exists,)
         scores = math.prod(self._sizes)
-        given = self.mask[(*self._query(sample, head, row), key)]
+        given = self.mask[(*self._query(sample, head, row), key)] & exists
         if problem.splits > 1 or scores < max(
             _LEAST_PACKED, _LEAST_USES * self.mask.buffer.storage_size
         ):

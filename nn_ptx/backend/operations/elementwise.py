@@ -22,7 +22,7 @@ _SUMS = ("add", "sub", "rsub")
 
 def _operand(x: Any, indices: Any, type: Type, is_rounded: bool) -> Any:
     """Unless it is rounded to the result's type first, it goes straight to the registers' type."""
-    if not isinstance(x, View | int | float):
+    if not isinstance(x, View | Expr | int | float):
         return x
     return element(
         x, indices, type if is_rounded or not type.is_float else type.compute_type
@@ -101,7 +101,7 @@ def _divide(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Bod
             site, a, b
         )
     if site.result.is_cuda and _is_scalar(site.given[1]):  # as PyTorch does there
-        if isinstance(b, View):
+        if isinstance(b, View | Expr):
             return _rule(lambda a, b: a * (1 / b), name="div")(site, a, b)
         divisor = site.type.compute_type.fitted(b)
         inverse = 1 / divisor if divisor else math.copysign(math.inf, divisor)

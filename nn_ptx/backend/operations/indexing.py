@@ -9,7 +9,6 @@ import torch
 from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body, Update
 from ....compiler.graph.expressions import (
-    TRUE,
     Expr,
     after_checks,
     as_index,
@@ -58,7 +57,7 @@ def _embedding(site: Site, table: View, index: View, *_: Any, **__: Any) -> Body
 
 
 def _advanced(x: View, given: Sequence[View | None]) -> tuple[tuple[int, ...], Callable[..., Any]]:
-    """The shape of x[given], and the place in x of each of its elements."""
+    """The shape of x[given]. For each of its elements: the place in x, and that in the indices."""
     chosen = {axis: index for axis, index in enumerate(given) if index is not None}
     if any(index.type in (BOOL, U8) for index in chosen.values()):
         raise NotImplementedError("a mask selects a number of elements that depends on its values")
@@ -66,13 +65,13 @@ def _advanced(x: View, given: Sequence[View | None]) -> tuple[tuple[int, ...], C
     start = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     others = [size for axis, size in enumerate(x.shape) if axis not in chosen]
 
-    def place(i: Indices) -> list[Index]:
+    def place(i: Indices) -> tuple[list[Index], Indices]:
         own = i[start : start + len(joint)]
         rest = iter(i[:start] + i[start + len(joint) :])
         return [
             checked_index(chosen[axis][own], size, wraps=True) if axis in chosen else next(rest)
             for axis, size in enumerate(x.shape)
-        ]
+        ], own
 
     return (*others[:start], *joint, *others[start:]), place
 
@@ -80,7 +79,7 @@ def _advanced(x: View, given: Sequence[View | None]) -> tuple[tuple[int, ...], C
 @lowers("index _unsafe_index")
 def _index(site: Site, x: View, indices: Sequence[View | None]) -> Body:
     place = _advanced(x, indices)[1]
-    return lambda i: _read(site, x, place(i))
+    return lambda i: _read(site, x, place(i)[0])
 
 
 @lowers("_unsafe_masked_index")
@@ -121,7 +120,8 @@ def _index_put(site: Site, x: View, indices: Any, values: View, accumulate: bool
     space, place = _advanced(x, indices)
 
     def update(i: Indices) -> Any:
-        return place(i), values[(ZERO,) * len(values.shape) + i], TRUE
+        target, own = place(i)
+        return target, values[(ZERO,) * len(values.shape) + i], site.exists(own)
 
     return scattered(site, "add" if accumulate else "", x.__getitem__, space, update)
 
@@ -129,7 +129,7 @@ def _index_put(site: Site, x: View, indices: Any, values: View, accumulate: bool
 @lowers("scatter")
 def _scatter(site: Site, x: View, dim: int, index: View, source: Any, reduce: str = "") -> View:
     def update(i: Indices) -> Any:
-        return _along(x, i, dim, index[i]), element(source, (ZERO, *i), site.type), TRUE
+        return _along(x, i, dim, index[i]), element(source, (ZERO, *i), site.type), site.exists(i)
 
     if not all(index.shape):
         return site.map(x.__getitem__)
@@ -139,8 +139,8 @@ def _scatter(site: Site, x: View, dim: int, index: View, source: Any, reduce: st
 
         def marked(i: Indices) -> Expr:
             """One element of each line, as in a loss's gradient. As a map it need not be stored."""
-            place, value, _ = update(with_index(i, dim, ZERO))
-            return where(value_of(place[dim]).eq(value_of(i[dim])), value, x[i])
+            place, value, exists = update(with_index(i, dim, ZERO))
+            return where(exists & value_of(place[dim]).eq(value_of(i[dim])), value, x[i])
 
         return site.map(marked)
     return scattered(site, _OPS.get(reduce, ""), x.__getitem__, index.shape, update)
@@ -163,7 +163,7 @@ def _scatter_reduce(
     first = site.map(lambda _: constant(int(include_self), S32), S32)
     one = constant(1, S32)
     counts = site.graph.scatter(
-        "add", first, index.shape, lambda i: (_along(x, i, dim, index[i]), one, TRUE)
+        "add", first, index.shape, lambda i: (_along(x, i, dim, index[i]), one, site.exists(i))
     )
 
     def mean(i: Indices) -> Expr:

@@ -67,17 +67,18 @@ def _gradients(site: Site, gradient: View, x: View, weight: View, _: Any, *rest:
     ]
 
 
-def _heads(inputs: Sequence[View], *settings: Any) -> Heads:
+def _heads(site: Site, inputs: Sequence[View], *settings: Any) -> Heads:
     type = inputs[0].type  # PyTorch's own kernels ignore the tf32 flags here too.
-    return Heads(*inputs, *settings, exact_precision(type))  # pyright: ignore[reportCallIssue]
+    lines = [digits[0] for digits in site.padding.axes] if site.padding else ()
+    return Heads(*inputs, *settings, exact_precision(type), *lines)  # pyright: ignore[reportCallIssue]
 
 
 @lowers("ptxgym.attention")
 def _attention(site: Site, *given: Any) -> Any:
-    return _heads(given[:3], *given[3:]).attended(site.graph, site.result.stride())
+    return _heads(site, given[:3], *given[3:]).attended(site.graph, site.result.stride())
 
 
 @lowers("ptxgym.attention_backward")
 def _attention_gradients(site: Site, gradient: View, inputs: Any, results: Any, *rest: Any) -> Any:
     strides = [result.stride() for result in site.results]
-    return _heads(inputs, *rest).gradients(site.graph, gradient, results, strides)
+    return _heads(site, inputs, *rest).gradients(site.graph, gradient, results, strides)

@@ -19,7 +19,7 @@ from ....compiler.graph.expressions import (
     value_of,
     within,
 )
-from ....compiler.graph.indices import Index, Indices, dense_strides, linearize, with_index
+from ....compiler.graph.indices import Index, Indices, with_index
 from ....compiler.graph.operators.movement import concatenated, padded
 from ....compiler.graph.types import BF16, BOOL, F16, F32, F64, S32, S64, Type
 from .table import RULES, Site, axes_of, composes, element, lowers
@@ -160,7 +160,7 @@ def _drawn(site: Site, draw: Any, generator: Any = None) -> Body:
     if generator is not None:
         raise NotImplementedError("it has a generator of its own")
     seed = site.call("seed", (), S64, site.result.device)[()]
-    return lambda i: draw(seed, linearize(i, dense_strides(site.shape)))
+    return lambda i: draw(seed, site.position(i))
 
 
 @lowers("rand rand_like")

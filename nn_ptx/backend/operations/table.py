@@ -10,7 +10,9 @@ from torch._decomp import decomposition_table
 from ....compiler.graph import types
 from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body, GraphBuilder
-from ....compiler.graph.expressions import Expr, constant
+from ....compiler.graph.expressions import TRUE, Expr, constant
+from ....compiler.graph.indices import Index, dense_strides, linearize
+from ....compiler.graph.padding import Padding
 from ....compiler.graph.types import Type
 from ..options import Options
 from ..settings import Settings
@@ -30,19 +32,19 @@ COMPOSITES: dict[str, Callable[..., Any]] = {}
 NAMESPACES = {"aten": "", "prims": "prims.", "ptxgym": "ptxgym."}  # with their rules' prefixes
 
 
-def _looked_up(table: dict[str, Callable[..., Any]], op: Any) -> Callable[..., Any] | None:
+def looked_up(table: dict[str, Callable[..., Any]], op: Any) -> Callable[..., Any] | None:
     if (prefix := NAMESPACES.get(op.namespace)) is None:
         return None
     return table.get(prefix + op.__name__) or table.get(prefix + op.overloadpacket.__name__)
 
 
 def rule_of(op: Any) -> Callable[..., Any] | None:
-    return _looked_up(RULES, op)
+    return looked_up(RULES, op)
 
 
 def decomposition_of(op: Any) -> Callable[..., Any]:
     """Ours, or else PyTorch's. It gives `NotImplemented` if there is none."""
-    steps = _looked_up(COMPOSITES, op) or getattr(op, "impl_aten", None)
+    steps = looked_up(COMPOSITES, op) or getattr(op, "impl_aten", None)
     return steps or decomposition_table.get(op) or op.decompose
 
 
@@ -50,7 +52,7 @@ class UnsupportedError(NotImplementedError):
     """An operation that the compiler leaves to PyTorch."""
 
 
-def _registering(table: dict[str, Any], names: str) -> Callable[[Any], Any]:
+def registering(table: dict[str, Any], names: str) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         table.update(dict.fromkeys(names.split(), function))
         return function
@@ -59,11 +61,29 @@ def _registering(table: dict[str, Any], names: str) -> Callable[[Any], Any]:
 
 
 def lowers(names: str) -> Callable[[Any], Any]:
-    return _registering(RULES, names)
+    return registering(RULES, names)
 
 
 def composes(names: str) -> Callable[[Any], Any]:
-    return _registering(COMPOSITES, names)
+    return registering(COMPOSITES, names)
+
+
+class RuntimeNumber:
+    """A number that PyTorch's fake operator can take, and for which a rule gets the `value`."""
+
+    value: Expr
+
+    @staticmethod
+    def of(example: float, value: Expr) -> "RuntimeNumber":
+        number = _RuntimeFloat(example) if isinstance(example, float) else _RuntimeInt(example)
+        number.value = value
+        return number
+
+
+class _RuntimeInt(RuntimeNumber, int): ...
+
+
+class _RuntimeFloat(RuntimeNumber, float): ...
 
 
 @dataclass
@@ -76,6 +96,7 @@ class Site:
     options: Options
     settings: Settings
     call: Callable[..., View]  # runs one of the backend's own functions
+    padding: Padding | None = None  # of the space that the rule goes through, if its sizes vary
 
     @property
     def result(self) -> torch.Tensor:
@@ -91,6 +112,16 @@ class Site:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.result.shape)
 
+    def exists(self, indices: Sequence[Index]) -> Expr:
+        """Whether a point of that space is no padding."""
+        return self.padding.holds(indices) if self.padding else TRUE
+
+    def position(self, indices: Sequence[Index]) -> Index:
+        """Of one of the result's elements, as if it were dense and had no padding."""
+        if self.padding:
+            return self.padding.position(indices)
+        return linearize(indices, dense_strides(self.shape))
+
     def map(self, body: Body, type: Type | None = None) -> View:
         """With the result's shape and strides."""
         type = type or self.type
@@ -98,7 +129,9 @@ class Site:
 
 
 def element(x: Any, indices: Sequence[Any], type: Type) -> Expr:
-    """`x` is a view, or a number."""
+    """`x` is a view, an expression or a number."""
+    if isinstance(x, Expr):
+        return x.to(type)
     return x[indices].to(type) if isinstance(x, View) else constant(x, type)
 
 

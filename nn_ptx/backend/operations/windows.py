@@ -11,7 +11,6 @@ from torch import Tensor
 from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body
 from ....compiler.graph.expressions import (
-    TRUE,
     Expr,
     checked_index,
     constant,
@@ -53,7 +52,7 @@ def _maximum(site: Site, x: View, windows: Pooling) -> tuple[Body, Body]:
 def _maximum_gradient(rank: int, site: Site, gradient: View, x: View, *given: Any) -> View:
     def update(i: Indices) -> tuple[Indices, Expr, Expr]:
         at = checked_index(given[-1][i], math.prod(x.shape[-rank:]))
-        return (*i[:-rank], *delinearize(at, x.shape[-rank:])), gradient[i], TRUE
+        return (*i[:-rank], *delinearize(at, x.shape[-rank:])), gradient[i], site.exists(i)
 
     return scattered(site, "add", lambda _: constant(0, site.type), gradient.shape, update)
 

@@ -62,13 +62,16 @@ class TorchHost:
     view = staticmethod(view_of)
     stream_getter = staticmethod(stream_getter)
 
-    def allocator(self, array: Array) -> Callable[[], Tensor]:
+    def allocator(self, array: Array) -> Callable[..., Tensor]:
         """The quick one knows only the current card."""
         dtype = DTYPES[Type[array.type]]
-        if array.device != "cpu" and torch.cuda.device_count() == 1:
-            return functools.partial(guards._empty_strided_cuda, array.shape, array.strides, dtype)  # pyright: ignore[reportAttributeAccessIssue]
-        options = {"dtype": dtype, "device": array.device}
-        return lambda: torch.empty_strided(array.shape, array.strides, **options)
+        layout = () if array.source else (array.shape, array.strides)
+        if array.device == "cpu" or torch.cuda.device_count() > 1:
+            return functools.partial(torch.empty_strided, *layout, dtype=dtype, device=array.device)
+        quick = guards._empty_strided_cuda  # pyright: ignore[reportAttributeAccessIssue]
+        if layout:
+            return functools.partial(quick, *layout, dtype)
+        return lambda shape, strides: quick(shape, strides, dtype)
 
     def function(self, name: str) -> Callable[..., Any]:
         return FUNCTIONS.get(name) or operator.attrgetter(name)(torch.ops)

@@ -4,7 +4,8 @@ A tensor is a view of the buffer that has its storage, so PyTorch works out ever
 An operator without a rule of ours goes through PyTorch's decomposition of it, if it has one.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,12 +16,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....compiler.graph.buffers import Buffer, View
 from ....compiler.graph.builder import GraphBuilder
-from ....compiler.graph.expressions import TRUE
+from ....compiler.graph.expressions import TRUE, Expr
 from ....compiler.graph.graph import Graph
 from ....compiler.graph.indices import delinearize, dense_strides, linearize
 from ....compiler.graph.nodes import Attention, Call, Symbol
+from ....compiler.graph.padding import Padding
 from ....compiler.graph.types import U8, Type
-from ..operations import DTYPES, TYPES, Site, UnsupportedError, decomposition_of, rule_of
+from ..operations import (
+    DTYPES,
+    TYPES,
+    RuntimeNumber,
+    Site,
+    UnsupportedError,
+    decomposition_of,
+    rule_of,
+)
 from ..options import Options
 from ..running.host import as_data
 from ..settings import current
@@ -52,7 +62,8 @@ class Tracer(TorchDispatchMode):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.fallbacks: list[tuple[str, str]] = []  # each operation's name, and the reason
-        self._builder, self._options, self._depth = GraphBuilder(), options, 0
+        self.builder, self._options, self._depth = GraphBuilder(), options, 0
+        self.padding: Padding | None = None  # for the rules, while sizes vary
         self._buffers: dict[int, tuple[Buffer, Tensor]] = {}  # The tensor keeps its storage alive.
         self._passed: dict[int, Symbol] = {}  # inputs that are no literals, such as a `DeviceMesh`
 
@@ -60,7 +71,7 @@ class Tracer(TorchDispatchMode):
         """`inputs` are layouts and numbers."""
         with FakeTensorMode(), torch.no_grad():
             given = [x.empty() if isinstance(x, Layout) else x for x in inputs]
-            self._builder.num_inputs = len(given)
+            self.builder.num_inputs = len(given)
             for position, value in enumerate(given):
                 if isinstance(value, Tensor):
                     self._opaque(value, position=position, aligned=inputs[position].aligned)
@@ -68,12 +79,16 @@ class Tracer(TorchDispatchMode):
                     self._passed[id(value)] = Symbol("input", position)
             with self:
                 results = function(*given)
-            return self._builder.finish(self._described(results))
+            return self.builder.finish(self._described(results))
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return tuple(map(self._described, value))
         if isinstance(value, Tensor):
+            if self.view(value).buffer.layout:  # PyTorch must get it with its padding.
+                view = self.view(value)
+                self.builder.device = view.buffer.device
+                return self.builder.map(view.shape, view.__getitem__)
             return self.view(value)
         return value if isinstance(value, View) else self._passed.get(id(value)) or as_data(value)
 
@@ -87,10 +102,14 @@ class Tracer(TorchDispatchMode):
         self._buffers[x.untyped_storage()._cdata] = buffer, x
         return x
 
+    def tensor(self, buffer: Buffer, dtype: torch.dtype) -> Tensor:
+        layout = Layout(buffer.shape, buffer.strides, dtype, torch.device(buffer.device))
+        return self._bind(layout.empty(), buffer)
+
     def _opaque(self, x: Tensor, **fields: Any) -> Buffer:
         """A buffer that no kernel of ours computes."""
         type = TYPES.get(x.dtype, U8)
-        buffer = self._builder.buffer(type, x.shape, x.stride(), device=str(x.device), **fields)
+        buffer = self.builder.buffer(type, x.shape, x.stride(), device=str(x.device), **fields)
         self._bind(x, buffer)
         return buffer
 
@@ -99,7 +118,7 @@ class Tracer(TorchDispatchMode):
         given, named = self._described((arguments, tuple(keywords.items())))
         results = _fresh(results)
         each = results if isinstance(results, list | tuple) else [results]
-        self._builder.add(
+        self.builder.add(
             Call,
             function=function,
             arguments=given,
@@ -113,26 +132,36 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
+        start = len(self.builder.nodes)
+        try:
+            with self.within(func):
+                return self._lowered(func, args, kwargs)
+        except RuntimeError as error:
+            if self._depth or func._schema.is_mutable:
+                raise
+            self.builder.take_nodes(start)
+            self.leaves_to_pytorch(func, error)
+            return self.call(str(func), func(*args, **kwargs), *args, **kwargs)
+
+    @contextlib.contextmanager
+    def within(self, op: Any) -> Iterator[None]:
+        """All that is traced meanwhile is a part of this operator."""
         if not self._depth:
-            self._builder.origins = (func.overloadpacket.__name__,)
-        start = len(self._builder.nodes)
+            self.builder.origins = (op.overloadpacket.__name__,)
         self._depth += 1
         try:
-            return self._lowered(func, args, kwargs)
-        except RuntimeError as error:
-            if self._depth > 1 or func._schema.is_mutable:
-                raise
-            self._builder.take_nodes(start)
-            name = f"{func.namespace}.{func.overloadpacket.__name__}"
-            self.fallbacks.append((name, str(error).partition("\n")[0]))
-            return self.call(str(func), func(*args, **kwargs), *args, **kwargs)
+            yield
         finally:
             self._depth -= 1
+
+    def leaves_to_pytorch(self, op: Any, error: Exception) -> None:
+        name = f"{op.namespace}.{op.overloadpacket.__name__}"
+        self.fallbacks.append((name, str(error).partition("\n")[0]))
 
     def _lowered(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             return self._in_place(op, args, kwargs)
-        first = self._builder.next_id
+        first = self.builder.next_id
         results = op(*args, **kwargs)
         given = _tensors(args, kwargs)
         made = _tensors(results)
@@ -165,7 +194,9 @@ class Tracer(TorchDispatchMode):
     def _by_rule(self, rule: Callable[..., Any], args: Any, kwargs: Any, results: Any) -> Any:
         device = (_tensors(results) or _tensors(args))[0].device
 
-        def here(x: Tensor) -> View:
+        def here(x: Tensor | RuntimeNumber) -> View | Expr:
+            if isinstance(x, RuntimeNumber):
+                return x.value
             if x.device != device:
                 x = self.call("moved", x.to(device), x, device=device)
             return self.view(x)
@@ -174,16 +205,15 @@ class Tracer(TorchDispatchMode):
             like = torch.empty(shape, dtype=DTYPES[type], device=device)
             return self.view(self.call(function, like, *arguments))
 
-        views, options = tree_map_only(Tensor, here, (args, kwargs))
-        self._builder.device = str(device)
-        return rule(
-            Site(self._builder, args, results, self._options, current(), call), *views, **options
-        )
+        views, options = tree_map_only((Tensor, RuntimeNumber), here, (args, kwargs))
+        self.builder.device = str(device)
+        site = Site(self.builder, args, results, self._options, current(), call, self.padding)
+        return rule(site, *views, **options)
 
     def _is_new(self, buffer: Buffer, first: int) -> bool:
         """Whether no other result can have it. Its id is `first` or a later one."""
-        is_last = buffer.id == self._builder.next_id - 1
-        is_attention = isinstance(self._builder.producers.get(buffer), Attention)
+        is_last = buffer.id == self.builder.next_id - 1
+        is_attention = isinstance(self.builder.producers.get(buffer), Attention)
         return buffer.id >= first and (is_last or is_attention)
 
     def _laid_out(self, made: Any, results: Any, first: int) -> Any:
@@ -201,9 +231,9 @@ class Tracer(TorchDispatchMode):
             if lies_right and self._is_new(made.buffer, first):
                 return self._bind(result, made.buffer)
             made = _reshaped(made, shape)
-        self._builder.device = str(result.device)
+        self.builder.device = str(result.device)
         body = made if result.numel() else lambda _: TRUE
-        copy = self._builder.map(shape, lambda i: body(i).to(type), result.stride())
+        copy = self.builder.map(shape, lambda i: body(i).to(type), result.stride())
         return self._bind(result, copy.buffer)
 
     def _checked_views(self, results: Any) -> Any:
@@ -227,7 +257,7 @@ class Tracer(TorchDispatchMode):
         place = self.view(target)
         source = self.view(value)
         whole = place.buffer.view
-        graph = self._builder
+        graph = self.builder
         graph.device = str(target.device)
         if self._depth == 1 and whole.buffer.position is not None:
             graph.write(place, source)

@@ -1,0 +1,1 @@
+"""Compiles a graph once for a bucket of sizes, which its kernels take as arguments."""

@@ -1,0 +1,200 @@
+"""Reads a call's sizes, and says which bucket they belong to."""
+
+import functools
+import hashlib
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+from torch.fx import GraphModule
+
+from ....compiler.executable.formulas import Symbols, evaluator
+from .arguments import Range
+from .symbolic import (
+    SYMBOLIC,
+    CannotPadError,
+    Size,
+    Step,
+    Value,
+    formula_of,
+    is_alias,
+    is_symbolic,
+    leaves_of,
+    sizes_in,
+    symbolic_graph,
+    symbols_in,
+)
+
+# What an H100 gets through in a second, for each byte of an operator's results, and for each
+# multiplication of one-byte numbers. Twice the bytes take four times as long.
+_RESULT_BYTES, _MULTIPLICATIONS = 1.5e12, 8e14
+_CALL_SECONDS, _STEP_SECONDS = 20e-6, 1.3e-6  # of the host's
+_MOST_GROWTH = 16
+Reader = Callable[[Sequence[Any]], int]
+Ranges = tuple[Range, ...]
+
+
+def bucket_of(size: int) -> tuple[int, int]:
+    """The buckets end at 4, 6, 8, 12, 16, 24 and so on."""
+    if size <= 4:
+        return (2, 4) if size > 1 else (size, size)
+    power = 1 << (size - 1).bit_length()
+    middle = power * 3 // 4
+    return (power // 2 + 1, middle) if size <= middle else (middle + 1, power)
+
+
+def _sources(inputs: Sequence[Any]) -> Iterator[tuple[Size, Reader]]:
+    """Each expression whose value a call shows, the quickest to read first."""
+    for n, x in enumerate(inputs):
+        if is_symbolic(x):
+            yield x, operator.itemgetter(n)
+    for n, x in enumerate(inputs):
+        for dim, size in enumerate(x.shape if isinstance(x, Value) else ()):
+            yield size, lambda given, n=n, dim=dim: given[n].size(dim)
+    for n, x in enumerate(inputs):
+        for dim, stride in enumerate(x.strides if isinstance(x, Value) else ()):
+            yield stride, lambda given, n=n, dim=dim: given[n].stride(dim)
+
+
+def _readers(inputs: Sequence[Any]) -> dict[sympy.Symbol, Reader]:
+    sources = [(size, read) for size, read in _sources(inputs) if is_symbolic(size)]
+    readers: dict[sympy.Symbol, Reader] = {}
+    for size, read in sorted(sources, key=lambda source: not source[0].is_Symbol):
+        constant, term = size.as_coeff_Add() if size.is_integer else (0, size)
+        factor, symbol = term.as_coeff_Mul() if size.is_integer else (1, term)
+        if size.is_Symbol and size.is_integer:
+            readers.setdefault(size, read)
+        elif symbol.is_Symbol and size.is_integer:
+            shift, scale = int(constant), int(factor)
+            readers.setdefault(symbol, lambda x, f=read, a=shift, b=scale: (f(x) - a) // b)
+    if missing := symbols_in(size for size, _ in sources) - readers.keys():
+        raise CannotPadError(f"no input shows the size {missing.pop()}")
+    return readers
+
+
+def _multiplications(step: Step) -> Size:
+    name = step.op.overloadpacket.__name__
+    tensors = [x for x in leaves_of(step.args) if isinstance(x, Value)]
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        return math.prod(step.result.shape) * tensors[-1].shape[-2]
+    if name == "convolution":
+        return math.prod(step.result.shape) * math.prod(tensors[1].shape[1:])
+    if name == "convolution_backward":
+        return 2 * math.prod(tensors[0].shape) * math.prod(tensors[2].shape[1:])
+    if name.startswith("attention") and step.op.namespace == "ptxgym":
+        return 4 * math.prod(tensors[0].shape) * tensors[2].shape[2]
+    return 0
+
+
+class Buckets:
+    """Of one graph. Raises `CannotPadError` if its sizes cannot be read from its inputs."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.graph = graph = symbolic_graph(module)
+        readers = _readers(graph.inputs)
+        self.symbols = tuple(readers)
+        self._readers = list(readers.values())
+        self.varying = [n for n, x in enumerate(graph.inputs) if isinstance(x, Value) and x.varies]
+        values = [*graph.inputs, *leaves_of([step.results for step in graph.steps])]
+        layouts = {(x.shape, x.strides) for x in values if isinstance(x, Value)}
+        sizing = symbols_in(leaves_of(list(layouts)))
+        self._is_sizing = [symbol in sizing for symbol in self.symbols]
+        self._limits = _limits(module, self.symbols)
+        self.pinned: set[int] = set()
+        self._grown: list[Ranges] = []
+        announced = tuple((graph.inputs[n].shape, graph.inputs[n].strides) for n in self.varying)
+        self._announced = evaluator(formula_of(announced, self.symbols))
+        self._shown = [n for n, x in enumerate(graph.inputs) if is_symbolic(x)]
+        self._numbers = evaluator(
+            formula_of(tuple(graph.inputs[n] for n in self._shown), self.symbols)
+        )
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the sizes, which the graph's code does not show."""
+        graph = self.graph
+        values = leaves_of([graph.inputs, *(step.results for step in graph.steps)])
+        layouts = [(x.shape, x.strides, x.offset) if isinstance(x, Value) else x for x in values]
+        numbers = [*sizes_in([step.args for step in graph.steps]), *sizes_in(graph.outputs)]
+        names = {size: str(size) for size in {*filter(is_symbolic, leaves_of([layouts, numbers]))}}
+        flat = [names[x] if is_symbolic(x) else x for x in leaves_of([layouts, numbers])]
+        return hashlib.sha256(repr((self.symbols, flat)).encode()).hexdigest()
+
+    def read(self, inputs: Sequence[Any]) -> Symbols:
+        return tuple([read(inputs) for read in self._readers])
+
+    def are_as_announced(self, inputs: Sequence[Any], sizes: Symbols) -> bool:
+        """Dynamo guards that for a forward pass, and nothing does for a backward pass."""
+        for n, (shape, strides) in zip(self.varying, self._announced(sizes), strict=True):
+            steps = zip(shape, strides, inputs[n].stride(), strict=False)
+            if inputs[n].shape != shape or any(size > 1 and a != b for size, a, b in steps):
+                return False
+        return self._numbers(sizes) == tuple(inputs[n] for n in self._shown)
+
+    def ranges(self, sizes: Symbols, may_grow: bool) -> Ranges:
+        """If it `may_grow`, a bucket is as large as the card can do while the host launches it."""
+        ranges: list[Range] = []
+        for n, size in enumerate(sizes):
+            low, high = (size, size) if n in self.pinned else bucket_of(size)
+            is_bounded = self._is_sizing[n] or n in self.pinned
+            ranges.append((low, max(min(high, self._limits[n]), size)) if is_bounded else None)
+        if not may_grow:
+            return tuple(ranges)
+        for grown in self._grown:
+            if all(
+                not ends or ends[0] <= n <= ends[1] for ends, n in zip(grown, sizes, strict=True)
+            ):
+                return grown
+        return self._larger(ranges, sizes)
+
+    def pin(self, symbols: Sequence[int]) -> None:
+        self.pinned.update(symbols)
+        self._grown.clear()
+
+    @functools.cached_property
+    def _estimate(self) -> Callable[[Symbols], float]:
+        """About the card's time for the steps whose sizes vary."""
+        work = Counter[Size]()
+        for step in (step for step in self.graph.steps if step.sizes and not is_alias(step.op)):
+            for x in (x for x in leaves_of(step.results) if isinstance(x, Value)):
+                work[math.prod(x.shape)] += x.dtype.itemsize / _RESULT_BYTES
+            if count := _multiplications(step):
+                work[count] += step.result.dtype.itemsize**2 / _MULTIPLICATIONS
+        terms = (("mul", formula_of(size, self.symbols), each) for size, each in work.items())
+        return evaluator(("add", *terms))
+
+    def _larger(self, ranges: list[Range], sizes: Symbols) -> Ranges:
+        budget = _CALL_SECONDS + _STEP_SECONDS * len(self.graph.steps)
+        tops = [ends[1] if ends else size for ends, size in zip(ranges, sizes, strict=True)]
+        if self._estimate(tuple(tops)) > budget:
+            return tuple(ranges)
+        free = [
+            n for n, ends in enumerate(ranges) if ends and sizes[n] > 1 and n not in self.pinned
+        ]
+        most = {n: min(_MOST_GROWTH * tops[n], self._limits[n]) for n in free}
+        while True:
+            tried = [
+                (*tops[:n], min(bucket_of(tops[n] + 1)[1], most[n]), *tops[n + 1 :])
+                for n in free
+                if tops[n] < most[n]
+            ]
+            cheapest = min(tried, key=self._estimate, default=None)
+            if cheapest is None or self._estimate(cheapest) > budget:
+                break
+            tops = list(cheapest)
+        self._grown.append(tuple((2, tops[n]) if n in free else x for n, x in enumerate(ranges)))
+        return self._grown[-1]
+
+
+def _limits(module: GraphModule, symbols: Sequence[sympy.Symbol]) -> list[float]:
+    """The largest value that Dynamo's guards let each symbol have."""
+    examples = leaves_of(
+        [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    )
+    sizes = (size for x in examples for size in getattr(x, "shape", [x]))
+    known = next(size.node.shape_env.var_to_range for size in sizes if isinstance(size, SYMBOLIC))
+    ends = (known[symbol].upper if symbol in known else None for symbol in symbols)
+    return [int(end) if isinstance(end, sympy.Integer) else math.inf for end in ends]
