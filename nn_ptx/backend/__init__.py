@@ -2,7 +2,7 @@
 
 from .entry import compile_graph
 from .explaining import Explanation, explain
-from .options import FallbackWarning, Options, UnverifiedWarning
+from .options import FallbackWarning, Options, RecompileWarning, UnverifiedWarning
 from .running.kernels import IndexOutOfRangeError
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "FallbackWarning",
     "IndexOutOfRangeError",
     "Options",
+    "RecompileWarning",
     "UnverifiedWarning",
     "compile_graph",
     "explain",

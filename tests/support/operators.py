@@ -1,8 +1,9 @@
 """Runs PyTorch's own operator samples through the backend.
 
-`python -m support.operators [--dtype T] [--device D] [--samples N] [--backward] [NAME...]` counts
-the entries that pass strictly. It fails if any gives a wrong answer, or if one of those that are
-pinned in strict_operators.txt is left to PyTorch. `--pin` writes that file anew.
+`python -m support.operators [--dtype T] [--device D] [--samples N] [--backward] [--dynamic]
+[NAME...]` counts the entries that pass strictly. It fails if any gives a wrong answer, or if one
+of those that are pinned in strict_operators.txt is left to PyTorch.
+`--pin` writes that file anew.
 """
 
 import argparse
@@ -72,11 +73,11 @@ def _with_gradients(function):
     return differentiated
 
 
-def _outcome(entry, sample, backward):
+def _outcome(entry, sample, backward, dynamic):
     function, tensors = _as_function(entry, sample)
     wrapped = _with_gradients if backward else lambda x: x
     torch._dynamo.reset()
-    compiled = torch.compile(function, backend="ptxgym", fullgraph=True, dynamic=False)
+    compiled = torch.compile(function, backend="ptxgym", fullgraph=True, dynamic=dynamic)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -85,7 +86,9 @@ def _outcome(entry, sample, backward):
             cause = f"{type(error).__name__}: {str(error)[:300]}, for {sample.summary()}"[:700]
             torch._dynamo.reset()
             try:  # The fault is not ours if PyTorch's own tracing has it too.
-                traced = torch.compile(function, backend="aot_eager", fullgraph=True)
+                traced = torch.compile(
+                    function, backend="aot_eager", fullgraph=True, dynamic=dynamic
+                )
                 accuracy.check_call(wrapped(function), wrapped(traced), tensors)
             except Exception:
                 return UNTRACED, cause
@@ -94,7 +97,7 @@ def _outcome(entry, sample, backward):
     return (LEFT, left[0]) if left else (STRICT, "")
 
 
-def outcome(name, dtype=torch.float32, device="cpu", samples=None, backward=False):
+def outcome(name, dtype=torch.float32, device="cpu", samples=None, backward=False, dynamic=False):
     """The worst among an entry's samples, or among so many of them, with its cause."""
     if (entry := entries().get(name)) is None:
         return UNTAKEN, "PyTorch has no such entry"
@@ -105,7 +108,7 @@ def outcome(name, dtype=torch.float32, device="cpu", samples=None, backward=Fals
     found = list(entry.sample_inputs(device, dtype, requires_grad=backward))
     found = random.Random(0).sample(found, min(len(found), samples or len(found)))
     order = [STRICT, UNTRACED, LEFT, WRONG]
-    outcomes = (_outcome(entry, x, backward) for x in found)
+    outcomes = (_outcome(entry, x, backward, dynamic) for x in found)
     return max(outcomes, key=lambda x: order.index(x[0]), default=(UNTRACED, "it has no samples"))
 
 
@@ -116,6 +119,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--samples", type=int)
     parser.add_argument("--backward", action="store_true")
+    parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--pin", action="store_true")
     options = vars(parser.parse_args())
     names, pins = options.pop("names") or list(entries()), options.pop("pin")

@@ -2,8 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ import sympy
 from torch.fx import GraphModule
 
 from ....compiler.executable.formulas import Symbols, evaluator
+from ....ptx_kernels.launching import round_up
 from .arguments import Range
 from .symbolic import (
     SYMBOLIC,
@@ -99,9 +102,9 @@ class Buckets:
         self._readers = list(readers.values())
         self.varying = [n for n, x in enumerate(graph.inputs) if isinstance(x, Value) and x.varies]
         values = [*graph.inputs, *leaves_of([step.results for step in graph.steps])]
-        layouts = {(x.shape, x.strides) for x in values if isinstance(x, Value)}
-        sizing = symbols_in(leaves_of(list(layouts)))
-        self._is_sizing = [symbol in sizing for symbol in self.symbols]
+        tensors = [x for x in values if isinstance(x, Value)]
+        self._in_shapes = symbols_in({size for x in tensors for size in x.shape})
+        self._in_strides = symbols_in({stride for x in tensors for stride in x.strides})
         self._limits = _limits(module, self.symbols)
         self.pinned: set[int] = set()
         self._grown: list[Ranges] = []
@@ -134,13 +137,20 @@ class Buckets:
                 return False
         return self._numbers(sizes) == tuple(inputs[n] for n in self._shown)
 
+    def _range(self, number: int, size: int) -> Range:
+        symbol = self.symbols[number]
+        if number in self.pinned:
+            return size, size
+        if symbol in self._in_shapes or symbol in self._in_strides and size < 2:
+            low, high = bucket_of(size)
+            return low, max(min(high, self._limits[number]), size)
+        if symbol in self._in_strides:  # Its limit only decides how wide addresses must be.
+            return 2, 1 << round_up(size.bit_length(), 6)
+        return None
+
     def ranges(self, sizes: Symbols, may_grow: bool) -> Ranges:
         """If it `may_grow`, a bucket is as large as the card can do while the host launches it."""
-        ranges: list[Range] = []
-        for n, size in enumerate(sizes):
-            low, high = (size, size) if n in self.pinned else bucket_of(size)
-            is_bounded = self._is_sizing[n] or n in self.pinned
-            ranges.append((low, max(min(high, self._limits[n]), size)) if is_bounded else None)
+        ranges = list(itertools.starmap(self._range, enumerate(sizes)))
         if not may_grow:
             return tuple(ranges)
         for grown in self._grown:
@@ -189,7 +199,7 @@ class Buckets:
         return self._grown[-1]
 
 
-def _limits(module: GraphModule, symbols: Sequence[sympy.Symbol]) -> list[float]:
+def _limits(module: GraphModule, symbols: Sequence[sympy.Symbol]) -> list[int]:
     """The largest value that Dynamo's guards let each symbol have."""
     examples = leaves_of(
         [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
@@ -197,4 +207,4 @@ def _limits(module: GraphModule, symbols: Sequence[sympy.Symbol]) -> list[float]
     sizes = (size for x in examples for size in getattr(x, "shape", [x]))
     known = next(size.node.shape_env.var_to_range for size in sizes if isinstance(size, SYMBOLIC))
     ends = (known[symbol].upper if symbol in known else None for symbol in symbols)
-    return [int(end) if isinstance(end, sympy.Integer) else math.inf for end in ends]
+    return [int(end) if isinstance(end, sympy.Integer) else sys.maxsize for end in ends]

@@ -185,7 +185,7 @@ def _matmul(pad: Padder, step: Step, *args: Any, **options: Any) -> Padded:
 
 def _fixed(*sizes: Any) -> None:
     if varying := [size for size in sizes if is_symbolic(size)]:
-        raise CannotPadError("its window, its channels or its heads vary", *varying)
+        raise CannotPadError("one of its sizes must be a constant", *varying)
 
 
 def _spatial(x: Padded) -> range:
@@ -289,6 +289,12 @@ def _as_indices(pad: Padder, index: Padded, axis: Axis, wraps: bool = False) -> 
         return masked(pad.padding(index.axes).holds(i), value)
 
     return pad.mapped(index.axes, index.tensor, body)
+
+
+@pads("searchsorted.Tensor")
+def _searchsorted(pad: Padder, step: Step, edges: Padded, *rest: Any, **options: Any) -> Padded:
+    _fixed(edges.axes[-1].size)
+    return _independent(pad, step, edges, *rest, **options)
 
 
 @pads("embedding")
