@@ -16,6 +16,7 @@ from ..grammar.ptx import PtxError
 from .arrays import DeviceArray
 from .cards import fitted
 from .cuda import checked, import_bindings
+from .cuda_graphs import CudaGraph, KernelNode
 from .device import Device
 from .errors import LaunchError
 from .modules import Module
@@ -147,15 +148,33 @@ class Card:
 
         return lambda stream, *rest: api.cuLaunchKernelEx(settings(stream), function, *rest)
 
-    def prepare(self, ptx: str, entry: str, shape: Shape, arrays: int) -> Launch:
-        function = self._in_context(lambda: self._function(ptx, entry, shape.shared))
-        start = self._starter(function, shape)
-        types = (None,) * len(shape.maps) + (ctypes.c_void_p,) * arrays
+    def _maps(self, shape: Shape) -> list[tuple[Callable[[int, int], Any], int, int]]:
+        """Each map's encoder, and the two arguments that it takes."""
         lengths = {array: (count, each) for array, count, each in shape.lengths}
         maps = []
         for array, described in shape.maps:
             count, each = lengths.get(array, (array, 0))
             maps.append((self._encoder(described, each), array, count))
+        return maps
+
+    def _loaded(self, ptx: str, entry: str, shape: Shape) -> Any:
+        return self._in_context(lambda: self._function(ptx, entry, shape.shared))
+
+    def graph(
+        self, kernels: Sequence[tuple[str, str, Shape]], arguments: Sequence[Sequence[int]]
+    ) -> CudaGraph:
+        """Of kernels that run one after another. Each has its PTX, its entry and its shape."""
+        nodes = []
+        for ptx, entry, shape in kernels:
+            overlaps = shape.overlaps and self._driver >= _CAPTURES_OVERLAPS
+            launch = shape.grid, shape.block, shape.shared, overlaps
+            nodes.append(KernelNode(self._loaded(ptx, entry, shape), *launch, self._maps(shape)))
+        return CudaGraph(self._api, self._in_context, nodes, arguments)
+
+    def prepare(self, ptx: str, entry: str, shape: Shape, arrays: int) -> Launch:
+        start = self._starter(self._loaded(ptx, entry, shape), shape)
+        types = (None,) * len(shape.maps) + (ctypes.c_void_p,) * arrays
+        maps = self._maps(shape)
 
         def launch(stream: int, *values: Any) -> None:
             if maps:

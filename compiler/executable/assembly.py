@@ -48,6 +48,20 @@ def _lengths(arrays: Sequence[Buffer], first: int) -> Iterator[tuple[int, int, i
             yield number, first + arrays.index(size.buffer), factor * array.type.size
 
 
+def _with_calls_gathered(steps: Sequence[GeneratedKernel | Call]) -> list[GeneratedKernel | Call]:
+    """A call without arrays, such as one for a seed, moves up to the call before it."""
+    gathered, waiting = [], []
+    for step in steps:
+        if isinstance(step, Call) and not step.inputs:
+            gathered.append(step)
+        elif isinstance(step, Call):
+            gathered += [*waiting, step]
+            waiting.clear()
+        else:
+            waiting.append(step)
+    return gathered + waiting
+
+
 class Assembler:
     """It lowers equal kernels once, since a model's layers repeat theirs, and so do its plans."""
 
@@ -102,11 +116,12 @@ class Assembler:
     def _steps(self, kernels: Kernels) -> list[Step]:
         if self._usage.is_timed:
             return [step if isinstance(step, Call) else [step] for step in kernels.steps]
+        kernels = kernels.with_steps(_with_calls_gathered(kernels.steps))
         return fused_horizontally(kernels, self._entry, self._targets, self._usage.in_cuda_graph)
 
     def _may_overwrite(self, buffer: Buffer) -> bool:
         if buffer.position is None:
-            return self._usage.in_cuda_graph  # A CUDA graph never frees its arrays.
+            return self._usage.in_cuda_graph  # Nothing is freed within a CUDA graph.
         return buffer.position in self._usage.donated and not self._usage.is_timed
 
     def assembled(self, kernels: Kernels, formulas: tuple[Formula, ...] = ()) -> Executable:

@@ -1,7 +1,7 @@
 """Plans memory: which kernels overwrite what they read, and where arrays lie in one arena.
 
-PyTorch's allocator cuts small arrays out of freed large ones, and a CUDA graph keeps every block
-that this leads to. Here all sizes and lifetimes are known beforehand.
+A CUDA graph needs all its addresses before its first kernel starts, so no allocator can reuse
+memory between its kernels. Here all sizes and lifetimes are known beforehand.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,6 @@ from ..graph.buffers import Buffer
 from ..graph.nodes import Call, Map
 
 _ALIGNMENT = 512  # as in PyTorch's allocator
-_LEAST_RATIO = 8  # of an arena's size to that of the results, which cannot take over its memory
 _LEAST_DONATED_BYTES = 16 << 20
 Step = list[GeneratedKernel] | Call  # The kernels of a list share one launch.
 
@@ -94,8 +93,6 @@ def arena_for(
         ends[n] = starts[n] + _padded_bytes(buffer)
     offsets = dict(zip(order, starts.tolist(), strict=True))
     size = int(ends.max(initial=0))
-    if size < _LEAST_RATIO * sum(_padded_bytes(x) for x in results if x.position is None):
-        return Arena()
     return Arena(
         size, offsets | {new: offsets[old] for new, old in owners.items() if old in offsets}
     )

@@ -1,13 +1,16 @@
 """Runs an executable. Its host has the memory, the streams and the functions to call."""
 
 import dataclasses
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..graph.nodes import Symbol
-from .executable import Array, ArrayView, CallResult, Executable, HostCall, Launch
+from .executable import Array, ArrayView, CallResult, CompiledKernel, Executable, HostCall, Launch
 from .formulas import remembering
+from .replaying import KernelGraph, Replayer
 
 Tensor = Any  # the host's object for an array
 Getter = Callable[[list[Tensor]], Any]  # It takes the tensors, by their arrays' numbers.
@@ -27,52 +30,82 @@ class Host(Protocol):
     def conformed(self, tensor: Tensor, array: Array, result: CallResult) -> Tensor: ...
 
 
+Allocation = tuple[int, Callable[..., Tensor], int | None]  # with the source of its layout
+GraphMaker = Callable[[Sequence[CompiledKernel], list[list[int]]], KernelGraph]
+_LEAST_REPLAYED = 3  # launches in a row, for a graph to pay
+
+
 class _Step(NamedTuple):
-    allocations: list[tuple[int, Callable[..., Tensor], int | None]]  # with the layouts' sources
+    allocations: list[Allocation]
     action: Callable[[list[Tensor], list[int], list[int]], None]  # on tensors, pointers and streams
     frees: list[int]
 
 
+def _getter_of(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(numbers) > 1:
+        return operator.itemgetter(*numbers)
+    return lambda items: tuple([items[number] for number in numbers])
+
+
 class Runner:
-    """`launches` are the kernels, loaded. All that does not change between calls is done here."""
+    """`launches` are the kernels, loaded. All that does not change between calls is done here.
+
+    With `make_graph`, each row of launches between two calls is replayed as a CUDA graph.
+    """
 
     def __init__(
-        self, executable: Executable, host: Host, launches: Sequence[Callable[..., None]]
+        self,
+        executable: Executable,
+        host: Host,
+        launches: Sequence[Callable[..., None]],
+        make_graph: GraphMaker | None = None,
     ) -> None:
         self._executable, self._host = executable, host
         self._devices = list(dict.fromkeys(kernel.device for kernel in executable.kernels))
         self._stream_getters = list(map(host.stream_getter, self._devices))
+        self._arena = len(executable.arrays)  # its number
+        self._num_given = executable.num_inputs - len(executable.formulas)
+        self._computed = remembering(executable.formulas) if executable.formulas else None
+        self._blanks = [None] * (self._arena + 1 - executable.num_inputs)
+        self._offsets: dict[int, int] = {}  # of the arrays in the arena whose addresses are needed
+        self._steps: list[_Step] = []
+        self._places: list[_Step] = []  # for each of the executable's steps
         loaded = iter(launches)
-        actions = [
-            self._launch(step, next(loaded)) if isinstance(step, Launch) else self._call(step)
-            for step in executable.steps
-        ]
-        self._steps = [_Step([], action, []) for action in actions]
-        self._empty_results: list[tuple[int, Callable[..., Tensor], int | None]] = []
-        self._offsets: list[tuple[int, int]] = []
+        for is_launch, group in itertools.groupby(executable.steps, Launch.__instancecheck__):
+            row: list[Any] = list(group)
+            if not is_launch:
+                for call in row:
+                    self._add(self._call(call))
+            elif make_graph and len(row) >= _LEAST_REPLAYED:
+                self._add(self._replayed(row, [next(loaded) for _ in row], make_graph), len(row))
+            else:
+                for launch in row:
+                    self._add(self._launch(launch, next(loaded)))
+        self._empty_results: list[Allocation] = []
         for number, life in executable.lives.items():
             self._plan_life(number, life)
         launched = {n for step in executable.steps if isinstance(step, Launch) for n in step.arrays}
-        self._num_given = executable.num_inputs - len(executable.formulas)
         self._read_inputs = sorted(number for number in launched if number < self._num_given)
-        self._computed = remembering(executable.formulas) if executable.formulas else None
-        self._blanks = [None] * (len(executable.arrays) - executable.num_inputs)
         self._outputs = list(map(self._getter, executable.outputs))
-        if self._offsets:
+        self._allocate_arena = None
+        if executable.arena_bytes:
             arena = Array("arena", "U8", (executable.arena_bytes,), (1,), self._devices[0])
             self._allocate_arena = host.allocator(arena)
 
+    def _add(self, action: Callable[..., None], count: int = 1) -> None:
+        self._steps.append(_Step([], action, []))
+        self._places += self._steps[-1:] * count
+
     def _plan_life(self, number: int, life: range) -> None:
         array = self._executable.array(number)
-        if array.offset is not None:
-            self._offsets.append((number, array.offset))
+        if array.offset is not None or not array.device:  # A number has no device.
             return
         if not array.is_given and array.alias is None:
-            is_used = life.start < len(self._steps)
-            allocations = self._steps[life.start].allocations if is_used else self._empty_results
+            is_used = life.start < len(self._places)
+            allocations = self._places[life.start].allocations if is_used else self._empty_results
             allocations.append((number, self._host.allocator(array), array.source))
-        if life.stop <= len(self._steps) and array.device:  # A number has no device.
-            self._steps[life[-1]].frees.append(number)
+        if life.stop <= len(self._places):
+            self._places[life[-1]].frees.append(number)
 
     def _getter(self, value: Any) -> Getter:
         if isinstance(value, ArrayView):
@@ -92,24 +125,55 @@ class Runner:
         constant = self._host.value_of(value) if isinstance(value, Symbol) else value
         return lambda _: constant
 
-    def _launch(self, step: Launch, launch: Callable[..., None]) -> Callable[..., None]:
-        device = self._devices.index(step.kernel.device)
-        number = step.arrays[-1]
-        alone = slice(number, number + 1)
-        arguments = operator.itemgetter(*step.arrays if step.arrays[1:] else [alone])
-        made = self._executable.array(number)
-
-        def plain(_: list[Tensor], pointers: list[int], streams: list[int]) -> None:
-            launch(streams[device], *arguments(pointers))
+    def _with_aliases(
+        self, row: Sequence[Launch], action: Callable[..., None]
+    ) -> Callable[..., None]:
+        """An array that takes over a tensor's memory becomes a view of that tensor."""
+        made = ((step.arrays[-1], self._executable.array(step.arrays[-1])) for step in row)
+        aliases = [(number, x) for number, x in made if x.alias is not None and x.offset is None]
 
         def in_place(tensors: list[Tensor], pointers: list[int], streams: list[int]) -> None:
-            assert made.alias is not None
-            tensors[number] = self._host.view(tensors[made.alias], made.shape, made.strides, 0)
-            pointers[number] = pointers[made.alias]
+            for number, array in aliases:
+                assert array.alias is not None
+                if tensors[number] is None:
+                    old = tensors[array.alias]
+                    tensors[number] = self._host.view(old, array.shape, array.strides, 0)
+                    pointers[number] = pointers[array.alias]
+            action(tensors, pointers, streams)
+
+        return in_place if aliases else action
+
+    def _launch(self, step: Launch, launch: Callable[..., None]) -> Callable[..., None]:
+        device = self._devices.index(step.kernel.device)
+        arguments = _getter_of(step.arrays)
+        for number in step.arrays:
+            if (offset := self._executable.array(number).offset) is not None:
+                self._offsets[number] = offset
+
+        def action(_: list[Tensor], pointers: list[int], streams: list[int]) -> None:
             launch(streams[device], *arguments(pointers))
 
-        takes_over = made.alias in step.arrays and made.offset is None
-        return in_place if takes_over else plain
+        return self._with_aliases([step], action)
+
+    def _replayed(
+        self, row: Sequence[Launch], launches: Sequence[Callable[..., None]], make_graph: GraphMaker
+    ) -> Callable[..., None]:
+        """They are all on one device."""
+        words: dict[int, int] = {}  # by the arrays' numbers
+
+        def argument(number: int) -> tuple[int, int]:
+            offset = self._executable.array(number).offset
+            owner = number if offset is None else self._arena
+            return words.setdefault(owner, len(words)), offset or 0
+
+        arguments = [list(map(argument, step.arrays)) for step in row]
+        build = functools.partial(make_graph, [step.kernel for step in row])
+        replay, words_of = Replayer(launches, arguments, build), _getter_of(list(words))
+
+        def action(_: list[Tensor], pointers: list[int], streams: list[int]) -> None:
+            replay(streams[0], tuple(words_of(pointers)))
+
+        return self._with_aliases(row, action)
 
     def _call(self, step: HostCall) -> Callable[..., None]:
         host = self._host
@@ -134,18 +198,24 @@ class Runner:
 
         return call
 
-    def __call__(self, inputs: list[Any]) -> list[Any]:
-        """It empties the list, so that each input is freed after its last use."""
+    def __call__(self, inputs: list[Any], addresses: list[int] | None = None) -> list[Any]:
+        """It empties the list, so that each input is freed after its last use.
+
+        A caller that has the inputs' addresses saves it the time to find them.
+        """
+        address = self._host.address
+        if addresses is None:
+            addresses = [0] * self._num_given
+            for number in self._read_inputs:
+                addresses[number] = address(inputs[number])
         computed = self._computed(inputs[-1]) if self._computed else ()
         tensors = [*inputs, *computed, *self._blanks]
+        pointers: list[Any] = [*addresses, *computed, *self._blanks]
         inputs.clear()
-        address = self._host.address
-        pointers: list[Any] = [*[0] * self._num_given, *computed, *self._blanks]
-        for number in self._read_inputs:
-            pointers[number] = address(tensors[number])
-        if self._offsets:
-            start = address(_arena := self._allocate_arena())  # The name keeps it alive.
-            for number, offset in self._offsets:
+        if self._allocate_arena:
+            tensors[-1] = self._allocate_arena()
+            pointers[-1] = start = address(tensors[-1])
+            for number, offset in self._offsets.items():
                 pointers[number] = start + offset
         streams = [get() for get in self._stream_getters]
         for allocations, action, frees in self._steps:

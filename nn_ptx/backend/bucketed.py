@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from ...compiler.executable.formulas import Symbols, evaluator
 from . import settings
-from .options import Options, RecompileWarning
+from .options import RecompileWarning
 from .programs import Program
 from .sizes.buckets import Buckets
 from .sizes.interpreting import Bucket, PinError
@@ -35,23 +35,20 @@ class _Variant(NamedTuple):
 
 
 class Bucketed:
-    def __init__(self, buckets: Buckets, options: Options) -> None:
-        self.buckets, self._options = buckets, options
+    def __init__(self, buckets: Buckets) -> None:
+        self.buckets = buckets
         self._variants: dict[Any, list[_Variant]] = {}
         self._reason = ""  # for which symbols were last pinned
         self._pinned_values: set[Symbols] = set()
         values = (x for x in buckets.graph.inputs if hasattr(x, "device"))
-        # Room to spare is free only where the host is slower than the kernels.
-        self._may_grow = not options.graphs and any(x.device.type == "cuda" for x in values)
+        self._is_on_gpu = any(x.device.type == "cuda" for x in values)
 
     @classmethod
-    def of(
-        cls, module: GraphModule, options: Options, examples: Sequence[Any]
-    ) -> "Bucketed | None":
+    def of(cls, module: GraphModule, examples: Sequence[Any]) -> "Bucketed | None":
         """None if its sizes are fixed or cannot be read. Otherwise they become its last input."""
         with contextlib.suppress(CannotPadError):
             if any(map(varies, examples)):
-                bucketed = cls(Buckets(module), options)
+                bucketed = cls(Buckets(module))
                 graph = module.graph
                 with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
                     graph.placeholder("sizes")
@@ -92,7 +89,7 @@ class Bucketed:
             layouts = tuple(_of_any_size(value, layout) for value, layout in own)
         while len(buckets.pinned) < len(sizes):
             self._count_pinned(sizes)
-            ranges = buckets.ranges(sizes, self._may_grow and not settings.current().deterministic)
+            ranges = buckets.ranges(sizes, self._is_on_gpu and not settings.current().deterministic)
             if len(self._variants) >= _MOST_PROGRAMS:
                 self._variants.pop(next(iter(self._variants)), None)
             variants = self._variants.setdefault((layouts, ranges, mode), [])
@@ -100,8 +97,11 @@ class Bucketed:
                 for number in range(_MOST_VARIANTS):
                     if number == len(variants):
                         form = buckets.graph, buckets.fingerprint, buckets.symbols
+                        is_short = self._is_on_gpu and buckets.is_short(ranges, sizes)
                         described = self._without_sizes(describe(inputs))
-                        loaded = load(inputs, described, Bucket(*form, ranges, sizes, number))
+                        loaded = load(
+                            inputs, described, Bucket(*form, ranges, sizes, number, is_short)
+                        )
                         variants.append(_Variant(loaded, evaluator(loaded[0].condition)))
                     if variants[number].holds(sizes):
                         return variants[number].loaded

@@ -8,7 +8,6 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any
 
 from torch import SymInt, Tensor
@@ -21,7 +20,6 @@ from .bucketed import Bucketed, varies
 from .options import Options, UnverifiedWarning
 from .programs import Program, program_for
 from .running.host import materialised
-from .running.replaying import Replayed
 from .sizes.interpreting import Bucket
 from .tracing.storages import pass_whole_storages, storage_and_layout
 from .tracing.tracer import Layout
@@ -31,14 +29,12 @@ Listener = Callable[[Program, Sequence[Any]], None]
 listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 _saved_tensor_hooks = functools.partial(_top_saved_tensors_default_hooks, True)
 _MOST_LAYOUTS = 512  # that a graph remembers
-_BACKWARD_RERECORDS = 2  # It reads what a graph lends, and that may be recorded once or twice.
 
 
 @dataclasses.dataclass
 class SavedTensors:
     """What a forward pass and its backward pass know of the tensors between them."""
 
-    num_user_outputs: int  # The forward pass's other results are saved.
     donated: Sequence[int] = ()  # the inputs that the backward pass may overwrite
     were_hooked: bool = False  # Then the user's hooks may hold them, on any stream.
 
@@ -60,30 +56,28 @@ class Compiled:
         self._constants = _constants_as_inputs(module)
         self._in_storages = pass_whole_storages(module)
         examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self._bucketed = None if self._in_storages else Bucketed.of(module, options, examples)
+        self._bucketed = None if self._in_storages else Bucketed.of(module, examples)
         self._guarded = guarded and not self._in_storages
         if self._bucketed:
-            self._guarded &= all(isinstance(x, Tensor | SymInt | int) for x in examples)
+            self._guarded &= all(isinstance(x, Tensor | SymInt) or type(x) is int for x in examples)
         else:
             self._guarded &= all(isinstance(x, Tensor) and not varies(x) for x in examples)
-        self._tensors = [isinstance(x, Tensor) for x in examples]
-        self._is_backward = is_backward
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
         # It takes a list. PyTorch's wrappers copy only an instance's attributes.
         self._boxed_call = True
 
     def __call__(self, inputs: list[Any]) -> Any:
         inputs += self._constants
-        addresses = self._guarded and [*map(Tensor.data_ptr, compress(inputs, self._tensors))]
+        addresses = self._addresses(inputs) if self._guarded else None
         # Dynamo's guards let a tensor through that is zero in name only, and has no address.
-        if addresses and all(addresses):
+        if addresses is not None and all(addresses):
             layouts = math.gcd(16, *addresses) == 16 or bytes([x % 16 == 0 for x in addresses])
         else:
             addresses, layouts = None, self._layouts(inputs)
         sizes = None
         if self._bucketed:
             inputs.append(sizes := self._bucketed.buckets.read(inputs))
-            addresses = None
+            addresses = addresses and [*addresses, 0]
         mode = settings.current_values(), self._restores and self._restores.were_hooked
         key = layouts, sizes, mode
         program, run = self._known.get(key) or self._first_call(key, inputs)
@@ -91,8 +85,13 @@ class Compiled:
             listener(program, inputs)
         if self._saves and _saved_tensor_hooks():
             self._saves.were_hooked = True
-            return run.launch(inputs) if isinstance(run, Replayed) else run(inputs)
-        return run(inputs, addresses) if isinstance(run, Replayed) else run(inputs)
+        return run(inputs, addresses)
+
+    def _addresses(self, inputs: list[Any]) -> list[int]:
+        """A number counts as aligned."""
+        if not self._bucketed:
+            return [*map(Tensor.data_ptr, inputs)]
+        return [16 if type(x) is int else x.data_ptr() for x in inputs]
 
     def _layouts(self, inputs: list[Any]) -> tuple[Any, ...]:
         """It also puts the inputs in the form that kernels read."""
@@ -117,9 +116,12 @@ class Compiled:
         self, inputs: list[Any], described: list[Any], bucket: Bucket | None = None
     ) -> tuple[Program, Callable[..., Any]]:
         start = time.perf_counter()
-        program = program_for(self._module, described, self._options, inputs, bucket)
+        options = self._options
+        if bucket and bucket.is_bound_by_host:
+            options = dataclasses.replace(options, graphs=True)
+        program = program_for(self._module, described, options, inputs, bucket)
         self._options.report(program.fallbacks)
-        run = program.load()
+        run = program.load(replays=options.graphs)
         if any(
             isinstance(x, Layout) and x.device.type == "cpu" and not x.aligned for x in described
         ):
@@ -135,11 +137,6 @@ class Compiled:
         program, run = found or self._loaded(inputs, self._described(inputs))
         if self._options.verify:
             self._verify(run, inputs)
-        if self._options.graphs and program.can_be_replayed:
-            num_user_outputs = self._saves.num_user_outputs if self._saves else None
-            rerecords = _BACKWARD_RERECORDS if self._is_backward else 0
-            changed = program.executable.changed_inputs
-            run = Replayed(run, program.devices[0], changed, num_user_outputs, rerecords)
         if len(self._known) >= _MOST_LAYOUTS:
             self._known.pop(next(iter(self._known)), None)
         self._known[key] = program, run
@@ -156,7 +153,9 @@ class Compiled:
             warnings.warn(message, UnverifiedWarning, stacklevel=1)
 
 
-def _on_whole_elements(run: Callable[..., Any], changed: Sequence[int], inputs: list[Any]) -> Any:
+def _on_whole_elements(
+    run: Callable[..., Any], changed: Sequence[int], inputs: list[Any], _: Any = None
+) -> Any:
     """Weights that are mapped from a file may start at any byte, where no kernel can read them."""
     tensors = ((n, x) for n, x in enumerate(inputs) if isinstance(x, Tensor))
     moved = {n: (x, copies(x)) for n, x in tensors if x.data_ptr() % x.element_size()}

@@ -54,7 +54,7 @@ class _Tracing:
         if aliasing or any(map(untraceable, module.graph.nodes)):
             return in_pieces(module, self._options, aliasing)
         if about.num_forward < len(module.graph.output_node().args[0]):  # pyright: ignore[reportArgumentType]
-            self._saved = SavedTensors(about.num_forward)
+            self._saved = SavedTensors()
         return Compiled(module, self._options, guarded=True, saved=self._saved)
 
     def _backward(self, module: GraphModule) -> Callable[..., Any]:

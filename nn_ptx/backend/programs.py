@@ -30,7 +30,7 @@ from . import settings
 from .operations import NAMESPACES
 from .options import Options
 from .running.host import TorchHost
-from .running.kernels import loaded
+from .running.kernels import graph_of, loaded
 from .running.timing import kernel_seconds
 from .sizes.interpreting import Bucket, Interpreter, PinError
 from .tracing.tracer import Layout, Tracer
@@ -54,15 +54,14 @@ class Program:
 
     @property
     def can_be_replayed(self) -> bool:
-        """PyTorch's operators may wait for the card, and the host's work is in no CUDA graph."""
-        on_one_gpu = len(self.devices) == 1 and self.devices[0].startswith("cuda")
-        return on_one_gpu and bool(self.executable.steps) and not self.fallbacks
+        return len(self.devices) == 1 and self.devices[0].startswith("cuda")
 
-    def load(self, around: Around | None = None) -> Callable[..., Any]:
+    def load(self, around: Around | None = None, replays: bool = False) -> Callable[..., Any]:
         """The function takes a list of inputs, which it empties so that they can be freed."""
         launches = loaded(self.kernels)
         launches = list(map(around, self.kernels, launches)) if around else launches
-        run = Runner(self.executable, TorchHost(), launches).__call__
+        make_graph = graph_of if replays and self.can_be_replayed else None
+        run = Runner(self.executable, TorchHost(), launches, make_graph).__call__
         return settings.without_autocast(run) if self.fallbacks else run
 
 

@@ -53,12 +53,12 @@ def current() -> Settings:
     return Settings(*current_values())
 
 
-def without_autocast(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+def without_autocast(run: Callable[..., Any]) -> Callable[..., Any]:
     """A graph has its casts already, and a backward pass may start inside `torch.autocast`."""
 
-    def call(inputs: list[Any]) -> Any:
+    def call(*inputs: Any) -> Any:
         with torch._C._DisableAutocast():
-            return run(inputs)
+            return run(*inputs)
 
     return call
 

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...ptx_kernels.conv.algorithms import has_added_algorithms
 from ...ptx_kernels.gemm import PRECISIONS
 from ..backend import FallbackWarning
 from ..backend.compile_only import NOT_STRICT
@@ -31,7 +30,6 @@ from .swapping import (
     why_not_swapped,
 )
 
-_MOST_GRAPHS = 16  # Each CUDA graph keeps its memory.
 _DERIVED = re.compile(r"layers\.(conv2d_of_|_tensor_constant)")  # keys that 0.1.0 saved too
 
 
@@ -51,7 +49,6 @@ class _Backend:
     selector: Selector  # for the convolutions that are no plain layers
     precision: str | None
     fallback: bool
-    graphs: int = 0
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nodes = module.graph.find_nodes(op="call_function", target=torch.conv2d)
@@ -62,10 +59,7 @@ class _Backend:
             node.target, node.kwargs = convolved, {}
             node.args = *tensors, *layer.settings_for(tensors[0].meta["example_value"])
         module.recompile()
-        self.graphs += 1
-        # A user's algorithm may work on the host, which a CUDA graph would leave out.
-        replays = self.graphs <= _MOST_GRAPHS and not has_added_algorithms()
-        options = BridgeOptions(not self.fallback, graphs=replays, precision=self.precision)
+        options = BridgeOptions(not self.fallback, graphs=True, precision=self.precision)
         return compile_with(options, module, inputs)
 
 
@@ -90,10 +84,7 @@ class Converted(nn.Module):
         swap(self, layers, selector, precision)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_compiled": None,
-            "_backend": dataclasses.replace(self._backend, graphs=0),
-        }
+        return super().__getstate__() | {"_compiled": None, "_backend": copy.copy(self._backend)}
 
     def _compile(self, is_whole: bool) -> Callable[..., Any]:
         settings = {"backend": self._backend, "fullgraph": is_whole, "dynamic": False}

@@ -95,7 +95,6 @@ def test_every_layer_of_a_converted_model_runs_in_ptx(device, algorithm, precisi
         assert assert_matches(fast, model, x) == set()
     calls = [step for step in ran[0][0].executable.steps if hasattr(step, "function")]
     assert [call.arguments[-2] for call in calls] == ([algorithm] * 4 if algorithm else [])
-    assert ran[0][0].can_be_replayed == device.is_gpu
     assert_matches(fast, model, x.contiguous(memory_format=torch.channels_last))
     assert type(model.first) is nn.Conv2d and model.first.weight.device.type == "cpu"
 

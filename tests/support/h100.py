@@ -19,7 +19,7 @@ H100 = Target(90, 132, has_clusters=True)
 
 def _untouched(_host, array):
     dtype = DTYPES[Type[array.type]]
-    return lambda: torch.empty_strided(array.shape, array.strides, dtype=dtype)
+    return lambda *real: torch.empty_strided(*real or (array.shape, array.strides), dtype=dtype)
 
 
 def program_of(function, tensors, agent="ppo", **options):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from ....compiler.executable.executable import CompiledKernel
+from ....compiler.executable.replaying import KernelGraph
 from ....grammar.kernels.entries import ENTRY, FAILED_ASSERTION
 from ....ptx_kernels.launching import shared_device
 from ....runtime import LaunchError, prepared
@@ -33,6 +34,11 @@ def load(kernel: CompiledKernel) -> prepared.Launch:
             raise IndexOutOfRangeError(cause) from None
 
     return checked
+
+
+def graph_of(kernels: Sequence[CompiledKernel], arguments: list[list[int]]) -> KernelGraph:
+    card = prepared.card(torch.device(kernels[0].device).index)
+    return card.graph([(kernel.ptx, ENTRY, kernel.shape) for kernel in kernels], arguments)
 
 
 def loaded(kernels: Sequence[CompiledKernel]) -> list[prepared.Launch]:

@@ -34,7 +34,8 @@ from .symbolic import (
 # What an H100 gets through in a second, for each byte of an operator's results, and for each
 # multiplication of one-byte numbers. Twice the bytes take four times as long.
 _RESULT_BYTES, _MULTIPLICATIONS = 1.5e12, 8e14
-_CALL_SECONDS, _STEP_SECONDS = 20e-6, 1.3e-6  # of the host's
+_CALL_SECONDS, _STEP_SECONDS = 30e-6, 0.5e-6  # of the host's, for a call that replays a CUDA graph
+_LAUNCH_SECONDS = 10e-6  # With less work for each step, the host may fail to keep the card busy.
 _MOST_GROWTH = 16
 Reader = Callable[[Sequence[Any]], int]
 Ranges = tuple[Range, ...]
@@ -90,6 +91,10 @@ def _multiplications(step: Step) -> Size:
     if name.startswith("attention") and step.op.namespace == "ptxgym":
         return 4 * math.prod(tensors[0].shape) * tensors[2].shape[2]
     return 0
+
+
+def _tops(ranges: Sequence[Range], sizes: Symbols) -> Symbols:
+    return tuple(ends[1] if ends else size for ends, size in zip(ranges, sizes, strict=True))
 
 
 class Buckets:
@@ -176,14 +181,17 @@ class Buckets:
         terms = (("mul", formula_of(size, self.symbols), each) for size, each in work.items())
         return evaluator(("add", *terms))
 
+    def is_short(self, ranges: Ranges, sizes: Symbols) -> bool:
+        launching = _CALL_SECONDS + _LAUNCH_SECONDS * len(self.graph.steps)
+        return self._estimate(_tops(ranges, sizes)) < launching
+
     def _larger(self, ranges: list[Range], sizes: Symbols) -> Ranges:
         budget = _CALL_SECONDS + _STEP_SECONDS * len(self.graph.steps)
-        tops = [ends[1] if ends else size for ends, size in zip(ranges, sizes, strict=True)]
-        if self._estimate(tuple(tops)) > budget:
+        tops = _tops(ranges, sizes)
+        if self._estimate(tops) > budget:
             return tuple(ranges)
-        free = [
-            n for n, ends in enumerate(ranges) if ends and sizes[n] > 1 and n not in self.pinned
-        ]
+        varying = (n for n, ends in enumerate(ranges) if ends and ends[0] < ends[1])
+        free = [n for n in varying if self.symbols[n] in self._in_shapes]
         most = {n: min(_MOST_GROWTH * tops[n], self._limits[n]) for n in free}
         while True:
             tried = [
@@ -194,7 +202,7 @@ class Buckets:
             cheapest = min(tried, key=self._estimate, default=None)
             if cheapest is None or self._estimate(cheapest) > budget:
                 break
-            tops = list(cheapest)
+            tops = cheapest
         self._grown.append(tuple((2, tops[n]) if n in free else x for n, x in enumerate(ranges)))
         return self._grown[-1]
 

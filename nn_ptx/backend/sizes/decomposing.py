@@ -120,6 +120,7 @@ def decomposed(step: Step, value_of: Callable[[Size], Any]) -> SymbolicGraph:
     recorder = _Recorder()
     with _disable_current_modes(), FakeTensorMode(shape_env=shapes), enable_python_dispatcher():
         args, kwargs = map_aggregate((step.args, step.kwargs), fake)  # pyright: ignore
+        args = [list(x) if isinstance(x, list) else x for x in args]  # Those of FX cannot change.
         tensors = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
         inputs = recorder.added(tensors)
         recorder.added(tensors and [x.detach() for x in tensors])  # None may change in place.

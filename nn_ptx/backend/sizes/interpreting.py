@@ -1,7 +1,7 @@
 """Builds the compiler's graph for a bucket of sizes, from a graph whose sizes are symbols."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ....compiler.executable.formulas import Symbols
 from ....compiler.graph.buffers import Buffer, View
 from ....compiler.graph.graph import Graph
 from ....compiler.graph.nodes import Call, Symbol
 from ....compiler.graph.types import U8
-from ..operations import TYPES, UnsupportedError, rule_of
+from ..operations import TYPES, UnsupportedError
 from ..running.host import as_data
 from ..tracing.tracer import Layout, Tracer
 from . import movement as movement
@@ -49,6 +50,7 @@ class Bucket(NamedTuple):
     ranges: tuple[Range, ...]
     given: Symbols  # the sizes of the call that needs it
     variant: int  # The earlier ones have conditions that fail for these sizes.
+    is_bound_by_host: bool  # Then it is replayed as a CUDA graph in any mode.
 
 
 class PinError(Exception):
@@ -67,7 +69,7 @@ def _bind(values: Values, described: Any, results: Any) -> None:
             _bind(values, *pair)
 
 
-def _looked_up(values: Values, tree: Any) -> Any:
+def _looked_up(values: Mapping[int, Any], tree: Any) -> Any:
     return map_aggregate(tree, lambda x: values[x.number] if isinstance(x, Value) else x)
 
 
@@ -92,9 +94,9 @@ class Interpreter:
             with FakeTensorMode(), torch.no_grad():
                 for condition in graph.conditions:
                     self.arguments.require(condition)
-                for position, (value, layout) in enumerate(zip(graph.inputs, inputs, strict=False)):
+                for position, value in enumerate(graph.inputs):
                     if isinstance(value, Value):
-                        self._input(value, layout, position)
+                        self._input(value, inputs[position], position)
                 for step in graph.steps:
                     _bind(self._values, step.results, self._top_step(step))
                 step = None
@@ -111,8 +113,8 @@ class Interpreter:
         return PinError(f"{step.op if step else 'the graph'}: {cause}", symbols)
 
     def _input(self, value: Value, layout: Layout, position: int) -> None:
-        if not value.varies:
-            value = dataclasses.replace(value, strides=layout.strides)
+        if not self._bucket.graph.inputs[position].varies:
+            value = dataclasses.replace(value, shape=layout.shape, strides=layout.strides)
         self._values[value.number] = self._given(value, position=position, aligned=layout.aligned)
 
     def _given(self, value: Value, **fields: Any) -> Padded:
@@ -135,11 +137,26 @@ class Interpreter:
             with self._tracer.within(step.op):
                 return self._step(step, self._values, 0)
         except NotImplementedError as error:
-            if is_alias(step.op):
-                raise
+            if is_alias(step.op) or not (fallbacks := self._fallbacks_at_fixed_sizes(step)):
+                raise CannotPadError("it has no rule for sizes that vary") from error
             builder.take_nodes(start)
-            self._tracer.leaves_to_pytorch(step.op, error)
+            self._tracer.fallbacks += fallbacks
             return self._call(step)
+
+    def _fallbacks_at_fixed_sizes(self, step: Step) -> list[tuple[str, str]]:
+        """What runs in PTX once its sizes are known is never left to PyTorch for their sake."""
+        fixed = step.changed(self.arguments.value)
+        given = [x for x in leaves_of((fixed.args, fixed.kwargs)) if isinstance(x, Value)]
+
+        def alone(*tensors: Tensor) -> list[Any]:
+            values = {value.number: x for value, x in zip(given, tensors, strict=True)}
+            args, kwargs = _looked_up(values, (fixed.args, fixed.kwargs))
+            return [step.op(*args, **kwargs)]
+
+        tracer = Tracer(self._tracer.options)
+        with _disable_current_modes():
+            tracer.trace(alone, [Layout(x.shape, x.strides, x.dtype, x.device) for x in given])
+        return tracer.fallbacks
 
     def _step(self, step: Step, values: Values, depth: int) -> Any:
         args, kwargs = _looked_up(values, (step.args, step.kwargs))
@@ -153,13 +170,17 @@ class Interpreter:
         return self._as_announced(results, step.results)
 
     def _as_announced(self, x: Any, value: Any) -> Any:
-        """Two expressions may be equal for a reason that only Dynamo's guards know."""
+        """A decomposition may give another shape or type, or a size that only a guard makes equal."""
         if isinstance(value, list | tuple):
             return [self._as_announced(*pair) for pair in zip(x, value, strict=True)]
         if not isinstance(value, Value):
             return x
         if not x.tensor.numel() or 0 in value.shape:
             return Padded.whole(torch.empty(value.shape, dtype=value.dtype, device=value.device))
+        if len(x.axes) != len(value.shape):
+            x = self._pad.reshaped(x, value.shape)
+        if x.tensor.dtype is not value.dtype:
+            x = self._pad.mapped(x.axes, value, self._pad.view(x).__getitem__)
         axes = []
         for axis, size in zip(x.axes, value.shape, strict=True):
             if axis.size != size:
@@ -173,21 +194,16 @@ class Interpreter:
             return (x.shape, x.dtype, x.device) if isinstance(x, Value) else x
 
         key = repr((step.op, map_aggregate((step.args, step.kwargs), form)))
-        try:
-            if depth > _DEEPEST:
-                raise UnsupportedError(f"there is no rule for {step.op}")
-            if key not in self._decompositions:
-                self._decompositions[key] = decomposed(step, self.arguments.value)
-            graph, values = self._decompositions[key], {}
-            for condition in graph.conditions:
-                self.arguments.require(condition)
-            _bind(values, graph.inputs, [x for x in leaves_of(given) if isinstance(x, Padded)])
-            for part in graph.steps:
-                _bind(values, part.results, self._step(part, values, depth + 1))
-        except NotImplementedError as error:
-            if rule_of(step.op):  # It runs in PTX, once its sizes are known.
-                raise CannotPadError("it has no rule for sizes that vary") from error
-            raise
+        if depth > _DEEPEST:
+            raise UnsupportedError(f"there is no rule for {step.op}")
+        if key not in self._decompositions:
+            self._decompositions[key] = decomposed(step, self.arguments.value)
+        graph, values = self._decompositions[key], {}
+        for condition in graph.conditions:
+            self.arguments.require(condition)
+        _bind(values, graph.inputs, [x for x in leaves_of(given) if isinstance(x, Padded)])
+        for part in graph.steps:
+            _bind(values, part.results, self._step(part, values, depth + 1))
         return _looked_up(values, graph.outputs)
 
     def _call(self, step: Step) -> Any:

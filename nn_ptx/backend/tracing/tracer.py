@@ -62,7 +62,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.fallbacks: list[tuple[str, str]] = []  # each operation's name, and the reason
-        self.builder, self._options, self._depth = GraphBuilder(), options, 0
+        self.builder, self.options, self._depth = GraphBuilder(), options, 0
         self.padding: Padding | None = None  # for the rules, while sizes vary
         self._buffers: dict[int, tuple[Buffer, Tensor]] = {}  # The tensor keeps its storage alive.
         self._passed: dict[int, Symbol] = {}  # inputs that are no literals, such as a `DeviceMesh`
@@ -140,7 +140,8 @@ class Tracer(TorchDispatchMode):
             if self._depth or func._schema.is_mutable:
                 raise
             self.builder.take_nodes(start)
-            self.leaves_to_pytorch(func, error)
+            name = f"{func.namespace}.{func.overloadpacket.__name__}"
+            self.fallbacks.append((name, str(error).partition("\n")[0]))
             return self.call(str(func), func(*args, **kwargs), *args, **kwargs)
 
     @contextlib.contextmanager
@@ -153,10 +154,6 @@ class Tracer(TorchDispatchMode):
             yield
         finally:
             self._depth -= 1
-
-    def leaves_to_pytorch(self, op: Any, error: Exception) -> None:
-        name = f"{op.namespace}.{op.overloadpacket.__name__}"
-        self.fallbacks.append((name, str(error).partition("\n")[0]))
 
     def _lowered(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
@@ -207,7 +204,7 @@ class Tracer(TorchDispatchMode):
 
         views, options = tree_map_only((Tensor, RuntimeNumber), here, (args, kwargs))
         self.builder.device = str(device)
-        site = Site(self.builder, args, results, self._options, current(), call, self.padding)
+        site = Site(self.builder, args, results, self.options, current(), call, self.padding)
         return rule(site, *views, **options)
 
     def _is_new(self, buffer: Buffer, first: int) -> bool:

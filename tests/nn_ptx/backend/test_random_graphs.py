@@ -90,7 +90,6 @@ def test_many_random_graphs_agree_with_eager(agrees, seed):
 )
 def test_a_random_graph_agrees_when_its_arrays_share_memory(agrees, monkeypatch, seed):
     monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
-    monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_RATIO", 0)
     check(agrees, seed, agent=Unfused(seed), graphs=True)
 
 

@@ -9,48 +9,39 @@ import pytest
 import torch
 
 from ptxgym.compiler import Target
-from ptxgym.nn_ptx.backend import programs, trees
+from ptxgym.compiler.executable import runner
+from ptxgym.compiler.executable.replaying import Replayer
+from ptxgym.nn_ptx.backend import programs
 from ptxgym.nn_ptx.backend.explaining import recording
-from ptxgym.nn_ptx.backend.running import replaying
+from ptxgym.nn_ptx.backend.running.kernels import loaded
 from ptxgym.nn_ptx.tensors import without_collection
 from ptxgym.runtime import toolchain
 from support.agents import Unfused
 from support.h100 import program_of
 
 
-def by_address(x):
-    """The same memory, which it does not keep alive."""
-    if not isinstance(x, torch.Tensor):
-        return x
-    own = x.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), x.device, own.nbytes())
-    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+class StandIn:
+    """Like a graph, it keeps to its arguments until it is told of others."""
 
+    def __init__(self, kernels, arguments):
+        self.launches, self.arguments = loaded(kernels), arguments
 
-def stand_in(_device, run, inputs):
-    """Like a graph, it keeps to its addresses, and recording it changes nothing."""
-    saved = trees.copies(inputs)
-    results = run(list(inputs))
-    inputs, places = [*map(by_address, inputs)], [*map(by_address, results)]
-    for x, before in zip(inputs, saved, strict=True):
-        if isinstance(x, torch.Tensor):
-            trees.flattened(x).copy_(trees.flattened(before))
+    def update(self, node, arguments):
+        self.arguments[node] = arguments
 
-    def replay():
-        for x, new in zip(places, run(list(inputs)), strict=True):
-            if isinstance(x, torch.Tensor):
-                trees.flattened(x).copy_(trees.flattened(new))
-
-    return replay, results
+    def launch(self, stream):
+        for launch, arguments in zip(self.launches, self.arguments, strict=True):
+            launch(stream, *arguments)
+        return True
 
 
 @pytest.fixture(autouse=True)
-def recordings(place, monkeypatch):
-    found, record = [], stand_in if place == "cpu" else replaying._recorded
-    monkeypatch.setattr(replaying, "_recorded", lambda *x: found.append(1) or record(*x))
-    if place == "cpu":
-        monkeypatch.setattr(programs.Program, "can_be_replayed", True)
-    return found
+def graphs(place, monkeypatch):
+    made, make = [], StandIn if place == "cpu" else programs.graph_of
+    monkeypatch.setattr(programs, "graph_of", lambda *x: made.append(make(*x)) or made[-1])
+    monkeypatch.setattr(programs.Program, "can_be_replayed", True)
+    monkeypatch.setattr(runner, "_LEAST_REPLAYED", 1)
+    return made
 
 
 def replayed(function):
@@ -58,7 +49,7 @@ def replayed(function):
 
 
 @torch.no_grad()
-def test_earlier_results_stay_and_weights_may_change(place, recordings):
+def test_earlier_results_stay_and_weights_may_change(place, graphs):
     layer = torch.nn.Linear(128, 64).to(place)
     ours, inputs = replayed(layer), [torch.randn(40, 128, device=place) for _ in range(6)]
     found, expected = [], []
@@ -69,7 +60,7 @@ def test_earlier_results_stay_and_weights_may_change(place, recordings):
         found.append(ours(x))
         expected.append(layer(x))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert len(recordings) == 2 and old.data_ptr() == layer.weight.data_ptr()
+    assert 0 < len(graphs) <= 4 and old.data_ptr() == layer.weight.data_ptr()
 
 
 def test_inputs_are_changed_once_whether_they_stay_or_move(place):
@@ -99,34 +90,67 @@ def test_training_follows_eager_with_two_passes_before_one_backward(place):
     torch.testing.assert_close(other.state_dict(), model.state_dict())
 
 
-def test_what_is_saved_for_the_backward_pass_is_lent_and_never_overwritten(place):
-    def function(x, weight):
-        return (x @ weight).tanh() @ weight
+def test_only_the_nodes_whose_arguments_have_changed_are_updated():
+    class Counting(StandIn):
+        def __init__(self, arguments):
+            self.launches, self.arguments = launches, arguments
+            built.append(self)
 
-    weight = torch.randn(8, 8, device=place, requires_grad=True)
-    ours, x, addresses, kept = replayed(function), torch.empty(4, 8, device=place), [], []
+        def update(self, node, arguments):
+            updated.append(node)
+            super().update(node, arguments)
 
-    def saved():
-        found = ours(x.normal_(), weight)
-        given = {y.untyped_storage().data_ptr() for y in (x, weight)}
-        addresses.append({y.data_ptr() for y in found.grad_fn.saved_tensors} - given)
-        return found
-
-    for _ in range(5):
-        kept.append((found := saved(), function(x, weight)))
-        gradients = [torch.autograd.grad(y.square().sum(), weight) for y in kept[-1]]
-        torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
-    assert addresses[-1] and addresses[-1] == addresses[-2] == addresses[-3]
-    found = saved()
-    before = [y.clone() for y in found.grad_fn.saved_tensors if y.data_ptr() in addresses[-1]]
-    saved()
-    after = [y for y in found.grad_fn.saved_tensors if y.data_ptr() in addresses[-2]]
-    assert addresses[-2] == addresses[-3] and addresses[-1].isdisjoint(addresses[-2])
-    torch.testing.assert_close(after, before)
-    torch.testing.assert_close(*zip(*kept, strict=True), atol=1e-4, rtol=1e-4)
+    seen, built, updated = [], [], []
+    launches = [lambda _, *arguments: seen.append(arguments)] * 4
+    arguments = [[(0, 0), (1, 0)], [(1, 0), (1, 8)], [(1, 8), (1, 0)], [(1, 0), (2, 0)]]
+    replay = Replayer(launches, arguments, Counting)
+    calls = [(1, 100, 2), (1, 100, 2), (3, 100, 2), (3, 200, 2), (3, 100, 4), (3, 200, 2)]
+    for first, arena, last in calls:
+        replay(0, (first, arena, last))
+        inner = arena, arena + 8
+        assert seen[-4:] == [(first, arena), inner, inner[::-1], (arena, last)]
+    assert len(built) == 2 and updated == [0, 3]
+    for arena in range(1000):
+        replay(0, (0, arena, 0))
+    assert len(built) == 4
 
 
-def test_nothing_is_lent_to_hooks_that_may_keep_it(place, monkeypatch):
+@pytest.mark.filterwarnings("ignore::ptxgym.nn_ptx.backend.FallbackWarning")
+def test_graphs_run_on_both_sides_of_an_operator_of_pytorchs_at_any_size(place, graphs):
+    def function(x):
+        return torch.linalg.det(x.cumsum(0).sin()).cumsum(0)
+
+    ours = torch.compile(function, backend="ptxgym", mode="reduce-overhead", dynamic=True)
+    for size in (9, 12, 10, 9):
+        x = torch.randn(size, 2, 2, device=place)
+        torch.testing.assert_close(ours(x), function(x), atol=1e-4, rtol=1e-4)
+    assert len(graphs) >= 2
+
+
+def test_a_callers_own_graph_can_capture_a_call(gpu):
+    ours, x = replayed(lambda x: x.cumsum(0).sin().cumsum(1)), torch.ones(9, 9).cuda()
+    expected = [ours(x * 2) for _ in range(3)][-1]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = ours(x)
+    x *= 2
+    graph.replay()
+    assert torch.equal(result, expected)
+
+
+def test_sizes_keep_no_memory_between_calls(gpu):
+    ours = torch.compile(
+        lambda x: x.cumsum(0).sin().cumsum(1).sum(),
+        backend="ptxgym",
+        mode="reduce-overhead",
+        dynamic=True,
+    )
+    before = torch.cuda.memory_allocated()
+    for rows in [*range(500, 400, -10)] * 3:
+        ours(torch.ones(rows, 1000, device="cuda"))
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_nothing_is_overwritten_that_hooks_may_keep(place, monkeypatch):
     def function(x, weight):
         return (x @ weight).sin().sum()
 
@@ -144,20 +168,6 @@ def test_nothing_is_lent_to_hooks_that_may_keep_it(place, monkeypatch):
     loss.backward()
     ours(torch.randn_like(x), weight).backward()
     assert kept and all(torch.equal(*pair) for pair in kept)
-    assert all(graph.is_free for graph in gc.get_objects() if type(graph) is replaying._Graph)
-
-
-def test_no_collection_runs_during_a_recording(gpu):
-    ours, x, seen = replayed(lambda x: x.cumsum(0).sin().cumsum(1)), torch.ones(9, 9).cuda(), []
-    ours(x)
-    thresholds = gc.get_threshold()
-    gc.callbacks.append(lambda *_: seen.append(torch.cuda.is_current_stream_capturing()))
-    gc.set_threshold(1, 1 << 30)
-    try:
-        ours(x)
-    finally:
-        gc.set_threshold(*thresholds), gc.callbacks.pop()
-    assert seen and not any(seen)
 
 
 def test_a_pause_of_the_collector_lasts_until_the_last_thread_leaves():

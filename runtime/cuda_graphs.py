@@ -1,0 +1,104 @@
+"""A CUDA graph built node by node. No stream is captured, so no other thread is disturbed."""
+
+import ctypes
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .cuda import checked
+
+# Destroying a graph could spoil a capture of the caller's, so that waits for the next new graph.
+_dropped = deque[tuple[Any, Any]]()
+
+
+class KernelNode(NamedTuple):
+    function: Any
+    grid: int
+    block: int
+    shared: int
+    overlaps: bool  # the end of the node before it
+    maps: Sequence[tuple[Callable[[int, int], Any], int, int]]  # encoders, with what they take
+
+
+class _Parameters:
+    """Of one node. The driver copies them whenever it is given them."""
+
+    def __init__(self, api: Any, node: KernelNode, count: int) -> None:
+        self._maps = node.maps
+        self._words = (ctypes.c_uint64 * count)()
+        start = ctypes.addressof(self._words)
+        places = *[0] * len(node.maps), *range(start, start + 8 * count, 8)
+        self._places = (ctypes.c_void_p * len(places))(*places)
+        self._fields = fields = api.CUDA_KERNEL_NODE_PARAMS()
+        fields.func, fields.sharedMemBytes = node.function, node.shared
+        fields.gridDimX, fields.gridDimY, fields.gridDimZ = node.grid, 1, 1
+        fields.blockDimX, fields.blockDimY, fields.blockDimZ = node.block, 1, 1
+        fields.kernelParams = ctypes.addressof(self._places)
+
+    def holding(self, arguments: Sequence[int]) -> Any:
+        self._words[:] = arguments
+        for number, (encoded, array, count) in enumerate(self._maps):  # The encoder keeps it alive.
+            self._places[number] = encoded(arguments[array], arguments[count]).getPtr()
+        return self._fields
+
+
+class CudaGraph:
+    """`in_context` runs a function with the card's context current."""
+
+    def __init__(
+        self,
+        api: Any,
+        in_context: Callable[[Callable[[], Any]], Any],
+        nodes: Sequence[KernelNode],
+        arguments: Sequence[Sequence[int]],
+    ) -> None:
+        self._api, self._in_context = api, in_context
+        pairs = zip(nodes, arguments, strict=True)
+        self._parameters = [_Parameters(api, node, len(given)) for node, given in pairs]
+        self._nodes: list[Any] = []
+        graph = checked(api.cuGraphCreate(0))
+        self._graph = in_context(lambda: self._instantiated(graph, nodes, arguments))
+        weakref.finalize(self, _dropped.append, (self._graph, graph))
+
+    def _instantiated(
+        self, graph: Any, nodes: Sequence[KernelNode], arguments: Sequence[Sequence[int]]
+    ) -> Any:
+        api = self._api
+        for _ in range(len(_dropped)):
+            executable, old = _dropped.popleft()
+            api.cuGraphExecDestroy(executable)
+            api.cuGraphDestroy(old)
+        for node, parameters, given in zip(nodes, self._parameters, arguments, strict=True):
+            before = self._nodes[-1:]
+            awaited = [] if node.overlaps else before
+            fields = parameters.holding(given)
+            self._nodes.append(
+                checked(api.cuGraphAddKernelNode(graph, awaited, len(awaited), fields))
+            )
+            if node.overlaps and before:
+                edge = api.CUgraphEdgeData()
+                edge.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+                edge.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+                add = getattr(
+                    api, "cuGraphAddDependencies_v2", api.cuGraphAddDependencies
+                )  # CUDA 12
+                checked(add(graph, before, self._nodes[-1:], [edge], 1))
+        return checked(api.cuGraphInstantiate(graph, 0))
+
+    def update(self, node: int, arguments: Sequence[int]) -> None:
+        """Launches that are under way keep their arguments."""
+        given = self._graph, self._nodes[node], self._parameters[node].holding(arguments)
+        if self._api.cuGraphExecKernelNodeSetParams(*given)[0]:  # This thread may have no context.
+            checked(self._in_context(lambda: self._api.cuGraphExecKernelNodeSetParams(*given)))
+
+    def _launched(self, stream: int) -> tuple[Any, bool]:
+        status, is_capturing = self._api.cuStreamIsCapturing(stream)
+        if status or is_capturing:
+            return status, False
+        return self._api.cuGraphLaunch(self._graph, stream)[0], True
+
+    def launch(self, stream: int) -> bool:
+        """False if the stream cannot take a graph, since it is being captured."""
+        status, is_launched = self._launched(stream)
+        return checked(self._in_context(lambda: self._launched(stream))) if status else is_launched
