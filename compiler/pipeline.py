@@ -70,7 +70,7 @@ class Compiler:
     def plan(self, graph: Graph, agent: Rule) -> Plan:
         fused = fuse(graph, agent, self.targets)
         chosen = schedule(fused, agent, self.targets)
-        kernels = generated(chosen, self.targets)
+        kernels = generated(chosen, self.targets, graph.extents)
         assembled = self._assembler.assembled(kernels, graph.formulas)
         executable.validate(assembled)
         return Plan(graph, fused, chosen, kernels, assembled)

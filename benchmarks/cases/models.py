@@ -46,7 +46,7 @@ class _Decoding(Case):
 
     def to(self, dtype: torch.dtype) -> None:
         super().to(dtype)
-        self.cache = _library("transformers").StaticCache(self.model.config, _CACHED_TOKENS)
+        self.cache = imported("transformers").StaticCache(self.model.config, _CACHED_TOKENS)
         self.token = self.given[:, :1].clone()
 
     @torch.no_grad()
@@ -72,7 +72,7 @@ class _Training(Case):
         return [torch.cat([x.grad.flatten() for x in self.model.parameters()]), loss]
 
 
-def _library(name: str) -> Any:
+def imported(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -83,7 +83,7 @@ def _library(name: str) -> Any:
 def _vision(name: str, batch: int, is_small: bool) -> Case:
     """timm starts some scales at 0, and with those a check would not see whole layers."""
     settings = {"img_size": 32, "depth": 1} if is_small and name.startswith("vit") else {}
-    model, side = _library("timm").create_model(name, **settings), 32 if is_small else 224
+    model, side = imported("timm").create_model(name, **settings), 32 if is_small else 224
     for key, x in model.named_parameters():
         if most := _SCALES.get(key.rpartition(".")[2]):
             x.copy_(torch.where(x.abs().max() < 1e-3, torch.rand_like(x) * most, x))
@@ -94,7 +94,7 @@ def _vision(name: str, batch: int, is_small: bool) -> Case:
 
 
 def _bert(batch: int, tokens: int, is_small: bool) -> Case:
-    library = _library("transformers")
+    library = imported("transformers")
     config = library.BertConfig(**_SMALL, num_hidden_layers=2) if is_small else library.BertConfig()
     shape = (min(batch, 2), 12) if is_small else (batch, tokens)
     return Case(library.BertModel(config).eval(), torch.randint(config.vocab_size, shape))
@@ -105,7 +105,7 @@ def _llama(kind: type[Case], sizes: tuple[int, ...], layers: int, is_small: bool
     settings: dict[str, Any] = dict(zip((*names, "vocab_size"), sizes, strict=True))
     settings |= {"num_hidden_layers": layers, "tie_word_embeddings": True}
     settings |= {**_SMALL, "num_key_value_heads": 1, "num_hidden_layers": 2} if is_small else {}
-    library, trains = _library("transformers"), kind is _Training
+    library, trains = imported("transformers"), kind is _Training
     model = library.LlamaForCausalLM(library.LlamaConfig(**settings)).train(trains)
     shape = (1 + trains, 12) if is_small else (8, 1024) if trains else (1, _PROMPT_TOKENS)
     return kind(model, torch.randint(settings["vocab_size"], shape))

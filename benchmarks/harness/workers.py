@@ -6,11 +6,14 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ...runtime.children import Child, Message, listen_to_parent
+from ...runtime.device import usable_cores
 
 _STARTING_SECONDS = 300
+_CACHES = ("PTXGYM_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 _CORES = sorted(getattr(os, "sched_getaffinity", lambda _: ())(0))
 Outcome = dict[str, Any]  # of a step: a row, a `failure`, or nothing yet
 Case = TypeVar("Case")
@@ -36,6 +39,23 @@ class Workers(AbstractContextManager["Workers"]):
             return list(pool.map(solve, cases))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def map_on_cores(
+        self, solve: Callable[[Case, int], Result], cases: Iterable[Case]
+    ) -> list[Result]:
+        """As `map`, with a core's number that no other case has meanwhile."""
+        cores = queue.SimpleQueue[int]()
+        for core in range(usable_cores()):
+            cores.put(core)
+
+        def on_a_core(case: Case) -> Result:
+            core = cores.get()
+            try:
+                return solve(case, core)
+            finally:
+                cores.put(core)
+
+        return self.map(on_a_core, cases, usable_cores())
 
     def of_this_thread(self, environment: Mapping[str, str] | None = None) -> Child:
         """A worker serves its thread's cases until one fails, since it takes seconds to start."""
@@ -72,6 +92,11 @@ class Workers(AbstractContextManager["Workers"]):
         self.is_stopped = True
         for child in self._all:
             child.process.kill()
+
+
+def with_empty_caches(folder: Path) -> dict[str, str]:
+    """A worker's environment."""
+    return {name: str(folder / name) for name in _CACHES}
 
 
 def keep_to(first: int = 0, stop: int | None = None) -> None:

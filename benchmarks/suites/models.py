@@ -5,7 +5,6 @@ The processes compile side by side, each on one core, and afterwards take turns 
 """
 
 import functools
-import queue
 import statistics
 import tempfile
 from collections.abc import Sequence
@@ -14,30 +13,21 @@ from typing import Any
 
 from ...files import markdown_table
 from ...runtime.children import Child
-from ...runtime.device import usable_cores
-from ..harness.workers import Outcome, Workers
-
-_CACHES = ("PTXGYM_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+from ..harness.workers import Outcome, Workers, with_empty_caches
 
 
-def _prepared(
-    workers: Workers, cores: queue.SimpleQueue[int], folder: Path, name: str
-) -> tuple[Child, Outcome]:
+def _prepared(workers: Workers, folder: Path, name: str, core: int) -> tuple[Child, Outcome]:
     """A worker that is ready to time the case, and what compiling took."""
-    caches, core = {x: str(folder / name / x) for x in _CACHES}, cores.get()
 
     def compiled() -> tuple[Child, Outcome]:
-        child = workers.started(caches)
+        child = workers.started(with_empty_caches(folder / name))
         return child, workers.step(child, name=name, core=core)
 
-    try:
-        child, cold = compiled()
-        if "failure" in cold:
-            return child, cold
-        child.stop()
-        child, warm = compiled()
-    finally:
-        cores.put(core)
+    child, cold = compiled()
+    if "failure" in cold:
+        return child, cold
+    child.stop()
+    child, warm = compiled()
     if "failure" in warm:
         return child, warm
     found = {"compile_seconds": cold.pop("ours"), "warm_seconds": warm["ours"]}
@@ -57,15 +47,12 @@ def run(
     device = backend.torch_device(device_name or "auto")
     progress = Progress(dict.fromkeys(only or CASES), backend.device_name(device))
     names = progress.pending
-    cores = queue.SimpleQueue[int]()
-    for core in range(usable_cores()):
-        cores.put(core)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         Workers(f"{__name__}_worker", str(device), limit) as workers,
     ):
-        prepare = functools.partial(_prepared, workers, cores, Path(folder))
-        ready = workers.map(prepare, names, usable_cores())
+        prepare = functools.partial(_prepared, workers, Path(folder))
+        ready = workers.map_on_cores(prepare, names)
         for name, (child, found) in zip(names, ready, strict=True):
             progress.add(name, found if "failure" in found else workers.step(child) | found)
             child.stop()

@@ -48,7 +48,7 @@ def _host_bytes() -> int:
 
 
 def _kept_bytes(case: Case) -> int:
-    """Reserved bytes count, since a graph's arrays are not among the allocated ones."""
+    """Reserved bytes count, since the arrays of Inductor's graphs are not allocated ones."""
     case.model.zero_grad()
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved()
@@ -81,7 +81,7 @@ def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
     yield found
     keep_to()
     peaks = {}
-    if is_gpu:  # Inductor keeps a pool from its first call on, and ours has no graph yet.
+    if is_gpu:  # Inductor keeps a pool from its first call on.
         peaks["Inductor"], its_pool = _peak_bytes(case, ways["Inductor"]), _kept_bytes(case) - kept
         peaks["ours"] = _peak_bytes(case, ways["ours"]) - its_pool
     wide = case_of(name, device, torch.float32)

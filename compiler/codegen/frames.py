@@ -8,18 +8,25 @@ from ...grammar.kernels.program import GLOBAL, THREAD, Array, Body
 from ...runtime.tensor_maps import TensorMap
 from ..graph.buffers import Buffer
 from ..graph.indices import Size, Variable
+from ..graph.padding import Digit, Extents
 from ..graph.types import Type
 
 
 class Frame:
     """Names go by position, so that equal kernels have one text."""
 
-    def __init__(self) -> None:
+    def __init__(self, extents: Extents) -> None:
+        self._extents = extents
         self.numbers = itertools.count(1)  # for registers
         self.maps: list[tuple[Buffer, TensorMap]] = []  # the kernel's first arguments
         self._inputs: dict[Buffer, str] = {}
         self._outputs: dict[Buffer, str] = {}
         self._own: dict[Buffer, Array] = {}
+
+    def digits_of(self, buffer: Buffer) -> tuple[Digit, ...]:
+        """They say which of its elements anybody needs, if not all."""
+        layout = buffer.memory.layout
+        return layout.digits if layout else self._extents.get(buffer, ())
 
     def write_to(self, buffers: Iterable[Buffer]) -> None:
         self._outputs |= {buffer.memory: f"y{n}" for n, buffer in enumerate(buffers)}

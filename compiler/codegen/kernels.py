@@ -9,6 +9,7 @@ from ..fusion.regions import LoopRegion
 from ..graph.buffers import Buffer
 from ..graph.graph import Stage, require
 from ..graph.nodes import Call, Node
+from ..graph.padding import Extents
 from ..scheduling.attention import TiledAttention
 from ..scheduling.loops import Schedule
 from ..scheduling.matmuls import TiledMatmul
@@ -59,18 +60,18 @@ def _body(frame: Frame, step: ScheduledRegion, target: Target) -> Body:
     return loop_kernel(frame, region.work, step.schedule)
 
 
-def _generated(step: Node, targets: Targets) -> GeneratedKernel | Call:
+def _generated(step: Node, targets: Targets, extents: Extents) -> GeneratedKernel | Call:
     if isinstance(step, Call):
         return step
     assert isinstance(step, ScheduledRegion)
-    frame = Frame()
+    frame = Frame(extents)
     program, arrays = frame.kernel(_body(frame, step, targets[step.device]))
     fits = program.shared_bytes <= step.footprint.shared_bytes
     require(fits, repr(step), "takes more shared memory than its schedule said")
     return GeneratedKernel(step, program, str(program), arrays, tuple(frame.maps))
 
 
-def generated(schedules: Schedules, targets: Targets) -> Kernels:
+def generated(schedules: Schedules, targets: Targets, extents: Extents) -> Kernels:
     """The language checks each program when it is lowered to PTX."""
-    steps = tuple(_generated(step, targets) for step in schedules.steps)
+    steps = tuple(_generated(step, targets, extents) for step in schedules.steps)
     return Kernels(steps, schedules.outputs, schedules.num_inputs)

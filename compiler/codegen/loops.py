@@ -26,6 +26,7 @@ from ..scheduling.loops import Schedule
 from ..scheduling.vectors import aligned, in_whole_vectors, row_start, shared_vectors
 from .frames import Frame, enclosed
 from .opcodes import opcode
+from .skipping import exit_if_idle
 from .statements import NO_STEP, Statements, Value
 
 
@@ -232,7 +233,9 @@ def loop_kernel(frame: Frame, work: Work, schedule: Schedule) -> Body:
     frame.write_to(store.buffer for store in work.stores)
     builder = _written(frame, work, schedule)
     loops = [(GRID, builder.block), (CLUSTER, builder.rank), *builder.threads(THREAD)]
-    return enclosed(loops, tuple(builder.outside))
+    stores = (store.changed(builder.placed) for store in work.stores)
+    writes = ((store.buffer, store.offset, store.guard) for store in stores)
+    return enclosed(loops, (*exit_if_idle(frame, [builder.block], writes), *builder.outside))
 
 
 def within_block(frame: Frame, work: Work, schedule: Schedule) -> Body:

@@ -14,6 +14,7 @@ from ..scheduling.tilings import GROUP, Layout
 from ..target import Target
 from .frames import Frame, enclosed
 from .loops import within_block
+from .skipping import exit_if_idle
 from .staging import cleared, filled, slot
 from .statements import Statements
 
@@ -77,4 +78,4 @@ def staged_kernel(frame: Frame, region: TiledMatmul, target: Target) -> Body:
             body += _BARRIER
     blocks = layout.part.variables.union(*(span.block.variables for span in layout.spans))
     grid = [(GRID, variable) for variable in sorted(blocks, key=str)]
-    return enclosed([*grid, (THREAD, thread)], body)
+    return enclosed([*grid, (THREAD, thread)], exit_if_idle(frame, blocks, region.writes()) + body)

@@ -9,9 +9,10 @@ from ...grammar.kernels.program import GRID, ONCHIP, REGISTERS, THREAD, Body
 from ...ptx_kernels.loops import Persistent
 from ..fusion.regions import Export
 from ..fusion.work import Access, loads
-from ..graph.buffers import variables_of
+from ..graph.buffers import indices_of, variables_of
 from ..graph.expressions import TRUE, below
 from ..graph.indices import ZERO, Index, Variable, delinearize, dense_strides, linearize
+from ..graph.padding import times
 from ..graph.terms import rewriter, substitution
 from ..graph.types import BF16, F16, F32, U8
 from ..scheduling.matmuls import TiledMatmul
@@ -20,6 +21,7 @@ from ..scheduling.tilings import Layout
 from ..scheduling.vectors import aligned
 from ..target import Target
 from .frames import Frame, enclosed
+from .skipping import exit_if, needed
 from .staging import slot
 from .statements import Statements
 
@@ -118,6 +120,17 @@ def _epilogue(frame: Frame, loop: Persistent, thread: Variable, exports: Sequenc
     return tuple(out.outside)
 
 
+def _needed_shape(frame: Frame, layout: Layout, exports: Sequence[Export]) -> list[Index]:
+    """The batch, the columns and the rows. The slowest of them ends where the padding starts."""
+    shape = []
+    own = zip(layout.spans, indices_of(exports[0].space), layout.problem.shape, strict=True)
+    for span, index, size in own:
+        counts = {needed(frame, x.output, x.place, span.origin + index) for x in exports}
+        count = counts.pop() if len(counts) == 1 else None
+        shape.append(count if count and count.high <= size else ZERO + size)
+    return shape
+
+
 def tma_kernel(frame: Frame, region: TiledMatmul, target: Target) -> Body:
     """Each export is a map of the tile, element by element."""
     layout, tiling, exports = region.layout, region.layout.tiling, region.exports
@@ -133,8 +146,11 @@ def tma_kernel(frame: Frame, region: TiledMatmul, target: Target) -> Body:
     stages = frame.declare("stages", U8, loop.shared, ONCHIP)
     thread = Variable("I9", loop.THREADS)
     epilogue = slot(layout.tile_variables, _epilogue(frame, loop, thread, exports))
-    _, columns, rows = layout.problem.shape
-    tiles = math.prod(variable.size for variable in layout.tile_variables) // tiling.cluster
+    most = math.prod(variable.size for variable in layout.tile_variables) // tiling.cluster
+    batch, columns, rows = _needed_shape(frame, layout, exports)
+    down = (rows + 128 * tiling.cluster - 1) // (128 * tiling.cluster)
+    across = (columns + tiling.width - 1) // tiling.width
+    tiles = times(times(batch * tiling.parts, down), across)
     depths = layout.problem.channels, layout.step_shape[0] * layout.depth
     sizes = (ZERO + size for size in (rows, columns, *depths, tiles, a.step, b.step))
     main = Statements.over(frame)
@@ -142,5 +158,6 @@ def tma_kernel(frame: Frame, region: TiledMatmul, target: Target) -> Body:
     for matrices, box_rows in ((a, 64), (b, 64), (result, 16)):
         if matrices:
             frame.add_map(matrices.buffer, matrices.tensor_map(box_rows))
-    grid = Variable("I0", tiling.cluster * min(tiles, target.multiprocessors // tiling.cluster))
-    return enclosed([(GRID, grid), (THREAD, thread)], tuple(main.outside))
+    grid = Variable("I0", tiling.cluster * min(most, target.multiprocessors // tiling.cluster))
+    idle = exit_if(frame, below(tiles - 1, grid.index // tiling.cluster))
+    return enclosed([(GRID, grid), (THREAD, thread)], (*idle, *main.outside))

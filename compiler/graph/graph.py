@@ -11,6 +11,7 @@ from .buffers import Buffer, View, variables_of
 from .expressions import Expr
 from .indices import Quotient, Remainder
 from .nodes import Attention, Call, Loop, Matmul, Node, Write, views_in, with_views
+from .padding import Extents
 from .terms import rewriter
 
 Step = TypeVar("Step")
@@ -51,6 +52,7 @@ class Stage(Generic[Step]):
 @dataclass(frozen=True)
 class Graph(Stage[Node]):
     formulas: tuple[Any, ...] = ()  # that give its last inputs from the call's sizes
+    extents: Extents = dataclasses.field(default_factory=dict)  # Nobody needs what lies beyond.
 
     @property
     def buffers(self) -> frozenset[Buffer]:

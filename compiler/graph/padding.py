@@ -6,8 +6,8 @@ axes. What lies in that padding means nothing, and whatever combines elements mu
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from .expressions import TRUE, Expr, apply, as_index, below, value_of
 from .indices import ZERO, Index, delinearize, weighted
@@ -81,6 +81,9 @@ class Padding(NamedTuple):
             step *= digit.room
         shape = [math.prod(digit.room for digit in digits) for digits in self.axes]
         return delinearize(offset + position * step, shape)
+
+
+Extents = Mapping[Any, tuple[Digit, ...]]  # by buffer: the digits of an offset, the slowest first
 
 
 class RuntimeLayout(NamedTuple):

@@ -14,6 +14,7 @@ from .program import (
     ATOMIC,
     CLUSTER,
     COPY,
+    EXIT,
     GRID,
     LETTERS,
     LOADS,
@@ -156,7 +157,7 @@ def _types(statement: Statement, around: Sequence[Loop], arrays: dict[str, Array
         return combined
     if statement.predicate and opcode not in (*ADDRESSES, ASSERT):
         raise SassError("all threads must reach a barrier")
-    return {"LEA": "i", "LEA.64": "l", ASSERT: "p"}.get(opcode, "")
+    return {"LEA": "i", "LEA.64": "l", ASSERT: "p", EXIT: "p"}.get(opcode, "")
 
 
 def _array_of(element: Place, letter: str, arrays: dict[str, Array]) -> Array:

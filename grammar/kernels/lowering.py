@@ -21,6 +21,7 @@ from .program import (
     BARRIER,
     CLUSTER,
     COPY,
+    EXIT,
     GLOBAL,
     GRID,
     REDUCE,
@@ -160,6 +161,8 @@ class _Lowering(Writer):
             if applies := self.predicate(statement, scope):
                 failed = self.new("p", "and.pred", failed, applies)
             self.lines.append(f"@{failed} bra failed;")
+        elif opcode == EXIT:
+            self.lines.append(f"@{self.register(operands[0], scope, 'p')} ret;")
         elif opcode == COPY:
             self.memory.copy(statement, scope)
         elif statement.element:

@@ -15,7 +15,7 @@ COPY, USE = "LDGSTS", "USE"
 GLOBAL, ONCHIP, REGISTERS = "GLOBAL", "ONCHIP", "REGISTERS"
 ARGUMENT = "ARGUMENT"
 LETTERS = {GLOBAL: "G", ONCHIP: "S", REGISTERS: "R"}  # of their loads and stores
-ADDRESSES, ASSERT = ("LEA", "LEA.64"), "ASSERT"
+ADDRESSES, ASSERT, EXIT = ("LEA", "LEA.64"), "ASSERT", "EXIT"
 ATOMIC, REDUCE, SCAN = "RED", "REDUCE", "SCAN"  # Each is followed by an opcode, as in RED.FADD.
 _IN_MEMORY = (*LOADS, *STORES, ATOMIC)
 
@@ -146,13 +146,15 @@ class Statement:
 
     @property
     def written(self) -> Place | None:
-        no_result = (*STORES, BARRIER, ATOMIC, ASSERT, COPY, USE)
+        no_result = (*STORES, BARRIER, ATOMIC, ASSERT, EXIT, COPY, USE)
         return None if self.family in no_result else self.places[0]
 
     @property
     def read(self) -> list[Place]:
         return (
-            [] if self.opcode in LOADS else self.places[{ASSERT: 0, COPY: 2}.get(self.opcode, 1) :]
+            []
+            if self.opcode in LOADS
+            else self.places[{ASSERT: 0, EXIT: 0, COPY: 2}.get(self.opcode, 1) :]
         )
 
     def with_places(self, change: Callable[[Place], Place]) -> Statement:

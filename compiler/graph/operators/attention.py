@@ -18,7 +18,7 @@ from ..nodes import Attention
 from ..padding import Digit
 from ..problems import PRECISIONS, AttentionProblem, coordinate
 from ..types import BOOL, S32, Type
-from .masks import packed
+from .masks import BAND, packed
 
 _FEWEST_BLOCKS, _BLOCK_ROWS, _SHORTEST_SPLIT = 256, 64, 128
 _LEAST_PACKED, _LEAST_USES = 1 << 22, 4  # scores, and those for each element of their mask
@@ -70,16 +70,17 @@ class Heads(NamedTuple):
         self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool
     ) -> tuple[Expr, ...]:
         """Whether a pair counts, and then the bounds if there are any."""
-        streamed = problem.variables[3].index
         if not self.query_lines or not self.key_lines:
             return self._unmasked(graph, problem, holds_keys, TRUE)
+        rows = Digit(self._sizes[2], self.query_lines.extent * self._group)
+        held, streamed = (self.key_lines, rows) if holds_keys else (rows, self.key_lines)
         # Only what is streamed needs a mask, since no sum goes over the held lines.
-        lines = self.query_lines if holds_keys else self.key_lines
-        exists = lines.holds(streamed // self._group if holds_keys else streamed)
+        exists = streamed.holds(problem.variables[3].index)
         allowed, *bounds = self._unmasked(graph, problem, holds_keys, exists)
-        if exists is TRUE or problem.splits > 1:
+        is_needed = held.holds(problem.variables[2].index // BAND * BAND)
+        if exists is TRUE and is_needed is TRUE or problem.splits > 1:
             return allowed, *bounds
-        end = value_of(lines.extent * (self._group if holds_keys else 1), S32)
+        end = where(is_needed, value_of(streamed.extent, S32), 0)
         return (allowed, bounds[0], bounds[1].min(end)) if bounds else (allowed, value_of(0), end)
 
     def _unmasked(

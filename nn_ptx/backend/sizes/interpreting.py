@@ -14,7 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ....compiler.executable.formulas import Symbols
 from ....compiler.graph.buffers import Buffer, View
 from ....compiler.graph.graph import Graph
+from ....compiler.graph.indices import dense_strides
 from ....compiler.graph.nodes import Call, Symbol
+from ....compiler.graph.padding import Digit
 from ....compiler.graph.types import U8
 from ..operations import TYPES, UnsupportedError
 from ..running.host import as_data
@@ -23,7 +25,7 @@ from . import movement as movement
 from .arguments import Arguments, Range
 from .decomposing import decomposed
 from .operators import pointwise
-from .padded import Padded, Padder
+from .padded import Padded, Padder, merged
 from .symbolic import (
     CannotPadError,
     Step,
@@ -80,6 +82,7 @@ class Interpreter:
         self._pad = Padder(tracer, self.arguments)
         self._values: Values = {}
         self._real: dict[int, Buffer] = {}  # for the values that lie as PyTorch has them
+        self._extents: dict[Buffer, tuple[Digit, ...]] = {}
         self._decompositions: dict[str, SymbolicGraph] = {}
 
     def trace(self, inputs: Sequence[Any]) -> Graph:
@@ -103,7 +106,9 @@ class Interpreter:
                 outputs = self._handed(graph.outputs)
         except (CannotPadError, RuntimeError, TypeError, ValueError, IndexError) as error:
             raise self._pin_error(error, step) from error
-        return dataclasses.replace(builder.finish(outputs), formulas=self.arguments.formulas)
+        return dataclasses.replace(
+            builder.finish(outputs), formulas=self.arguments.formulas, extents=self._extents
+        )
 
     def _pin_error(self, error: Exception, step: Step | None) -> PinError:
         """The error may name the sizes. Otherwise it is all of the step's, or of the graph's."""
@@ -163,14 +168,26 @@ class Interpreter:
         if not step.sizes:
             results = self._pad.run(step.op, *args, **kwargs)
             return map_aggregate(results, lambda x: Padded.whole(x) if isinstance(x, Tensor) else x)
+        first = self._tracer.builder.next_id
         rule = padding_rule_of(step.op) or (torch.Tag.pointwise in step.op.tags and pointwise)
         results = rule(self._pad, step, *args, **kwargs) if rule else NotImplemented
         if results is NotImplemented:
             results = self._in_parts(step, (args, kwargs), depth)
-        return self._as_announced(results, step.results)
+        results = self._as_announced(results, step.results)
+        for x in (x for x in leaves_of(results) if isinstance(x, Padded) and x.tensor.numel()):
+            self._note_extents(x, first)
+        return results
+
+    def _note_extents(self, x: Padded, first: int) -> None:
+        """Nobody needs a new result's padding. Its buffer has the id `first`, or a later one."""
+        view = self._pad.view(x)
+        is_own = view.buffer.id >= first and view.is_whole and not view.buffer.base
+        if is_own and not x.is_clean and view.strides == dense_strides(view.shape, view.order):
+            digits = merged(digit for dim in view.order for digit in x.axes[dim].digits)
+            self._extents[view.buffer] = tuple(map(self._pad.digit, digits))
 
     def _as_announced(self, x: Any, value: Any) -> Any:
-        """A decomposition may give another shape or type, or a size that only a guard makes equal."""
+        """A decomposition may give another shape or type, or a size that a guard makes equal."""
         if isinstance(value, list | tuple):
             return [self._as_announced(*pair) for pair in zip(x, value, strict=True)]
         if not isinstance(value, Value):

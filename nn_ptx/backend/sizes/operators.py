@@ -293,7 +293,7 @@ def _as_indices(pad: Padder, index: Padded, axis: Axis, wraps: bool = False) -> 
 
 @pads("searchsorted.Tensor")
 def _searchsorted(pad: Padder, step: Step, edges: Padded, *rest: Any, **options: Any) -> Padded:
-    _fixed(edges.axes[-1].size)
+    _fixed(*step.sizes if options.get("sorter") else [edges.axes[-1].size])
     return _independent(pad, step, edges, *rest, **options)
 
 

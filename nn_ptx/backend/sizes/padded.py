@@ -114,11 +114,11 @@ class Padder:
             self.arguments.require(sympy.Gt(size, 0, evaluate=False))
         return Axis(size, (Digit(size, self.arguments.room(size)),))
 
-    def _digit(self, digit: Digit) -> padding.Digit:
+    def digit(self, digit: Digit) -> padding.Digit:
         return padding.Digit(digit.room, self.arguments.index(digit.extent))
 
     def padding(self, axes: Iterable[Axis]) -> Padding:
-        return Padding([list(map(self._digit, axis.digits)) for axis in axes])
+        return Padding([list(map(self.digit, axis.digits)) for axis in axes])
 
     def view(self, x: Padded) -> View:
         return self.tracer.view(x.tensor)
@@ -297,7 +297,7 @@ class Padder:
                 stride *= digit.extent
         reach = sum((value.shape[dim] - 1) * value.strides[dim] for dim in moving)
         layout = RuntimeLayout(
-            digits=tuple(self._digit(digit) for digit, _ in reversed(parts)),
+            digits=tuple(self.digit(digit) for digit, _ in reversed(parts)),
             strides=tuple(self.arguments.index(stride) for _, stride in reversed(parts)),
             length=self.arguments.index(plainest(sympy.expand(reach + 1))),
             source=self.arguments.position((value.shape, value.strides, 0)),
