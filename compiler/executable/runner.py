@@ -16,6 +16,13 @@ Tensor = Any  # the host's object for an array
 Getter = Callable[[list[Tensor]], Any]  # It takes the tensors, by their arrays' numbers.
 
 
+class Lender(Protocol):
+    """Of memory for one call. A CUDA graph has less to update if it is the same each time."""
+
+    def take(self, stream: int) -> Tensor: ...
+    def give_back(self, stream: int, arena: Tensor) -> None: ...
+
+
 class Host(Protocol):
     address: Callable[[Tensor], int]
     view: Callable[..., Tensor]  # It takes a tensor, a shape, strides and a further offset.
@@ -24,6 +31,7 @@ class Host(Protocol):
         """If the array has a `source`, the function takes the shape and the strides."""
         ...
 
+    def arena_lender(self, arena: Array) -> Lender: ...
     def stream_getter(self, device: str) -> Callable[[], int]: ...
     def function(self, name: str) -> Callable[..., Any]: ...
     def value_of(self, symbol: Symbol) -> Any: ...
@@ -87,10 +95,10 @@ class Runner:
         launched = {n for step in executable.steps if isinstance(step, Launch) for n in step.arrays}
         self._read_inputs = sorted(number for number in launched if number < self._num_given)
         self._outputs = list(map(self._getter, executable.outputs))
-        self._allocate_arena = None
+        self._lender = None
         if executable.arena_bytes:
             arena = Array("arena", "U8", (executable.arena_bytes,), (1,), self._devices[0])
-            self._allocate_arena = host.allocator(arena)
+            self._lender = host.arena_lender(arena)
 
     def _add(self, action: Callable[..., None], count: int = 1) -> None:
         self._steps.append(_Step([], action, []))
@@ -212,12 +220,12 @@ class Runner:
         tensors = [*inputs, *computed, *self._blanks]
         pointers: list[Any] = [*addresses, *computed, *self._blanks]
         inputs.clear()
-        if self._allocate_arena:
-            tensors[-1] = self._allocate_arena()
+        streams = [get() for get in self._stream_getters]
+        if self._lender:
+            tensors[-1] = self._lender.take(streams[0])
             pointers[-1] = start = address(tensors[-1])
             for number, offset in self._offsets.items():
                 pointers[number] = start + offset
-        streams = [get() for get in self._stream_getters]
         for allocations, action, frees in self._steps:
             for number, allocate, source in allocations:
                 tensors[number] = allocate(*tensors[source][:2]) if source else allocate()
@@ -225,6 +233,8 @@ class Runner:
             action(tensors, pointers, streams)
             for number in frees:
                 tensors[number] = None
+        if self._lender:
+            self._lender.give_back(streams[0], tensors[-1])
         for number, allocate, _ in self._empty_results:
             tensors[number] = allocate()
         return [get(tensors) for get in self._outputs]

@@ -137,6 +137,14 @@ def _is_transformed(tensors: Sequence[Tensor]) -> bool:
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
+def _check_lengths(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> None:
+    """It also tells Dynamo which sizes are equal."""
+    torch._check(keys.shape[-2] == values.shape[-2], lambda: "each key needs one value")
+    torch._check(keys.shape[-1] == queries.shape[-1], lambda: "keys and queries differ in width")
+    if mask is not None:
+        mask.expand(*mask.shape[:-2], queries.shape[-2], keys.shape[-2])
+
+
 def _whole(
     queries: Tensor,
     keys: Tensor,
@@ -165,6 +173,7 @@ def _whole(
         or not _fits(queries, values)
     ):
         return _by_pytorch(*given, mask, dropout_p, is_causal, **options)
+    _check_lengths(queries, keys, values, mask)
     rank = max(x.ndim for x in given)
     given = [x[(None,) * (4 - x.ndim)] for x in given]
     outer = torch.broadcast_shapes(*(x.shape[:-3] for x in given))

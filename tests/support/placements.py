@@ -230,9 +230,10 @@ def check(seed, place):
     function, inputs, _, trains = case(seed)
     agent = random.Random(f"agent {seed}").choice(["search", "rule", "ppo", *[Plausible(seed)] * 2])
     options = {"strict": True, "agent": agent, "graphs": bool(seed % 2)}
+    is_dynamic = seed % 5 == 3  # Then most arrays are padded to their buckets.
     torch.compiler.reset()
     compiled = torch.compile(
-        function, backend="ptxgym", options=options, fullgraph=True, dynamic=False
+        function, backend="ptxgym", options=options, fullgraph=True, dynamic=is_dynamic
     )
     wrapped = _differentiated if trains else lambda x: x
     agrees = accuracy.CallCheck(wrapped(function), [layers.moved(x, place) for x in inputs])

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch._C._dynamo import guards
@@ -15,6 +15,7 @@ from ..operations import DTYPES
 
 Tensor = torch.Tensor
 view_of = guards._reinterpret_tensor  # pyright: ignore[reportAttributeAccessIssue]
+_MOST_KEPT_BYTES = 64 << 20
 _NAMED = torch.dtype | torch.layout | torch.memory_format
 
 
@@ -57,6 +58,27 @@ def as_data(value: Any) -> Any:
     raise NotImplementedError(f"an argument of {type(value).__name__} cannot be handed to PyTorch")
 
 
+class _Lender:
+    """All programs share one small arena on a card. A large one comes from PyTorch each time."""
+
+    _kept: ClassVar[dict[str, tuple[int, Tensor]]] = {}  # by device, with the stream that it is on
+
+    def __init__(self, arena: Array, allocate: Callable[[], Tensor]) -> None:
+        self._device, self._bytes, self._allocate = arena.device, arena.nbytes, allocate
+        self._is_small = arena.device != "cpu" and arena.nbytes <= _MOST_KEPT_BYTES
+
+    def take(self, stream: int) -> Tensor:
+        if self._is_small and not torch.cuda.is_current_stream_capturing():
+            own, arena = self._kept.pop(self._device, (None, None))
+            if arena is not None and own == stream and arena.nbytes >= self._bytes:
+                return arena
+        return self._allocate()
+
+    def give_back(self, stream: int, arena: Tensor) -> None:
+        if self._is_small and not torch.cuda.is_current_stream_capturing():
+            self._kept[self._device] = stream, arena
+
+
 class TorchHost:
     address = staticmethod(Tensor.data_ptr)
     view = staticmethod(view_of)
@@ -72,6 +94,9 @@ class TorchHost:
         if layout:
             return functools.partial(quick, *layout, dtype)
         return lambda shape, strides: quick(shape, strides, dtype)
+
+    def arena_lender(self, arena: Array) -> _Lender:
+        return _Lender(arena, self.allocator(arena))
 
     def function(self, name: str) -> Callable[..., Any]:
         return FUNCTIONS.get(name) or operator.attrgetter(name)(torch.ops)

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -34,9 +34,9 @@ from .symbolic import (
 # What an H100 gets through in a second, for each byte of an operator's results, and for each
 # multiplication of one-byte numbers. Twice the bytes take four times as long.
 _RESULT_BYTES, _MULTIPLICATIONS = 1.5e12, 8e14
-_CALL_SECONDS, _STEP_SECONDS = 30e-6, 0.5e-6  # of the host's, for a call that replays a CUDA graph
+_CALL_SECONDS, _STEP_SECONDS = 40e-6, 1.2e-6  # of the host's
 _LAUNCH_SECONDS = 10e-6  # With less work for each step, the host may fail to keep the card busy.
-_MOST_GROWTH = 16
+_MOST_GROWTH, _SLACK = 16, 1.15
 Reader = Callable[[Sequence[Any]], int]
 Ranges = tuple[Range, ...]
 
@@ -112,7 +112,7 @@ class Buckets:
         self._in_strides = symbols_in({stride for x in tensors for stride in x.strides})
         self._limits = _limits(module, self.symbols)
         self.pinned: set[int] = set()
-        self._grown: list[Ranges] = []
+        self._grown: dict[Ranges, float] = {}  # with their seconds
         announced = tuple((graph.inputs[n].shape, graph.inputs[n].strides) for n in self.varying)
         self._announced = evaluator(formula_of(announced, self.symbols))
         self._shown = [n for n, x in enumerate(graph.inputs) if is_symbolic(x)]
@@ -154,16 +154,22 @@ class Buckets:
         return None
 
     def ranges(self, sizes: Symbols, may_grow: bool) -> Ranges:
-        """If it `may_grow`, a bucket is as large as the card can do while the host launches it."""
-        ranges = list(itertools.starmap(self._range, enumerate(sizes)))
+        """If it `may_grow`, a bucket is as large as it can be at little cost.
+
+        The card's time is free while the host is slower, and a size may matter little to it.
+        """
+        ranges = tuple(itertools.starmap(self._range, enumerate(sizes)))
         if not may_grow:
-            return tuple(ranges)
-        for grown in self._grown:
-            if all(
-                not ends or ends[0] <= n <= ends[1] for ends, n in zip(grown, sizes, strict=True)
-            ):
+            return ranges
+        launching = _CALL_SECONDS + _STEP_SECONDS * len(self.graph.steps)
+        budget = max(launching, _SLACK * self._estimate(_tops(ranges, sizes)))
+        for grown, seconds in self._grown.items():
+            pairs = zip(grown, sizes, strict=True)
+            if seconds <= budget and all(not x or x[0] <= size <= x[1] for x, size in pairs):
                 return grown
-        return self._larger(ranges, sizes)
+        grown = self._larger(ranges, sizes, budget)
+        self._grown[grown] = self._estimate(_tops(grown, sizes))
+        return grown
 
     def pin(self, symbols: Sequence[int]) -> None:
         self.pinned.update(symbols)
@@ -185,26 +191,27 @@ class Buckets:
         launching = _CALL_SECONDS + _LAUNCH_SECONDS * len(self.graph.steps)
         return self._estimate(_tops(ranges, sizes)) < launching
 
-    def _larger(self, ranges: list[Range], sizes: Symbols) -> Ranges:
-        budget = _CALL_SECONDS + _STEP_SECONDS * len(self.graph.steps)
-        tops = _tops(ranges, sizes)
-        if self._estimate(tops) > budget:
-            return tuple(ranges)
-        varying = (n for n, ends in enumerate(ranges) if ends and ends[0] < ends[1])
-        free = [n for n in varying if self.symbols[n] in self._in_shapes]
-        most = {n: min(_MOST_GROWTH * tops[n], self._limits[n]) for n in free}
-        while True:
-            tried = [
-                (*tops[:n], min(bucket_of(tops[n] + 1)[1], most[n]), *tops[n + 1 :])
-                for n in free
-                if tops[n] < most[n]
-            ]
-            cheapest = min(tried, key=self._estimate, default=None)
-            if cheapest is None or self._estimate(cheapest) > budget:
+    def _larger(self, ranges: Ranges, sizes: Symbols, budget: float) -> Ranges:
+        """The cheapest size grows first. Sizes that are equal, as in a cache's layers, stay so."""
+        groups = defaultdict[int, list[int]](list)
+        for number, ends in enumerate(ranges):
+            if ends and ends[0] < ends[1] and self.symbols[number] in self._in_shapes:
+                groups[sizes[number]].append(number)
+        first = tops = _tops(ranges, sizes)
+
+        def next_tops(group: list[int]) -> Symbols:
+            larger = list(tops)
+            for n in group:
+                larger[n] = min(bucket_of(tops[n] + 1)[1], _MOST_GROWTH * first[n], self._limits[n])
+            return tuple(map(max, larger, tops))
+
+        while tried := set(map(next_tops, groups.values())) - {tops}:
+            cheapest = min(sorted(tried), key=self._estimate)
+            if self._estimate(cheapest) > budget:
                 break
             tops = cheapest
-        self._grown.append(tuple((2, tops[n]) if n in free else x for n, x in enumerate(ranges)))
-        return self._grown[-1]
+        free = set(itertools.chain(*groups.values()))
+        return tuple((2, tops[n]) if n in free else ends for n, ends in enumerate(ranges))
 
 
 def _limits(module: GraphModule, symbols: Sequence[sympy.Symbol]) -> list[int]:

@@ -255,25 +255,35 @@ def _maximum_gradient(pad: Padder, step: Step, gradient: Padded, x: Padded, *res
 
 @pads("ptxgym.attention")
 def _attention(pad: Padder, step: Step, *args: Any) -> Any:
-    queries, keys, values, mask, *settings = _with_plain_lines(pad, args[:3], args)
-    lines = queries.axes[2], keys.axes[2]
-    return pad.as_is(step, queries, keys, pad.cleared(values, [2]), mask, *settings, within=lines)
+    (queries, keys, values), mask = _alike_heads(pad, args[:3], args[3])
+    given = queries, keys, pad.cleared(values, [2]), mask, *args[4:]
+    return pad.as_is(step, *given, within=(queries.axes[2], keys.axes[2]))
 
 
 @pads("ptxgym.attention_backward")
-def _attention_gradients(pad: Padder, step: Step, *args: Any) -> Any:
-    gradient, inputs, results, *rest = _with_plain_lines(pad, args[1], args)
-    cleared = functools.partial(pad.cleared, dims=[2])
-    tensors = cleared(gradient), [*map(cleared, inputs)], [*map(cleared, results)]
-    return pad.as_is(step, *tensors, *rest, within=(inputs[0].axes[2], inputs[1].axes[2]))
+def _attention_gradients(
+    pad: Padder, step: Step, gradient: Padded, heads: Any, results: Any, mask: Any, *rest: Any
+) -> Any:
+    heads, mask = _alike_heads(pad, heads, mask)
+    of_queries = (pad.fitted(x, (*heads[0].axes[:3], x.axes[3])) for x in (gradient, *results))
+    gradient, *results = (pad.cleared(x, [2]) for x in of_queries)
+    given = gradient, [pad.cleared(x, [2]) for x in heads], results, mask, *rest
+    return pad.as_is(step, *given, within=(heads[0].axes[2], heads[1].axes[2]))
 
 
-def _with_plain_lines(pad: Padder, heads: Sequence[Padded], args: Any) -> Any:
+def _alike_heads(pad: Padder, heads: Sequence[Padded], mask: Padded | None) -> Any:
+    """The queries, keys and values, and the mask, padded alike along the axes that they share."""
     queries, keys, values = heads
-    _fixed(keys.axes[3].size, values.axes[3].size)
+    _fixed(*(x.axes[3].size for x in heads))
     if queries.axes[1].size != keys.axes[1].size:
         _fixed(queries.axes[1].size, keys.axes[1].size)
-    return pad.unified(args, plain=[x.axes[2].size for x in heads])
+    queries, keys = pad.unified((queries, keys), plain=[x.axes[2].size for x in heads])
+    keys = pad.fitted(keys, (queries.axes[0], *keys.axes[1:]))
+    values = pad.fitted(values, (*keys.axes[:3], values.axes[3]))
+    if mask:
+        pairs = zip(mask.axes, (*queries.axes[:3], keys.axes[2]), strict=True)
+        mask = pad.fitted(mask, [own if own.size == 1 else axis for own, axis in pairs])
+    return (queries, keys, values), mask
 
 
 def _as_indices(pad: Padder, index: Padded, axis: Axis, wraps: bool = False) -> Padded:

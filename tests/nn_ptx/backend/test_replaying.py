@@ -137,15 +137,16 @@ def test_a_callers_own_graph_can_capture_a_call(gpu):
     assert torch.equal(result, expected)
 
 
-def test_sizes_keep_no_memory_between_calls(gpu):
+def test_all_sizes_share_one_arena(gpu):
     ours = torch.compile(
         lambda x: x.cumsum(0).sin().cumsum(1).sum(),
         backend="ptxgym",
         mode="reduce-overhead",
         dynamic=True,
     )
+    ours(torch.ones(500, 1000, device="cuda"))
     before = torch.cuda.memory_allocated()
-    for rows in [*range(500, 400, -10)] * 3:
+    for rows in [*range(500, 200, -30)] * 3:
         ours(torch.ones(rows, 1000, device="cuda"))
     assert torch.cuda.memory_allocated() == before
 
