@@ -45,7 +45,9 @@ class _Pauses:
 without_collection = _Pauses()
 
 
-def captured(location: str, work: Callable[[], Any], warm_up: bool = True) -> Callable[[], None]:
+def captured(
+    location: str, work: Callable[[], Any], warm_up: bool = True, pool: Any = None
+) -> Callable[[], None]:
     """Replays work on PyTorch's stream as a CUDA graph."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(location)
     torch.cuda.synchronize(location)
@@ -56,7 +58,7 @@ def captured(location: str, work: Callable[[], Any], warm_up: bool = True) -> Ca
     with (
         without_collection(),  # Freeing device memory or an old graph would spoil a capture.
         torch.inference_mode(False),  # Each replay changes the generator's tensors in place.
-        torch.cuda.graph(graph, None, stream, "thread_local"),
+        torch.cuda.graph(graph, pool, stream, "thread_local"),
         torch.inference_mode(is_inference),
         torch.set_grad_enabled(has_gradients),
     ):

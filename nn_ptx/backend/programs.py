@@ -61,7 +61,9 @@ class Program:
         launches = loaded(self.kernels)
         launches = list(map(around, self.kernels, launches)) if around else launches
         make_graph = graph_of if replays and self.can_be_replayed else None
-        run = Runner(self.executable, TorchHost(), launches, make_graph).__call__
+        run = Runner(
+            self.executable, TorchHost(replays=bool(make_graph)), launches, make_graph
+        ).__call__
         return settings.without_autocast(run) if self.fallbacks else run
 
 

@@ -88,6 +88,11 @@ def register_algorithm(
     ALGORITHMS[_spelled(name)] = Algorithm(add, unless, guessed=guessed)
 
 
+def has_added_algorithms() -> bool:
+    """One of those may work on the host, which a CUDA graph would leave out."""
+    return not _BUILT_IN.issuperset(ALGORITHMS)
+
+
 def _workspace_bytes(name: str, geometry: Geometry, precision: str, images: int) -> float:
     count = ALGORITHMS[name].workspace(dataclasses.replace(geometry, images=images))
     return count * (8 if precision == "fp64" else 4)

@@ -11,10 +11,13 @@ from torch._C._dynamo import guards
 from ....compiler.executable.executable import Array, CallResult
 from ....compiler.graph.nodes import Symbol
 from ....compiler.graph.types import Type
+from ....ptx_kernels.conv.algorithms import has_added_algorithms
 from ..operations import DTYPES
+from .capturing import capturing
 
 Tensor = torch.Tensor
 view_of = guards._reinterpret_tensor  # pyright: ignore[reportAttributeAccessIssue]
+HAND_WRITTEN = "ptxgym.conv2d.default"
 _MOST_KEPT_BYTES = 64 << 20
 _NAMED = torch.dtype | torch.layout | torch.memory_format
 
@@ -84,6 +87,9 @@ class TorchHost:
     view = staticmethod(view_of)
     stream_getter = staticmethod(stream_getter)
 
+    def __init__(self, replays: bool = False) -> None:
+        self._replays = replays
+
     def allocator(self, array: Array) -> Callable[..., Tensor]:
         """The quick one knows only the current card."""
         dtype = DTYPES[Type[array.type]]
@@ -99,7 +105,9 @@ class TorchHost:
         return _Lender(arena, self.allocator(arena))
 
     def function(self, name: str) -> Callable[..., Any]:
-        return FUNCTIONS.get(name) or operator.attrgetter(name)(torch.ops)
+        function = FUNCTIONS.get(name) or operator.attrgetter(name)(torch.ops)
+        is_captured = self._replays and name == HAND_WRITTEN and not has_added_algorithms()
+        return capturing(function) if is_captured else function
 
     def value_of(self, symbol: Symbol) -> Any:
         makers = {"torch": vars(torch).get, "device": torch.device, "complex": complex}

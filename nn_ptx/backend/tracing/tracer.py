@@ -32,7 +32,7 @@ from ..operations import (
     rule_of,
 )
 from ..options import Options
-from ..running.host import as_data
+from ..running.host import HAND_WRITTEN, as_data
 from ..settings import current
 
 Tensor = torch.Tensor
@@ -170,7 +170,7 @@ class Tracer(TorchDispatchMode):
             return results
         if op is torch.ops.aten._to_copy.default and made[0].device != given[0].device:
             return self.call("moved", results, *args, **kwargs)
-        if str(op) == "ptxgym.conv2d.default":  # a hand-written kernel
+        if str(op) == HAND_WRITTEN:
             return self.call(str(op), results, *args)
         for x in given + made:
             if x.dtype not in TYPES or x.layout != torch.strided or x.is_meta or x.is_conj():

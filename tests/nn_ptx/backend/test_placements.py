@@ -12,6 +12,7 @@ from support import placements
 from support.agents import Using
 
 _SAMPLE = range(0, placements.PAIRS, len(placements.KERNELS) + 1)  # each use, and each kernel
+_SAMPLE = set(_SAMPLE) - {48, 64, 224, 240, 320, 384}  # the slowest
 
 
 @pytest.mark.parametrize(

@@ -74,19 +74,19 @@ def check(agrees, seed, **options):
     agrees(random_function(rng, x), x, **usual | options)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_random_graph_agrees_with_eager(agrees, seed):
     check(agrees, seed)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(16, 500))
+@pytest.mark.parametrize("seed", range(8, 500))
 def test_many_random_graphs_agree_with_eager(agrees, seed):
     check(agrees, seed)
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=[pytest.mark.long] * (x >= 14)) for x in range(8, 108)]
+    "seed", [pytest.param(x, marks=[pytest.mark.long] * (x >= 11)) for x in range(8, 108)]
 )
 def test_a_random_graph_agrees_when_its_arrays_share_memory(agrees, monkeypatch, seed):
     monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
@@ -119,7 +119,7 @@ RAGGED = {
 
 
 @pytest.mark.parametrize("name", RAGGED)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 3, *(pytest.param(x, marks=pytest.mark.long) for x in (1, 2))])
 def test_rows_that_start_or_end_within_a_vector(agrees, name, seed):
     rows, columns = [(8, 1021), (16, 2049), (12, 514), (40, 255)][seed]
     a, w = (torch.randn(x).bfloat16() for x in ((rows, columns), columns))
