@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--measurements", type=int, default=0, metavar="N", help="proposals timed for a kernel")
     add("--atol", type=float, default=0.0, help="an absolute error that cheaper routines may make")
     add("--strict", action="store_true", help="an operation left to PyTorch is an error")
+    add("--export", type=Path, metavar="FILE", help="saves the model for nn_ptx.load, unless wrong")
     add_device(parser)
 
 
@@ -21,17 +22,28 @@ def run(arguments: argparse.Namespace) -> Result:
     from ..envs.tasks.loading import run_file
     from ..files import announced, check_writable
     from ..nn_ptx.backend import Options
-    from ..nn_ptx.backend.problems import PAGE, compile_problem, torch_device
+    from ..nn_ptx.backend.exporting import export
+    from ..nn_ptx.backend.problems import PAGE, Problem, compile_problem, torch_device
 
     options = {
         name: getattr(arguments, name) for name in ("agent", "measurements", "atol", "strict")
     }
     folder = arguments.out or Path("runs", arguments.file.stem)
     Options.of(options)
-    check_writable(folder / PAGE)
-    device, problem = torch_device(arguments.device), run_file(arguments.file)
+    for path in filter(None, (folder / PAGE, arguments.export)):
+        check_writable(path)
+    device, module = torch_device(arguments.device), run_file(arguments.file)
     with announced(f"compiling {arguments.file}"):
-        report = compile_problem(problem, device, options)
+        problem = Problem(module, device)
+        report = compile_problem(problem, options)
     report.write(folder)
     text = f"{report.explanation}\n\n{report.verdict}\nsaved in {folder / PAGE}"
+    if arguments.export and report.right is not False:
+        choices = {"agent": arguments.agent, "atol": arguments.atol}
+        try:
+            export(problem.model, problem.inputs, arguments.export, **choices)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise ValueError(f"{arguments.file} cannot be exported: {cause}") from None
+        text += f"\nexported to {arguments.export}"
     return Result(text, report.fields, {True: 0, False: 1, None: 3}[report.right])

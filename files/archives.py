@@ -55,12 +55,16 @@ def read_npy(path: Path) -> np.ndarray:
     return np.array(stored)
 
 
-def read_npz(path: Path) -> tuple[dict[str, np.ndarray], str]:
-    """The arrays and the archive's comment. Nothing is unpickled."""
+def read_npz(path: Path, is_packed: bool = True) -> tuple[dict[str, np.ndarray], str]:
+    """The arrays and the archive's comment. Nothing is unpickled.
+
+    One that is not packed may be of any size.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
-                raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
+            most = max(MAX_UNPACKED_BYTES, 0 if is_packed else path.stat().st_size)
+            if sum(entry.file_size for entry in archive.infolist()) > most:
+                raise ValueError(f"it unpacks to more than {most:,} bytes")
             comment = archive.comment.decode(errors="replace")
         with np.load(path, allow_pickle=False) as stored:
             # Before NumPy 2.2, `savez` stored its argument `allow_pickle` as an array.

@@ -32,16 +32,22 @@ class Format:
         return self.fields(path, read_text(path))
 
     def write_arrays(
-        self, path: Path, fields: dict[str, Any], arrays: dict[str, np.ndarray]
+        self,
+        path: Path,
+        fields: dict[str, Any],
+        arrays: dict[str, np.ndarray],
+        is_packed: bool = True,
     ) -> None:
         header = np.frombuffer(json.dumps(self.stamp(fields)).encode(), np.uint8)
         buffer = io.BytesIO()
         named: dict[str, Any] = {_HEADER: header, **arrays}
-        np.savez_compressed(buffer, **named)
+        (np.savez_compressed if is_packed else np.savez)(buffer, **named)
         write_bytes(path, buffer.getvalue())
 
-    def read_arrays(self, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        arrays, _ = read_npz(path)
+    def read_arrays(
+        self, path: Path, is_packed: bool = True
+    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        arrays, _ = read_npz(path, is_packed)
         header = arrays.pop(_HEADER, np.frombuffer(b"{}", np.uint8))
         return self.fields(path, header.tobytes().decode(errors="replace")), arrays
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .device import Device
 
 DLPACK_CPU, DLPACK_CUDA = 1, 2
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -118,5 +118,5 @@ class DeviceArray:
             self.device.synchronize()
         # NumPy builds the capsule and its deleter. Only the device, after the pointer, is ours.
         capsule = self._as_numpy().__dlpack__()
-        (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)[:] = place
+        (ctypes.c_int32 * 2).from_address(capsule_pointer(capsule, b"dltensor") + 8)[:] = place
         return capsule

@@ -64,14 +64,14 @@ def on_device(device: Device, module: Module, shape: Shape, sizes: Sequence[int 
 
 
 class Card:
-    """A GPU's primary context, which PyTorch shares. Get one from `card`."""
+    """A GPU's primary context, which PyTorch shares. Get one from `card_at`."""
 
     def __init__(self, index: int) -> None:
         self._api = api = import_bindings()
         checked(api.cuInit(0), "starting the driver")
         device = checked(api.cuDeviceGet(index), f"opening cuda:{index}")
         self._context = checked(api.cuDevicePrimaryCtxRetain(device), f"opening cuda:{index}")
-        self._driver = checked(api.cuDriverGetVersion(), "asking the driver")
+        self.driver = checked(api.cuDriverGetVersion(), "asking the driver")
 
         def attribute(name: str) -> int:
             code = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -83,6 +83,7 @@ class Card:
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         clock, width = attribute("MEMORY_CLOCK_RATE"), attribute("GLOBAL_MEMORY_BUS_WIDTH")
         self.peak_bytes_a_second = 2 * 1000 * clock * width / 8
+        self.assembled: dict[str, bytes] = {}  # by PTX: machine code that came from elsewhere
         self._function = functools.cache(self._load)
 
     def _in_context(self, work: Callable[[], Any]) -> Any:
@@ -94,7 +95,7 @@ class Card:
 
     def _assemble(self, ptx: str) -> bytes:
         api, log = self._api, bytearray(_LOG_BYTES)
-        text = fitted(ptx, self.arch, self._driver).encode() + b"\0"
+        text = fitted(ptx, self.arch, self.driver).encode() + b"\0"
         options = [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER]
         options += [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         state = checked(api.cuLinkCreate(2, options, [log, _LOG_BYTES]), "starting the assembler")
@@ -108,9 +109,13 @@ class Card:
         finally:
             api.cuLinkDestroy(state)
 
+    def machine_code(self, ptx: str) -> bytes:
+        key = f"{self.arch} {self.driver} {ptx}".encode()
+        assemble = functools.partial(self._in_context, lambda: self._assemble(ptx))
+        return self.assembled.get(ptx) or cached_bytes("machine-code", key, assemble)
+
     def _load(self, ptx: str, entry: str, shared: int) -> Any:
-        key = f"{self.arch} {self._driver} {ptx}".encode()
-        code = cached_bytes("machine-code", key, lambda: self._assemble(ptx))
+        code = self.machine_code(ptx)
         module = checked(self._api.cuModuleLoadData(code), "loading a kernel")
         function = checked(
             self._api.cuModuleGetFunction(module, entry.encode()), "loading a kernel"
@@ -133,7 +138,7 @@ class Card:
     def _starter(self, function: Any, shape: Shape) -> Callable[..., Any]:
         """It takes the stream, and then what the driver's own functions end with."""
         api, sizes = self._api, (shape.grid, 1, 1, shape.block, 1, 1, shape.shared)
-        if not shape.overlaps or self._driver < _CAPTURES_OVERLAPS:
+        if not shape.overlaps or self.driver < _CAPTURES_OVERLAPS:
             return functools.partial(api.cuLaunchKernel, function, *sizes)
 
         @functools.lru_cache(_REMEMBERED_STREAMS)
@@ -166,7 +171,7 @@ class Card:
         """Of kernels that run one after another. Each has its PTX, its entry and its shape."""
         nodes = []
         for ptx, entry, shape in kernels:
-            overlaps = shape.overlaps and self._driver >= _CAPTURES_OVERLAPS
+            overlaps = shape.overlaps and self.driver >= _CAPTURES_OVERLAPS
             launch = shape.grid, shape.block, shape.shared, overlaps
             nodes.append(KernelNode(self._loaded(ptx, entry, shape), *launch, self._maps(shape)))
         return CudaGraph(self._api, self._in_context, nodes, arguments)
@@ -191,4 +196,7 @@ class Card:
         return launch
 
 
-card = functools.cache(Card)
+@functools.cache
+def card_at(location: str) -> Card:
+    """For a name such as "cuda:0"."""
+    return Card(int(location.partition(":")[2]))

@@ -11,7 +11,7 @@ from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VEC
 from ...grammar.kernels.writer import reciprocal
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
-from ..graph.expressions import TRUE, Expr, constant, identity, masked
+from ..graph.expressions import TRUE, Expr, and_then, constant, identity
 from ..graph.functions import by_reciprocal
 from ..graph.indices import ZERO, Atom, Gathered, Index, Quotient, Remainder, Size, Variable
 from ..graph.terms import Term, walk
@@ -162,9 +162,7 @@ class Statements:
     def located(self, buffer: Buffer, offset: Index, mask: Expr) -> tuple[Index, Expr]:
         """The offset in memory, and the mask without the elements that do not exist."""
         real, exists = buffer.located(offset)
-        if exists is not TRUE and self._reads_memory(offset):
-            return real, masked(mask, exists, False)  # The index itself is safe only there.
-        return real, mask & exists
+        return real, and_then(mask, exists)
 
     def stored(self, value: Expr, buffer: Buffer, mask: Expr = TRUE) -> Value:
         """The register to store in an array."""
@@ -292,8 +290,8 @@ class Statements:
             return self.value(arguments[0], mask)
         if op in ("where", "masked"):
             holds = self.value(arguments[0], mask)
-            inner = mask & arguments[0]
-            first = self.value(arguments[1], inner if op == "masked" else mask)
+            inner = and_then(mask, arguments[0]) if op == "masked" else mask
+            first = self.value(arguments[1], inner)
             is_load = arguments[1].op == "load" and (arguments[1], TRUE) not in self.known
             if op == "masked" and is_load and arguments[2] is constant(0, type):
                 return first  # The load itself gives 0.

@@ -1,5 +1,6 @@
 """Lowers kernels to PTX, gives them their launches and their memory, and records all that."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from .formulas import Formula
 from .horizontal import fused_horizontally
 from .memory import Arena, Step, aliases_for, arena_for, arrays_of
 
+_LONGEST_NAME, _COPIES = 80, ("_to_copy", "clone", "copy", "copy_")
 _MOST_PREFETCHED = 12 << 20  # for one launch: a quarter of an H100's L2 cache
 
 
@@ -38,6 +40,13 @@ def _prefetched_bytes(parts: Sequence[GeneratedKernel]) -> Iterator[int]:
             size = min(array.nbytes, left) if counts else 0
             left -= size
             yield size
+
+
+def _entry_name(operations: Sequence[str]) -> str:
+    """As profilers show it. The operations that only copy come last, and may not fit."""
+    ordered = sorted(operations, key=lambda name: name in _COPIES)
+    words = re.findall("[A-Za-z0-9]+", " ".join(ordered).replace("native", ""))
+    return "_".join(["ptxgym", *words])[:_LONGEST_NAME].rstrip("_")
 
 
 def _lengths(arrays: Sequence[Buffer], first: int) -> Iterator[tuple[int, int, int]]:
@@ -88,9 +97,15 @@ class Assembler:
         text = "\n".join(part.text for part in parts)
         overlaps = all(map(self._may_start_early, parts))
         prefetched = tuple(_prefetched_bytes(parts)) if overlaps else ()
-        if (key := (text, device, overlaps, overwrites, prefetched)) not in self._lowered:
+        origins = dict.fromkeys(x for part in parts for x in part.scheduled.origins)
+        anchors = [x for part in parts for x in part.scheduled.region.anchor.origins[-1:]]
+        operations = tuple(dict.fromkeys(origin.name for origin in origins))
+        name = _entry_name(operations)
+        if (key := (name, text, device, overlaps, overwrites, prefetched)) not in self._lowered:
             whole = side_by_side(entries, is_coherent=overlaps or overwrites)
-            self._lowered[key] = (whole.overlapping(prefetched) if overlaps else whole).lowered()
+            self._lowered[key] = (whole.overlapping(prefetched) if overlaps else whole).lowered(
+                name
+            )
         sizes, maps, lengths = [], [], []
         for part in parts:
             maps += [(len(sizes) + part.arrays.index(array), map) for array, map in part.maps]
@@ -98,7 +113,9 @@ class Assembler:
             sizes += [None if x.is_by_value else x.most_elements * x.type.size for x in part.arrays]
         steps = [part.scheduled for part in parts]
         return CompiledKernel(
-            operations=tuple(dict.fromkeys(name for step in steps for name in step.origins)),
+            name=name,
+            operations=operations,
+            steps=tuple(dict.fromkeys(origin.step for origin in (*anchors, *origins))),
             schedule="; beside ".join(step.description for step in steps),
             sass=text,
             **self._lowered[key]._asdict(),

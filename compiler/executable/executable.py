@@ -19,7 +19,9 @@ from .formulas import Formula
 
 @dataclass(frozen=True)
 class CompiledKernel:
+    name: str  # of its entry
     operations: Sequence[str]
+    steps: Sequence[int]  # the numbers of those operations, with its anchors' first
     schedule: str
     sass: str
     ptx: str
@@ -32,8 +34,6 @@ class CompiledKernel:
     maps: Sequence[tuple[int, TensorMap]] = ()  # each with its array's position
     multiplications: int = 0  # on the tensor cores
     precision: str = ""
-    seconds: float | None = None  # `explain` fills these two in.
-    floor_seconds: float | None = None
     overlaps: bool = False  # the end of the launch before it
     lengths: Sequence[tuple[int, int, int]] = ()  # as in `prepared.Shape`
 

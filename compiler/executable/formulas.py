@@ -8,7 +8,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Formula = int | float | tuple[Any, ...]
 Symbols = tuple[int, ...]
@@ -31,6 +31,22 @@ OPERATIONS |= {
     "word": lambda number: number % (1 << 64),
     "bits": lambda number: int.from_bytes(struct.pack(">d", number)),
 }
+
+
+class Reading(NamedTuple):
+    """Where a call shows one of its sizes, as `scale * size + shift`."""
+
+    input: int
+    axis: int | None = None  # An input without one is a number.
+    is_stride: bool = False
+    shift: int = 0
+    scale: int = 1
+
+    def of(self, inputs: Sequence[Any]) -> int:
+        shown = inputs[self.input]
+        if self.axis is not None:
+            shown = shown.stride(self.axis) if self.is_stride else shown.shape[self.axis]
+        return (shown - self.shift) // self.scale
 
 
 def evaluator(formula: Formula) -> Callable[[Symbols], Any]:

@@ -202,7 +202,7 @@ class Group:
         own = Map, self.anchor.space, self.members[self.anchor]
         is_one_map = all((type(node), node.space, at) == own for node, at in self.members.items())
         return LoopRegion(
-            origins=tuple(dict.fromkeys(name for node in self.members for name in node.origins)),
+            origins=tuple(dict.fromkeys(x for node in self.members for x in node.origins)),
             serves=self.anchor.serves,
             anchor=self.anchor,
             loops=tuple(self.members),

@@ -100,7 +100,7 @@ def inlined(graph: Graph, agent: Agent) -> Graph:
     resolved = rewriter(resolve)
 
     def with_loads(node: Node) -> Node:
-        taken = (name for x in node.inputs if x in maps for name in maps[x].origins)
+        taken = (origin for x in node.inputs if x in maps for origin in maps[x].origins)
         return node.rewritten(resolved, origins=tuple(dict.fromkeys([*taken, *node.origins])))
 
     steps = []

@@ -8,7 +8,7 @@ from .buffers import Buffer, Shape, View, indices_of, variables_of
 from .expressions import Expr, apply, identity
 from .graph import Graph
 from .indices import ZERO, Index, Indices, delinearize, dense_strides, linearize
-from .nodes import Empty, Loop, Map, Matmul, Node, Reduce, Scan, Scatter, Write
+from .nodes import Empty, Loop, Map, Matmul, Node, Origin, Reduce, Scan, Scatter, Write
 from .problems import PRECISIONS, Contraction
 from .terms import substitution
 from .types import F32, F64, Type
@@ -28,7 +28,7 @@ class GraphBuilder:
         self.nodes: list[Node] = []
         self.next_id, self.num_inputs = next_id, 0
         self.device = "cpu"
-        self.origins: tuple[str, ...] = ()
+        self.origins: tuple[Origin, ...] = ()
         self.serves: object = None
         self.producers: dict[Buffer, Node] = {}
         self._shared: dict[Any, View] = {}

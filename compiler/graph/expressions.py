@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .indices import Gathered, Index
-from .terms import Term, changed
+from .terms import Term, changed, walk
 from .types import BOOL, F32, F64, S32, S64, Number, Type
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -165,6 +165,12 @@ def where(condition: Expr, a: Expr | Number, b: Expr | Number) -> Expr:
 
 def masked(condition: Expr, value: Expr, other: Expr | Number = 0) -> Expr:
     return _simplest("masked", value.type, condition, *_alike(value, other))
+
+
+def and_then(first: Expr, second: Expr) -> Expr:
+    """Both conditions. The second one's loads and checks happen only where the first holds."""
+    reads = any(term.op in ("read", "load", "checked") for term in walk(second))
+    return masked(first, second, False) if reads else first & second
 
 
 def value_of(index: Index | int, type: Type | None = None) -> Expr:

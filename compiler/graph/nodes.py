@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self, dataclass_transform
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 from .buffers import Buffer, Shape, View
 from .expressions import TRUE, Expr
@@ -23,8 +23,15 @@ class _Record:
         dataclass(frozen=True, eq=False, kw_only=True, repr=False)(cls)
 
 
+class Origin(NamedTuple):
+    """One of the caller's operations."""
+
+    name: str
+    step: int = 0  # its number among them
+
+
 class Node(_Record):
-    origins: tuple[str, ...] = ()  # the caller's operations that it does
+    origins: tuple[Origin, ...] = ()  # of which it does a part
     serves: object = None  # If it exists only because of a tiling, what the agent was shown then.
 
     @property
@@ -63,7 +70,7 @@ class Node(_Record):
 
     def __repr__(self) -> str:
         outputs = ", ".join(f"{buffer:full}" for buffer in self.outputs)
-        origins = ", ".join(filter(None, self.origins))
+        origins = ", ".join(dict.fromkeys(origin.name for origin in self.origins))
         return f"{outputs} = {self.describe()}" + (f"  # {origins}" if origins else "")
 
 

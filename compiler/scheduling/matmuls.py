@@ -211,7 +211,7 @@ class _Tiler:
         absorbed = epilogue.absorbed
         done = (node for node in (self._node, *self._followers) if node in absorbed)
         region = TiledMatmul(
-            origins=tuple(dict.fromkeys(name for node in done for name in node.origins)),
+            origins=tuple(dict.fromkeys(x for node in done for x in node.origins)),
             anchor=self._node,
             tile=epilogue.tile,
             epilogue=tuple(epilogue.nodes),

@@ -13,7 +13,17 @@ from ...runtime.tensor_maps import TensorMap
 from ..fusion.work import Access, bytes_moved, first_step, loads
 from ..graph.buffers import Buffer, placed_at
 from ..graph.builder import GraphBuilder
-from ..graph.expressions import TRUE, Expr, apply, as_index, below, masked, value_of, where
+from ..graph.expressions import (
+    TRUE,
+    Expr,
+    and_then,
+    apply,
+    as_index,
+    below,
+    masked,
+    value_of,
+    where,
+)
 from ..graph.indices import ZERO, Index, Variable, delinearize, linearize
 from ..graph.nodes import Matmul
 from ..graph.problems import PRECISIONS
@@ -100,7 +110,7 @@ def zero_unless(inside: Expr, value: Expr) -> Expr:
     if value.op.startswith("F2F."):  # Rounding keeps a zero, which the load then gives by itself.
         return apply(value.op, zero_unless(inside, *value.arguments))
     if value.op == "masked" and value.arguments[2].number == 0:
-        inside, value = inside & value.arguments[0], value.arguments[1]
+        inside, value = and_then(inside, value.arguments[0]), value.arguments[1]
     return masked(inside, value)
 
 

@@ -60,16 +60,16 @@ class Entry(NamedTuple):
         step = _ONCHIP_ALIGNMENT if self.shared else 1
         return {name: -(-size // step) * step for name, size in self.static.items()}
 
-    def lowered(self) -> Lowered:
+    def lowered(self, name: str = ENTRY) -> Lowered:
         if (size := 128 * len(self.maps) + 8 * len(self.pointers)) > _MAX_PARAMETER_BYTES:
             raise SassError(
                 f"its arrays need {size:,} bytes of parameters, of {_MAX_PARAMETER_BYTES:,}"
             )
         kind = f".shared .align {_ONCHIP_ALIGNMENT if self.shared else 16} .b8"
-        static = (f"{kind} {name}[{size}];" for name, size in self._static_sizes.items())
+        static = (f"{kind} {array}[{size}];" for array, size in self._static_sizes.items())
         text = "".join(f"    {line}\n" for line in (*static, *self.lines))
-        maps = (f".param .align 64 .b8 {name}[128]" for name in self.maps)
-        parameters = ", ".join([*maps, *(f".param .u64 {name}" for name in self.pointers)])
+        maps = (f".param .align 64 .b8 {x}[128]" for x in self.maps)
+        parameters = ", ".join([*maps, *(f".param .u64 {x}" for x in self.pointers)])
         limits = "\n".join([f".maxntid {self.block}", *self.directives])
         is_recent = self.cluster > 1 or self.is_for_hopper or self.prefetches
         start = header(self.arch, "8.0" if is_recent else "", self.is_for_hopper)
@@ -77,7 +77,7 @@ class Entry(NamedTuple):
         return Lowered(
             f"// grid: {self.grid}, block: {self.block}\n// {self.about}\n{start}\n"
             f"{_ASSERTING if self.asserts else ''}"
-            f".visible .entry {ENTRY}({parameters})\n{limits}\n{{\n{text}}}\n",
+            f".visible .entry {name}({parameters})\n{limits}\n{{\n{text}}}\n",
             self.grid,
             self.block,
         )

@@ -1,12 +1,8 @@
 """The programs of a graph whose sizes vary: one for each bucket that its calls have entered."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-from torch import Tensor
-from torch.fx import GraphModule
 
 from ...compiler.executable.formulas import Symbols, evaluator
 from . import settings
@@ -14,7 +10,7 @@ from .options import RecompileWarning
 from .programs import Program
 from .sizes.buckets import Buckets
 from .sizes.interpreting import Bucket, PinError
-from .sizes.symbolic import CannotPadError, is_symbolic, plainest
+from .sizes.symbolic import is_symbolic
 from .tracing.tracer import Layout
 
 _MOST_VARIANTS = 6  # of one bucket, for sizes that PyTorch's decompositions treat differently
@@ -23,38 +19,21 @@ _QUIET_VALUES = 8  # of a size that has to be compiled for each
 Loaded = tuple[Program, Callable[..., Any]]
 
 
-def varies(x: Any) -> bool:
-    """Whether an input of a traced graph is a number that varies, or has a size that does."""
-    sizes = (*x.shape, *x.stride()) if isinstance(x, Tensor) and not x.is_nested else [x]
-    return any(is_symbolic(plainest(size)) for size in sizes)
-
-
 class _Variant(NamedTuple):
     loaded: Loaded
     holds: Callable[[Symbols], bool]
 
 
 class Bucketed:
-    def __init__(self, buckets: Buckets) -> None:
+    def __init__(self, buckets: Buckets, may_grow: bool = False) -> None:
+        """On a GPU a bucket may always grow."""
         self.buckets = buckets
         self._variants: dict[Any, list[_Variant]] = {}
         self._reason = ""  # for which symbols were last pinned
         self._pinned_values: set[Symbols] = set()
         values = (x for x in buckets.graph.inputs if hasattr(x, "device"))
         self._is_on_gpu = any(x.device.type == "cuda" for x in values)
-
-    @classmethod
-    def of(cls, module: GraphModule, examples: Sequence[Any]) -> "Bucketed | None":
-        """None if its sizes are fixed or cannot be read. Otherwise they become its last input."""
-        with contextlib.suppress(CannotPadError):
-            if any(map(varies, examples)):
-                bucketed = cls(Buckets(module))
-                graph = module.graph
-                with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-                    graph.placeholder("sizes")
-                module.recompile()
-                return bucketed
-        return None
+        self._may_grow = may_grow or self._is_on_gpu
 
     def _without_sizes(self, described: Sequence[Any]) -> list[Any]:
         kept = []
@@ -89,7 +68,7 @@ class Bucketed:
             layouts = tuple(_of_any_size(value, layout) for value, layout in own)
         while len(buckets.pinned) < len(sizes):
             self._count_pinned(sizes)
-            ranges = buckets.ranges(sizes, self._is_on_gpu and not settings.current().deterministic)
+            ranges = buckets.ranges(sizes, self._may_grow and not settings.current().deterministic)
             if len(self._variants) >= _MOST_PROGRAMS:
                 self._variants.pop(next(iter(self._variants)), None)
             variants = self._variants.setdefault((layouts, ranges, mode), [])

@@ -3,27 +3,33 @@
 import dataclasses
 import functools
 import math
-import operator
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
-from torch import SymInt, Tensor
-from torch._C._autograd import _top_saved_tensors_default_hooks
-from torch.fx import GraphModule
+from torch import Tensor
+from torch._C._autograd import _get_current_graph_task_keep_graph, _top_saved_tensors_default_hooks
+from torch._inductor.codecache import output_code_log
 
 from . import settings
-from .accuracy import CallCheck
-from .bucketed import Bucketed, varies
+from .accuracy import CallCheck, WrongResultError
+from .blaming import blamed
+from .bucketed import Bucketed
+from .caching import Cacheable
 from .options import Options, UnverifiedWarning
 from .programs import Program, program_for
+from .progress import stage
 from .running.host import materialised
+from .sizes.buckets import Buckets
 from .sizes.interpreting import Bucket
-from .tracing.storages import pass_whole_storages, storage_and_layout
+from .traced import Traced
+from .tracing.overlaps import overlapping
+from .tracing.storages import storage_and_layout
 from .tracing.tracer import Layout
-from .trees import copies
+from .trees import copies, is_plain
+from .versions import naming_versions
 
 Listener = Callable[[Program, Sequence[Any]], None]
 listeners: list[Listener] = []  # Each hears of every call, with its inputs.
@@ -38,36 +44,45 @@ class SavedTensors:
     donated: Sequence[int] = ()  # the inputs that the backward pass may overwrite
     were_hooked: bool = False  # Then the user's hooks may hold them, on any stream.
 
+    @property
+    def may_be_needed_again(self) -> bool:
+        return self.were_hooked or _get_current_graph_task_keep_graph()
 
-class Compiled:
+
+class Compiled(Cacheable):
     """Unless Dynamo has `guarded` its inputs' layouts, it looks at them in each call."""
 
     def __init__(
         self,
-        module: GraphModule,
+        traced: Traced,
         options: Options,
         guarded: bool = False,
         saved: SavedTensors | None = None,
         is_backward: bool = False,
+        writes: Sequence[bool] = (),
     ) -> None:
-        self._module, self._options = module, options
+        super().__init__(writes)
+        self._arguments = traced, options, guarded, saved, is_backward, writes
+        self._traced, self._options, self._is_backward = traced, options, is_backward
         self._saves = None if is_backward else saved
         self._restores = saved if is_backward else None
-        self._constants = _constants_as_inputs(module)
-        self._in_storages = pass_whole_storages(module)
-        examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self._bucketed = None if self._in_storages else Bucketed.of(module, examples)
-        self._guarded = guarded and not self._in_storages
-        if self._bucketed:
-            self._guarded &= all(isinstance(x, Tensor | SymInt) or type(x) is int for x in examples)
-        else:
-            self._guarded &= all(isinstance(x, Tensor) and not varies(x) for x in examples)
+        self._bucketed = Bucketed(Buckets(traced.symbolic)) if traced.symbolic else None
+        self._guarded = guarded and traced.has_known_layouts
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
-        # It takes a list. PyTorch's wrappers copy only an instance's attributes.
-        self._boxed_call = True
 
-    def __call__(self, inputs: list[Any]) -> Any:
-        inputs += self._constants
+    def __reduce__(self) -> Any:
+        return Compiled, self._arguments
+
+    def __copy__(self) -> Self:
+        return self
+
+    def prepare_for_serialization(self) -> None:
+        pass
+
+    def __call__(self, inputs: list[Any]) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        if self.unguarded_writes:
+            _refuse_overlaps(inputs, self.unguarded_writes)
+        inputs += self._traced.constants
         addresses = self._addresses(inputs) if self._guarded else None
         # Dynamo's guards let a tensor through that is zero in name only, and has no address.
         if addresses is not None and all(addresses):
@@ -78,7 +93,7 @@ class Compiled:
         if self._bucketed:
             inputs.append(sizes := self._bucketed.buckets.read(inputs))
             addresses = addresses and [*addresses, 0]
-        mode = settings.current_values(), self._restores and self._restores.were_hooked
+        mode = settings.current_values(), self._restores and self._restores.may_be_needed_again
         key = layouts, sizes, mode
         program, run = self._known.get(key) or self._first_call(key, inputs)
         for listener in listeners:
@@ -96,7 +111,7 @@ class Compiled:
     def _layouts(self, inputs: list[Any]) -> tuple[Any, ...]:
         """It also puts the inputs in the form that kernels read."""
         inputs[:] = [materialised(x) if isinstance(x, Tensor) else x for x in inputs]
-        for n in self._in_storages:
+        for n in self._traced.in_storages:
             inputs[n], layout = storage_and_layout(inputs[n])
             inputs.append(layout)
         return tuple([_signature(x) for x in inputs])
@@ -105,7 +120,7 @@ class Compiled:
         described = [
             Layout.of(x, x.data_ptr() % 16 == 0) if isinstance(x, Tensor) else x for x in inputs
         ]
-        if self._restores and not self._restores.were_hooked:
+        if self._restores and not self._restores.may_be_needed_again:
             owners = Counter(x.untyped_storage()._cdata for x in inputs if isinstance(x, Tensor))
             for n in self._restores.donated:
                 if isinstance(x := inputs[n], Tensor) and owners[x.untyped_storage()._cdata] == 1:
@@ -116,12 +131,16 @@ class Compiled:
         self, inputs: list[Any], described: list[Any], bucket: Bucket | None = None
     ) -> tuple[Program, Callable[..., Any]]:
         start = time.perf_counter()
-        options = self._options
+        options, listing = self._options, self._traced.listing
         if bucket and bucket.is_bound_by_host:
             options = dataclasses.replace(options, graphs=True)
-        program = program_for(self._module, described, options, inputs, bucket)
+        with stage("planning"):
+            program = program_for(listing, described, options, inputs, bucket)
+        program.sources, program.is_backward = listing.sources, self._is_backward
         self._options.report(program.fallbacks)
-        run = program.load(replays=options.graphs)
+        output_code_log.debug("%s", program)
+        with stage(f"assembling {len(program.kernels)} kernels"):
+            run = program.load(replays=options.graphs)
         if any(
             isinstance(x, Layout) and x.device.type == "cpu" and not x.aligned for x in described
         ):
@@ -129,28 +148,38 @@ class Compiled:
         program.compile_seconds = time.perf_counter() - start
         return program, run
 
+    @naming_versions()
     def _first_call(self, key: Any, inputs: list[Any]) -> tuple[Program, Callable[..., Any]]:
         """With these layouts and sizes."""
-        found = self._bucketed and self._bucketed.program(
-            key, inputs, self._described, self._loaded
-        )
+        bucketed = self._bucketed
+        found = bucketed and bucketed.program(key, inputs, self._described, self._loaded)
         program, run = found or self._loaded(inputs, self._described(inputs))
         if self._options.verify:
-            self._verify(run, inputs)
+            self._verify(program, run, inputs)
         if len(self._known) >= _MOST_LAYOUTS:
             self._known.pop(next(iter(self._known)), None)
         self._known[key] = program, run
         return program, run
 
-    def _verify(self, run: Callable[..., Any], inputs: list[Any]) -> None:
-        # All ranks must run a collective equally often.
-        may_repeat = "c10d" not in self._module.code
-        with settings.without_modes():
-            check = CallCheck(self._module.forward, inputs, may_repeat=may_repeat)
-            verdict = check(lambda *given: run(list(given)), self._options.atol)
+    def _verify(self, program: Program, run: Callable[..., Any], inputs: list[Any]) -> None:
+        listing, atol = self._traced.listing, self._options.atol
+        may_repeat = not listing.has_collectives  # All ranks must run one equally often.
+        with settings.without_modes(), stage("verifying"):
+            check = CallCheck(listing.__call__, inputs, may_repeat=may_repeat)
+            try:
+                verdict = check(lambda *given: run(list(given)), atol)
+            except WrongResultError as error:
+                raise (
+                    blamed(error, program, listing, inputs, atol) if may_repeat else error
+                ) from None
         if verdict.doubt:
             message = f"ptxgym's verify cannot tell whether a graph is right: {verdict.doubt}"
             warnings.warn(message, UnverifiedWarning, stacklevel=1)
+
+
+def _refuse_overlaps(inputs: list[Any], written: Sequence[int]) -> None:
+    if overlapping({n: x for n, x in enumerate(inputs) if is_plain(x)}, written):
+        raise ValueError("a function from aot_compile writes to an input that overlaps another")
 
 
 def _on_whole_elements(
@@ -171,16 +200,3 @@ def _signature(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0
     return repr(x)
-
-
-def _constants_as_inputs(module: GraphModule) -> list[Any]:
-    graph, constants = module.graph, []
-    for node in graph.find_nodes(op="get_attr"):
-        constants.append(operator.attrgetter(str(node.target))(module))
-        with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
-            given = graph.placeholder(f"constant_{len(constants)}")
-        given.meta["val"] = constants[-1]
-        node.replace_all_uses_with(given)
-        graph.erase_node(node)
-    module.recompile()
-    return constants

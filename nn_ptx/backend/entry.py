@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import reset_code
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -17,11 +18,15 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..tensors import without_collection
 from .attention import traced_whole
+from .caching import Cacheable, Uncached, cached
 from .compiled import Compiled, SavedTensors
-from .options import Options
+from .options import MODES, Options
 from .pieces import in_pieces, untraceable
+from .progress import stage
+from .traced import Traced
 from .tracing.overlaps import ByOverlap
 from .tracing.storages import aliasing_steps, skip_idle_dropouts
+from .versions import naming_versions
 
 # Whole, these would keep log-probabilities of twice the logits' size for the backward pass.
 _LOSSES = ["_log_softmax", "_log_softmax_backward_data", "nll_loss_forward", "nll_loss_backward"]
@@ -30,40 +35,56 @@ _MIXED_OVERLAP = "a graph", "it writes to an input that overlaps one of another 
 
 
 class _Tracing:
-    """One pass of a graph through AOTAutograd, which calls `forward` at once."""
+    """One pass of a graph through AOTAutograd, which compiles both passes at once or loads them."""
 
-    def __init__(self, graph: GraphModule, inputs: Sequence[Any], options: Options) -> None:
+    def __init__(
+        self, graph: GraphModule, inputs: Sequence[Any], options: Options, is_cached: bool = True
+    ) -> None:
         self._options = options
         self._saved: SavedTensors | None = None
-        self.writes: list[bool] = []  # whether to each of AOTAutograd's inputs
         trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
         backend = aot_autograd(
-            fw_compiler=self._forward,
-            bw_compiler=lambda module, _: self._backward(module),
+            fw_compiler=SerializableAOTDispatchCompiler(Cacheable, self._forward),
+            bw_compiler=SerializableAOTDispatchCompiler(Cacheable, self._backward),
             decompositions=dict(_RECOMPUTED) if trains else {},
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,
         )
-        with traced_whole(options.strict), without_collection():
+        with (
+            stage("tracing"),
+            cached(graph, inputs, options, is_cached) as self._passes,
+            traced_whole(options.strict),
+            without_collection(),
+        ):
             self.run = backend(graph, inputs)
 
-    def _forward(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    @property
+    def writes(self) -> Sequence[bool]:
+        """Whether to each of AOTAutograd's inputs."""
+        return max((x.writes for x in self._passes), key=len, default=())
+
+    def _forward(self, module: GraphModule, _: Sequence[Any]) -> Cacheable:
         about: Any = TracingContext.get().fw_metadata
-        self.writes = [x.mutates_data for x in about.input_info]
+        writes = [x.mutates_data for x in about.input_info]
+        if about.num_forward < len(module.graph.output_node().args[0]):  # pyright: ignore[reportArgumentType]
+            self._saved = SavedTensors(list(about.bw_donated_idxs or ()))
+        if (
+            about.bw_donated_idxs
+        ):  # PyTorch would refuse `retain_graph`, which we look at ourselves.
+            about.bw_donated_idxs.clear()
         aliasing = aliasing_steps(module, about.num_forward)
         if aliasing or any(map(untraceable, module.graph.nodes)):
-            return in_pieces(module, self._options, aliasing)
-        if about.num_forward < len(module.graph.output_node().args[0]):  # pyright: ignore[reportArgumentType]
-            self._saved = SavedTensors()
-        return Compiled(module, self._options, guarded=True, saved=self._saved)
+            self._saved = None
+            made = Uncached(in_pieces(module, self._options, aliasing), writes)
+        else:
+            made = Compiled(Traced.of(module), self._options, True, self._saved, writes=writes)
+        self._passes.append(made)
+        return made
 
-    def _backward(self, module: GraphModule) -> Callable[..., Any]:
+    def _backward(self, module: GraphModule, _: Sequence[Any]) -> Cacheable:
         if any(map(untraceable, module.graph.nodes)):
-            return in_pieces(module, self._options, ())
-        about = getattr(TracingContext.try_get(), "fw_metadata", None)
-        if self._saved and about:
-            self._saved.donated = about.bw_donated_idxs or ()
-        return Compiled(module, self._options, saved=self._saved, is_backward=True)
+            return Uncached(in_pieces(module, self._options, ()), ())
+        return Compiled(Traced.of(module), self._options, saved=self._saved, is_backward=True)
 
 
 def compile_graph(
@@ -72,13 +93,14 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """The backend "ptxgym". `options` are the fields of `Options`."""
-    if mode not in (None, "default", "reduce-overhead"):
-        raise ValueError(f"the ptxgym backend has no mode {mode!r}: use default or reduce-overhead")
-    chosen = Options.of({"graphs": mode == "reduce-overhead", **(options or {})})
+    """The backend "ptxgym". It takes Inductor's modes. `options` are the fields of `Options`."""
+    if (mode or "default") not in MODES:
+        raise ValueError(f"the ptxgym backend has no mode {mode!r}: use {', '.join(MODES)}")
+    chosen = Options.of({**MODES[mode or "default"], **(options or {})})
     return compile_with(chosen, graph, example_inputs)
 
 
+@naming_versions()
 def compile_with(
     chosen: Options, graph: GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
@@ -91,7 +113,7 @@ def compile_with(
         fakes = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
         examples = [fakes.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs]
         with tracing(TracingContext(fakes)):
-            return _Tracing(graph, examples, chosen).run
+            return _Tracing(graph, examples, chosen, is_cached=False).run
 
     def by_pytorch(*inputs: Any) -> Any:
         chosen.report([_MIXED_OVERLAP])

@@ -3,39 +3,82 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.utils import graph_break_reasons
 
-from ...compiler.executable.executable import CompiledKernel
+from ...compiler.executable.executable import CompiledKernel, Launch
 from ...files import duration, markdown_table
 from ...runtime import prepared
 from . import entry
 from .compiled import listeners
-from .options import FallbackWarning
+from .options import FallbackWarning, Options
 from .programs import Program
 from .running.timing import call_times, kernel_seconds
 from .trees import copies, flattened, is_plain, tensors_in
 
+_MOST_BARS = 30
 _REACHED = 0.9  # of the memory's peak, by the best copies
 # By one of an H100's multiprocessors in a second, in the fastest large matmuls that we have timed.
 _MULTIPLICATIONS = {"f16": 2.84e12, "bf16": 2.84e12, "tf32": 1.31e12, "split": 4.85e11}
 _MULTIPLICATIONS |= {"f64": 2.4e11}
 
 
-def _above_floor(kernel: CompiledKernel) -> float:
-    return (kernel.seconds or 0) - (kernel.floor_seconds or 0)
+@dataclasses.dataclass(frozen=True)
+class ExplainedKernel(CompiledKernel):
+    shapes: str = ""  # of the arrays that it reads, and of those that it writes
+    module: str = ""
+    line: str = ""
+    is_backward: bool = False
+    seconds: float | None = None
+    floor_seconds: float | None = None
+
+    @property
+    def excess_seconds(self) -> float:
+        return (self.seconds or 0) - (self.floor_seconds or 0)
+
+
+def _explained(program: Program, times: Sequence[float | None]) -> Iterator[ExplainedKernel]:
+    executable = program.executable
+
+    def shapes(numbers: Iterable[int]) -> str:
+        arrays = map(executable.array, dict.fromkeys(numbers))
+        return ", ".join(f"{x.type.lower()}{list(x.shape)}" for x in arrays if x.device)
+
+    launches = (step for step in executable.steps if isinstance(step, Launch))
+    for step, seconds in itertools.zip_longest(launches, times):
+        kernel = step.kernel
+        work = kernel.device, kernel.bytes_moved, kernel.multiplications, kernel.precision
+        read = (number for number in step.arrays if number not in step.writes)
+        yield ExplainedKernel(
+            **vars(kernel),
+            **program.sources_of(kernel)[0]._asdict(),
+            shapes=f"{shapes(read)} → {shapes(step.writes)}".strip(),
+            is_backward=program.is_backward,
+            seconds=seconds,
+            floor_seconds=seconds and floor_seconds(*work),
+        )
+
+
+class Bar(NamedTuple):
+    number: int  # of its kernel
+    label: str
+    length: float  # of the longest
+    share_of_floor: float
 
 
 @dataclasses.dataclass
 class Explanation:
     """What `explain` found. It prints as a table."""
 
-    kernels: list[CompiledKernel]
-    """in order, each with `operations`, `schedule`, `sass`, `ptx`, `seconds` and `floor_seconds`"""
+    kernels: list[ExplainedKernel]
+    """in order, each with `name`, `operations`, `shapes`, `module`, `line`, `is_backward`,
+    `schedule`, `sass`, `ptx`, `seconds` and `floor_seconds`"""
     fallbacks: list[str]
     """the operations that are left to PyTorch, and the graph breaks"""
     seconds: dict[str, float]
@@ -43,14 +86,41 @@ class Explanation:
 
     @property
     def rows(self) -> tuple[list[str], list[list[str]]]:
-        names = ["Kernel", "Operations", "Schedule", "Bytes", "Time", "Floor"]
-        columns = 6 if any(kernel.seconds for kernel in self.kernels) else 4
+        """With the largest gap to the floor first. A column that would be empty is left out."""
         rows = []
-        for number, kernel in sorted(enumerate(self.kernels), key=lambda x: -_above_floor(x[1])):
-            work = ", ".join(kernel.operations), kernel.schedule, f"{kernel.bytes_moved:,}"
-            times = (duration(x) if x else "" for x in (kernel.seconds, kernel.floor_seconds))
-            rows.append([str(number), *work, *times][:columns])
-        return names[:columns], rows
+        for number, kernel in sorted(enumerate(self.kernels), key=lambda x: -x[1].excess_seconds):
+            rows.append(
+                {
+                    "Kernel": str(number),
+                    "Pass": "backward" if kernel.is_backward else "forward",
+                    "Operations": ", ".join(kernel.operations),
+                    "Shapes": kernel.shapes,
+                    "Module": kernel.module,
+                    "Source": kernel.line,
+                    "Schedule": kernel.schedule,
+                    "Bytes": f"{kernel.bytes_moved:,}",
+                    "Time": duration(kernel.seconds) if kernel.seconds else "",
+                    "Floor": duration(kernel.floor_seconds) if kernel.floor_seconds else "",
+                }
+            )
+        names = [name for name in (rows[0] if rows else ["Kernel"]) if any(x[name] for x in rows)]
+        return names or ["Kernel"], [[row[name] for name in names] for row in rows]
+
+    @property
+    def is_timed(self) -> bool:
+        return any(kernel.seconds for kernel in self.kernels)
+
+    @property
+    def bars(self) -> list[Bar]:
+        """For the longest kernels, by their time, or else by their bytes."""
+        sizes = [(x.seconds or 0) if self.is_timed else x.bytes_moved for x in self.kernels]
+        bars = []
+        for number in sorted(range(len(sizes)), key=lambda n: -sizes[n])[:_MOST_BARS]:
+            size, floor = sizes[number], self.kernels[number].floor_seconds
+            label = f"{duration(size)}, floor {duration(floor)}" if floor else f"{size:,}"
+            share = min(floor / size, 1) if floor else 1
+            bars.append(Bar(number, label, size / (max(sizes) or 1), share))
+        return bars
 
     @property
     def notes(self) -> list[str]:
@@ -83,29 +153,25 @@ def recording(keep_inputs: bool = False) -> Iterator[list[tuple[Program, Any]]]:
 
 def floor_seconds(device: str, size: int, multiplications: int = 0, precision: str = "") -> float:
     """For moving so many bytes, or on Hopper for the multiplications, if those take longer."""
-    card = prepared.card(torch.device(device).index)
+    card = prepared.card_at(device)
     rate = _MULTIPLICATIONS.get(precision, 0) * card.multiprocessors * (card.arch == 90)
     return max(size / (_REACHED * card.peak_bytes_a_second), multiplications / rate if rate else 0)
 
 
-def _timed_kernels(program: Program, inputs: list[Any]) -> list[CompiledKernel]:
-    kernels = []
+def _kernel_times(program: Program, inputs: list[Any]) -> list[float | None]:
+    times: list[float | None] = []
 
     def around(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
         def timed(stream: int, *pointers: int) -> None:
             if kernel.device == "cpu":
-                launch(stream, *pointers)
-                kernels.append(kernel)
-                return
-            seconds = kernel_seconds(kernel.device, launch, pointers)
-            work = kernel.bytes_moved, kernel.multiplications, kernel.precision
-            floor = floor_seconds(kernel.device, *work)
-            kernels.append(dataclasses.replace(kernel, seconds=seconds, floor_seconds=floor))
+                times.append(launch(stream, *pointers))
+            else:
+                times.append(kernel_seconds(kernel.device, launch, pointers))
 
         return timed
 
     program.load(around)(inputs)
-    return kernels
+    return times
 
 
 class _Backups:
@@ -146,10 +212,25 @@ def _distinct(breaks: Sequence[Any]) -> list[str]:
     return list(reasons.values())
 
 
-def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Explanation:
-    """Compiles a function or a module for these inputs. It leaves both as they were."""
-    function, inputs = copies((function, inputs))
-    tensors = tensors_in((function, inputs)).values()
+def _split(function: Callable[..., Any], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """Into the function's own, and our options. What neither knows is refused as an option."""
+    takes = inspect.signature(getattr(function, "forward", function)).parameters if keywords else {}
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in takes.values())
+    ours = {field.name for field in dataclasses.fields(Options)}
+    own = {x: y for x, y in keywords.items() if x not in ours and (takes_any or x in takes)}
+    options = {name: value for name, value in keywords.items() if name not in own}
+    Options.of(options)
+    return own, options
+
+
+def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Explanation:
+    """Compiles a function, a module or a training step for these inputs, and changes none.
+
+    The keywords are the backend's options, and any others go to the function.
+    """
+    named, options = _split(function, keywords)
+    function, inputs, named = copies((function, inputs, named))
+    tensors = tensors_in((function, inputs, named)).values()
     cards = {tensor.device for tensor in tensors if tensor.is_cuda}
     backups = _Backups(tensors)
     compile = functools.partial(torch.compile, dynamic=False)
@@ -161,16 +242,16 @@ def explain(function: Callable[..., Any], *inputs: Any, **options: Any) -> Expla
         stack.enter_context(warnings.catch_warnings(action="ignore", category=FallbackWarning))
         with recording(keep_inputs=bool(cards)) as ran:
             earlier = len(graph_break_reasons)
-            compiled(*inputs)
+            compiled(*inputs, **named)
             breaks = _distinct(graph_break_reasons[earlier:])
         kernels, seconds = [], {}
         for program, given in ran:
-            kernels += _timed_kernels(program, given) if given else program.kernels
+            kernels += _explained(program, _kernel_times(program, given) if given else ())
         for card in cards:
             ways = {"ptxgym": compiled, "eager": function}
             for name, way in (ways | {"Inductor": compile(entry.in_new_frame(function))}).items():
                 with contextlib.suppress(RuntimeError):  # Inductor needs Triton.
-                    seconds |= call_times(card, {name: functools.partial(way, *inputs)})
+                    seconds |= call_times(card, {name: functools.partial(way, *inputs, **named)})
     fallbacks = dict.fromkeys(name for program, _ in ran for name, _ in program.fallbacks)
     fallbacks |= dict.fromkeys(f"a graph break ({x})" for x in breaks)
     return Explanation(kernels, list(fallbacks), seconds)

@@ -14,7 +14,12 @@ from ...compiler.scheduling.learned.policy import Plugged, Policy, Proposer, Sea
 from ...compiler.scheduling.rule import Chance, Rule
 
 _AGENTS = {"ppo": Policy, "search": Search, "rule": Rule, "random": Chance}
+NAMED_AGENTS = ("ppo", "search", "rule")  # They plan alike each time, so their work is cached.
 MOST_MEASUREMENTS = 256
+_TUNED = {"measurements": 8}
+MODES = {"default": {}, "reduce-overhead": {"graphs": True}, "max-autotune-no-cudagraphs": _TUNED}
+MODES["max-autotune"] = _TUNED | MODES["reduce-overhead"]
+_INDUCTORS = {"cudagraph": "graphs", "tun": "measurements"}  # by a part of the name of Inductor's
 _HOW = (
     "use ppo, search, rule, random, or module:name of a MaskablePPO model, a function of an "
     "observation and a mask, or a subclass of ptxgym.compiler.Rule"
@@ -55,7 +60,8 @@ class Options:
     def of(cls, given: Mapping[str, Any] | None) -> "Options":
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in given or () if name not in known]:
-            raise ValueError(f"unknown option {unknown[0]!r}: use {', '.join(known)}")
+            ours = [x for part, x in _INDUCTORS.items() if part in str(unknown[0])] or known
+            raise ValueError(f"unknown option {unknown[0]!r}: with ptxgym, use {', '.join(ours)}")
         return cls(**given or {})
 
     def __post_init__(self) -> None:

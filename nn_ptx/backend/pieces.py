@@ -15,6 +15,7 @@ from .compiled import Compiled, listeners
 from .options import Options
 from .programs import Program
 from .settings import without_autocast
+from .traced import Traced
 
 _BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -40,6 +41,12 @@ def untraceable(node: Node) -> str:
 
 def _is_special(x: Tensor) -> bool:
     return x.layout != torch.strided or x.is_neg() or x.is_conj()
+
+
+def fallbacks_in(module: GraphModule) -> list[tuple[str, str]]:
+    """The operations that cannot be traced, each with its reason."""
+    nodes = (node for node in module.graph.nodes if node.target is not operator.getitem)
+    return [(_name(node), reason) for node in nodes if (reason := untraceable(node))]
 
 
 def in_pieces(
@@ -73,7 +80,6 @@ def in_pieces(
             listener(Program(Executable(), fallbacks), ())
         return whole(*inputs)
 
-    run._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
     return run
 
 
@@ -86,7 +92,7 @@ def _piece(module: GraphModule, options: Options) -> torch.nn.Module:
     output = module.graph.output_node()
     single = not isinstance(output.args[0], list | tuple)
     output.args = ((output.args[0],),) if single else output.args
-    compiled = Compiled(module, options)
+    compiled = Compiled(Traced.of(module), options)
     piece = torch.nn.Module()
     piece.forward = lambda *inputs: compiled(list(inputs))[0 if single else slice(None)]
     return piece

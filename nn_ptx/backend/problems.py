@@ -20,6 +20,7 @@ from ...runtime.opening import parse_device
 from . import accuracy
 from .entry import compile_graph
 from .explaining import Explanation, explain
+from .trees import copies
 
 PAGE, COMPILED = "report.html", Format("ptxgym-compiled", 1)
 _NEEDED = ("Model", "get_inputs", "get_init_inputs")
@@ -34,6 +35,7 @@ class ProblemReport:
     explanation: Explanation
     right: bool | None  # None if the check cannot tell
     verdict: str
+    wrong_kernel: int | None = None  # the number of the first
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -110,9 +112,20 @@ def call(model: Any, *inputs: Any) -> Any:
     return model(*inputs)
 
 
+def _wrong_kernel(problem: Problem, options: Any, explanation: Explanation) -> int | None:
+    """The option `verify` looks between the kernels."""
+    settings = {"backend": compile_graph, "options": options | {"verify": True}, "dynamic": False}
+    try:
+        torch.compile(call, **settings)(*copies((problem.model, *problem.inputs)))
+    except accuracy.WrongResultError as error:
+        wanted = error.kernel and (error.kernel.steps, error.kernel.ptx)
+        alike = (n for n, x in enumerate(explanation.kernels) if (x.steps, x.ptx) == wanted)
+        return next(alike, None)
+    return None
+
+
 @torch.no_grad()
-def compile_problem(module: ModuleType, device: torch.device, options: Any) -> ProblemReport:
-    problem = Problem(module, device)
+def compile_problem(problem: Problem, options: Any) -> ProblemReport:
     right = True
     verdict = _RIGHT
     try:
@@ -124,4 +137,9 @@ def compile_problem(module: ModuleType, device: torch.device, options: Any) -> P
     except (NotImplementedError, BackendCompilerFailed) as error:
         raise ValueError(str(getattr(error, "inner_exception", error))) from None
     explanation = explain(problem.model, *problem.inputs, **options)
-    return ProblemReport(problem.name, device_name(device), explanation, right, verdict)
+    number = _wrong_kernel(problem, options, explanation) if right is False else None
+    if number is not None:
+        verdict += f". The first wrong kernel is number {number}"
+    return ProblemReport(
+        problem.name, device_name(problem.device), explanation, right, verdict, number
+    )

@@ -15,6 +15,7 @@ from ...compiler import Target
 from ...compiler.executable.assembly import Usage
 from ...compiler.executable.executable import CompiledKernel, Executable, from_json, to_json
 from ...compiler.executable.formulas import Formula
+from ...compiler.executable.loading import graph_of, loaded
 from ...compiler.executable.runner import Runner
 from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import Compiler
@@ -27,12 +28,11 @@ from ...grammar.kernels.program import ATOMIC
 from ...runtime import prepared
 from ..tensors import without_collection
 from . import settings
-from .operations import NAMESPACES
-from .options import Options
+from .options import NAMED_AGENTS, Options
 from .running.host import TorchHost
-from .running.kernels import graph_of, loaded
 from .running.timing import kernel_seconds
 from .sizes.interpreting import Bucket, Interpreter, PinError
+from .tracing.listing import Listing, Source
 from .tracing.tracer import Layout, Tracer
 from .trees import copies
 
@@ -46,7 +46,21 @@ class Program:
     fallbacks: Sequence[tuple[str, str]] = ()  # each operation's name, and the reason
     devices: Sequence[str] = ()
     condition: Formula = True  # on the sizes, for which it is right
+    held: Sequence[tuple[str, int, int]] = ()  # arrays' names, each with its step and its result
     compile_seconds: float = 0
+    sources: Sequence[Source] = ()  # of its graph's steps
+    is_backward: bool = False
+
+    def sources_of(self, kernel: CompiledKernel) -> list[Source]:
+        """There is at least one, and the first is that of its anchor."""
+        known = (self.sources[step] for step in kernel.steps if step < len(self.sources))
+        return list(dict.fromkeys(filter(any, known))) or [Source()]
+
+    def __str__(self) -> str:
+        kernels = {
+            x.sass: f"// {x.name}: {self.sources_of(x)[0]}\n{x.sass}" for x in self.kernels[::-1]
+        }
+        return "\n\n".join([str(self.executable), *reversed(kernels.values())])
 
     @property
     def kernels(self) -> list[CompiledKernel]:
@@ -71,7 +85,7 @@ def target_of(device: str) -> Target:
     """The CPU device gets an H100's kernels, without clusters."""
     if device == "cpu":
         return Target(is_gpu=False)
-    card = prepared.card(torch.device(device).index)
+    card = prepared.card_at(device)
     return Target(card.arch, card.multiprocessors, card.has_clusters, card.shared_bytes)
 
 
@@ -138,11 +152,13 @@ def compiled(
         agent = measured(agent, options.measurements, _timer(graph, targets, tracer, given))
     donated = {position for position, layout in layouts.items() if layout.is_donated}
     plan = Compiler(targets, Usage(options.graphs, donated)).plan(graph, agent)
-    return Program(plan.executable, tracer.fallbacks, list(targets), condition)
+    names = {array.name for array in plan.executable.arrays if array}
+    held = [(name, *result) for name, result in tracer.held.items() if name in names]
+    return Program(plan.executable, tracer.fallbacks, list(targets), condition, held)
 
 
 def program_for(
-    module: torch.fx.GraphModule,
+    listing: Listing,
     inputs: Sequence[Any],
     options: Options,
     given: Sequence[Any] = (),
@@ -160,16 +176,16 @@ def program_for(
         # Compiling makes many small objects, and each full collection walks all of PyTorch's.
         with _ONE_AT_A_TIME, without_collection(), settings.without_modes():
             try:
-                program = compiled(bucket or module, inputs, options, given)
+                program = compiled(bucket or listing, inputs, options, given)
             except PinError as error:
                 return to_json([None, str(error), error.symbols]).encode()
-        fields = program.executable, program.fallbacks, program.devices, program.condition
-        return to_json(fields).encode()
+        facts = program.fallbacks, program.devices, program.condition, program.held
+        return to_json([program.executable, *facts]).encode()
 
     cards = sorted(
         {str(x.device) for x in inputs if isinstance(x, Layout) and x.device.type == "cuda"}
     )
-    if "cuda" in module.code and not cards:
+    if listing.names_a_gpu and not cards:
         cards = [f"cuda:{torch.cuda.current_device()}"]
     circumstances = (
         torch.__version__,
@@ -180,10 +196,8 @@ def program_for(
         [*map(target_of, cards)],
         bucket and (bucket.fingerprint, bucket.ranges, bucket.variant),
     )
-    key = repr((fingerprint(), circumstances, module.code, inputs)).encode()
-    # Another library's operator may announce other results tomorrow.
-    own = all(getattr(x.target, "namespace", "aten") in NAMESPACES for x in module.graph.nodes)
-    is_cached = own and options.agent in ("ppo", "search", "rule")
+    key = repr((fingerprint(), circumstances, listing.fingerprint, inputs)).encode()
+    is_cached = listing.is_ours and options.agent in NAMED_AGENTS
     executable, *fields = from_json(cached_bytes("plans", key, build) if is_cached else build())
     if executable is None:
         raise PinError(*fields)

@@ -6,7 +6,7 @@ import enum
 import functools
 import types
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,14 @@ def flattened(x: Tensor) -> Tensor:
 
 def whole_storage(x: Tensor) -> Tensor:
     return x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+
+
+def tensor_at(
+    address: int, size: int, device: torch.device, dtype: torch.dtype, *layout: Sequence[int]
+) -> Tensor:
+    """With a shape and strides, on so many bytes that it does not keep alive."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)  # pyright: ignore[reportAttributeAccessIssue]
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, *layout)
 
 
 def is_plain(x: Any) -> bool:

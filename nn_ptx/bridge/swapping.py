@@ -16,6 +16,7 @@ from ...ptx_kernels.conv import algorithms as table
 from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS, known_name
 from ..backend.compiled import Compiled
 from ..backend.options import Options
+from ..backend.traced import Traced
 from .conv import PRECISIONS, convolved
 from .gradients import without_gradient
 
@@ -60,7 +61,7 @@ def _compiled_layer(precision: str | None) -> Compiled:
     inputs = tuple(map(graph.placeholder, inspect.signature(convolved).parameters))
     graph.output([graph.call_function(convolved, inputs)])
     options = BridgeOptions(strict=True, precision=precision)
-    return Compiled(fx.GraphModule(nn.Module(), graph), options)
+    return Compiled(Traced.of(fx.GraphModule(nn.Module(), graph)), options)
 
 
 @torch.compiler.assume_constant_result

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ptxgym.cli import main
+from ptxgym.nn_ptx import load
 from ptxgym.nn_ptx.backend.operations import RULES
 from support.kernels import PROBLEM
 
@@ -38,8 +39,16 @@ def test_it_checks_and_writes_each_kernel(compile_text):
 
 def test_a_wrong_result_exits_with_1(compile_text, monkeypatch):
     monkeypatch.setitem(RULES, "relu", RULES["abs"])
-    status, out, _ = compile_text(PROBLEM)
-    assert status == 1 and "elements differ" in out
+    status, out, _ = compile_text(PROBLEM, "--export", "model")
+    assert status == 1 and "elements differ" in out and not Path("model").exists()
+    assert 'class="wrong">Kernel 0: ptxgym_layer_norm_relu' in Path("out/report.html").read_text()
+
+
+def test_a_right_model_is_exported(compile_text):
+    assert compile_text(PROBLEM, "--export", "model")[0] == 0
+    x = torch.randn(5, 33)
+    expected = torch.nn.functional.layer_norm(x, (33,)).relu()
+    torch.testing.assert_close(torch.from_numpy(load("model", "cpu")(x.numpy())), expected)
 
 
 def with_body(body):

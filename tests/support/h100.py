@@ -7,11 +7,12 @@ from torch.nn import functional
 
 from ptxgym.benchmarks.cases.fusion import CASES as FUSION_CASES
 from ptxgym.compiler import Target
+from ptxgym.compiler.executable import loading
 from ptxgym.compiler.graph.types import Type
 from ptxgym.nn_ptx.backend import Options, programs
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.operations import DTYPES
-from ptxgym.nn_ptx.backend.running import host, kernels
+from ptxgym.nn_ptx.backend.running import host
 from ptxgym.nn_ptx.backend.tracing.tracer import Layout
 
 H100 = Target(90, 132, has_clusters=True)
@@ -35,7 +36,7 @@ def kernels_of(function, inputs, trains=False, **options):
     with pytest.MonkeyPatch.context() as patch, recording() as ran, torch.set_grad_enabled(trains):
         patch.setattr(programs, "target_of", lambda _: H100)
         patch.setattr("ptxgym.nn_ptx.backend.attention.target_of", lambda _: H100)
-        patch.setattr(kernels, "load", lambda _: lambda *_: None)
+        patch.setattr(loading, "load", lambda _: lambda *_: None)
         patch.setattr(host.TorchHost, "allocator", _untouched)
         result = compiled(*inputs)
         if trains:

@@ -14,9 +14,9 @@ import torch
 from torch.nn import functional
 
 from ptxgym.compiler import Chance
+from ptxgym.compiler.executable import loading
 from ptxgym.nn_ptx.backend import accuracy, trees
 from ptxgym.nn_ptx.backend.explaining import recording
-from ptxgym.nn_ptx.backend.running import kernels
 from ptxgym.runtime import open_device
 from ptxgym.runtime.device import usable_cores
 
@@ -133,7 +133,7 @@ def moved(x, place):
 def prepare_process():
     """As the tests' fixtures do."""
     checking = open_device("cpu", check=True, time_limit=60)
-    kernels.shared_device = lambda _: checking
+    loading.shared_device = lambda _: checking
     poison.poison_allocations(pytest.MonkeyPatch())
     torch.set_num_threads(1)
 

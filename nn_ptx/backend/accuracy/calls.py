@@ -1,6 +1,7 @@
 """Checks a whole call: its results, and what it leaves in its arguments."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..trees import copies, flattened, is_plain, leaves, tensors_in
-from .comparison import Verdict, compare
+from .comparison import Verdict, WrongResultError, compare
 from .draws import OurDraws, RandomState
 from .references import AsFlagsAllow, Noise, in_float64
 
@@ -93,6 +94,17 @@ class CallCheck:
                 return Verdict(doubt=_OTHER_NUMBERS)
         perturbed = self._perturbed() if self._may_repeat else None
         return compare(ours, self._eager, self._exact, atol, perturbed)
+
+    def wrong_paths(self, compiled: Callable[..., Any], atol: float = 0) -> Iterator[str]:
+        """Of all the results and inputs that are wrong."""
+        with self._start.restored():
+            ours = self._outcome(compiled, copies(self._inputs))
+        perturbed = itertools.tee(self._perturbed(), len(self._eager))
+        for (path, eager), moved in zip(self._eager.items(), perturbed, strict=True):
+            try:
+                compare({path: ours.get(path)}, {path: eager}, self._exact, atol, moved)
+            except WrongResultError:
+                yield path
 
 
 def check_call(

@@ -34,6 +34,8 @@ _DOUBTFUL_SHARE = 1 / 4  # of the largest value, from which an allowance lets ne
 class WrongResultError(RuntimeError):
     """A compiled function disagrees with eager PyTorch."""
 
+    kernel: Any = None  # the first that is wrong, if `verify` has found it
+
 
 class Verdict(NamedTuple):
     """Of results in which nothing was found wrong."""

@@ -17,6 +17,7 @@ from ..operations import decomposition_of, rule_of
 from ..options import Options
 from ..programs import program_for
 from ..settings import without_modes
+from ..tracing.listing import Listing
 from ..tracing.tracer import Layout
 
 
@@ -62,10 +63,10 @@ def _compiled_alone(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         return graph.placeholder(f"x{len(tensors)}")
 
     graph.output([graph.call_function(op, *tree_map_only(Tensor, placeholder, (args, kwargs)))])
-    module = torch.fx.GraphModule({}, graph)
+    listing = Listing(torch.fx.GraphModule({}, graph))
     layouts = [Layout.of(tensor, False) for tensor in tensors]
     with without_modes():
-        return program_for(module, layouts, Options(agent="rule")).load()(tensors)[0]
+        return program_for(listing, layouts, Options(agent="rule")).load()(tensors)[0]
 
 
 class OurDraws(TorchDispatchMode):

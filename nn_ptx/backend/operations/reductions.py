@@ -45,7 +45,7 @@ def _mean(site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
 
 @lowers("var_mean.correction")
 def _var_mean(site: Site, x: View, dim: Dims = None, correction: Any = None, **_: Any) -> Any:
-    is_exact = x.type.bits > 16 and site.graph.origins[0].startswith(("var", "std"))
+    is_exact = x.type.bits > 16 and site.graph.origins[0].name.startswith(("var", "std"))
     correction = 1 if correction is None else correction
     return moments(site.graph, x, axes_of(x, dim), correction, is_exact)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...tensors import captured
 from ..settings import without_modes
+from ..trees import tensor_at
 
 _lock = threading.Lock()  # Threads on one stream share its pool.
 _captures = defaultdict[Any, weakref.WeakSet["_Capture"]](weakref.WeakSet)  # by stream
@@ -23,9 +24,7 @@ def _unowned(x: Any) -> Any:
     """The same memory, which goes back to the pool for later captures."""
     if not isinstance(x, Tensor):
         return x
-    own = x.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(own.data_ptr(), x.device, own.nbytes())  # pyright: ignore[reportAttributeAccessIssue]
-    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+    return tensor_at(x.data_ptr(), x.nbytes, x.device, x.dtype, x.shape, x.stride())
 
 
 class _Capture:

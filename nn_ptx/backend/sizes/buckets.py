@@ -4,30 +4,27 @@ import functools
 import hashlib
 import itertools
 import math
-import operator
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
-from torch.fx import GraphModule
 
-from ....compiler.executable.formulas import Symbols, evaluator
+from ....compiler.executable.formulas import Reading, Symbols, evaluator
 from ....ptx_kernels.launching import round_up
 from .arguments import Range
 from .symbolic import (
-    SYMBOLIC,
     CannotPadError,
     Size,
     Step,
+    SymbolicGraph,
     Value,
     formula_of,
     is_alias,
     is_symbolic,
     leaves_of,
     sizes_in,
-    symbolic_graph,
     symbols_in,
 )
 
@@ -37,7 +34,6 @@ _RESULT_BYTES, _MULTIPLICATIONS = 1.5e12, 8e14
 _CALL_SECONDS, _STEP_SECONDS = 40e-6, 1.2e-6  # of the host's
 _LAUNCH_SECONDS = 10e-6  # With less work for each step, the host may fail to keep the card busy.
 _MOST_GROWTH, _SLACK = 16, 1.15
-Reader = Callable[[Sequence[Any]], int]
 Ranges = tuple[Range, ...]
 
 
@@ -50,33 +46,26 @@ def bucket_of(size: int) -> tuple[int, int]:
     return (power // 2 + 1, middle) if size <= middle else (middle + 1, power)
 
 
-def _sources(inputs: Sequence[Any]) -> Iterator[tuple[Size, Reader]]:
-    """Each expression whose value a call shows, the quickest to read first."""
-    for n, x in enumerate(inputs):
-        if is_symbolic(x):
-            yield x, operator.itemgetter(n)
+def _readings(inputs: Sequence[Any]) -> dict[sympy.Symbol, Reading]:
+    """A symbol that an input shows as it is, is read there."""
+    shown = [(x, Reading(n)) for n, x in enumerate(inputs)]
     for n, x in enumerate(inputs):
         for dim, size in enumerate(x.shape if isinstance(x, Value) else ()):
-            yield size, lambda given, n=n, dim=dim: given[n].size(dim)
+            shown += [(size, Reading(n, dim))]
     for n, x in enumerate(inputs):
         for dim, stride in enumerate(x.strides if isinstance(x, Value) else ()):
-            yield stride, lambda given, n=n, dim=dim: given[n].stride(dim)
-
-
-def _readers(inputs: Sequence[Any]) -> dict[sympy.Symbol, Reader]:
-    sources = [(size, read) for size, read in _sources(inputs) if is_symbolic(size)]
-    readers: dict[sympy.Symbol, Reader] = {}
-    for size, read in sorted(sources, key=lambda source: not source[0].is_Symbol):
-        constant, term = size.as_coeff_Add() if size.is_integer else (0, size)
-        factor, symbol = term.as_coeff_Mul() if size.is_integer else (1, term)
-        if size.is_Symbol and size.is_integer:
-            readers.setdefault(size, read)
-        elif symbol.is_Symbol and size.is_integer:
-            shift, scale = int(constant), int(factor)
-            readers.setdefault(symbol, lambda x, f=read, a=shift, b=scale: (f(x) - a) // b)
-    if missing := symbols_in(size for size, _ in sources) - readers.keys():
+            shown += [(stride, Reading(n, dim, is_stride=True))]
+    shown = [(size, reading) for size, reading in shown if is_symbolic(size)]
+    readings: dict[sympy.Symbol, Reading] = {}
+    for size, reading in sorted(shown, key=lambda pair: not pair[0].is_Symbol):
+        if size.is_integer:
+            shift, term = size.as_coeff_Add()
+            scale, symbol = term.as_coeff_Mul()
+            if symbol.is_Symbol:
+                readings.setdefault(symbol, reading._replace(shift=int(shift), scale=int(scale)))
+    if missing := symbols_in(size for size, _ in shown) - readings.keys():
         raise CannotPadError(f"no input shows the size {missing.pop()}")
-    return readers
+    return readings
 
 
 def _multiplications(step: Step) -> Size:
@@ -100,17 +89,16 @@ def _tops(ranges: Sequence[Range], sizes: Symbols) -> Symbols:
 class Buckets:
     """Of one graph. Raises `CannotPadError` if its sizes cannot be read from its inputs."""
 
-    def __init__(self, module: GraphModule) -> None:
-        self.graph = graph = symbolic_graph(module)
-        readers = _readers(graph.inputs)
-        self.symbols = tuple(readers)
-        self._readers = list(readers.values())
+    def __init__(self, graph: SymbolicGraph) -> None:
+        self.graph = graph
+        readings = _readings(graph.inputs)
+        self.symbols, self.readings = tuple(readings), list(readings.values())
         self.varying = [n for n, x in enumerate(graph.inputs) if isinstance(x, Value) and x.varies]
         values = [*graph.inputs, *leaves_of([step.results for step in graph.steps])]
         tensors = [x for x in values if isinstance(x, Value)]
         self._in_shapes = symbols_in({size for x in tensors for size in x.shape})
         self._in_strides = symbols_in({stride for x in tensors for stride in x.strides})
-        self._limits = _limits(module, self.symbols)
+        self._limits = [graph.limits.get(symbol, sys.maxsize) for symbol in self.symbols]
         self.pinned: set[int] = set()
         self._grown: dict[Ranges, float] = {}  # with their seconds
         announced = tuple((graph.inputs[n].shape, graph.inputs[n].strides) for n in self.varying)
@@ -132,7 +120,7 @@ class Buckets:
         return hashlib.sha256(repr((self.symbols, flat)).encode()).hexdigest()
 
     def read(self, inputs: Sequence[Any]) -> Symbols:
-        return tuple([read(inputs) for read in self._readers])
+        return tuple([reading.of(inputs) for reading in self.readings])
 
     def are_as_announced(self, inputs: Sequence[Any], sizes: Symbols) -> bool:
         """Dynamo guards that for a forward pass, and nothing does for a backward pass."""
@@ -212,14 +200,3 @@ class Buckets:
             tops = cheapest
         free = set(itertools.chain(*groups.values()))
         return tuple((2, tops[n]) if n in free else ends for n, ends in enumerate(ranges))
-
-
-def _limits(module: GraphModule, symbols: Sequence[sympy.Symbol]) -> list[int]:
-    """The largest value that Dynamo's guards let each symbol have."""
-    examples = leaves_of(
-        [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    )
-    sizes = (size for x in examples for size in getattr(x, "shape", [x]))
-    known = next(size.node.shape_env.var_to_range for size in sizes if isinstance(size, SYMBOLIC))
-    ends = (known[symbol].upper if symbol in known else None for symbol in symbols)
-    return [int(end) if isinstance(end, sympy.Integer) else sys.maxsize for end in ends]

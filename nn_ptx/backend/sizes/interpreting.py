@@ -75,6 +75,11 @@ def _looked_up(values: Mapping[int, Any], tree: Any) -> Any:
     return map_aggregate(tree, lambda x: values[x.number] if isinstance(x, Value) else x)
 
 
+def _without_holes(x: Any) -> Tensor | None:
+    is_plain = isinstance(x, Padded) and not any(axis.digits[1:] for axis in x.axes)
+    return x.tensor if is_plain else None
+
+
 class Interpreter:
     def __init__(self, tracer: Tracer, bucket: Bucket) -> None:
         self._tracer, self._bucket = tracer, bucket
@@ -101,7 +106,9 @@ class Interpreter:
                     if isinstance(value, Value):
                         self._input(value, inputs[position], position)
                 for step in graph.steps:
-                    _bind(self._values, step.results, self._top_step(step))
+                    self._tracer.step, first = step.number, builder.next_id
+                    _bind(self._values, step.results, results := self._top_step(step))
+                    self._tracer.note_results(map_aggregate(results, _without_holes), first)
                 step = None
                 outputs = self._handed(graph.outputs)
         except (CannotPadError, RuntimeError, TypeError, ValueError, IndexError) as error:

@@ -180,6 +180,7 @@ def _group_norm(
 def _matmul(pad: Padder, step: Step, *args: Any, **options: Any) -> Padded:
     """Both operands are cleared along k, since zero times NaN is NaN."""
     *added, a, b = pad.unified(args)
+    b = pad.fitted(b, (*a.axes[:-2], a.axes[-1], b.axes[-1]))
     return pad.as_is(step, *added, pad.cleared(a, [-1]), pad.cleared(b, [-2]), **options)
 
 

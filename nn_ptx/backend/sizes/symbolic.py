@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.fx.node import map_aggregate
 
 from ....compiler.executable.formulas import Formula
 from ..operations import TYPES
+from ..tracing.listing import calls_in
 
 Size = Any  # an int, or a sympy expression
 SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -142,6 +144,7 @@ class Step:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     results: Any
+    number: int = 0  # among the graph's calls
 
     @property
     def result(self) -> Value:
@@ -153,7 +156,7 @@ class Step:
         return list(sizes_in((self.args, self.kwargs, self.results)))
 
     def changed(self, change: Callable[[Size], Size]) -> "Step":
-        return Step(self.op, *changed((self.args, self.kwargs, self.results), change))
+        return Step(self.op, *changed((self.args, self.kwargs, self.results), change), self.number)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +165,8 @@ class SymbolicGraph:
     steps: tuple[Step, ...]
     outputs: Any
     conditions: tuple[Size, ...] = ()  # It computes the right thing only if they hold.
+    # The largest value that Dynamo's guards let a symbol have.
+    limits: Mapping[sympy.Symbol, int] = dataclasses.field(default_factory=dict)
 
     def changed(self, change: Callable[[Size], Size]) -> "SymbolicGraph":
         ends = self.inputs, self.outputs, self.conditions
@@ -191,16 +196,29 @@ def is_alias(op: Any) -> bool:
     return op.is_view or op._schema.is_mutable or op is torch.ops.aten._unsafe_view.default
 
 
+def _limits(module: GraphModule) -> dict[sympy.Symbol, int]:
+    examples = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    sizes = (size for x in examples for size in (x.shape if isinstance(x, Tensor) else [x]))
+    first = next((size for size in sizes if isinstance(size, SYMBOLIC)), None)
+    ranges = first.node.shape_env.var_to_range if first is not None else {}
+    return {
+        x: int(ends.upper)
+        for x, ends in ranges.items()
+        if ends.upper.is_Integer and ends.upper < sys.maxsize
+    }
+
+
 def symbolic_graph(module: GraphModule) -> SymbolicGraph:
     values: dict[Node, Any] = {}
     numbers = itertools.count()
     steps, conditions = [], []
+    places = {node: number for number, node in enumerate(calls_in(module))}
     for node in module.graph.nodes:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
         example = node.meta.get("val")
         if node.op == "output":
             inputs = tuple(values[x] for x in module.graph.find_nodes(op="placeholder"))
-            return SymbolicGraph(inputs, tuple(steps), args[0], tuple(conditions))
+            return SymbolicGraph(inputs, tuple(steps), args[0], tuple(conditions), _limits(module))
         if node.target is operator.getitem:
             values[node] = args[0][args[1]]
         elif node.target is torch.ops.aten._assert_scalar.default:
@@ -212,7 +230,7 @@ def symbolic_graph(module: GraphModule) -> SymbolicGraph:
         elif isinstance(node.target, torch._ops.OpOverload):
             base = args[0] if is_alias(node.target) and isinstance(args[0], Value) else None
             values[node] = described(example, numbers, base and (base.base or base))
-            steps.append(Step(node.target, args, kwargs, values[node]))
+            steps.append(Step(node.target, args, kwargs, values[node], places[node]))
         else:
             raise CannotPadError(f"{node.target} is no operator")
     raise AssertionError("a graph ends with its output")

@@ -15,7 +15,7 @@ Run = Callable[..., Any]
 _REMEMBERED_ADDRESSES = 64  # An allocator soon repeats them.
 
 
-def _overlapping(tensors: dict[int, Tensor], written: Collection[int]) -> list[list[int]]:
+def overlapping(tensors: dict[int, Tensor], written: Collection[int]) -> list[list[int]]:
     """The groups of inputs whose bytes interleave or overlap, and of which one is written to."""
     extents = [
         (x.data_ptr(), x.data_ptr() + storage_size(x) * x.element_size(), n)
@@ -52,6 +52,7 @@ class ByOverlap:
         self._written = set(self._tensors if written is None else written)
         self._first = None if written is None else first
         self._retrace, self._by_pytorch = retrace, by_pytorch
+        self.serialize = getattr(first, "serialize", None)  # for `aot_compile`
         self._versions: dict[Any, Run] = {}
         self._apart: dict[tuple[Any, ...], None] = {}
 
@@ -62,7 +63,7 @@ class ByOverlap:
         )
         if self._first and places in self._apart:
             return self._first(*inputs)
-        groups = _overlapping({n: inputs[n] for n in self._tensors}, self._written)
+        groups = overlapping({n: inputs[n] for n in self._tensors}, self._written)
         if self._first and not groups:
             if len(self._apart) >= _REMEMBERED_ADDRESSES:
                 self._apart = {}

@@ -19,7 +19,7 @@ from ....compiler.graph.builder import GraphBuilder
 from ....compiler.graph.expressions import TRUE, Expr
 from ....compiler.graph.graph import Graph
 from ....compiler.graph.indices import delinearize, dense_strides, linearize
-from ....compiler.graph.nodes import Attention, Call, Symbol
+from ....compiler.graph.nodes import Attention, Call, Origin, Symbol
 from ....compiler.graph.padding import Padding
 from ....compiler.graph.types import U8, Type
 from ..operations import (
@@ -34,6 +34,7 @@ from ..operations import (
 from ..options import Options
 from ..running.host import HAND_WRITTEN, as_data
 from ..settings import current
+from .listing import Listing
 
 Tensor = torch.Tensor
 _LITERALS = (type(None), int, float, complex, str, list, tuple)
@@ -64,6 +65,9 @@ class Tracer(TorchDispatchMode):
         self.fallbacks: list[tuple[str, str]] = []  # each operation's name, and the reason
         self.builder, self.options, self._depth = GraphBuilder(), options, 0
         self.padding: Padding | None = None  # for the rules, while sizes vary
+        self.step = 0  # the number of the operation that is being traced
+        # By a buffer's name: the step whose result it holds in the end, and which of its results.
+        self.held: dict[str, tuple[int, int]] = {}
         self._buffers: dict[int, tuple[Buffer, Tensor]] = {}  # The tensor keeps its storage alive.
         self._passed: dict[int, Symbol] = {}  # inputs that are no literals, such as a `DeviceMesh`
 
@@ -78,8 +82,23 @@ class Tracer(TorchDispatchMode):
                 elif not isinstance(value, _LITERALS):
                     self._passed[id(value)] = Symbol("input", position)
             with self:
-                results = function(*given)
+                is_listed = isinstance(function, Listing)
+                results = function.run(given, self._watched) if is_listed else function(*given)
             return self.builder.finish(self._described(results))
+
+    def _watched(self, step: int, call: Callable[[], Any]) -> Any:
+        self.step, first = step, self.builder.next_id
+        results = call()
+        self.note_results(results, first)
+        return results
+
+    def note_results(self, results: Any, first: int) -> None:
+        """Of this step. Those count whose buffers have the id `first`, or a later one."""
+        for index, x in enumerate(results if isinstance(results, list | tuple) else [results]):
+            if isinstance(x, Tensor) and x.untyped_storage()._cdata in self._buffers:
+                view = self.view(x)
+                if view.buffer.id >= first and view == view.buffer.view and x.dtype in TYPES:
+                    self.held[repr(view.buffer.memory)] = self.step, index
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -148,7 +167,7 @@ class Tracer(TorchDispatchMode):
     def within(self, op: Any) -> Iterator[None]:
         """All that is traced meanwhile is a part of this operator."""
         if not self._depth:
-            self.builder.origins = (op.overloadpacket.__name__,)
+            self.builder.origins = (Origin(op.overloadpacket.__name__, self.step),)
         self._depth += 1
         try:
             yield

@@ -20,6 +20,13 @@ def sleep(op: Op) -> None:
     op.read(op.operands[0], op.need("u32"))
 
 
+@handles("griddepcontrol")
+def depend_on_launches(op: Op) -> None:
+    """Here a launch never starts before the one ahead of it has ended."""
+    op.expect(0)
+    op.need("wait", "launch_dependents")
+
+
 @handles("printf")
 def print_formatted(op: Op) -> None:
     """Calls back into Python, which reads the format and its arguments for each lane."""

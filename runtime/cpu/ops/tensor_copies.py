@@ -25,6 +25,11 @@ def _described(op: Op, operand: Operand) -> tuple[Value, list[Value]]:
 
 
 def bulk_copy(op: Op) -> None:
+    if op.has("prefetch"):
+        op.expect(2)
+        op.need("L2")
+        op.need("global")
+        return
     if action := op.pick("commit_group", "wait_group"):
         op.expect(int(action == "wait_group"))
         op.has("read")

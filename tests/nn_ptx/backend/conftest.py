@@ -13,7 +13,7 @@ from support.layers import moved
 @pytest.fixture(autouse=True)
 def fresh(cpu, monkeypatch):
     """CPU tensors run in the checking mode."""
-    monkeypatch.setattr("ptxgym.nn_ptx.backend.running.kernels.shared_device", lambda _: cpu)
+    monkeypatch.setattr("ptxgym.compiler.executable.loading.shared_device", lambda _: cpu)
     torch.compiler.reset()
     torch.manual_seed(0)
 
@@ -41,7 +41,7 @@ def agrees(place):
             parsed = [*map(parse_kernel, texts)]
             assert "\n".join(map(str, parsed)) == kernel.sass
             entries = [entry_of(x, arch=arch, routines=ROUTINES) for x in parsed]
-            assert side_by_side(entries).lowered().ptx == kernel.ptx
+            assert side_by_side(entries).lowered(kernel.name).ptx == kernel.ptx
         return kernels
 
     return check

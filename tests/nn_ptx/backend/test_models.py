@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from ptxgym.nn_ptx.backend.running import kernels
+from ptxgym.compiler.executable import loading
 from ptxgym.ptx_kernels.launching import shared_device
 
 transformers = pytest.importorskip("transformers")
@@ -21,7 +21,7 @@ strictly = functools.partial(
 @pytest.fixture
 def unchecked(fresh, monkeypatch):
     """The checking mode is too slow for a whole network."""
-    monkeypatch.setattr(kernels, "shared_device", shared_device)
+    monkeypatch.setattr(loading, "shared_device", shared_device)
 
 
 def with_real_weights(test):

@@ -116,3 +116,12 @@ def test_no_kernel_takes_more_arrays_than_its_parameters_hold(agrees, name):
     for kernel in agrees(MANY[name], *map(torch.clone, randn(600)), agent=Inlining()):
         assert len(kernel.sizes) <= 512
         assert not toolchain.find_tool("ptxas") or toolchain.assemble(kernel.ptx, 90)
+
+
+def test_a_mask_from_data_is_not_read_in_the_padding_around_it(agrees):
+    def function(x, mask, index, weight):
+        picked = torch.ops.aten._unsafe_masked_index(x, mask, [index], 0)
+        return torch.nn.functional.pad(picked, (0, 0, 3, 5)), picked @ weight
+
+    index = torch.randint(9, (70,))
+    agrees(function, randn(9, 40), randn(70, 40) > 0, index, randn(40, 48), agent=Inlining())

@@ -10,10 +10,10 @@ import torch
 
 from ptxgym.compiler import Target
 from ptxgym.compiler.executable import runner
+from ptxgym.compiler.executable.loading import loaded
 from ptxgym.compiler.executable.replaying import Replayer
 from ptxgym.nn_ptx.backend import programs
 from ptxgym.nn_ptx.backend.explaining import recording
-from ptxgym.nn_ptx.backend.running.kernels import loaded
 from ptxgym.nn_ptx.tensors import without_collection
 from ptxgym.runtime import toolchain
 from support.agents import Unfused

@@ -9,7 +9,7 @@ import torch
 from torch import nn, randn
 from torch.nn import functional
 
-from ptxgym.compiler import Chance
+from ptxgym.compiler import Chance, Rule
 from ptxgym.nn_ptx.backend import FallbackWarning, RecompileWarning, accuracy, compiled
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.sizes.buckets import bucket_of
@@ -130,7 +130,7 @@ CASES = {
     ),
     "integers": (
         lambda x, n, m: (x * n - m, x[: n // 2] / m, torch.arange(m, m + n), x.shape[0] + m),
-        lambda n, m: [randn(m), n, m * m * (-1) ** n],
+        lambda n, m: [randn(m), n, -m * m],
         False,
     ),
     "matmuls": (
@@ -223,7 +223,7 @@ def _steps(rng):
         lambda a, b: a.index_select(axis, index(a)),
         lambda a, b: a.index_add(axis, index(a), a),
         lambda a, b: a.sort(axis, descending=other > axis)[0],
-        lambda a, b: a.log().nan_to_num(0, 0, 0) + 1 / (a.abs() + 1),
+        lambda a, b: (a * a + 1).log() / a.abs().sum(axis, keepdim=True),  # NaN in the padding
         lambda a, b: a @ square(a),
         lambda a, b: a + a.select(axis, -1).unsqueeze(axis),
     ]
@@ -249,20 +249,17 @@ def test_a_random_graph_on_both_sides_of_a_buckets_edge(programs_for, seed):
     calls = [[randn(shape)] for shape in shapes]
     each = programs_for(function, calls, seed % 3 == 1, agent=Chance(seed) if seed % 2 else "rule")
     assert all(program.executable.formulas for programs in each for program in programs)
-    assert each[2][0] is not each[3][0]
+    assert not is_one_program(each[2:])
 
 
 def test_tma_stops_at_the_last_row(programs_for):
-    class ByTma(Chance):
+    class ByTma(Rule):
         def tiling(self, outcomes):
             (unit,) = (x for x in outcomes.tilings.units if x.layouts.one(0).unit == "tma")
             return unit.layouts.one(0)
 
-        def stores(self, cut):
-            return False
-
     calls = [[randn(rows, 64).half(), weight(64, 64, dtype=torch.half)] for rows in (130, 192, 129)]
-    each = programs_for(functional.linear, calls, agent=ByTma(0))
+    each = programs_for(functional.linear, calls, agent=ByTma())
     (kernel,) = (x for x in each[0][0].kernels if x.maps)
     assert "EXIT" in kernel.sass
     assert is_one_program(each) and {x for x, _ in kernel.maps} & {x[0] for x in kernel.lengths}

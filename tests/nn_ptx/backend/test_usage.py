@@ -57,7 +57,9 @@ def test_an_operation_left_to_pytorch_warns_once_or_is_an_error(place, name, fun
         ({"options": {"strict": "no"}}, "True or False"),
         ({"options": {"atol": float("nan")}}, "atol must be"),
         ({"options": {"agent": "os:getcwd"}}, "unknown agent"),
-        ({"mode": "max-autotune"}, "no mode"),
+        ({"mode": "fastest"}, "no mode"),
+        ({"options": {"triton.cudagraphs": True}}, "with ptxgym, use graphs"),
+        ({"options": {"max_autotune": True}}, "with ptxgym, use measurements"),
     ],
 )
 def test_a_bad_setting_is_named(settings, cause):

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
-from ....compiler.executable.executable import CompiledKernel
-from ....compiler.executable.replaying import KernelGraph
-from ....grammar.kernels.entries import ENTRY, FAILED_ASSERTION
-from ....ptx_kernels.launching import shared_device
-from ....runtime import LaunchError, prepared
-from ....runtime.device import usable_cores
+from ...grammar.kernels.entries import FAILED_ASSERTION
+from ...ptx_kernels.launching import shared_device
+from ...runtime import LaunchError, prepared
+from ...runtime.device import usable_cores
+from .executable import CompiledKernel
+from .replaying import KernelGraph
 
 
 class IndexOutOfRangeError(IndexError, RuntimeError):
@@ -19,8 +17,8 @@ class IndexOutOfRangeError(IndexError, RuntimeError):
 
 def load(kernel: CompiledKernel) -> prepared.Launch:
     if kernel.device != "cpu":
-        card = prepared.card(torch.device(kernel.device).index)
-        return card.prepare(kernel.ptx, ENTRY, kernel.shape, len(kernel.sizes))
+        card = prepared.card_at(kernel.device)
+        return card.prepare(kernel.ptx, kernel.name, kernel.shape, len(kernel.sizes))
     device = shared_device("cpu")
     launch = prepared.on_device(device, device.load(kernel.ptx), kernel.shape, kernel.sizes)
 
@@ -37,8 +35,8 @@ def load(kernel: CompiledKernel) -> prepared.Launch:
 
 
 def graph_of(kernels: Sequence[CompiledKernel], arguments: list[list[int]]) -> KernelGraph:
-    card = prepared.card(torch.device(kernels[0].device).index)
-    return card.graph([(kernel.ptx, ENTRY, kernel.shape) for kernel in kernels], arguments)
+    card = prepared.card_at(kernels[0].device)
+    return card.graph([(kernel.ptx, kernel.name, kernel.shape) for kernel in kernels], arguments)
 
 
 def loaded(kernels: Sequence[CompiledKernel]) -> list[prepared.Launch]:

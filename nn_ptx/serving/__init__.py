@@ -1,0 +1,5 @@
+"""Runs an exported model. Nothing here imports PyTorch."""
+
+from .model import LoadedModel, load
+
+__all__ = ["LoadedModel", "load"]
