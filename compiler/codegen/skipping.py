@@ -60,11 +60,11 @@ def exit_if_idle(frame: Frame, blocks: Collection[Variable], writes: Iterable[Wr
 
 def needed(frame: Frame, buffer: Buffer, offset: Index, coordinate: Index) -> Index | None:
     """How many values of a coordinate reach a part of the array that somebody needs, if known."""
-    first, *others = frame.digits_of(buffer) or [None]
+    digits = frame.digits_of(buffer)
     steps = [offset.step(variable) for variable in coordinate.variables]
-    if first is None or not first.extent.terms or not steps or not all(steps):
+    if not digits or not digits[0].extent.terms or not steps or not all(steps):
         return None
     step = min(step or 0 for step in steps)
     if step < 0 or (offset - coordinate * step).low < 0:
         return None
-    return (first.extent * math.prod(digit.room for digit in others) + step - 1) // step
+    return (digits[0].extent * math.prod(digit.room for digit in digits[1:]) + step - 1) // step

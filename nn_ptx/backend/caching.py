@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
@@ -81,17 +82,16 @@ def cached(
 ) -> Iterator[list[Cacheable]]:
     """For AOTAutograd's run within it. The list gets the graphs that it loads."""
     parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
-    config, current = torch._functorch.config, settings.current()
+    current = settings.current()
     is_used = is_allowed and config.enable_autograd_cache and _may_be_cached(parts, inputs, options)
     # Only an entry that holds both passes can hold graphs other than Inductor's.
     ways = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    tag = _tag(parts, options, current) if is_used else ""
     token = _made.set(loaded := [])
     try:
         with (
             config.patch(ways | {"enable_autograd_cache": is_used}),  # pyright: ignore[reportAttributeAccessIssue]
-            torch.compiler.config.patch(
-                cache_key_tag=_tag(parts, options, current) if is_used else ""
-            ),  # pyright: ignore[reportAttributeAccessIssue]
+            torch.compiler.config.patch(cache_key_tag=tag),  # pyright: ignore[reportAttributeAccessIssue]
         ):
             yield loaded
     finally:

@@ -67,8 +67,8 @@ def _functional_graph(exported: ExportedProgram) -> tuple[GraphModule, list[Tens
             Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), results
         )
 
-    def carry_out(module: GraphModule, _: Any) -> Any:
-        raise _TracedError(module)
+    def carry_out(gm: GraphModule, example_inputs: Any) -> Any:
+        raise _TracedError(gm)
 
     try:
         with torch.no_grad(), traced_whole(is_strict=True):

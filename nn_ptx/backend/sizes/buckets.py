@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import math
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -166,7 +166,7 @@ class Buckets:
     @functools.cached_property
     def _estimate(self) -> Callable[[Symbols], float]:
         """About the card's time for the steps whose sizes vary."""
-        work = Counter[Size]()
+        work = defaultdict[Size, float](float)
         for step in (step for step in self.graph.steps if step.sizes and not is_alias(step.op)):
             for x in (x for x in leaves_of(step.results) if isinstance(x, Value)):
                 work[math.prod(x.shape)] += x.dtype.itemsize / _RESULT_BYTES

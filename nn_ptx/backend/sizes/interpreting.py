@@ -75,6 +75,10 @@ def _looked_up(values: Mapping[int, Any], tree: Any) -> Any:
     return map_aggregate(tree, lambda x: values[x.number] if isinstance(x, Value) else x)
 
 
+def _as_padded(x: Any) -> Any:
+    return Padded.whole(x) if isinstance(x, Tensor) else x
+
+
 def _without_holes(x: Any) -> Tensor | None:
     is_plain = isinstance(x, Padded) and not any(axis.digits[1:] for axis in x.axes)
     return x.tensor if is_plain else None
@@ -174,7 +178,7 @@ class Interpreter:
         args, kwargs = _looked_up(values, (step.args, step.kwargs))
         if not step.sizes:
             results = self._pad.run(step.op, *args, **kwargs)
-            return map_aggregate(results, lambda x: Padded.whole(x) if isinstance(x, Tensor) else x)
+            return map_aggregate(results, _as_padded)
         first = self._tracer.builder.next_id
         rule = padding_rule_of(step.op) or (torch.Tag.pointwise in step.op.tags and pointwise)
         results = rule(self._pad, step, *args, **kwargs) if rule else NotImplemented

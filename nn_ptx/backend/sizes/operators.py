@@ -324,9 +324,9 @@ def _along(pad: Padder, step: Step, x: Padded, dim: int, *rest: Any, **options: 
         for own, axes in enumerate(zip(*(y.axes for y in tensors), strict=True)):
             sizes = {axis.size for axis in axes[own == dim % len(x.axes) :]}
             plain |= sizes if len(sizes) > 1 else set()
-    x, index, *rest = pad.unified((x, *rest), plain)
+    x, index, *others = pad.unified((x, *rest), plain)
     index = _as_indices(pad, index, x.axes[dim])
-    return pad.as_is(step, x, dim, index, *rest, within=index.axes, **options)
+    return pad.as_is(step, x, dim, index, *others, within=index.axes, **options)
 
 
 @pads("index _unsafe_index index_put _unsafe_index_put")

@@ -156,7 +156,8 @@ class Step:
         return list(sizes_in((self.args, self.kwargs, self.results)))
 
     def changed(self, change: Callable[[Size], Size]) -> "Step":
-        return Step(self.op, *changed((self.args, self.kwargs, self.results), change), self.number)
+        args, kwargs, results = changed((self.args, self.kwargs, self.results), change)
+        return Step(self.op, args, kwargs, results, self.number)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,7 +62,9 @@ class Listing:
     def __init__(self, module: GraphModule) -> None:
         nodes = calls_in(module)
         inputs = module.graph.find_nodes(op="placeholder")
-        references = {node: _Reference(n) for n, node in enumerate([*inputs, *nodes])}
+        references: dict[Node, Any] = {
+            node: _Reference(n) for n, node in enumerate([*inputs, *nodes])
+        }
         self._outputs = map_arg(module.graph.output_node().args[0], references.__getitem__)
         used = set(module.graph.output_node().all_input_nodes)
         self._calls: list[_Call] = []

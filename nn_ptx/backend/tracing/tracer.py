@@ -213,9 +213,10 @@ class Tracer(TorchDispatchMode):
         def here(x: Tensor | RuntimeNumber) -> View | Expr:
             if isinstance(x, RuntimeNumber):
                 return x.value
-            if x.device != device:
-                x = self.call("moved", x.to(device), x, device=device)
-            return self.view(x)
+            is_elsewhere = x.device != device
+            return self.view(
+                self.call("moved", x.to(device), x, device=device) if is_elsewhere else x
+            )
 
         def call(function: str, shape: Sequence[int], type: Type, *arguments: Any) -> View:
             like = torch.empty(shape, dtype=DTYPES[type], device=device)
