@@ -27,7 +27,8 @@ test-long: .venv/installed-for-tests
 
 # Downloads about 500 MB from Hugging Face. timm needs a torchvision, which picks its own PyTorch.
 test-models: build/models/installed
-	build/models/bin/python $(PYTEST) tests/nn_ptx/backend/test_models.py tests/benchmarks/test_bench_models.py
+	build/models/bin/python $(PYTEST) tests/nn_ptx/backend/test_models.py \
+	    tests/nn_ptx/backend/test_recipes.py tests/benchmarks/test_bench_models.py
 
 # All of PyTorch's operator samples. OPTIONS may be, say, "--backward --dtype bfloat16 --device cuda".
 test-operators: .venv/installed-for-tests

@@ -86,19 +86,14 @@ class CudaGraph:
                 checked(add(graph, before, self._nodes[-1:], [edge], 1))
         return checked(api.cuGraphInstantiate(graph, 0))
 
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        if function(*arguments)[0]:  # This thread may have no context yet, or another card's.
+            checked(self._in_context(lambda: function(*arguments)))
+
     def update(self, node: int, arguments: Sequence[int]) -> None:
         """Launches that are under way keep their arguments."""
-        given = self._graph, self._nodes[node], self._parameters[node].holding(arguments)
-        if self._api.cuGraphExecKernelNodeSetParams(*given)[0]:  # This thread may have no context.
-            checked(self._in_context(lambda: self._api.cuGraphExecKernelNodeSetParams(*given)))
+        fields = self._parameters[node].holding(arguments)
+        self._call(self._api.cuGraphExecKernelNodeSetParams, self._graph, self._nodes[node], fields)
 
-    def _launched(self, stream: int) -> tuple[Any, bool]:
-        status, is_capturing = self._api.cuStreamIsCapturing(stream)
-        if status or is_capturing:
-            return status, False
-        return self._api.cuGraphLaunch(self._graph, stream)[0], True
-
-    def launch(self, stream: int) -> bool:
-        """False if the stream cannot take a graph, since it is being captured."""
-        status, is_launched = self._launched(stream)
-        return checked(self._in_context(lambda: self._launched(stream))) if status else is_launched
+    def launch(self, stream: int) -> None:
+        self._call(self._api.cuGraphLaunch, self._graph, stream)

@@ -18,10 +18,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Each core has a worker, so more threa
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-# Keys for PyTorch's cache of traced graphs take time. The tests of that cache turn it on.
-os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
-
-
 def pytest_addoption(parser):
     parser.addoption("--keep-ptx", type=Path, metavar="DIR", help="save each template's variants")
     parser.addoption("--as-card", type=int, metavar="ARCH", help="only the GPU's tests, as on it")
@@ -67,6 +63,8 @@ def private_cache(common_folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PTXGYM_CACHE", str(common_folder / "cache"))
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(common_folder / "inductor"))
+        # Its keys take time. The tests of that cache turn it on.
+        patch.setattr("torch._functorch.config.enable_autograd_cache", False)
         yield
 
 

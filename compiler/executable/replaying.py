@@ -17,10 +17,7 @@ _MOST_GRAPHS = 4  # for calls that take turns, as when a result is held until th
 
 class KernelGraph(Protocol):
     def update(self, node: int, arguments: Sequence[int]) -> None: ...
-
-    def launch(self, stream: int) -> bool:
-        """False if the stream cannot take a graph, since it is being captured."""
-        ...
+    def launch(self, stream: int) -> None: ...
 
 
 class Replayer:
@@ -63,10 +60,12 @@ class Replayer:
         self._graphs[words] = graph
         return graph
 
-    def __call__(self, stream: int, words: Words) -> None:
-        with self._lock:
-            if self._has_run and (self._graphs.get(words) or self._graph_for(words)).launch(stream):
-                return
-            self._has_run = True
+    def __call__(self, stream: int, words: Words, is_capturing: bool = False) -> None:
+        """While the caller captures the stream, no graph may be built or launched."""
+        if self._has_run and not is_capturing:
+            with self._lock:
+                (self._graphs.get(words) or self._graph_for(words)).launch(stream)
+            return
+        self._has_run = True
         for node, launch in enumerate(self._launches):
             launch(stream, *self._given(node, words))

@@ -3,10 +3,12 @@
 import contextlib
 import contextvars
 import hashlib
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._inductor.output_code import OutputCode
@@ -86,7 +88,7 @@ def cached(
     is_used = is_allowed and config.enable_autograd_cache and _may_be_cached(parts, inputs, options)
     # Only an entry that holds both passes can hold graphs other than Inductor's.
     ways = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-    tag = _tag(parts, options, current) if is_used else ""
+    tag = _tag(parts, options, current) if is_used else uuid.uuid4().hex  # if forced on
     token = _made.set(loaded := [])
     try:
         with (
@@ -96,3 +98,9 @@ def cached(
             yield loaded
     finally:
         _made.reset(token)
+
+
+def for_aot_compile(run: Any) -> Any:
+    """Within `aot_compile`, which PyTorch 2.11 lets wrap only its own backends' functions."""
+    is_wanted = config.bypass_autograd_cache_key and getattr(run, "serialize", None)
+    return BundledAOTAutogradSerializableCallable(run) if is_wanted else run

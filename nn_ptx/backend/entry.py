@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..tensors import without_collection
 from .attention import traced_whole
-from .caching import Cacheable, Uncached, cached
+from .caching import Cacheable, Uncached, cached, for_aot_compile
 from .compiled import Compiled, SavedTensors
 from .options import MODES, Options
 from .pieces import in_pieces, untraceable
@@ -97,7 +97,7 @@ def compile_graph(
     if (mode or "default") not in MODES:
         raise ValueError(f"the ptxgym backend has no mode {mode!r}: use {', '.join(MODES)}")
     chosen = Options.of({**MODES[mode or "default"], **(options or {})})
-    return compile_with(chosen, graph, example_inputs)
+    return for_aot_compile(compile_with(chosen, graph, example_inputs))
 
 
 @naming_versions()

@@ -73,6 +73,9 @@ class DeviceHost:
     def stream_getter(self, device: str) -> Callable[[], int]:
         return int
 
+    def is_capturing(self) -> bool:
+        return False
+
     def _seed(self, _device: Any) -> Tensor:
         return self.copied(np.frombuffer(os.urandom(8), np.int64).reshape(()), Type.S64)
 

@@ -101,6 +101,9 @@ class TorchHost:
             return functools.partial(quick, *layout, dtype)
         return lambda shape, strides: quick(shape, strides, dtype)
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
     def arena_lender(self, arena: Array) -> _Lender:
         return _Lender(arena, self.allocator(arena))
 

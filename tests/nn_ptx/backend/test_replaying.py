@@ -32,7 +32,6 @@ class StandIn:
     def launch(self, stream):
         for launch, arguments in zip(self.launches, self.arguments, strict=True):
             launch(stream, *arguments)
-        return True
 
 
 @pytest.fixture(autouse=True)

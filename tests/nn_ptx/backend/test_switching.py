@@ -44,7 +44,7 @@ def test_each_of_inductors_modes_compiles_repeated_blocks_once(place, mode):
 
 
 def test_a_profile_names_a_kernel_after_its_operations(gpu):
-    ours, x = torch.compile(lambda x: x.sin().softmax(0), backend="ptxgym"), randn(9).cuda()
+    ours, x = torch.compile(lambda x: x.sin().softmax(0), backend="ptxgym"), randn(99).cuda()
     ours(x)
     with torch.profiler.profile() as profile:
         ours(x).cpu()
@@ -171,6 +171,7 @@ def bumped(a, b):
     return a.add_(1).sin() + b
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)
 def test_aot_compile_saves_and_loads_a_function(place, traces, tmp_path):
     a, b = torch.zeros(2, 4, device=place).unbind()
     a = a.clone()
