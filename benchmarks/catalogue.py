@@ -30,6 +30,7 @@ SUITES = {
     "kernelbench": Suite(("folder", "only", "limit"), has_summary=True),
     "models": Suite(("only", "limit"), has_summary=True),
     "sizes": Suite(("only", "limit"), has_summary=True),
+    "export": Suite(("limit",), has_summary=True),
     "learning": Suite(("folder", "only"), has_summary=True, has_plot=True),
     "reward": Suite(("only",), has_summary=True),
     "particles": Suite(),

@@ -60,3 +60,12 @@ def _batch_norm(site: Site, x: View, weight: Any, bias: Any, *statistics: Any) -
 @composes("_cdist_forward")
 def _distances(a: torch.Tensor, b: torch.Tensor, p: float, _mode: Any) -> torch.Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+@composes("soft_margin_loss_backward")
+def _margin_slope(gradient: Any, x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
+    """PyTorch's decomposition subtracts a sigmoid from 1, which loses a small slope."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    signs = -target.to(wide)
+    slope = signs * (signs * x).sigmoid() * gradient
+    return (slope / x.numel() if reduction == 1 else slope).to(x.dtype)

@@ -173,3 +173,15 @@ def test_tensor_parallel_training(mesh):
         way(x).square().sum().backward()
     found = [x.grad.full_tensor() for x in model.parameters()]
     accuracy.check(found, [x.grad for x in eager.parameters()], None, 1e-6)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_soft_margin_keeps_its_small_slopes(place, reduction):
+    def loss(x):
+        return torch.nn.functional.soft_margin_loss(
+            x, torch.ones_like(x), reduction=reduction
+        ).sum()
+
+    x = torch.tensor([-2.0, 14, 30], device=place, requires_grad=True)
+    slopes = [torch.autograd.grad(f(x), x) for f in (torch.compile(loss, backend="ptxgym"), loss)]
+    torch.testing.assert_close(*slopes, atol=0, rtol=1e-5)

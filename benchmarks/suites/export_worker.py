@@ -1,0 +1,57 @@
+"""The process that exports one network in both ways, and then checks and times its calls."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import nn_ptx
+from ...nn_ptx.backend import accuracy, compile_graph
+from ..cases.models import case_of
+from ..harness.results import row
+from ..harness.workers import Outcome, serve
+from .models_worker import call_times
+
+
+class _FirstResult(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        results = self.model(x)
+        return results if isinstance(results, torch.Tensor) else results[0]
+
+
+@torch.no_grad()
+def _steps(device: torch.device, name: str, folder: str) -> Iterator[Outcome]:
+    case = case_of(name, device)
+    model, x = _FirstResult(case.model), case.given.contiguous()
+    np.save(Path(folder, "input.npy"), (x.float() if x.is_floating_point() else x).cpu().numpy())
+    nn_ptx.export(model, (x,), path := Path(folder, "model.ptxgym"))
+    ways: dict[str, Any] = {"ours": nn_ptx.load(path, str(device))}
+    ways["torch.compile"] = torch.compile(model, backend=compile_graph, mode="reduce-overhead")
+    ways["torch.compile"](x)
+    if device.type == "cuda":
+        inductor: Any = torch._inductor  # pyright: ignore[reportAttributeAccessIssue]
+        package = str(Path(folder, "model.pt2"))
+        inductor.aoti_compile_and_package(torch.export.export(model, (x,)), package_path=package)
+        ways["AOTInductor"] = inductor.aoti_load_package(package)
+    yield {"sides": [side for side in ways if side != "torch.compile"]}
+    wide = case_of(name, device, torch.float32)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        (exact,) = wide.results(wide.forward)
+    accuracy.check(ours := torch.from_dlpack(ways["ours"](x)), model(x), exact)
+    times = call_times(case, {side: functools.partial(way, x) for side, way in ways.items()})
+    seconds, error = times.pop("ours"), accuracy.relative_error(ours, exact)
+    yield row(name, seconds, "torch.compile", times["torch.compile"], error, seconds_by_peer=times)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] != "cpu":
+        torch.cuda.set_device(sys.argv[1])
+    serve(functools.partial(_steps, torch.device(sys.argv[1])))
