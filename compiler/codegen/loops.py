@@ -85,7 +85,8 @@ class _Builder(Statements):
 
     def load(self, buffer: Buffer, offset: Index, mask: Expr) -> Value:
         if vector := self._as_vector(buffer, offset, mask):
-            return self.loaded(buffer, self.element(buffer, vector, mask), self.partly_inside)
+            vector, wanted = self.located(buffer, vector, self.partly_inside)
+            return self.loaded(buffer, self.element(buffer, vector, mask), wanted)
         if (width := self._neighbours.get((buffer, offset), 1)) > 1:
             return self._one_of_vector(buffer, offset, mask, width)
         return super().load(buffer, offset, mask)
@@ -197,11 +198,11 @@ class _Builder(Statements):
             if isinstance(node, Scatter) and node.op:
                 name = f"{ATOMIC}.{opcode(node.op, buffer.type)}"
             varies = self.of_rows | self.of_columns if in_every_column else self.of_rows
-            ways = [self.located(buffer, offset, inside & guard)]
+            ways = [(offset, inside & guard)]
             if in_every_column and (vector := self._as_vector(buffer, offset, guard)):
                 whole = self.wholly_inside
                 ways = [(vector, self.in_rows & whole), (vector, inside & ~whole)]
-            for place, mask in ways:
+            for place, mask in (self.located(buffer, *way) for way in ways):
                 element = self.element(buffer, place, guard)
                 when = self.condition(mask)
                 ready.append((varies, self.statement(name, element, source, when=when)))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from ...grammar.kernels.program import EXIT, Body
 from ..graph.buffers import Buffer
 from ..graph.expressions import FALSE, TRUE, Expr, below
-from ..graph.indices import Gathered, Index, Size, Variable, weighted
+from ..graph.indices import Gathered, Index, Quotient, Size, Variable, weighted
 from ..graph.padding import Padding
 from ..graph.terms import walk
 from .frames import Frame
@@ -32,6 +32,8 @@ def _least_in_block(index: Index, blocks: Collection[Variable]) -> Index:
     for atom, factor in index.terms:
         if atom.variables.issubset(blocks) and not any(isinstance(x, Gathered) for x in walk(atom)):
             terms.append((atom, factor))
+        elif factor > 0 and isinstance(atom, Quotient):
+            terms.append((_least_in_block(atom.of, blocks) // atom.divisor, factor))
         elif factor < 0:
             least += factor * (atom.size - 1)
     return weighted(terms, least)

@@ -6,8 +6,9 @@ arguments have changed are updated. An allocator soon repeats its addresses, so 
 
 import operator
 import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from itertools import compress, count
+from itertools import compress
 from typing import Protocol
 
 Words = tuple[int, ...]  # a call's addresses and numbers
@@ -30,10 +31,12 @@ class Replayer:
         build: Callable[[list[list[int]]], KernelGraph],
     ) -> None:
         self._launches, self._arguments, self._build = launches, arguments, build
-        self._readers: dict[int, set[int]] = {}  # the nodes that take each word
+        readers = defaultdict[int, set[int]](set)
         for node, own in enumerate(arguments):
             for word, _ in own:
-                self._readers.setdefault(word, set()).add(node)
+                readers[word].add(node)
+        self._readers = [readers[word] for word in range(len(readers))]  # the nodes that take each
+        self._missed = deque[Words](maxlen=_MOST_GRAPHS)
         self._graphs: dict[Words, KernelGraph] = {}
         self._has_run = False
         self._lock = threading.Lock()
@@ -41,21 +44,17 @@ class Replayer:
     def _given(self, node: int, words: Words) -> list[int]:
         return [words[word] + offset for word, offset in self._arguments[node]]
 
-    def _stale_nodes(self, old: Words, new: Words) -> set[int]:
-        changed = compress(count(), map(operator.ne, old, new))
-        return set[int]().union(*map(self._readers.__getitem__, changed))
-
     def _graph_for(self, words: Words) -> KernelGraph:
-        """It updates the nearest graph. While that is far, and there is room, it builds another."""
-        stale = {old: self._stale_nodes(old, words) for old in self._graphs}
-        nearest = min(stale, key=lambda old: len(stale[old]), default=None)
-        nodes = range(len(self._launches))
-        has_room = len(self._graphs) < _MOST_GRAPHS
-        if nearest is None or has_room and 2 * len(stale[nearest]) > len(nodes):
-            graph = self._build([self._given(node, words) for node in nodes])
+        """Words that have come back get a graph of their own. New ones update the latest graph."""
+        has_come_back = words in self._missed
+        self._missed.append(words)
+        if not self._graphs or has_come_back and len(self._graphs) < _MOST_GRAPHS:
+            graph = self._build([self._given(node, words) for node in range(len(self._launches))])
         else:
-            graph = self._graphs.pop(nearest)
-            for node in stale[nearest]:
+            old = next(iter(self._graphs) if has_come_back else reversed(self._graphs))
+            graph = self._graphs.pop(old)
+            changed = compress(self._readers, map(operator.ne, old, words))
+            for node in set[int]().union(*changed):
                 graph.update(node, self._given(node, words))
         self._graphs[words] = graph
         return graph

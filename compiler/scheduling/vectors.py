@@ -18,7 +18,9 @@ _LEAST_VECTORS = 16  # in a row, for the masks at its ends to pay
 def in_whole_vectors(buffer: Buffer, width: int) -> bool:
     """Then a vector that holds one of its elements lies inside it."""
     memory = buffer.memory
-    return memory.aligned and not memory.layout and not memory.storage_size % width
+    if layout := memory.layout:
+        return memory.aligned and layout.is_prefix and layout.length % width is ZERO
+    return memory.aligned and not memory.storage_size % width
 
 
 def row_start(work: Work, width: int) -> Index:

@@ -28,10 +28,11 @@ from .symbolic import (
     symbols_in,
 )
 
-# What an H100 gets through in a second, for each byte of an operator's results, and for each
-# multiplication of one-byte numbers. Twice the bytes take four times as long.
-_RESULT_BYTES, _MULTIPLICATIONS = 1.5e12, 8e14
+# What an H100 gets through in a second: bytes that an operator reads or writes, and
+# multiplications of one-byte numbers. Those of twice the bytes take four times as long.
+_BYTES, _MULTIPLICATIONS = 3e12, 8e14
 _CALL_SECONDS, _STEP_SECONDS = 40e-6, 1.2e-6  # of the host's
+_MOST_PADDED_SECONDS = 4e-6  # for each step. A graph of few steps is quick to compile again.
 _LAUNCH_SECONDS = 10e-6  # With less work for each step, the host may fail to keep the card busy.
 _MOST_GROWTH, _SLACK = 16, 1.15
 Ranges = tuple[Range, ...]
@@ -149,8 +150,9 @@ class Buckets:
         ranges = tuple(itertools.starmap(self._range, enumerate(sizes)))
         if not may_grow:
             return ranges
-        launching = _CALL_SECONDS + _STEP_SECONDS * len(self.graph.steps)
-        budget = max(launching, _SLACK * self._estimate(_tops(ranges, sizes)))
+        steps = len(self.graph.steps)
+        free = min(_CALL_SECONDS + _STEP_SECONDS * steps, _MOST_PADDED_SECONDS * steps)
+        budget = max(free, _SLACK * self._estimate(_tops(ranges, sizes)))
         for grown, seconds in self._grown.items():
             pairs = zip(grown, sizes, strict=True)
             if seconds <= budget and all(not x or x[0] <= size <= x[1] for x, size in pairs):
@@ -168,8 +170,8 @@ class Buckets:
         """About the card's time for the steps whose sizes vary."""
         work = defaultdict[Size, float](float)
         for step in (step for step in self.graph.steps if step.sizes and not is_alias(step.op)):
-            for x in (x for x in leaves_of(step.results) if isinstance(x, Value)):
-                work[math.prod(x.shape)] += x.dtype.itemsize / _RESULT_BYTES
+            for x in (x for x in leaves_of((step.args, step.results)) if isinstance(x, Value)):
+                work[math.prod(x.shape)] += x.varies * x.dtype.itemsize / _BYTES
             if count := _multiplications(step):
                 work[count] += step.result.dtype.itemsize**2 / _MULTIPLICATIONS
         terms = (("mul", formula_of(size, self.symbols), each) for size, each in work.items())

@@ -103,14 +103,14 @@ def test_only_the_nodes_whose_arguments_have_changed_are_updated():
     launches = [lambda _, *arguments: seen.append(arguments)] * 4
     arguments = [[(0, 0), (1, 0)], [(1, 0), (1, 8)], [(1, 8), (1, 0)], [(1, 0), (2, 0)]]
     replay = Replayer(launches, arguments, Counting)
-    calls = [(1, 100, 2), (1, 100, 2), (3, 100, 2), (3, 200, 2), (3, 100, 4), (3, 200, 2)]
-    for first, arena, last in calls:
+    in_turn = [(3, 100, 2), (3, 100, 4)]
+    for first, arena, last in [(1, 100, 2), (1, 100, 2), *in_turn * 3, (3, 200, 4)]:
         replay(0, (first, arena, last))
         inner = arena, arena + 8
         assert seen[-4:] == [(first, arena), inner, inner[::-1], (arena, last)]
-    assert len(built) == 2 and updated == [0, 3]
+    assert len(built) == 2 and updated[:2] == [0, 3] and len(updated) == 6
     for arena in range(1000):
-        replay(0, (0, arena, 0))
+        replay(0, (0, arena // 4 * 2 + arena % 2, 0))
     assert len(built) == 4
 
 
