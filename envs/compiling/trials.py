@@ -223,10 +223,10 @@ class Trials:
         regions = [
             bench.made if n in step.launch.writes else bench.noise for n in step.launch.arrays
         ]
-        launch = self._loaded(step, grid)
+        launch, sizes = self._loaded(step, grid), [size or 0 for size in kernel.sizes]
 
         def work() -> None:
-            arrays = zip(regions, kernel.sizes, strict=True)
+            arrays = zip(regions, sizes, strict=True)
             launch(0, *(region.take(size, math.ceil(size * share)) for region, size in arrays))
 
         def captured(sample: Work) -> Work:
