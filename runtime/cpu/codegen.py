@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from .compiler.costs import costs_of
 from .compiler.divergence import Divergence
+from .compiler.fragments import Fragments
 from .compiler.harmless import check_updates_under_guard, with_guesses_volatile
 from .compiler.linear import linear_result, remember_result
 from .compiler.op import Op, Running
@@ -84,6 +85,7 @@ class _Emitter:
         self.b = b = unit.function(KERNEL_SYMBOL, I32, PTR, PTR, PTR, I32)
         self.c, self.pieces = Context(b), pieces
         self.warp, self.divergence = self.c.warp, Divergence(pieces)
+        self.fragments = Fragments(step for piece in pieces for step in piece.steps)
         self.labels = [b.label() for _ in pieces]
         self.dispatch, self.pick = b.label(), b.label()
         self.mask = b.variable(self.warp["mask"])
@@ -134,6 +136,7 @@ class _Emitter:
             if not number % _BLOCK_STEPS:
                 self._end_block()
             op = Op(running, step)
+            self.fragments.follow(op)
             form = linear_result(op)
             emit_step(op)
             remember_result(op, form)

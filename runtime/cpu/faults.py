@@ -14,6 +14,7 @@ _FIXED = {
     Fault.BAD_PRINT: "printf was given an address that is out of bounds",
     Fault.PARTIAL_WARP: "a tensor-core instruction needs the whole warp, and this lane is missing",
     Fault.BAD_TENSOR_COPY: "a tensor copy needs a map among the parameters, and an aligned box",
+    Fault.REGISTER_IN_FLIGHT: "it uses a register of a wgmma that it has not waited for",
     Fault.PARTIAL_BARRIER: "not all threads reach this barrier: this one has exited",
     Fault.SPLIT_BARRIER: "not all threads reach this barrier: others wait at a different one",
 }
@@ -62,6 +63,12 @@ def _access(worker: Worker, launch: Launch) -> str:
             return (
                 f"shared-memory race at byte {address}: this {verb} does not wait for "
                 f"the cp.async of {other}"
+            )
+        case Fault.LOAD_IN_FLIGHT | Fault.READ_IN_FLIGHT:
+            is_load = worker.fault == Fault.LOAD_IN_FLIGHT
+            return (
+                f"shared-memory race at byte {address}: this {verb} does not wait for the "
+                f"{'TMA load' if is_load else 'wgmma or TMA store'} at line {worker.other_line}"
             )
         case _ if access & (Access.SHARED | Access.LOCAL):
             space = "shared" if access & Access.SHARED else "local"

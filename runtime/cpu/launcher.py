@@ -26,8 +26,10 @@ from .jit import support
 from .native.context import PREFIX
 from .native.layout import (
     BLOCK_HEADER,
+    CHUNK,
     SITE_BYTES,
     WARP_SIZE,
+    ChunkShadow,
     Launch,
     Shadow,
     Status,
@@ -77,7 +79,9 @@ def _plan(
     launch.shadow_at = launch.local_at + padded(launch.warps * WARP_SIZE * launch.local_stride)
     launch.shared_grain = compiled.shared_grain
     shadows = check * launch.shared_bytes // compiled.shared_grain
-    launch.slot_bytes = launch.shadow_at + padded(shadows * ctypes.sizeof(Shadow))
+    launch.chunks_at = launch.shadow_at + padded(shadows * ctypes.sizeof(Shadow))
+    chunks = check * padded(launch.shared_bytes) // CHUNK
+    launch.slot_bytes = launch.chunks_at + padded(chunks * ctypes.sizeof(ChunkShadow))
     index = np.arange(launch.warps * WARP_SIZE, dtype=np.uint32).reshape(-1, WARP_SIZE)
     axes = [index % block[0], index // block[0] % block[1], index // (block[0] * block[1])]
     thread_ids = np.stack(axes, axis=1)

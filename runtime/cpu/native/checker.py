@@ -9,6 +9,7 @@ narrower accesses, every byte does.
 import ctypes
 
 from ..ir import I32, I64, PTR, Record, Unit, Value
+from . import async_checker
 from .addresses import has
 from .context import Context
 from .layout import BARRIERS, RELEASING_BLOCKS, WARP_SIZE, Access, Barrier, Fault, Shadow, Status
@@ -111,6 +112,7 @@ def _start(c: Context) -> None:
             warp.address("lane_seen").at(lane * _CLOCK_BYTES).store(zeros)
     with b.count(_grains(c, c.launch["shared_bytes"])) as grain:
         _shadow(c, grain).pointer.store(b.constant(I64.times(4), 0))
+    async_checker.clear(c)
     b.ret(Status.DONE)
 
 
@@ -129,6 +131,9 @@ def _access(c: Context) -> None:
     flags = strong.select(STRONG, 0) | deferred.select(_IN_FLIGHT, 0)
     grain = c.launch["shared_grain"]
     own_bits = grain.eq(4).select(-1, 0xFF)
+    with b.each_lane(mask) as lane:
+        start = addresses.at(lane * 8).load(I64).resize(32)
+        async_checker.follow(c, start, access | Access.SHARED, line, c.thread(lane))
     with b.each_lane(mask) as lane, b.count(_grains(c, size)) as part:
         thread, byte = c.thread(lane), part * grain
         offset = addresses.at(lane * 8).load(I64).resize(32) + byte

@@ -2,7 +2,7 @@
 
 A worker thread owns a `Worker` and an arena of equal slots, one for each resident block:
 
-    Block | Warp and its registers, for each warp | shared memory | local memory | shadow
+    Block | Warp and its registers, for each warp | shared memory | local memory | shadows
 
 Slots hold no pointers into themselves, so the arena can move when it grows.
 """
@@ -14,6 +14,8 @@ from typing import Any
 
 WARP_SIZE = 32
 BARRIERS = 16
+CHUNK = 16  # bytes, the least that TMA and `wgmma` move
+MOST_FRAGMENTS = 64  # that the checker follows in a kernel
 NOWHERE, START = 0xFFFFFFFF, 0xFFFFFFFE  # places that are no piece of a kernel
 # Generic addresses of shared and local memory lie where no host address does.
 SHARED_WINDOW, LOCAL_WINDOW = 1 << 62, 1 << 61
@@ -51,6 +53,9 @@ class Fault(IntEnum):
     BAD_PRINT = 14
     PARTIAL_WARP = 15
     BAD_TENSOR_COPY = 16
+    LOAD_IN_FLIGHT = 17
+    READ_IN_FLIGHT = 18
+    REGISTER_IN_FLIGHT = 19
 
 
 class Access(IntFlag):
@@ -65,6 +70,15 @@ class Access(IntFlag):
     UPDATE = 64  # reads before it writes
     UNCOUNTED = 128
     UNCHECKED = 256  # for races in global memory
+    TMA = 512
+    WGMMA = 1024
+
+
+class Queue(IntEnum):
+    """Of the groups that a warp commits, and later waits for."""
+
+    WGMMA = 0
+    TMA = 1
 
 
 class Barrier(IntFlag):
@@ -100,7 +114,7 @@ class Launch(Structure):
         (c_void_p, "page_table shadow_pages released"),  # for checking
         (c_void_p, "traffic passes sectors folds"),  # for counting
         (c_uint64, "region_count all_region_count blocks"),
-        (c_uint64, "warp_bytes shared_at local_at shadow_at slot_bytes"),
+        (c_uint64, "warp_bytes shared_at local_at shadow_at chunks_at slot_bytes"),
         (c_uint32 * 3, "nctaid ntid"),
         (c_uint32, "threads warps sites checking races_only counting batch"),
         (c_uint32, "shared_bytes dynamic_shared_bytes shared_grain local_bytes local_stride"),
@@ -163,6 +177,10 @@ class Warp(Structure):
         (c_uint32, "acquired"),
         (c_uint32 * WARP_SIZE, "seen fenced committed"),
         (c_uint32 * (WARP_SIZE * WARP_SIZE), "lane_seen"),
+        # Groups committed to each queue, and how many of `wgmma`'s must end to free each fragment.
+        (c_uint32 * len(Queue), "groups"),
+        (c_uint32 * MOST_FRAGMENTS, "fragments"),
+        (c_uint32, "finished_groups loading_phase"),
     )
 
 
@@ -170,6 +188,12 @@ class Shadow(Structure):
     """The checker's memory of one shared word or byte. Each access is a packed stamp."""
 
     _fields_ = _fields((c_uint64, "write"), (c_uint64 * 3, "reads"))
+
+
+class ChunkShadow(Structure):
+    """What is in flight in a chunk: each warp's read, or when it ended, and a load's phase."""
+
+    _fields_ = _fields((c_uint32 * WARP_SIZE, "readers"), (c_uint32, "phase line"))
 
 
 class WordShadow(Structure):

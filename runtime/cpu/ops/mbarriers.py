@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ..compiler.op import Op, handles
 from ..compiler.steps import Operand
-from ..ir import I64, PTR, Value
+from ..ir import I32, I64, PTR, Value
 from ..native.layout import WARP_SIZE, Access
 from .access import Site
 from .memory import release
@@ -19,6 +19,12 @@ _FIELD, _BYTE_FIELD = (1 << 20) - 1, (1 << 23) - 1
 
 def _site(op: Op, address: Operand, space: str, flags: Access) -> Site:
     return Site(op, address, space, 8, flags | Access.STRONG)
+
+
+def offsets(op: Op, address: Operand, space: str) -> Value:
+    """Of each lane's barrier, in shared memory."""
+    site = _site(op, address, space, Access(0))
+    return (site.base + site.offset).resize(32)
 
 
 def _advanced(word: Value, arrivals: Value, awaited: Value) -> Value:
@@ -44,6 +50,14 @@ def advance(op: Op, address: Operand, space: str, change: Callable[[Value], Valu
 
 def complete_copy(op: Op, address: Operand, size: Value) -> None:
     advance(op, address, "shared", lambda word: _advanced(word, word.like(0), -size.resize(64)))
+
+
+def _end_loads(op: Op, barriers: Value, lanes: Value) -> None:
+    last = op.b.variable(op.b.constant(I32, -1))
+    with op.b.when(op.c.checking, likely=False), op.b.each_lane(lanes) as lane:
+        with op.b.when((barrier := barriers.lane(lane)).ne(last.get())):
+            op.c.call("check_loads_end", barrier)
+        last.set(barrier)
 
 
 @handles("mbarrier")
@@ -75,4 +89,6 @@ def barrier(op: Op) -> None:
         by_parity = op.has("parity")
         given = op.read(op.operands[2], "u32" if by_parity else "b64").resize(64)
         (word,) = _site(op, op.operands[1], space, Access(0)).load(I64, 1)
-        op.result((word >> _PHASE).ne(given & 1 if by_parity else given >> _PHASE))
+        has_ended = (word >> _PHASE).ne(given & 1 if by_parity else given >> _PHASE)
+        _end_loads(op, offsets(op, op.operands[1], space), has_ended.to_mask() & op.lanes)
+        op.result(has_ended)

@@ -1,19 +1,30 @@
-"""`cp.async.bulk.tensor` (TMA), for the maps that `Device.tensor_map` makes. It copies at once."""
+"""`cp.async.bulk.tensor` (TMA), for the maps that `Device.tensor_map` makes."""
 
 from ..compiler.op import Op
 from ..compiler.steps import Memory, Operand, Several
 from ..ir import I8, I32, I64, PTR, Record, Value
-from ..native.layout import WARP_SIZE, Access, Fault, TensorMap
+from ..native.layout import CHUNK, WARP_SIZE, Access, Fault, Queue, TensorMap
 from .access import Site
-from .mbarriers import complete_copy
+from .mbarriers import complete_copy, offsets
 from .memory import drop_cache_hints
 
-_LINE, _CHUNK = 128, 16
+_LINE = 128
 
 
 def swizzled(address: Value, chunks: Value | int) -> Value:
     """A line has so many chunks of 16 bytes, and their order depends on the line's place."""
     return address ^ (address >> 7 & chunks - 1) << 4
+
+
+def end_group(op: Op, action: str, queue: Queue) -> None:
+    """Commits a group, or waits for all but the newest."""
+    op.expect(int(action == "wait_group"))
+    pending = op.read(op.operands[0], "u32").lane(0) if op.operands else 0
+    with op.b.when(op.c.checking & op.lanes.ne(0), likely=False):
+        if action == "commit_group":
+            op.c.warp["groups", queue] += 1
+        elif action == "wait_group":
+            op.c.call("check_reads_end", queue, pending)
 
 
 def _described(op: Op, operand: Operand) -> tuple[Value, list[Value]]:
@@ -31,7 +42,7 @@ def bulk_copy(op: Op) -> None:
         op.need("global")
         return
     if action := op.pick("commit_group", "wait_group"):
-        op.expect(int(action == "wait_group"))
+        end_group(op, action, Queue.TMA)
         op.has("read")
         return
     for word in ("tensor", "3d", "global"):
@@ -44,9 +55,13 @@ def bulk_copy(op: Op) -> None:
     box, described = op.operands[:2] if loads else op.operands[1::-1]
     if not isinstance(box, Memory):
         raise op.error("expected an address in brackets")
-    site, (pointer, corner) = Site(op, box, "shared", _CHUNK, Access(0)), _described(op, described)
+    site, (pointer, corner) = Site(op, box, "shared", CHUNK, Access(0)), _described(op, described)
     sizes = op.b.variable(op.b.constant(I64.times(WARP_SIZE), 0))
+    barriers = offsets(op, op.operands[2], "shared") if loads else None
     with op.b.each_lane(op.lanes) as lane:
+        if barriers is not None:
+            with op.b.when(op.c.checking, likely=False):
+                op.c.call("check_load_start", barriers.lane(lane))
         at, start = pointer.lane(lane), (site.base + site.offset).lane(lane)
         offset = (at - op.c.launch["parameters"].as_int()).min(1 << 20)
         wrong = (offset + _LINE).gt(op.running.parameter_bytes) | (start & _LINE - 1).ne(0)
@@ -66,26 +81,26 @@ def _move_box(
     addresses, data, lengths = op.running.addresses, op.running.data, b.buffer(4 * WARP_SIZE)
     with b.count(layout["box_rows"].min(256).resize(32) + 3 >> 2) as step:
         number = step * WARP_SIZE + c.lane_ids
-        row, byte = (number >> 3).resize(64), ((number & 7) * _CHUNK).resize(64)
+        row, byte = (number >> 3).resize(64), ((number & 7) * CHUNK).resize(64)
         lanes = row.lt(layout["box_rows"]).to_mask()
         row, byte = row + corner[1], byte + corner[0] * layout["size"]
         inside = corner[2].lt(layout["batch"]) & row.lt(layout["rows"]) & byte.lt(layout["width"])
         first = layout["pointer"] + corner[2] * layout["batch_stride"]
         far = first + row * layout["row_stride"] + byte
-        wanted = inside.select((layout["width"] - byte).min(_CHUNK), 0).resize(32)
+        wanted = inside.select((layout["width"] - byte).min(CHUNK), 0).resize(32)
         lengths.store(wanted)
-        near = swizzled(start + number * _CHUNK, _LINE // _CHUNK).resize(64)
+        near = swizzled(start + number * CHUNK, _LINE // CHUNK).resize(64)
         if loads:
             addresses.store(far)
-            c.call_or_fault("read_partly", addresses, data, lanes, line, cache, lengths, _CHUNK)
+            c.call_or_fault("read_partly", addresses, data, lanes, line, cache, lengths, CHUNK)
         addresses.store(near)
         name, flags = ("store", Access.SHARED | Access.WRITE) if loads else ("load", Access.SHARED)
-        c.call_or_fault(f"{name}{_CHUNK}", addresses, data, lanes, line, flags, cache)
+        c.call_or_fault(f"{name}{CHUNK}", addresses, data, lanes, line, flags | Access.TMA, cache)
         if not loads:
-            with b.count(b.constant(I32, _CHUNK)) as n:
+            with b.count(b.constant(I32, CHUNK)) as n:
                 addresses.store(far + n.resize(64))
                 writing, flags = n.lt(wanted).to_mask() & lanes, Access.GLOBAL | Access.WRITE
                 c.call_or_fault("resolve", addresses, data, writing, line, flags, cache, 1)
                 with b.each_lane(writing) as lane:
                     target = addresses.at(lane * 8).load(PTR)
-                    target.store(data.at(lane * _CHUNK + n).load(I8))
+                    target.store(data.at(lane * CHUNK + n).load(I8))

@@ -7,10 +7,10 @@ from ..compiler.op import Op, handles
 from ..compiler.steps import Operand, Several
 from ..ir import I16, I32, I64, PTR, Value
 from ..native.context import PREFIX, Context
-from ..native.layout import WARP_SIZE, Access, Status
+from ..native.layout import WARP_SIZE, Access, Queue, Status
 from .matrices import transposed, whole_warp
 from .products import REGISTER_BYTES, per_register, tile_function
-from .tensor_copies import swizzled
+from .tensor_copies import end_group, swizzled
 
 _WORDS, _MOST_SUMS = I32.times(WARP_SIZE), 128
 
@@ -34,7 +34,7 @@ def multiply(op: Op) -> None:
     action = op.need("fence", "commit_group", "wait_group", "mma_async")
     whole_warp(op)
     if action != "mma_async":
-        op.expect(int(action == "wait_group"))
+        end_group(op, action, Queue.WGMMA)
         return
     op.need("f32")
     type_ = op.need(op.need("f16", "bf16", "tf32"))
@@ -85,7 +85,8 @@ def _define(c: Context, type_: str, in_registers: bool, turned: list[int], negat
         """As `ldmatrix` does."""
         addresses.store(rows.resize(64))
         data, lanes = work.at(first * REGISTER_BYTES), (1 << 8 * count) - 1
-        c.call_or_fault("load16", addresses, data, lanes, line, Access.SHARED, addresses)
+        flags = Access.SHARED | Access.WGMMA
+        c.call_or_fault("load16", addresses, data, lanes, line, flags, addresses)
         for place in (data.at(n * REGISTER_BYTES) for n in range(count * turned)):
             place.store(transposed(place.load(I16.times(64))))
 
