@@ -125,12 +125,12 @@ def test_the_device_checks_and_times_a_plan(device, task):
 def test_a_wrong_plan_gets_the_least_return(device, monkeypatch, fault):
     lowered, by_rule = Entry.lowered, []
 
-    def planted(entry):
+    def planted(entry, *name):
         by_rule.append(entry)
         lines = [
             x.replace(*fault) if "ex2" in fault[0] else x * (fault[0] not in x) for x in entry.lines
         ]
-        return lowered(entry if len(by_rule) == 1 else entry._replace(lines=lines))
+        return lowered(entry if len(by_rule) == 1 else entry._replace(lines=lines), *name)
 
     monkeypatch.setattr(Entry, "lowered", planted)
     env = made(timer="device", device=device, task="softmax-1")

@@ -165,7 +165,7 @@ def test_a_model_that_changes_its_buffers_compiles_without_its_memory(cpu):
         tensor.untyped_storage().resize_(0)
     with torch.no_grad(), recording() as ran:
         compile_only(lambda model, x: model(x), (model, x), "ptxgym")
-    assert [program.fallbacks for program, _ in ran] == [[]]
+    assert [program.fallbacks for program, _ in ran] == [()]
 
 
 def test_an_idle_dropout_returns_its_input_itself(agrees):
