@@ -70,7 +70,8 @@ def problems(draw, algorithm, scale):
 
 @pytest.mark.parametrize(
     ("algorithm", "precision"),
-    [(name, precision) for name in NAMES for precision in ("fp32", "fp64")]
+    [(name, "fp32") for name in NAMES]
+    + [pytest.param(name, "fp64", marks=pytest.mark.long) for name in NAMES]
     + [(FAST_PATH, precision) for precision in ("split", "tf32", "fp16")],
 )
 @settings(max_examples=12, deadline=None, derandomize=True)

@@ -31,7 +31,12 @@ def last_bits(ours, exact):
 
 @pytest.mark.parametrize(
     ("dtype", "most"),
-    [(torch.bfloat16, 0.75), (torch.float16, 0.75), (torch.float32, 4), (torch.float64, 5)],
+    [
+        (torch.bfloat16, 0.75),
+        (torch.float16, 0.75),
+        (torch.float32, 4),
+        pytest.param(torch.float64, 5, marks=pytest.mark.long),
+    ],
     ids=str,
 )
 def test_functions_are_right_to_their_last_bits(place, dtype, most):

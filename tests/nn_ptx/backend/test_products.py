@@ -27,7 +27,9 @@ def hopper(device):
         pytest.skip("needs Hopper")
 
 
-@pytest.mark.parametrize("seed", [*range(5), 272])
+@pytest.mark.parametrize(
+    "seed", [0, 1, 272, *(pytest.param(x, marks=pytest.mark.long) for x in (2, 3, 4))]
+)
 def test_random_layers_under_random_tilings(place, seed):
     assert layers.check(seed, place)
 
