@@ -20,6 +20,8 @@ _FACTORS |= dict.fromkeys(("mm", "bmm"), ("matmul", 0, 1))
 _FACTORS |= dict.fromkeys(("addmm", "baddbmm"), ("matmul", 1, 2))
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _SUMS = re.compile("sum|mean|mm|conv|norm|softmax|attention|var|std")  # in operators' names
+# Eager adds 1 to an erf or a tanh, so in the tail its error is a last bit of its first argument.
+_CANCELLING = ("gelu", "gelu_backward")
 _PIECE = 1 << 24  # elements that are changed at once
 
 
@@ -101,6 +103,8 @@ class Noise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **kwargs or {})
-        if _SUMS.search(func.overloadpacket.__name__):
+        if _SUMS.search(name := func.overloadpacket.__name__):
             self.perturb(tree_leaves(results))
+        elif name in _CANCELLING and results.dtype is torch.float64:
+            results += args[0].nan_to_num(0, 0, 0) * torch.finfo(torch.float64).eps
         return results

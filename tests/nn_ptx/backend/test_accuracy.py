@@ -164,3 +164,13 @@ def test_a_copy_keeps_overlaps_and_shares_what_cannot_be_copied():
     assert b[:2].tolist() == [0, 0] and b[2:].all() and whole.all() and a.data_ptr() % 16 == 4
     assert method.__self__.lock is layer.lock and isinstance(method.__self__.bias, nn.Parameter)
     assert method.__self__.bias.data_ptr() != layer.bias.data_ptr()
+
+
+def test_in_float64_a_gelus_tail_may_be_better_than_eagers_and_not_worse():
+    def exact(x):
+        return x * torch.erfc(-x / 2**0.5) / 2
+
+    gelu, x = torch.nn.functional.gelu, torch.linspace(-8, 3, 5000, dtype=torch.float64)
+    check_call(gelu, exact, [x])
+    with pytest.raises(WrongResultError):
+        check_call(gelu, lambda x: exact(x) + 1e-13 * (x < -6), [x])
