@@ -18,6 +18,7 @@ from ptxgym.ptx_kernels.gemm import Product, add_product
 from ptxgym.ptx_kernels.launching import Launches
 from support.cards import AssemblingCard
 from support.kernels import needs_toolkit
+from support.layers import Calls
 
 # All that PyTorch may do for a converted model: allocate, and make views.
 MOVES_NO_DATA = (
@@ -208,15 +209,6 @@ def test_a_refused_swap_leaves_the_model_unchanged(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         swap_operation(arguments[0], model, arguments[1])
     assert list(model.modules()) == before
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from ptxgym import nn_ptx
 from ptxgym.compiler import Target
 from ptxgym.files import FileError
 from ptxgym.runtime import DeviceError, open_device
+from support.layers import Calls
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "model_v1.ptxgym"
 
@@ -126,15 +127,6 @@ def test_kernels_for_a_gpu_run_on_the_cpu_device_and_a_card_that_is_too_old_is_n
         nn_ptx.load(path, old)
 
 
-class Of(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 @pytest.mark.parametrize(
     ("function", "shapes", "cause"),
     [
@@ -146,5 +138,5 @@ class Of(nn.Module):
 )
 def test_what_cannot_be_exported_leaves_no_file(tmp_path, function, shapes, cause):
     with pytest.raises((NotImplementedError, ValueError), match=cause):
-        exported(tmp_path, Of(function), randn(3, 3), dynamic_shapes=shapes)
+        exported(tmp_path, Calls(function), randn(3, 3), dynamic_shapes=shapes)
     assert not list(tmp_path.iterdir())

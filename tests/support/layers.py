@@ -125,6 +125,15 @@ def check(seed, place):
     return [kernel for program, _ in ran for kernel in program.kernels]
 
 
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def moved(x, place):
     """With its gaps and its offset, which `to` would drop."""
     return trees.whole_storage(x).to(place).as_strided(x.shape, x.stride(), x.storage_offset())

@@ -36,16 +36,17 @@ class Fragments:
             return
         c, step, remembered = op.c, op.step, op.running.remembered
         taken = [self._numbers[x] for x in _fragments(step) if x in self._numbers]
-        is_free = remembered.setdefault("free fragments", set())
+        known_free = remembered.setdefault("free fragments", set())
         used = self._of(step.reads) & self._sums | self._of(step.writes)
-        if not (taken or used - is_free):
-            return
-        with op.b.when(c.checking & op.lanes.ne(0), likely=False):
-            for number in taken:
-                c.warp["fragments", number] = c.warp["groups", Queue.WGMMA] + 1
-            for number in () if taken else sorted(used - is_free):
-                is_busy = c.warp["fragments", number].gt(c.warp["finished_groups"])
-                c.fault_in(is_busy.select(op.lanes, 0), Fault.REGISTER_IN_FLIGHT, step.line)
-        is_free |= set() if step.guard else used
-        is_free.difference_update(used if taken else ())
-        is_free.difference_update(taken)
+        if taken:
+            with op.b.when(c.checking & op.lanes.ne(0), likely=False):
+                for number in taken:
+                    c.warp["fragments", number] = c.warp["groups", Queue.WGMMA] + 1
+            known_free.difference_update(used, taken)
+        elif unchecked := sorted(used - known_free):
+            with op.b.when(c.checking & op.lanes.ne(0), likely=False):
+                for number in unchecked:
+                    is_busy = c.warp["fragments", number].gt(c.warp["finished_groups"])
+                    c.fault_in(is_busy.select(op.lanes, 0), Fault.REGISTER_IN_FLIGHT, step.line)
+            if not step.guard:
+                known_free.update(unchecked)
