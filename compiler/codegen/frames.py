@@ -42,9 +42,12 @@ class Frame:
         buffer = Buffer(-1 - len(self._own), type, (size,), (1,), "", is_on_chip=True)
         return self.place(buffer, name, space, start)
 
-    def add_map(self, buffer: Buffer, described: TensorMap) -> None:
+    def add_map(self, buffer: Buffer, described: TensorMap) -> str:
+        """Returns the name of its parameter. Some `USE` must name that."""
         self.name_of(buffer)
-        self.maps.append((buffer.memory, described))
+        if (buffer.memory, described) not in self.maps:
+            self.maps.append((buffer.memory, described))
+        return f"map{self.maps.index((buffer.memory, described))}"
 
     def space_of(self, buffer: Buffer) -> str:
         return self._own[buffer].space if buffer in self._own else GLOBAL

@@ -180,7 +180,11 @@ class Statements:
         self.add(varies, self.statement(name, element, source, when=when))
 
     def use(
-        self, routine: Any, *sums: Index | tuple[Buffer, Index], slots: Iterable[Loop] = ()
+        self,
+        routine: Any,
+        *sums: Index | tuple[Buffer, Index],
+        slots: Iterable[Loop] = (),
+        when: Expr = TRUE,
     ) -> None:
         """A pair stands for an address: so many bytes into an array in shared memory."""
         operands = []
@@ -189,9 +193,11 @@ class Statements:
             assert isinstance(total, Affine)
             operands.append(total + Affine.named(self.frame.name_of(array)) if array else total)
         settings = json.dumps(dataclasses.asdict(routine))
+        holds = self.condition(when)
         self.outside += slots
         name = f"{USE}.{type(routine).__name__.lower()}"
-        self.add(frozenset(), Statement(name, (settings, *operands)))
+        statement = self.statement(name, when=holds)
+        self.add(frozenset(), dataclasses.replace(statement, operands=(settings, *operands)))
 
     def _number(self, index: Index, mask: Expr, type: Type | None = None) -> tuple[Value, Type]:
         type = type or (S32 if max(-index.low, index.high) < 1 << 31 else S64)

@@ -155,7 +155,7 @@ def _types(statement: Statement, around: Sequence[Loop], arrays: dict[str, Array
     if statement.family in (REDUCE, SCAN):
         _check_collective(statement, around, combined)
         return combined
-    if statement.predicate and opcode not in (*ADDRESSES, ASSERT):
+    if statement.predicate and opcode not in (*ADDRESSES, ASSERT) and statement.family != USE:
         raise SassError("all threads must reach a barrier")
     return {"LEA": "i", "LEA.64": "l", ASSERT: "p", EXIT: "p"}.get(opcode, "")
 

@@ -105,6 +105,9 @@ class _Lowering(Writer):
             text = routine.ptx(self._card, operands, fillers, self.at)
         except (TypeError, ValueError) as error:
             raise SassError(f"{statement.opcode}: {error}") from None
+        if guard := self.predicate(statement, scope):
+            skipped = self.new("l")[1:]
+            text = f"@!{guard} bra {skipped};\n{text}\n{skipped}:"
         self.lines += [x.strip() for x in text.splitlines() if x.strip()]
         needs = routine.needs(self._card)
         self.needed_arch = max(self.needed_arch, int(needs.rstrip("a") or 0))
@@ -243,9 +246,11 @@ def _entry(writer: _Lowering, shapes: Shapes | None) -> Entry:
     ]
     blocks_together = cluster[0].count(sizes) if together else 1
     directives = [f".reqnctapercluster {blocks_together}"] if together else []
+    directives += dict.fromkeys(x.directives for x in writer.used if x.directives)
+    maps = {name for routine in writer.used for name in routine.maps}
     return Entry(
         lines=lines,
-        maps=[name + at.suffix for routine in writer.used for name in routine.maps],
+        maps=[name + at.suffix for name in sorted(maps, key=lambda name: (len(name), name))],
         pointers=[f"pointer_{name}{at.suffix}" for name in arrays],
         static={f"shared_{name}": size for name, size in writer.shared.items()},
         shared=kernel.shared_bytes,
@@ -253,7 +258,7 @@ def _entry(writer: _Lowering, shapes: Shapes | None) -> Entry:
         block=block,
         cluster=max([blocks_together, *(routine.cluster for routine in writer.used)]),
         resident=max((routine.resident for routine in writer.used), default=0),
-        directives=directives + [x.directives for x in writer.used if x.directives],
+        directives=directives,
         arch=writer.needed_arch,
         is_for_hopper=writer.is_for_hopper,
         asserts=asserts,

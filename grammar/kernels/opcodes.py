@@ -73,6 +73,8 @@ _WIDER = (
     *(_plain(f"PLOP.{x.upper()}", "ppp", f"{x}.pred") for x in ("and", "or", "xor")),
     _plain("PLOP.NOT", "pp", "not.pred"),
     _plain("LOP3.AND.XOR", "iiii", "lop3.b32 $d, $a, $b, $c, 0x6a;"),
+    _plain("SHFL.BFLY", "ffi", "shfl.sync.bfly.b32 $d, $a, $b, 31, -1;"),
+    _plain("SHFL.IDX", "iii", "shfl.sync.idx.b32 $d, $a, $b, 31, -1;"),
     # Float32
     *(
         _plain(f"F{x.upper()}.NAN", "fff", f"{x}.NaN.f32", 80, _keeping_nan(x, 32))

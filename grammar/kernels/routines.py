@@ -38,7 +38,7 @@ class Routine(ABC):
 
     @property
     def maps(self) -> tuple[str, ...]:
-        """The tensor maps that it reads, which become the kernel's first parameters."""
+        """The tensor maps that it reads, which become the kernel's first parameters, by name."""
         return ()
 
     @property

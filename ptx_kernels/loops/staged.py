@@ -75,7 +75,10 @@ def swizzled_pairs(type: str) -> tuple[range, int]:
 
 @dataclass(frozen=True)
 class Multiply(Routine):
-    """Takes the addresses of A and B. A's is that of the warp's rows, or for wgmma its group's."""
+    """Takes the addresses of A and B. A's is that of the warp's rows, or for wgmma its group's.
+
+    With a third operand, wgmma's `fresh` sums start from zero only if that is 0.
+    """
 
     unit: str
     type: str
@@ -91,6 +94,8 @@ class Multiply(Routine):
     fresh: bool = False  # The sums start from zero.
     waits: bool = False  # for wgmma to finish
     swizzled: bool = False  # whether the operands lie in swizzled lines, and not in planes
+    a_turned: bool = False  # as `b_turned`, for wgmma alone
+    is_uniform: bool = False  # whether ptxas can tell that the lanes agree on the addresses
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "terms", tuple(Term(*term) for term in self.terms))
@@ -99,8 +104,10 @@ class Multiply(Routine):
             raise ValueError(f"the unit {self.unit!r} cannot multiply in {self.type!r}")
         if self.width % 8 or not 0 < self.width <= 256:
             raise ValueError(f"B is {self.width} wide, which is no multiple of 8 up to 256")
-        if (self.a_registers or self.b_turned) and SIZES[self.type] > 2:
-            raise ValueError("only 16-bit operands can come from registers, or be transposed")
+        if (self.a_turned or self.b_turned) and SIZES[self.type] > 2:
+            raise ValueError("only 16-bit operands can be transposed")
+        if self.unit != "wgmma" and (self.a_turned or self.a_registers and SIZES[self.type] > 2):
+            raise ValueError("only wgmma transposes A, or takes a 32-bit one from registers")
         if self.swizzled and self.unit == "fma":
             raise ValueError("the unit 'fma' reads only planes")
 

@@ -99,9 +99,15 @@ class Region(Structure):
 
 
 class TensorMap(Structure):
-    """`width` is the bytes of a row, and `size` those of an element."""
+    """Its axes start with the fastest. `size` is an element's, and the last three are im2col's."""
 
-    _fields_ = _fields((c_uint64, "pointer batch_stride row_stride width batch rows size box_rows"))
+    _fields_ = _fields(
+        (c_uint64, "pointer"),
+        (c_uint64 * 4, "strides"),
+        (c_uint32, "size box_rows rounds"),
+        (c_uint32 * 5, "shape"),
+        (c_uint32 * 3, "firsts counts steps"),
+    )
 
 
 class Launch(Structure):

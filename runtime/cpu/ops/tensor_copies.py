@@ -1,5 +1,8 @@
 """`cp.async.bulk.tensor` (TMA), for the maps that `Device.tensor_map` makes."""
 
+import functools
+from collections.abc import Callable
+
 from ..compiler.op import Op
 from ..compiler.steps import Memory, Operand, Several
 from ..ir import I8, I32, I64, PTR, Record, Value
@@ -27,12 +30,12 @@ def end_group(op: Op, action: str, queue: Queue) -> None:
             op.c.call("check_reads_end", queue, pending)
 
 
-def _described(op: Op, operand: Operand) -> tuple[Value, list[Value]]:
-    """The map's address, and the box's column, row and matrix."""
+def _described(op: Op, operand: Operand, rank: int) -> tuple[Value, list[Value]]:
+    """The map's address, and the box's coordinates."""
     if not isinstance(operand, Several) or operand.kind != "[" or len(operand.items) != 2:
         raise op.error("expected a tensor map and its coordinates")
-    coordinates = [op.read(x, "s32") for x in op.items(operand.items[1], 3)]
-    return op.read(operand.items[0], "u64"), [x.resize(64, signed=True) for x in coordinates]
+    coordinates = [op.read(x, "s32") for x in op.items(operand.items[1], rank)]
+    return op.read(operand.items[0], "u64"), coordinates
 
 
 def bulk_copy(op: Op) -> None:
@@ -45,17 +48,20 @@ def bulk_copy(op: Op) -> None:
         end_group(op, action, Queue.TMA)
         op.has("read")
         return
-    for word in ("tensor", "3d", "global"):
-        op.need(word)
+    op.need("tensor")
+    op.need("global")
+    rank = int(op.need("2d", "3d", "4d", "5d")[0])
     op.need("shared::cluster", "shared::cta")
-    op.has("tile")
+    is_im2col = op.pick("tile", "im2col") == "im2col"
     drop_cache_hints(op)
     loads = op.need("mbarrier::complete_tx::bytes", "bulk_group") != "bulk_group"
-    op.expect(2 + loads)
+    op.expect(2 + loads + is_im2col)
     box, described = op.operands[:2] if loads else op.operands[1::-1]
     if not isinstance(box, Memory):
         raise op.error("expected an address in brackets")
-    site, (pointer, corner) = Site(op, box, "shared", CHUNK, Access(0)), _described(op, described)
+    site = Site(op, box, "shared", CHUNK, Access(0))
+    pointer, corner = _described(op, described, rank)
+    taps = [op.read(x, "u16") for x in op.items(op.operands[3], rank - 2)] if is_im2col else []
     sizes = op.b.variable(op.b.constant(I64.times(WARP_SIZE), 0))
     barriers = offsets(op, op.operands[2], "shared") if loads else None
     with op.b.each_lane(op.lanes) as lane:
@@ -67,32 +73,68 @@ def bulk_copy(op: Op) -> None:
         wrong = (offset + _LINE).gt(op.running.parameter_bytes) | (start & _LINE - 1).ne(0)
         op.c.fault_in(wrong.select(1 << lane, 0), Fault.BAD_TENSOR_COPY, op.step.line)
         layout = Record(TensorMap, at.as_pointer())
-        _move_box(op, layout, [x.lane(lane) for x in corner], start, site.cache, loads)
-        sizes.pointer.at(lane * 8).store(layout["box_rows"] * _LINE)
+        own = [x.lane(lane) for x in corner]
+        shifts = [x.lane(lane).resize(32) for x in taps]
+        rows = functools.partial(_unfolded if is_im2col else _tiled, layout, own, shifts)
+        _move_box(op, layout, rows, start, site.cache, loads)
+        sizes.pointer.at(lane * 8).store(layout["box_rows"].resize(64) * _LINE)
     if loads:
         complete_copy(op, op.operands[2], sizes.get())
 
 
+def _tiled(_: Record, corner: list[Value], __: list[Value], row: Value) -> list[Value]:
+    """The coordinates at which a row of a box starts."""
+    return [corner[0], corner[1] + row, *corner[2:]]
+
+
+def _unfolded(layout: Record, corner: list[Value], shifts: list[Value], row: Value) -> list[Value]:
+    """As `_tiled`, for im2col. A row that passes a window's last place carries into the next."""
+    coordinates, carry = [corner[0]], row
+    for axis, shift in enumerate(shifts):
+        first, count, step = (layout[name, axis] for name in ("firsts", "counts", "steps"))
+        place = (corner[1 + axis] - first).binary("udiv", step) + carry
+        coordinates.append(first + place.binary("urem", count) * step + shift)
+        carry = place.binary("udiv", count)
+    return [*coordinates, corner[-1] + carry]
+
+
+def _round_to_tf32(data: Value) -> None:
+    """To nearest even. Infinities stay, and so do NaNs."""
+    words = data.load(I32.times(WARP_SIZE * CHUNK // 4))
+    rounded = words + 0xFFF + (words >> 13 & 1) & -0x2000
+    data.store((words & 0x7FFFFFFF).gt(0x7F800000).select(0x7FFFE000, rounded))
+
+
 def _move_box(
-    op: Op, layout: Record, corner: list[Value], start: Value, cache: Value, loads: bool
+    op: Op,
+    layout: Record,
+    rows: Callable[[Value], list[Value]],
+    start: Value,
+    cache: Value,
+    loads: bool,
 ) -> None:
     """The lanes of the warp stand in for the engine, with a chunk each."""
     b, c, line = op.b, op.c, op.step.line
     addresses, data, lengths = op.running.addresses, op.running.data, b.buffer(4 * WARP_SIZE)
-    with b.count(layout["box_rows"].min(256).resize(32) + 3 >> 2) as step:
+    size = layout["size"].resize(64)
+    width = layout["shape", 0].resize(64) * size
+    with b.count(layout["box_rows"].min(256) + 3 >> 2) as step:
         number = step * WARP_SIZE + c.lane_ids
-        row, byte = (number >> 3).resize(64), ((number & 7) * CHUNK).resize(64)
-        lanes = row.lt(layout["box_rows"]).to_mask()
-        row, byte = row + corner[1], byte + corner[0] * layout["size"]
-        inside = corner[2].lt(layout["batch"]) & row.lt(layout["rows"]) & byte.lt(layout["width"])
-        first = layout["pointer"] + corner[2] * layout["batch_stride"]
-        far = first + row * layout["row_stride"] + byte
-        wanted = inside.select((layout["width"] - byte).min(CHUNK), 0).resize(32)
+        lanes = (number >> 3).lt(layout["box_rows"]).to_mask()
+        column, *others = rows(number >> 3)
+        byte = ((number & 7) * CHUNK).resize(64) + column.resize(64, signed=True) * size
+        inside, far = byte.lt(width), layout["pointer"] + byte
+        for axis, place in enumerate(others):
+            inside &= place.lt(layout["shape", axis + 1])
+            far += place.resize(64) * layout["strides", axis]
+        wanted = inside.select((width - byte).min(CHUNK), 0).resize(32)
         lengths.store(wanted)
         near = swizzled(start + number * CHUNK, _LINE // CHUNK).resize(64)
         if loads:
             addresses.store(far)
             c.call_or_fault("read_partly", addresses, data, lanes, line, cache, lengths, CHUNK)
+            with b.when(layout["rounds"].ne(0)):
+                _round_to_tf32(data)
         addresses.store(near)
         name, flags = ("store", Access.SHARED | Access.WRITE) if loads else ("load", Access.SHARED)
         c.call_or_fault(f"{name}{CHUNK}", addresses, data, lanes, line, flags | Access.TMA, cache)

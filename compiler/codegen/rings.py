@@ -1,0 +1,80 @@
+"""A ring of stages in shared memory, which a producer fills by TMA and consumers read."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...grammar.kernels.program import ONCHIP
+from ...ptx_kernels.loops import hopper
+from ..graph.buffers import Buffer
+from ..graph.expressions import TRUE, Expr
+from ..graph.indices import ZERO, Index, Variable
+from ..graph.types import S64, U8
+from .frames import Frame
+from .staging import slot
+from .statements import Statements
+
+Address = tuple[Buffer, Index]  # so many bytes into an array in shared memory
+
+
+class Ring:
+    """Both sides count their uses from 0. Use n has stage n mod `stages`.
+
+    Each stage has an mbarrier that says it is full, and one that says it is empty. `start` and
+    `barriers` are offsets in shared memory, and the latter needs 16 bytes for each stage.
+    """
+
+    def __init__(
+        self, frame: Frame, name: str, stages: int, size: int, start: int, barriers: int
+    ) -> None:
+        self.stages, self.size = stages, size
+        self._data = frame.declare(name, U8, stages * size, ONCHIP, start)
+        self._barriers = frame.declare(f"{name}barriers", S64, 2 * stages, ONCHIP, barriers)
+        self._cluster = 1
+
+    def at(self, use: Index, offset: Index | int = 0) -> Address:
+        return self._data, use % self.stages * self.size + offset
+
+    def full(self, use: Index) -> Address:
+        return self._barriers, use % self.stages * 8
+
+    def _empty(self, use: Index) -> Address:
+        return self._barriers, (use % self.stages + self.stages) * 8
+
+    def init(self, out: Statements, warps: int, cluster: int = 1) -> None:
+        """So many warps of each block release a stage. `hopper.Start` must follow."""
+        self._cluster = cluster
+        out.use(hopper.Init(self.stages, 1), self.full(ZERO))
+        out.use(hopper.Init(self.stages, warps * cluster), self._empty(ZERO))
+
+    def acquire(self, out: Statements, use: Index, size: int) -> None:
+        """Waits until the stage is empty. The loads that follow must bring `size` bytes."""
+        self._wait_until_empty(out, use)
+        out.use(hopper.Expect(), self.full(use), ZERO + size)
+
+    def wait(self, out: Statements, use: Index) -> None:
+        out.use(hopper.Wait(), self.full(use), use // self.stages % 2)
+
+    def release(self, out: Statements, use: Index, when: Expr = TRUE) -> None:
+        out.use(hopper.Arrive(self._cluster), self._empty(use), when=when)
+
+    def drain(self, out: Statements, uses: Index) -> None:
+        """In a cluster, a block's mbarriers must outlive the other blocks' last arrivals."""
+        for ahead in range(self.stages if self._cluster > 1 else 0):
+            self._wait_until_empty(out, uses + ahead)
+
+    def _wait_until_empty(self, out: Statements, use: Index) -> None:
+        # The phase before an mbarrier's first counts as ended, so the stages start empty.
+        out.use(hopper.Wait(), self._empty(use), 1 - use // self.stages % 2)
+
+
+def run_slot(
+    out: Statements,
+    operation: Any,
+    index: Variable,
+    write: Callable[[Statements], None],
+    *operands: Index,
+) -> None:
+    """For a `Role` or a `Range`. `write` adds the slot's statements, which may use `index`."""
+    inner = Statements.over(out.frame)
+    write(inner)
+    out.use(operation, *operands, slots=[slot([index], tuple(inner.outside))])
