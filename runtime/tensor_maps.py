@@ -22,6 +22,7 @@ class TensorMap(NamedTuple):
     offset: int = 0  # in bytes
     windows: tuple[tuple[int, int, int], ...] = ()  # each one's first place, its count and its step
     rounds: bool = False  # whether a load rounds float32 to TF32
+    group: int = 1  # With more, a box's rows carry into the next axis after so many.
 
     def within(self, length: int | None) -> "TensorMap":
         """For an array of only so many bytes, if given. It is shorter along its slowest axis."""
@@ -43,10 +44,11 @@ class TensorMap(NamedTuple):
             self.size,
             self.box_rows,
             self.rounds,
+            self.group,
             *shape,
             *sum(zip(*windows, strict=True), ()),
         )
-        return struct.pack("<5Q8I9i", pointer + self.offset, *strides, *numbers).ljust(BYTES, b"\0")
+        return struct.pack("<5Q9I9i", pointer + self.offset, *strides, *numbers).ljust(BYTES, b"\0")
 
     def for_gpu(self, api: Any, pointer: int) -> tuple[Any, Any]:
         """The driver's status and description. `api` is that of cuda-bindings."""
@@ -64,10 +66,11 @@ class TensorMap(NamedTuple):
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        box = [api.cuuint32_t(LINE // self.size), api.cuuint32_t(self.box_rows)]
+        rows = [self.group, self.box_rows // self.group] if self.group > 1 else [self.box_rows]
+        box = [api.cuuint32_t(x) for x in (LINE // self.size, *rows)]
         if not self.windows:
             ones = [api.cuuint32_t(1)] * len(self.shape)
-            return api.cuTensorMapEncodeTiled(*array, box + ones[2:], ones, *modes)
+            return api.cuTensorMapEncodeTiled(*array, box + ones[len(box) :], ones, *modes)
         lower, upper, steps = [], [], []
         for (first, count, step), size in zip(self.windows[::-1], self.shape[-2:0:-1], strict=True):
             lower.append(first)

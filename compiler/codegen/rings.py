@@ -1,12 +1,12 @@
 """A ring of stages in shared memory, which a producer fills by TMA and consumers read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...grammar.kernels.program import ONCHIP
 from ...ptx_kernels.loops import hopper
 from ..graph.buffers import Buffer
-from ..graph.expressions import TRUE, Expr
+from ..graph.expressions import FALSE, TRUE, Expr
 from ..graph.indices import ZERO, Index, Variable
 from ..graph.types import S64, U8
 from .frames import Frame
@@ -40,16 +40,21 @@ class Ring:
     def _empty(self, use: Index) -> Address:
         return self._barriers, (use % self.stages + self.stages) * 8
 
-    def init(self, out: Statements, warps: int, cluster: int = 1) -> None:
+    def init(self, out: Statements, warps: int, cluster: int = 1, producers: int = 1) -> None:
         """So many warps of each block release a stage. `hopper.Start` must follow."""
         self._cluster = cluster
-        out.use(hopper.Init(self.stages, 1), self.full(ZERO))
+        out.use(hopper.Init(self.stages, producers), self.full(ZERO))
         out.use(hopper.Init(self.stages, warps * cluster), self._empty(ZERO))
 
     def acquire(self, out: Statements, use: Index, size: int) -> None:
         """Waits until the stage is empty. The loads that follow must bring `size` bytes."""
-        self._wait_until_empty(out, use)
+        self.wait_until_empty(out, use)
         out.use(hopper.Expect(), self.full(use), ZERO + size)
+
+    def commit(self, out: Statements, use: Index) -> None:
+        """For a further producer: a warp that has filled its part with ordinary stores."""
+        out.use(hopper.SyncWarp())
+        out.use(hopper.Arrive(), self.full(use))
 
     def wait(self, out: Statements, use: Index) -> None:
         out.use(hopper.Wait(), self.full(use), use // self.stages % 2)
@@ -60,9 +65,9 @@ class Ring:
     def drain(self, out: Statements, uses: Index) -> None:
         """In a cluster, a block's mbarriers must outlive the other blocks' last arrivals."""
         for ahead in range(self.stages if self._cluster > 1 else 0):
-            self._wait_until_empty(out, uses + ahead)
+            self.wait_until_empty(out, uses + ahead)
 
-    def _wait_until_empty(self, out: Statements, use: Index) -> None:
+    def wait_until_empty(self, out: Statements, use: Index) -> None:
         # The phase before an mbarrier's first counts as ended, so the stages start empty.
         out.use(hopper.Wait(), self._empty(use), 1 - use // self.stages % 2)
 
@@ -78,3 +83,21 @@ def run_slot(
     inner = Statements.over(out.frame)
     write(inner)
     out.use(operation, *operands, slots=[slot([index], tuple(inner.outside))])
+
+
+def run_once(
+    out: Statements,
+    values: Mapping[Variable, Index],
+    write: Callable[[Statements], None],
+    when: Expr = TRUE,
+) -> None:
+    """`write` adds statements in which the variables have these values."""
+    inner = Statements.over(out.frame)
+    write(inner)
+    values = {variable: value for variable, value in values.items() if variable.size > 1}
+    if when is TRUE and not values:
+        out.outside += inner.outside
+    elif when is not FALSE and inner.outside:
+        values = values or {Variable(f"I{100 + next(out.frame.numbers)}", 1): ZERO}
+        body = slot(list(values), tuple(inner.outside))
+        out.use(hopper.Once(), *values.values(), slots=[body], when=when)

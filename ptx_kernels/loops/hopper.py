@@ -53,6 +53,17 @@ class Range(_Operation):
 
 
 @dataclass(frozen=True)
+class Once(_Operation):
+    """Runs the slot, with the operands as its indices. With a predicate, that makes a branch."""
+
+    def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
+        return slots[0](*operands)
+
+    def needs(self, arch: int) -> str:
+        return ""
+
+
+@dataclass(frozen=True)
 class Init(_Operation):
     """Takes the address of `count` mbarriers in a row. A phase of each needs so many arrivals."""
 
@@ -138,6 +149,18 @@ class TmaStore(_TensorCopy):
 
 
 @dataclass(frozen=True)
+class TmaAdd(_Operation):
+    """Takes the address of some float32, and the piece of a global array to add them to.
+
+    The warp's first lane adds them, as one group of stores.
+    """
+
+    array: str
+    size: int  # in bytes
+    step: int  # the bytes from one piece of the array to the next
+
+
+@dataclass(frozen=True)
 class TmaWait(_Operation):
     """The warp waits until TMA has read all but its newest `pending` stores."""
 
@@ -170,6 +193,6 @@ class Prefetch(_TensorCopy):
 
 
 OPERATIONS = (
-    *(Role, Range, Init, Start, Expect, Wait, Arrive, Sync, SyncWarp),
-    *(TmaLoad, TmaStore, TmaWait, MmaWait, MoveMatrices, Prefetch),
+    *(Role, Range, Once, Init, Start, Expect, Wait, Arrive, Sync, SyncWarp),
+    *(TmaLoad, TmaStore, TmaAdd, TmaWait, MmaWait, MoveMatrices, Prefetch),
 )

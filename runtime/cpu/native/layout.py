@@ -104,7 +104,7 @@ class TensorMap(Structure):
     _fields_ = _fields(
         (c_uint64, "pointer"),
         (c_uint64 * 4, "strides"),
-        (c_uint32, "size box_rows rounds"),
+        (c_uint32, "size box_rows rounds group"),
         (c_uint32 * 5, "shape"),
         (c_uint32 * 3, "firsts counts steps"),
     )

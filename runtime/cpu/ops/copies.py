@@ -7,11 +7,14 @@ from ..ir import I32
 from ..native.layout import WARP_SIZE, Access
 from .access import GENERIC, Site
 from .memory import drop_cache_hints
-from .tensor_copies import bulk_copy
+from .tensor_copies import bulk_copy, bulk_reduce
 
 
 @handles("cp")
 def copy(op: Op) -> None:
+    if op.has("reduce"):
+        bulk_reduce(op)
+        return
     op.need("async")
     if op.has("bulk"):
         bulk_copy(op)

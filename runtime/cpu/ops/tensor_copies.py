@@ -1,4 +1,4 @@
-"""`cp.async.bulk.tensor` (TMA), for the maps that `Device.tensor_map` makes."""
+"""TMA: `cp.async.bulk.tensor` for the maps that `Device.tensor_map` makes, and a bulk sum."""
 
 import functools
 from collections.abc import Callable
@@ -82,9 +82,38 @@ def bulk_copy(op: Op) -> None:
         complete_copy(op, op.operands[2], sizes.get())
 
 
-def _tiled(_: Record, corner: list[Value], __: list[Value], row: Value) -> list[Value]:
+def bulk_reduce(op: Op) -> None:
+    """Adds a stretch of float32 in shared memory to one in global memory."""
+    for word in ("async", "bulk", "global", "shared::cta", "bulk_group", "add", "f32"):
+        op.need(word)
+    op.expect(3)
+    target = Site(op, op.operands[0], "global", CHUNK, Access(0))
+    source = Site(op, op.operands[1], "shared", CHUNK, Access(0))
+    b, c, line, size = op.b, op.c, op.step.line, op.read(op.operands[2], "u32")
+    addresses, data = op.running.addresses, op.running.data
+    reading = Access.SHARED | Access.TMA
+    adding = Access.GLOBAL | Access.WRITE | Access.STRONG | Access.UPDATE
+    with b.each_lane(op.lanes) as lane:
+        far, near = ((site.base + site.offset).lane(lane) for site in (target, source))
+        with b.count(size.lane(lane) + (CHUNK * WARP_SIZE - 1) >> 9) as step:
+            byte = (step * WARP_SIZE + c.lane_ids) * CHUNK
+            lanes = byte.lt(size.lane(lane)).to_mask()
+            addresses.store((near + byte).resize(64))
+            c.call_or_fault(f"load{CHUNK}", addresses, data, lanes, line, reading, source.cache)
+            addresses.store(far + byte.resize(64))
+            c.call_or_fault("resolve", addresses, data, lanes, line, adding, target.cache, CHUNK)
+            with b.each_lane(lanes) as own:
+                for word in range(0, CHUNK, 4):
+                    total = addresses.at(own * 8).load(PTR).at(word)
+                    term = data.at(own * CHUNK + word).load(I32).as_float()
+                    b.value(term.type, f"atomicrmw fadd {total}, {term} monotonic")
+
+
+def _tiled(layout: Record, corner: list[Value], _: list[Value], row: Value) -> list[Value]:
     """The coordinates at which a row of a box starts."""
-    return [corner[0], corner[1] + row, *corner[2:]]
+    group = layout["group"].gt(1).select(layout["group"], layout["box_rows"])
+    moves = 0, row.binary("urem", group), row.binary("udiv", group), 0, 0
+    return [place + move for place, move in zip(corner, moves, strict=False)]
 
 
 def _unfolded(layout: Record, corner: list[Value], shifts: list[Value], row: Value) -> list[Value]:
