@@ -2,7 +2,7 @@
 
 from .archives import read_npy, read_npz, read_unpacked
 from .atomic import check_writable, path_for_unfinished, write_bytes, write_text
-from .cache import cache_folder, cached_bytes
+from .cache import cache_folder, cached_bytes, is_cached
 from .csv_writing import write_csv
 from .downloads import download
 from .figures import check_figure_path, write_figure
@@ -19,6 +19,7 @@ __all__ = [
     "announced",
     "cache_folder",
     "cached_bytes",
+    "is_cached",
     "check_figure_path",
     "check_writable",
     "download",

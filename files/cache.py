@@ -20,9 +20,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PTXGYM_CACHE") or platformdirs.user_cache_dir("ptxgym"))
 
 
+def _path(section: str, key: bytes) -> Path:
+    return cache_folder() / section / hashlib.sha256(key).hexdigest()
+
+
+def is_cached(section: str, key: bytes) -> bool:
+    return os.path.exists(_path(section, key))
+
+
 def cached_bytes(section: str, key: bytes, build: Callable[[], bytes]) -> bytes:
     """Returns the bytes stored under `key`, building them if they are missing or damaged."""
-    path = cache_folder() / section / hashlib.sha256(key).hexdigest()
+    path = _path(section, key)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == _checksum(path, stored[32:]):

@@ -75,7 +75,8 @@ class CpuDevice(Device):
         return memory.owner, Registration(memory.pointer, memory.owner.nbytes, memory.writable)
 
     def _load(self, ptx: str) -> Module:
-        return _CpuModule(self, *build_image(ptx, self._counts))
+        # The checking mode spends its time in the checker, so optimising a kernel would not pay.
+        return _CpuModule(self, *build_image(ptx, self._counts, is_quick=self._check))
 
 
 class _CpuModule(Module):

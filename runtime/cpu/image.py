@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from ...files import cached_bytes
+from ...files import cached_bytes, is_cached
 from ...grammar.ptx import PtxError, parse_ptx
 from ..parameters import Parameter, Signature
 from .codegen import CompiledKernel, emit_kernel
@@ -52,14 +52,18 @@ def translate(ptx: str, counts: bool = False) -> tuple[Image, dict[str, Unit]]:
     return image, units
 
 
-def build_image(ptx: str, counts: bool) -> tuple[Image, Callable[[str], bytes]]:
+def build_image(ptx: str, counts: bool, is_quick: bool) -> tuple[Image, Callable[[str], bytes]]:
     """Also returns a function that gives a kernel's machine code, which is made on first use."""
     key = fingerprint() + bytes([counts]) + ptx.encode(errors="replace")
     translated = functools.cache(lambda: translate(ptx, counts))
 
     def code(name: str) -> bytes:
+        optimised = name.encode() + key
+        quickly = is_quick and not is_cached("cpu", optimised)
         return cached_bytes(
-            "cpu", name.encode() + key, lambda: machine_code(str(translated()[1][name]), host())
+            "cpu",
+            b"quick " + optimised if quickly else optimised,
+            lambda: machine_code(str(translated()[1][name]), host(), quickly),
         )
 
     fields = json.loads(
