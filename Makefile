@@ -8,7 +8,7 @@ HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(n
 # Without bytecode, each of the many processes that the tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo grpo test test-long test-models test-operators test-oldest test-newest lint docs outlines replay sanitize
+.PHONY: demo grpo test test-short test-long test-models test-operators test-oldest test-newest lint docs outlines replay sanitize
 
 # The budget is in episodes, so that a slow machine shows the same rise.
 demo: .venv/installed
@@ -19,7 +19,11 @@ demo: .venv/installed
 grpo: build/grpo/installed
 	build/grpo/bin/python examples/grpo.py $(OPTIONS)
 
-test: .venv/installed-for-tests lint
+# The linters keep only one core busy, so they run beside the tests.
+test: .venv/installed-for-tests
+	$(MAKE) --jobs 2 lint test-short
+
+test-short: .venv/installed-for-tests
 	$(BIN)/python $(PYTEST) -m 'not long'
 
 test-long: .venv/installed-for-tests

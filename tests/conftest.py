@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import re
 import signal
@@ -31,6 +32,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--as-card"):
         items[:] = filter(_runs_on_the_gpu, items)
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk all that PyTorch and the tests have imported."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _runs_on_the_gpu(item):

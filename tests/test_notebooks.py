@@ -1,8 +1,11 @@
+import os
 from pathlib import Path
 
 import nbformat
 import pytest
+from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
+from nbclient.util import run_sync
 
 from support.digits import made_up, write_idx
 from support.kernels import PROVED
@@ -26,6 +29,17 @@ PRINTED = {
 LONG = {"11"}
 
 
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """The notebooks share a process, since its imports take longer than most of them do."""
+    digits = write_idx(tmp_path_factory.mktemp("notebooks") / "digits", made_up())
+    manager = AsyncKernelManager()
+    environment = {**os.environ, "PTXGYM_SMALL": "1", "MNIST_DIR": str(digits)}
+    run_sync(manager.start_kernel)(env=environment)
+    yield manager
+    run_sync(manager.shutdown_kernel)(now=True)
+
+
 def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
@@ -35,11 +49,15 @@ def marked(path):
 
 
 @pytest.mark.parametrize("path", list(map(marked, NOTEBOOKS)))
-def test_a_notebook_runs_at_small_sizes(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("PTXGYM_SMALL", "1")
-    monkeypatch.setenv("MNIST_DIR", str(write_idx(tmp_path / "digits", made_up())))
+def test_a_notebook_runs_at_small_sizes(kernel, path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
-    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    fresh_start = f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(fresh_start))
+    client = NotebookClient(notebook, kernel, timeout=300)
+    try:
+        client.execute()
+    finally:
+        client.kc.stop_channels()
     outputs = outputs_of(notebook)
     printed = "".join(x.get("text") or x.get("data", {}).get("text/markdown", "") for x in outputs)
     assert PRINTED[path.name[:2]] in printed

@@ -26,6 +26,7 @@ SMALL = {
     "resnet": "--weights resnet.pth --algorithm 'implicit precomp gemm'",
     "simulate": "--t-end 0.1 --frames 2",
 }
+SLOW = "train examples/gelu.cu", "train matmul", "sweep"  # Other tests run the like of each.
 
 
 def save_files(page):
@@ -46,7 +47,8 @@ def run_commands(commands, small):
             assert main(shlex.split(f"{command} {options}".replace("bits", "abs"))) == 0, command
 
 
-def test_the_readmes_commands_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_slow", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_readmes_commands_run(tmp_path, monkeypatch, is_slow):
     monkeypatch.chdir(tmp_path)
     save_files(README)
     shutil.copytree(Path(__file__).parents[1] / "examples", "examples")
@@ -58,7 +60,7 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     torch.save(resnet18().state_dict(), "resnet.pth")
     commands = commands_of(README, "ptxgym")
     assert len(commands) >= 10
-    run_commands(commands, SMALL)
+    run_commands([x for x in commands if x.startswith(SLOW) == is_slow], SMALL)
 
 
 @pytest.mark.long

@@ -10,6 +10,8 @@ import venv
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from support.digits import made_up, write_idx
 
 ROOT = Path(__file__).parents[1]
@@ -49,7 +51,8 @@ def installed(wheel, home):
     return shutil.which("ptxgym", path=paths["scripts"]), environment
 
 
-def test_the_wheel_is_whole_and_runs(tmp_path):
+@pytest.mark.parametrize("searches", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_wheel_is_whole_and_runs(tmp_path, searches):
     wheel, files = built(tmp_path / "source")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.removeprefix("ptxgym/") for name in names if name.startswith("ptxgym/")} == files
@@ -67,6 +70,7 @@ def test_the_wheel_is_whole_and_runs(tmp_path):
         words = [*command.split(), "--device=cpu", "--json"]
         return json.loads(call(ptxgym, *words, cwd=work, env=environment))
 
-    assert run("train abs --agent random --first --seconds 200")["solved"]
+    if searches:  # Numba compiles the search again for each installation.
+        assert run("train abs --agent random --first --seconds 200")["solved"]
     assert run("simulate --t-end 0.1")["n"] == 32
     assert run("mnist train --data digits --epochs 3")["test_accuracy"] > 0.5

@@ -88,7 +88,11 @@ def test_a_window_of_floats_spends_the_error_that_the_rest_leaves(tmp_path):
 @needs_toolkit
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("next", "yours 2"), ("walk", "a loop has no bound"), ("long_one", "it is longer than 256")],
+    [
+        ("next", "yours 2"),
+        ("walk", "a loop has no bound"),
+        pytest.param("long_one", "it is longer than 256", marks=pytest.mark.long),
+    ],
 )
 def test_where_nothing_is_gained_the_header_calls_the_original(tmp_path, name, reason):
     report = trained(f"mine.cu:{name}", agent="enumerate", evaluations=1000, proof_seconds=1)

@@ -43,6 +43,7 @@ def started(folder, *more):
     return subprocess.Popen([*command, "--device", "cpu"], **pipes)
 
 
+@pytest.mark.long
 def test_a_failure_costs_one_row_and_an_interrupted_run_goes_on(tmp_path):
     with started(checkout(tmp_path, PROBLEMS)) as first:
         assert "[1/4] level1-1: it crashed" in first.stderr.readline()

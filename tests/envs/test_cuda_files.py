@@ -91,8 +91,8 @@ def values(task, *words):
     [
         ("spread", [5, 100], 130),
         ("inner::pick(const short&, int)", [-5, 2], -7),
-        ("shifted<3>", [5], 40),
-        ("decode", [5], -6),
+        pytest.param("shifted<3>", [5], 40, marks=pytest.mark.long),
+        pytest.param("decode", [5], -6, marks=pytest.mark.long),
     ],
 )
 def test_a_function_is_taken_out_of_a_file_that_does_not_build(name, inputs, output):

@@ -96,7 +96,7 @@ def test_the_guard_passes_exactly_the_inputs_in_range(device, type_):
     [
         ("mine.cu:wave", [(-3, 3)]),  # with a table, and local memory
         ("mine.cu:powers", [(0, 2)]),  # with calls inside calls, and a pointer
-        ("mine.cu:seventh", [(-5, 2**33)]),
+        pytest.param("mine.cu:seventh", [(-5, 2**33)], marks=pytest.mark.long),
         ("mine.ptx:hop", [(0, 100)]),
     ],
 )

@@ -14,6 +14,7 @@ from ptxgym.grammar.kernels import Loop, Place, check, lower_kernel, parse_kerne
 from ptxgym.grammar.program import SassError
 from ptxgym.runtime.comparison import Comparison, Tolerance, count_terms
 from ptxgym.runtime.hard_data import hard_cases
+from support.marks import long_except
 from support.right_kernels import (
     LOG,
     PEAK,
@@ -186,7 +187,7 @@ MUTATED = ["max", "softmax", "rms norm", "layer norm", "clip", "log", "gelu", "s
 MUTATED += ["masked", "matvec"]
 
 
-@pytest.mark.parametrize("name", MUTATED)
+@pytest.mark.parametrize("name", long_except(MUTATED, "softmax", "clip", "masked", "matvec"))
 def test_every_one_token_change_that_alters_the_result_is_rejected(cpu, name):
     """Twenty for each of ten kernels."""
     (task, text), chosen = RIGHT[name], []

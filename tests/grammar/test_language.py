@@ -12,6 +12,7 @@ from ptxgym.grammar.language import GRAMMAR
 from ptxgym.grammar.vocabulary import REGISTERS, automaton, terminals_of, vocabulary
 from ptxgym.runtime.toolchain import ToolError, assemble
 from support.kernels import needs_toolkit
+from support.marks import long_except
 
 LANGUAGE = Language()
 KINDS = [Kind.WORD, Kind.F32, Kind.F16X2, Kind.BF16X2]
@@ -38,7 +39,7 @@ def test_sampled_programs_parse_and_survive_printing(arch):
 
 
 @needs_toolkit
-@pytest.mark.parametrize("arch", [75, 90])
+@pytest.mark.parametrize("arch", long_except([75, 90], 90))
 def test_sampled_programs_assemble(arch):
     for _, program in sampled(arch, 150):
         assert assemble(lower(program, 4, 1), arch).startswith(b"\x7fELF")

@@ -19,6 +19,7 @@ from ptxgym.ptx_kernels.launching import Launches
 from support.cards import AssemblingCard
 from support.kernels import needs_toolkit
 from support.layers import Calls
+from support.marks import long_except
 
 # All that PyTorch may do for a converted model: allocate, and make views.
 MOVES_NO_DATA = (
@@ -138,7 +139,7 @@ def test_it_takes_more_shapes_than_dynamo_would_and_sees_new_hooks(cpu):
     assert fast(torch.ones(1)).item() == 2
 
 
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS, "guess"])
+@pytest.mark.parametrize("algorithm", long_except([*ALGORITHMS, "guess"], "winograd"))
 def test_whole_networks_match_pytorch_under_each_algorithm(device, algorithm):
     if not device.is_gpu and algorithm not in ("direct", "winograd"):
         pytest.skip("the CPU device has the algorithms' own tests")

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from ptxgym.nn_ptx import convert
+from support.marks import long_except
 
 
 class Model(nn.Module):
@@ -138,7 +139,7 @@ def test_in_ptx(device, name):
 TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.bool]
 
 
-@pytest.mark.parametrize("first", TYPES[:4])
+@pytest.mark.parametrize("first", long_except(TYPES[:4], *TYPES[:2]))
 def test_a_sum_takes_the_promoted_type(device, first):
     def sums(m, x, y):
         z = x.relu()

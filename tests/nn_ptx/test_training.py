@@ -42,7 +42,7 @@ def pair(device, widths, examples, dtype=torch.float64, form="auto", **settings)
         ("two-kernel", (1100, 7, 130, 33, 41), 19, 19),
         ("two-kernel", (5, 3), 70, 3),
         ("two-kernel", (1, 1, 2), 1, 1),
-        ("fused", (784, 9, 10), 64, 64),
+        pytest.param("fused", (784, 9, 10), 64, 64, marks=pytest.mark.long),
         ("fused", (48, 13, 15), 50, 37),
     ],
 )

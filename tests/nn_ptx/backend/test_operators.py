@@ -10,7 +10,12 @@ from support import operators
 
 @pytest.mark.parametrize(
     ("dtype", "backward", "count"),
-    [(torch.float32, False, 40), (torch.float32, True, 12), (torch.float16, False, 12)],
+    [
+        (torch.float32, False, 20),
+        (torch.float32, True, 12),
+        (torch.float16, False, 12),
+        pytest.param(torch.float32, False, 80, marks=pytest.mark.long),
+    ],
     ids=str,
 )
 def test_pinned_entries_are_right_and_strict(place, dtype, backward, count):

@@ -10,18 +10,13 @@ from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.runtime import toolchain
 from support import placements
 from support.agents import Using
+from support.marks import long_except
 
 _SAMPLE = range(0, placements.PAIRS, len(placements.KERNELS) + 1)  # each use, and each kernel
-_SAMPLE = set(_SAMPLE) - {48, 64, 224, 240, 320, 384}  # the slowest
+_SAMPLE = set(_SAMPLE) - {48, 64, 144, 208, 224, 240, 288, 320, 384}  # the slowest
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(x, marks=[pytest.mark.long] * (x not in _SAMPLE))
-        for x in range(placements.PAIRS)
-    ],
-)
+@pytest.mark.parametrize("seed", long_except(range(placements.PAIRS), *_SAMPLE))
 def test_a_kernel_and_a_use_agree_with_eager(place, seed):
     assert placements.check(seed, place)
 

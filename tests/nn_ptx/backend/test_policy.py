@@ -1,7 +1,6 @@
 """The learned agent in the backend, measured proposals, layouts, and a researcher's own policy."""
 
 import gc
-import subprocess
 import sys
 
 import numpy as np
@@ -44,14 +43,6 @@ def test_the_search_is_the_default_and_the_learned_agents_have_schedules_of_thei
     by_rule = schedules(agent="rule")
     assert schedules() == schedules(agent=Search()) != by_rule
     assert schedules(agent="ppo") == schedules(agent=Policy()) != by_rule
-
-
-def test_compiling_imports_no_environment_or_trainer():
-    program = """
-import sys, torch
-torch.compile(lambda x: x.exp().sum(1), backend="ptxgym")(torch.ones(90, 100))
-print([x for x in sys.modules if x.startswith(("ptxgym.envs", "ptxgym.agents", "stable_b"))])"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
 
 
 def test_the_quickest_of_different_proposals_is_kept(agrees, monkeypatch):

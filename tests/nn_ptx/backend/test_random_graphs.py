@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ptxgym.compiler import Chance, Rule, Schedule
 from support.agents import Unfused
+from support.marks import long_except
 
 SIZES = [1, 2, 3, 7, 8, 16, 24, 33, 64, 130]
 
@@ -74,7 +75,7 @@ def check(agrees, seed, **options):
     agrees(random_function(rng, x), x, **usual | options)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", long_except(range(8), 0, 1, 3, 6, 7))
 def test_a_random_graph_agrees_with_eager(agrees, seed):
     check(agrees, seed)
 
@@ -85,9 +86,7 @@ def test_many_random_graphs_agree_with_eager(agrees, seed):
     check(agrees, seed)
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=[pytest.mark.long] * (x >= 11)) for x in range(8, 108)]
-)
+@pytest.mark.parametrize("seed", long_except(range(8, 108), 8, 9, 10))
 def test_a_random_graph_agrees_when_its_arrays_share_memory(agrees, monkeypatch, seed):
     monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
     check(agrees, seed, agent=Unfused(seed), graphs=True)

@@ -14,6 +14,7 @@ from ptxgym.nn_ptx.backend import FallbackWarning, RecompileWarning, accuracy, c
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.sizes.buckets import bucket_of
 from support.layers import moved
+from support.marks import long_except
 
 attend = functional.scaled_dot_product_attention
 
@@ -241,9 +242,7 @@ def _steps(rng):
     ]
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=[pytest.mark.long] * (x not in (0, 2))) for x in range(150)]
-)
+@pytest.mark.parametrize("seed", long_except(range(150), 0, 2))
 def test_a_random_graph_on_both_sides_of_a_buckets_edge(programs_for, seed):
     rng = random.Random(seed)
     steps = [rng.choice(_steps(rng)) for _ in range(rng.randrange(2, 6))]

@@ -1,6 +1,7 @@
 """The backend as its user meets it: options, warnings, errors, the cache and `explain`."""
 
 import copy
+import shutil
 import subprocess
 import sys
 import warnings
@@ -15,8 +16,10 @@ from torch.nn import functional
 from ptxgym import nn_ptx
 from ptxgym.compiler import Rule
 from ptxgym.compiler.graph.expressions import Expr
+from ptxgym.files import cache_folder
 from ptxgym.nn_ptx.backend import FallbackWarning, accuracy, programs
 from ptxgym.nn_ptx.backend.operations import RULES, elementwise
+from support.marks import long_except
 
 
 def compiled(function, **options):
@@ -172,7 +175,11 @@ def test_topk_of_long_rows(agrees, length, k):
     agrees(lambda a: (a.topk(k), a.topk(k, largest=False), a.round().T.topk(k, 0)[0]), a)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    long_except([torch.float32, torch.float16, torch.bfloat16], torch.float32, torch.bfloat16),
+    ids=str,
+)
 def test_large_products_call_the_hand_written_kernels(agrees, dtype):
     def function(a, b, image, weight):
         return (a @ b.T).relu(), functional.conv2d(image, weight, padding=1).relu()
@@ -216,11 +223,15 @@ def test_plans_are_cached_and_a_damaged_one_is_made_again(tmp_path, monkeypatch)
             path.write_bytes(path.read_bytes().replace(b"FMUL", b"FADD"))
 
 
-def test_processes_share_a_cache_and_need_no_import(tmp_path, monkeypatch):
+def test_processes_share_a_cache_and_import_nothing_of_the_search(tmp_path, monkeypatch):
+    shutil.copytree(cache_folder() / "cpu-support", tmp_path / "cpu-support")  # It takes seconds.
     monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
-    program = "print(torch.compile(lambda a: a.sum(), backend='ptxgym')(torch.arange(9)))"
+    program = """import sys
+total = torch.compile(lambda a: a.sum(), backend="ptxgym")(torch.arange(9))
+for_search = "ptxgym.envs", "ptxgym.agents", "stable_baselines3", "numba", "gymnasium"
+print(total, [x for x in sys.modules if x.startswith(for_search)])"""
     processes = [python(program) for _ in range(2)]
-    assert [x.communicate()[0].splitlines()[-1] for x in processes] == ["tensor(36)"] * 2
+    assert [x.communicate()[0].splitlines()[-1] for x in processes] == ["tensor(36) []"] * 2
     assert len(list((tmp_path / "plans").iterdir())) == 1
 
 
