@@ -96,6 +96,10 @@ class Card:
     def _assemble(self, ptx: str) -> bytes:
         api, log = self._api, bytearray(_LOG_BYTES)
         text = fitted(ptx, self.arch, self.driver).encode() + b"\0"
+        if "setmaxnreg" in ptx:
+            # The linker compiles as `ptxas -c` does, which ignores that instruction and so spills.
+            # The loader takes PTX too, compiles it whole, and has a cache of its own.
+            return text
         options = [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER]
         options += [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         state = checked(api.cuLinkCreate(2, options, [log, _LOG_BYTES]), "starting the assembler")
