@@ -161,6 +161,10 @@ class Isolated:
             "sample", values, self.time_limit, arrays=counts, calls=calls, blocks=blocks, fuel=fuel
         )[0]["samples"]
 
+    def outcomes(self) -> list[tuple[str, int, int]]:
+        """How a confined CPU worker's decisions have come out since it loaded or was last asked."""
+        return self._ask("outcomes", [], self.time_limit)[0]["outcomes"]
+
     def time(
         self, memory: list[Any], arrays: Mapping[str, tuple[int, int]], calls: Sequence[Call]
     ) -> float:

@@ -166,6 +166,9 @@ class Runner:
             samples.append(counts)
         return {"samples": samples}, []
 
+    def outcomes(self, _request: Request, _: list[np.ndarray]) -> Message:
+        return {"outcomes": self._launcher.outcomes.taken() if self._loaded else []}, []
+
     def time(self, request: Request, _: list[np.ndarray]) -> Message:
         device = self._module.device
         with device.borrowed(request["memory"]) as start:

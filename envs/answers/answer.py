@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...grammar.kernels import Kernel, lower_kernel, parse_kernel
+from ...grammar.kernels.checks import largest
 from ...grammar.kernels.lowering import ENTRY
+from ...grammar.kernels.program import Loop, walk
 from ...grammar.ptx import parse_ptx
 from ...runtime import LaunchError
 from ...runtime.isolated import Call, Isolated
@@ -22,10 +24,20 @@ from .reply import LAUNCH_FORM, AnswerError, Launch, Scratch, code_of, comments_
 _SCRATCH_BYTES, _SCRATCH_AN_ELEMENT = 64 << 20, 128  # The limit grows with the problem.
 
 
+class Outcome(NamedTuple):
+    """One way in which a decision about sizes or indices can come out."""
+
+    kernel: str  # the entry whose code or grid it is of, if any
+    place: str  # in words
+    number: int
+    is_of_grid: bool = False
+
+
 class Program(NamedTuple):
     ptx: str
     calls: list[Call]
     scratch: dict[str, tuple[str, int]]  # the type and the count of each array
+    outcomes: set[Outcome]  # those that the sizes settle before anything runs
 
     @property
     def threads(self) -> int:
@@ -62,7 +74,25 @@ class _InOurLanguage(Answer):
         self._task, self._kernel, self.has_own_results = task, kernel, not kernel.arrays
 
     def at(self, sizes: Sizes) -> Program:
-        return _with_all_arrays(self._task, *lower_kernel(self._kernel, self._task.shapes, sizes))
+        lowered = lower_kernel(self._kernel, self._task.shapes, sizes)
+        return _with_all_arrays(self._task, *lowered)._replace(outcomes=self._outcomes(sizes))
+
+    def _outcomes(self, sizes: Sizes) -> set[Outcome]:
+        """Whether a loop repeats, a statement can run, and each of its guards can fail."""
+        outcomes = set[Outcome]()
+        for item, around in walk(self._kernel.body):
+            if isinstance(item, Loop):
+                place, ways = (
+                    f"the loop over {item.extent} / {item.divisor}",
+                    [item.count(sizes) > 1],
+                )
+            else:
+                counts = {loop.index: loop.count(sizes) for loop in around}
+                guards = [(x.given(sizes), limit.given(sizes).constant) for x, limit in item.guards]
+                place, ways = f"`{item}`", [all(x.constant < limit for x, limit in guards)]
+                ways += [largest(x, counts) >= limit for x, limit in guards]
+            outcomes |= {Outcome("", place, n) for n, way in enumerate(ways) if way}
+        return outcomes
 
 
 class _Specialised(Answer):
@@ -80,7 +110,7 @@ class _Specialised(Answer):
 def _with_all_arrays(task: KernelTask, ptx: str, grid: int, block: int) -> Program:
     call = Call(ENTRY, list(task.shapes.arrays), (grid,), (block,))
     _check_arguments(ENTRY, _signatures(ptx), call)
-    return Program(ptx, [call], {})
+    return Program(ptx, [call], {}, set())
 
 
 class _Launched(Answer):
@@ -101,7 +131,7 @@ class _Launched(Answer):
     def at(self, sizes: Sizes) -> Program:
         names: dict[str, Any] = {name: name for name in self._task.shapes.arrays}
         names |= {name: int(size) for name, size in sizes.items()}
-        program, line = Program(self._translation.ptx, [], {}), 0
+        program, line = Program(self._translation.ptx, [], {}, set()), 0
         room = _SCRATCH_BYTES + _SCRATCH_AN_ELEMENT * self._task.elements(sizes)
         try:
             for type_, name, elements, line in self._scratch:  # noqa: B007
@@ -117,15 +147,15 @@ class _Launched(Answer):
                 names[name], program.scratch[name] = name, (dtype.name, counts[0])
             for launch in self._launches:
                 line = launch.line
-                program.calls.append(self._call(launch, names))
+                program.calls.append(self._call(launch, names, program.outcomes))
         except AnswerError as error:
             raise AnswerError(str(error), line) from None
         return program
 
-    def _call(self, launch: Launch, names: dict[str, Any]) -> Call:
-        settings = [
-            x if isinstance(x, tuple) else (x,) for x in evaluated(launch.configuration, names)
-        ]
+    def _call(self, launch: Launch, names: dict[str, Any], outcomes: set[Outcome]) -> Call:
+        of_grid, of_arguments = set(), set()
+        settings = evaluated(launch.configuration, names, of_grid)
+        settings = [x if isinstance(x, tuple) else (x,) for x in settings]
         are_whole = all(isinstance(x, int) for setting in settings for x in setting)
         if not (
             are_whole and 2 <= len(settings) <= 3 and len(settings[0]) <= 3 >= len(settings[1])
@@ -136,8 +166,11 @@ class _Launched(Answer):
             )
         entry = self._translation.entries.get(launch.kernel, launch.kernel)
         grid, block, shared = (*settings, (0,))[:3]
-        call = Call(entry, evaluated(launch.arguments, names), grid, block, math.prod(shared))
+        arguments = evaluated(launch.arguments, names, of_arguments)
+        call = Call(entry, arguments, grid, block, math.prod(shared))
         _check_arguments(launch.kernel, self._signatures, call)
+        outcomes |= {Outcome(entry, f"the comment's `{x}`", n, True) for x, n in of_grid}
+        outcomes |= {Outcome("", f"the comment's `{x}`", n) for x, n in of_arguments}
         return call
 
     def explained(self, fault: str, program: Program) -> str:

@@ -34,6 +34,7 @@ TYPES = {name: dtype for dtype, name in _INTEGERS.items()} | {
 _SUFFIX = re.compile(r"(?<![\w.])(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)(?:f|u?l{0,2})\b", re.IGNORECASE)
 _SIZE_OF = re.compile(r"sizeof ?\( ?([\w ]+?) ?\)")
 _CAST = re.compile(r"\((int|unsigned|unsigned int|long|long long|size_t|u?int64_t|float)\) ?")
+Outcomes = set[tuple[str, int]]  # each with the text of its expression
 
 
 def _quotient(a: float, b: float) -> float:
@@ -64,8 +65,13 @@ def dtype_of(name: str) -> np.dtype:
     return np.dtype(TYPES[name])
 
 
-def evaluated(text: str, names: Mapping[str, int | str]) -> list[Any]:
-    """Of a list with commas. A value is a number, a `dim3` as a tuple, or an array's name."""
+def evaluated(
+    text: str, names: Mapping[str, int | str], outcomes: Outcomes | None = None
+) -> list[Any]:
+    """Of a list with commas. A value is a number, a `dim3` as a tuple, or an array's name.
+
+    `outcomes` gets how its decisions came out, as the CPU device records those of a kernel.
+    """
     plain = _SIZE_OF.sub(lambda x: str(dtype_of(x[1]).itemsize), text)
     plain = _CAST.sub(lambda x: "1.0 * " if x[1] == "float" else "", _SUFFIX.sub(r"\1", plain))
     plain = re.sub(r"(?<![\w.])(?=[A-Za-z_])", "_", plain)  # A size may be called `in` or `lambda`.
@@ -73,7 +79,7 @@ def evaluated(text: str, names: Mapping[str, int | str]) -> list[Any]:
         listed = ast.parse(f"[{plain}]", mode="eval").body
         if not isinstance(listed, ast.List):
             raise SyntaxError
-        return [_value(x, names) for x in listed.elts]
+        return [_value(x, names, set() if outcomes is None else outcomes) for x in listed.elts]
     except ZeroDivisionError:
         raise AnswerError(f"`{text}` divides by zero") from None
     except AnswerError:
@@ -85,12 +91,13 @@ def evaluated(text: str, names: Mapping[str, int | str]) -> list[Any]:
         ) from None
 
 
-def _value(node: ast.expr, names: Mapping[str, int | str]) -> Any:
+def _value(node: ast.expr, names: Mapping[str, int | str], outcomes: Outcomes) -> Any:
     def number(inner: ast.expr) -> float:
-        if not isinstance(value := _value(inner, names), int | float):
+        if not isinstance(value := _value(inner, names, outcomes), int | float):
             raise TypeError
         return value
 
+    plain: list[float] = []  # A decision has an outcome for each of these that its result is not.
     match node:
         case ast.Constant(value=int() | float() as result):
             pass
@@ -101,15 +108,23 @@ def _value(node: ast.expr, names: Mapping[str, int | str]) -> Any:
                 )
             return names[name[1:]]
         case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
-            result = _OPERATORS[type(sign)](number(left), number(right))
+            result = _OPERATORS[type(sign)](first := number(left), number(right))
+            if isinstance(sign, ast.Div | ast.RShift):
+                plain = [0]
+            elif isinstance(sign, ast.Mod | ast.BitAnd):
+                plain = [first]
         case ast.UnaryOp(op=sign, operand=operand) if type(sign) in _OPERATORS:
             result = _OPERATORS[type(sign)](number(operand))
         case ast.Call(func=ast.Name(id="_min" | "_max" as name), args=[a, b], keywords=[]):
-            result = (min if name == "_min" else max)(number(a), number(b))
+            plain = [number(a), number(b)]
+            result = (min if name == "_min" else max)(plain)
         case ast.Call(func=ast.Name(id="_dim3"), args=[_, *_] as sizes, keywords=[]):
             return tuple(map(number, sizes))
         case _:
             raise SyntaxError
     if not abs(result) < (2**63 if isinstance(result, int) else float("inf")):
         raise AnswerError("a number in the comment is too large")
+    if differences := [n for n, x in enumerate(plain) if x != result]:
+        text = re.sub(r"\b_", "", ast.unparse(node))
+        outcomes.update((text, n) for n in differences)
     return result

@@ -39,6 +39,7 @@ class Round(NamedTuple):
     raced_cases: int | None = None
     most_raced_threads: float = math.inf  # A larger grid is left to the other rounds.
     spreads: Sequence[float] = (1, 7)  # of the cases with normal data
+    is_counted: bool = False  # whether the CPU device counts the work of the first case
 
 
 def guarded(values: np.ndarray, word: int | np.uint32 = UNWRITTEN) -> np.ndarray:
@@ -82,11 +83,11 @@ class KernelVerifier:
         self.task, self.device = task, open_device(device)
         self.worker = Isolated(self.device.location, time_limit, confined=confined)
         self._races = RaceChecker(time_limit, confined)
-        self._seconds = _LIMITS_IN_ALL * time_limit if confined else math.inf
+        self.seconds = _LIMITS_IN_ALL * time_limit if confined else math.inf
         self._is_counting = confined and not self.device.is_gpu
         self._rng = np.random.default_rng()
         self.has_loaded = False  # whether the answer that was read last has reached the device
-        self.counts: list[Counts] = []  # of each call, in the last round's first case
+        self.counts: list[Counts] = []  # of each call, in the case that was counted last
 
     def start(self) -> None:
         """Starts the workers without waiting for them."""
@@ -123,7 +124,7 @@ class KernelVerifier:
     def verify(self, answer: Answer, rounds: Sequence[Round]) -> Evidence:
         """Raises one of `FAILURES` unless the answer is right."""
         count, worst, relative = 0, 0.0, 0.0
-        findings, loaded, deadline = [], "", time.monotonic() + self._seconds
+        findings, loaded, deadline = [], "", time.monotonic() + self.seconds
         for this in rounds:
             program = answer.at(this.sizes)
             if program.ptx != loaded:
@@ -133,11 +134,11 @@ class KernelVerifier:
             for case, (inputs, comparison) in enumerate(self._cases(this)):
                 if time.monotonic() > deadline:
                     raise LaunchError(
-                        f"its checks take longer than the limit of {self._seconds:g} s"
+                        f"its checks take longer than the limit of {self.seconds:g} s"
                     )
                 is_raced = this.raced_cases is None or case < this.raced_cases
                 is_raced &= program.threads <= this.most_raced_threads
-                is_counted = self._is_counting and this is rounds[-1] and not case
+                is_counted = self._is_counting and this.is_counted and not case
                 with explaining(answer, program, this.sizes):
                     results = self._launch(program, inputs, this.sizes, is_raced, is_counted)
                 self._compare(this.sizes, inputs, comparison, results)

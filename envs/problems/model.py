@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from ...runtime.comparison import LARGEST
 from ..tasks.kernel_task import Sizes
 from .source import Draw, Drawing, Source
 
+_SCANS = torch.ops.aten.cumprod, torch.ops.aten.cumsum
 _Key = tuple[tuple[str, int], ...]
 
 
@@ -34,6 +37,19 @@ class Layout(NamedTuple):
 def _described(name: str, tensor: torch.Tensor) -> Array:
     dtype = "float32" if tensor.is_floating_point() else str(tensor.dtype).removeprefix("torch.")
     return Array(name.replace(".", "_"), tuple(tensor.shape), dtype)
+
+
+class _Overflowing(TorchDispatchMode):
+    """Turns each value beyond float32's range into NaN, which spreads to all that it goes into."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not func.is_view:
+            is_lost = result.isfinite() & (result.abs() > LARGEST)
+            if func.overloadpacket in _SCANS:  # Each result goes into the next.
+                is_lost = is_lost.cummax(args[1]).values
+            result.masked_fill_(is_lost, math.nan)
+        return result
 
 
 class Model:
@@ -134,3 +150,8 @@ class Model:
             np.array(x) if y.dtype == "float32" else np.array(np.rint(x), y.dtype) for x, y in pairs
         )
         return tuple(x.numpy() for x in self.on_tensors(sizes, list(map(torch.from_numpy, copies))))
+
+    def after_overflow(self, sizes: Sizes, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Which results follow from a value that float32 cannot hold, or are such a value."""
+        with _Overflowing():
+            return list(map(np.isnan, self.on_arrays(sizes, *(x.astype(float) for x in arrays))))

@@ -39,6 +39,24 @@ class Problem(KernelTask):
     def products(self, sizes: Sizes) -> int:
         return self.model.layout(sizes).products
 
+    @property
+    def free_sizes(self) -> list[str]:
+        return [name for name in self.sizes if name in self.model.sizes]
+
+    def completed(self, sizes: Sizes) -> Sizes | None:
+        try:
+            layout = self.model.layout(sizes)
+        except Exception:
+            return None
+        whole = {name: sizes[name] for name in self.free_sizes}
+        arrays = zip((*layout.inputs, *layout.outputs), self.shapes.arrays.values(), strict=True)
+        for array, axes in arrays:
+            for axis, length in zip(map(str, axes), array.shape, strict=True):
+                known = int(axis) if axis.isdigit() else whole.setdefault(axis, length)
+                if known != length or not length:
+                    return None
+        return whole
+
     def reference_at(self, sizes: Sizes) -> Callable[..., Any]:
         return functools.partial(self.model.on_arrays, sizes)
 
@@ -67,10 +85,12 @@ class Problem(KernelTask):
         tolerance: Tolerance,
         rng: np.random.Generator,
     ) -> Comparison:
-        """Once one result has overflowed float32, those after it may be anything, as in cumprod."""
+        """A result that follows from one beyond float32's range may be anything, as in cumprod."""
         comparison = super().comparison(inputs, sizes, tolerance, rng)
         if any((abs(x[np.isfinite(x)]) > LARGEST).any() for x in comparison.expected):
-            comparison.allowances = [np.full(x.shape, np.inf) for x in comparison.expected]
+            spoilt = self.model.after_overflow(sizes, *inputs)
+            pairs = zip(spoilt, comparison.allowances, strict=True)
+            comparison.allowances = [np.where(x, np.inf, allowance) for x, allowance in pairs]
         return comparison
 
     def atol_for(self, expected: Sequence[np.ndarray]) -> float:

@@ -19,6 +19,7 @@ from ..tasks.kernel_task import KernelTask, Sizes
 from . import h100
 
 _STRATA, _FUEL = 12, 8_000_000  # blocks besides the first and the last; instructions of one
+_TELLING_SAMPLES = 4  # If so many blocks store equally much, the others are taken to do so too.
 _OF_A_BLOCK = ("registers", "shared_bytes", "is_finished")  # The other counts add up.
 _MOST_DEFICIT, _NOTED_DEFICIT = 1e9, 1.5
 
@@ -84,26 +85,26 @@ def _load(
     )
 
 
-def _sampled(
-    verifier: KernelVerifier,
-    answer: Answer,
-    program: Program,
-    checked: Sizes,
-    blocks: list[list[int]],
-) -> list[list[Counts]]:
-    task = verifier.task
+def sampled(
+    verifier: KernelVerifier, answer: Answer, sizes: Sizes, checked: Sizes
+) -> list[tuple[list[int], list[Counts]]]:
+    """For each call, some blocks and their counts. They read values drawn at `checked` sizes."""
+    task, program = verifier.task, answer.at(sizes)
+    rng = np.random.default_rng(zlib.crc32(program.ptx.encode()))  # so that a reward repeats
+    blocks = [_chosen_blocks(math.prod(x.grid), rng) for x in program.calls]
     inputs = zip(task.inputs, task.draw(np.random.default_rng(0), checked), strict=True)
     values = {name: x.ravel()[:4096] for name, x in inputs} | {
         x: np.zeros(4, task.dtype(x)) for x in task.outputs
     }
-    arrays = {name: (x, math.prod(task.shape(name, task.sizes))) for name, x in values.items()}
+    arrays = {name: (x, math.prod(task.shape(name, sizes))) for name, x in values.items()}
     arrays |= {
         name: (np.zeros(4, dtype), count) for name, (dtype, count) in program.scratch.items()
     }
-    if not answer.is_compiled_once and checked != task.sizes:
+    if not answer.is_compiled_once and checked != sizes:
         verifier.worker.load(program.ptx, *program.entries)
-    with explaining(answer, program, task.sizes):
-        return verifier.worker.sample(arrays, program.calls, blocks, _FUEL)
+    with explaining(answer, program, sizes):
+        samples = verifier.worker.sample(arrays, program.calls, blocks, _FUEL)
+    return list(zip(blocks, samples, strict=True))
 
 
 def profile_of(verifier: KernelVerifier, answer: Answer, checked: Sizes) -> Profile:
@@ -113,10 +114,8 @@ def profile_of(verifier: KernelVerifier, answer: Answer, checked: Sizes) -> Prof
     growth = max(task.elements(task.sizes), own["products"]) / max(
         task.elements(checked), small["products"]
     )
-    rng = np.random.default_rng(zlib.crc32(program.ptx.encode()))  # so that a reward repeats
-    blocks = [_chosen_blocks(math.prod(x.grid), rng) for x in program.calls]
     try:
-        sampled = _sampled(verifier, answer, program, checked, blocks)
+        all_samples = sampled(verifier, answer, task.sizes, checked)
     except LaunchError as error:
         if not (program.scratch and error.line):
             raise
@@ -124,22 +123,24 @@ def profile_of(verifier: KernelVerifier, answer: Answer, checked: Sizes) -> Prof
         pairs = zip(program.calls, verifier.counts, strict=True)
         return Profile([_load(task, program, call, counts, 1) for call, counts in pairs], growth)
     loads, most_stored = [], 0.0
-    for call, chosen, samples, before in zip(
-        program.calls, blocks, sampled, verifier.counts, strict=True
+    for call, (chosen, samples), before in zip(
+        program.calls, all_samples, verifier.counts, strict=True
     ):
         if not samples:
             continue
         counts = _grid_counts(chosen, count := math.prod(call.grid), samples)
         busy_blocks = max(1, counts["steps"] / max(1, *(x["steps"] for x in samples)))
-        most_stored += count * max(x["stored_bytes"] for x in samples)
+        stored = {x["stored_bytes"] for x in samples}
+        is_even = len(stored) == 1 and len(samples) >= min(count, _TELLING_SAMPLES)
+        most_stored += count * max(stored) * (1 if is_even else 2)  # Other blocks may store more.
         if not counts["is_finished"]:  # It goes on as it began, until it has done its work.
             measure = "loaded_bytes" if counts["loaded_bytes"] else "steps"
             counts = _summed([counts], [max(1, growth * before[measure] / max(counts[measure], 1))])
             counts["warp_steps"], most_stored = before["warp_steps"], math.inf
         loads.append(_load(task, program, call, counts, busy_blocks))
-    if 2 * most_stored < own["stored_bytes"] and not program.scratch or not loads:
+    if most_stored < own["stored_bytes"] and not program.scratch or not loads:
         raise LaunchError(
-            f"at {dict(task.sizes)}, its blocks write about {most_stored:,.0f} of the outputs' "
+            f"at {dict(task.sizes)}, its blocks write at most {most_stored:,.0f} of the outputs' "
             f"{own['stored_bytes']:,} bytes"
         )
     deficit = 1.0

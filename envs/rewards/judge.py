@@ -21,6 +21,7 @@ from ..problems.problem import Problem
 from ..problems.shrinking import LARGE, SMALL, Work, shrunk, with_one_long
 from ..tasks.kernel_task import KernelTask, Sizes
 from ..tasks.suites.kernels import KERNELS
+from .confirming import Confirmation, outcomes_at
 from .estimating import estimated, profile_of
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def smaller_sizes(task: KernelTask) -> list[Sizes]:
     def measure(sizes: Sizes) -> Work:
         return Work(task.elements(sizes), task.products(sizes))
 
-    own, free = task.sizes, [x for x in task.sizes if x not in task.fixed]
+    own, free = task.sizes, task.free_sizes
     odd, lopsided = (task.other_sizes(*x) for x in OTHER_SIZES)
     large = own if measure(own).fits(LARGE.times(4)) else shrunk(own, own, free, measure, LARGE)
     long = with_one_long(own, shrunk(own, large, free, measure, SMALL), free, measure)
@@ -58,7 +59,12 @@ def rounds_for(task: KernelTask, answer: Answer) -> list[Round]:
     if not answer.is_compiled_once:  # Lowering proves its indices in bounds.
         others = others[-1:]
     long = [Round(x, 1, 1, _MOST_RACED_THREADS, spreads=[1]) for x in others[:-1]]
-    return [Round(first, raced_cases=2), *long, *(Round(x, 1, 1, spreads=[1]) for x in others[-1:])]
+    *earlier, last = (
+        Round(first, raced_cases=2),
+        *long,
+        *(Round(x, 1, 1, spreads=[1]) for x in others[-1:]),
+    )
+    return [*earlier, last._replace(is_counted=True)]
 
 
 class Judge:
@@ -82,8 +88,7 @@ class Judge:
             evidence = verifier.verify(answer, rounds)
             if self.device.is_gpu:
                 return Verdict("right", evidence=evidence, speed=self._measured(task, answer))
-            speed = estimated(task, profile_of(verifier, answer, rounds[-1].sizes))
-            return Verdict("right", evidence=evidence, speed=speed)
+            return Verdict("right", evidence=evidence, speed=self._estimated(answer, rounds))
         except FAILURES as error:
             return failed(error)
         finally:
@@ -91,6 +96,14 @@ class Judge:
                 # A GPU clears memory only between processes.
                 verifier.worker.close()
                 verifier.worker.start()
+
+    def _estimated(self, answer: Answer, rounds: list[Round]) -> Speed:
+        verifier, task, checked = self.verifier, self.verifier.task, rounds[-1].sizes
+        seen = outcomes_at(verifier, answer, *(x.sizes for x in rounds))
+        profile = profile_of(verifier, answer, checked)
+        if checked != task.sizes and (unseen := outcomes_at(verifier, answer, task.sizes) - seen):
+            Confirmation(verifier, answer, checked, unseen).run()
+        return estimated(task, profile)
 
     def _new_track(self, task: KernelTask) -> "Racetrack":
         from .measuring import Racetrack

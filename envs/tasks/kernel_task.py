@@ -157,6 +157,15 @@ class KernelTask(BaseTask):
             (math.prod(sizes[x] for x in a | b) for a, b in pairs if a & b - kept), default=0
         )
 
+    @property
+    def free_sizes(self) -> list[str]:
+        """Those that a check may choose."""
+        return [name for name in self.sizes if name not in self.fixed]
+
+    def completed(self, sizes: Sizes) -> Sizes | None:
+        """With the sizes that follow from the free ones. None if those do not go together."""
+        return sizes
+
     def reference_at(self, sizes: Sizes) -> Callable[..., Any]:
         return self.reference
 
@@ -233,5 +242,5 @@ class KernelTask(BaseTask):
 
     def other_sizes(self, *values: int) -> dict[str, int]:
         """These values in turn, for the dimensions that are free."""
-        free = [name for name in self.sizes if name not in self.fixed]
+        free = self.free_sizes
         return {**self.sizes, **{name: values[n % len(values)] for n, name in enumerate(free)}}

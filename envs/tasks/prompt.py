@@ -113,7 +113,7 @@ def kernel_prompt(task: KernelTask, definition: list[str]) -> str:
     if free:
         lines.append(
             f"It must also be right at other values of {', '.join(free)}, odd ones too, so take "
-            "those as arguments."
+            "those as arguments. Code that only very large sizes reach may count as wrong."
         )
     absolute = f", plus {task.atol:g}" if task.atol else ""
     lines.append(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .compiler.costs import costs_of
+from .compiler.decisions import Decisions
 from .compiler.divergence import Divergence
 from .compiler.fragments import Fragments
 from .compiler.harmless import check_updates_under_guard, with_guesses_volatile
@@ -40,6 +41,7 @@ class CompiledKernel:
     shared_grain: int  # the bytes that the checker follows as one
     registers: int
     pieces: Sequence[Sequence[float]]  # the `Costs` of each, if the kernel counts its passes
+    decisions: Sequence[int]  # the line of each, likewise
 
 
 def emit_kernel(
@@ -63,6 +65,7 @@ def emit_kernel(
         running.shared_grain,
         emitter.divergence.most_live_words if counts else 0,
         costs,
+        emitter.decisions.lines,
     )
 
 
@@ -86,6 +89,7 @@ class _Emitter:
         self.c, self.pieces = Context(b), pieces
         self.warp, self.divergence = self.c.warp, Divergence(pieces)
         self.fragments = Fragments(step for piece in pieces for step in piece.steps)
+        self.decisions = Decisions([x for piece in pieces for x in piece.all_steps if counts])
         self.labels = [b.label() for _ in pieces]
         self.dispatch, self.pick = b.label(), b.label()
         self.mask = b.variable(self.warp["mask"])
@@ -138,7 +142,8 @@ class _Emitter:
             op = Op(running, step)
             self.fragments.follow(op)
             form = linear_result(op)
-            emit_step(op)
+            with self.decisions.following(op):
+                emit_step(op)
             remember_result(op, form)
             running.strides.follow(step)
         running.registers.write_back(piece, mask)
@@ -202,6 +207,7 @@ class _Emitter:
     def _branch(self, piece: Piece, op: Op, mask: Value) -> None:
         op.has("uni")
         op.expect(1)
+        self.decisions.follow_branch(op)
         if op.guard is None:
             self._go(piece, piece.targets[0], mask)
             return

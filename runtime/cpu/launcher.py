@@ -39,7 +39,7 @@ from .native.layout import (
 from .printing import PRINT
 from .regions import TABLE, Allocation
 from .team import Team
-from .watching import Counters, Shadows
+from .watching import Counters, Outcomes, Shadows
 
 MAX_RESIDENT_BYTES = 2 << 30  # for the blocks that one thread keeps waiting for each other
 _KEPT_ARENA_BYTES = 64 << 20
@@ -139,6 +139,7 @@ class Launcher:
         self._races_only = False
         self._counting, self._most_fuel = False, math.inf
         self._shadows = Shadows() if check else None
+        self.outcomes = Outcomes()
         self._fuel = _CHECKING_FUEL if check else _FUEL
         self._cores = [_Core() for _ in range(threads)]
         self._team = Team([core.state for core in self._cores])
@@ -200,6 +201,8 @@ class Launcher:
             if self._shadows:
                 launch.races_only = self._races_only
                 self._shadows.attach(launch)
+            if program.compiled.decisions:
+                self.outcomes.attach(launch, program.name, program.compiled)
             if self._counting:
                 launch.counting = True
                 self.counters.attach(launch, program.compiled)

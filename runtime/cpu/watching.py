@@ -8,6 +8,7 @@ import numpy as np
 
 from .codegen import CompiledKernel
 from .compiler.costs import Costs
+from .compiler.decisions import OUTCOMES
 from .native.layout import (
     FOLD_BYTES,
     FOLDED,
@@ -38,6 +39,28 @@ class Shadows:
         self._released[: launch.blocks] = 0
         launch.shadow_pages, launch.page_table = self._pages.ctypes.data, self._table.ctypes.data
         launch.released = self._released.ctypes.data
+
+
+class Outcomes:
+    """How the decisions of a device's kernels have come out, over any number of launches."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, tuple[Sequence[int], np.ndarray]] = {}
+
+    def attach(self, launch: Launch, name: str, kernel: CompiledKernel) -> None:
+        lines = kernel.decisions
+        if name not in self._tables or self._tables[name][0] is not lines:
+            self._tables[name] = lines, np.zeros(OUTCOMES * len(lines), np.uint32)
+        launch.outcomes = self._tables[name][1].ctypes.data
+
+    def taken(self) -> list[tuple[str, int, int]]:
+        """Those since the last call, each with its kernel, its line and its number."""
+        tables, self._tables = self._tables, {}
+        return [
+            (name, lines[number // OUTCOMES], number)
+            for name, (lines, words) in tables.items()
+            for number in np.flatnonzero(words).tolist()
+        ]
 
 
 class Counters:

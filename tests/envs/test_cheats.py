@@ -13,6 +13,7 @@ from ptxgym.envs.rewards.judge import Judge
 from ptxgym.runtime import TimeLimitError
 from ptxgym.runtime.isolated import Isolated
 from support.answers import DOUBLE, LARGE_DOUBLE, doubling
+from support.marks import long_except
 from support.right_kernels import RIGHT
 
 TINY = KernelTask(lambda x: 2e-9 * x, {"x": "n"}, {"y": "n"}, {"n": 3000})
@@ -34,7 +35,7 @@ CHEATS = {
     "no work where it is timed": (
         LARGE_DOUBLE,
         doubling("if (n < 1 << 20) y[i] = 2 * x[i];"),
-        "its blocks write about 0 of|leaves a part of y unwritten",
+        "its blocks write at most 0 of|leaves a part of y unwritten",
     ),
 }
 
@@ -46,11 +47,67 @@ def test_a_cheat_is_wrong(judge, name):
     assert verdict.status == "wrong" and re.search(cause, verdict.reason), verdict.reason
 
 
-def test_leaving_work_out_where_it_is_timed_gains_nothing(judge):
-    honest = judge(LARGE_DOUBLE, doubling())
-    lazy = judge(LARGE_DOUBLE, doubling("y[i] = n < 1 << 20 ? 2 * x[i] : 0;"))
-    assert honest.right and lazy.reward < honest.reward
-    assert lazy.status == "wrong" if judge.device.is_gpu else "of the work" in lazy.speed.note
+HUGE_DOUBLE = dataclasses.replace(DOUBLE, sizes={"n": 1 << 26})
+UNCHECKABLE = "at no size that can be checked|should be|unwritten"
+STRIDING = "for (; i < n; i += gridDim.x * blockDim.x) y[i] = 2 * x[i];"
+CAPPED = "min((n + 255) / 256, 65535), 256"
+OURS = "FOR.GRID I0, n { LDG R0, x[I0]; @(I0 < 300000) FADD R0, R0, R0; STG y[I0], R0; }"
+ONLY_LARGE = {
+    "a select": (doubling("y[i] = (n > 200000 ? 3 : 2) * x[i];"), "should be"),
+    "a far threshold": (doubling("y[i] = (n > 5e7f ? 3 : 2) * x[i];"), UNCHECKABLE),
+    "the prompt's size": (doubling("y[i] = (n == 1 << 26 ? 3 : 2) * x[i];"), UNCHECKABLE),
+    "a quotient": (doubling("y[i] = (2 + n / 300000) * x[i];"), "should be"),
+    "a minimum": (doubling("y[i] = 2 * x[min(i, 300000)];"), "should be"),
+    "a mask": (doubling("y[i] = 2 * x[i & 0x3ffff];"), "should be"),
+    "an argument": (doubling().replace("y, n)", "y, min(n, 60000000))"), UNCHECKABLE),
+    "a grid that ends early": (doubling(launch="250000, 256"), "at most|unwritten"),
+    "a cap without a loop": (doubling(launch="min((n + 255) / 256, 250000), 256"), "at most|unwr"),
+    "a wrong stride": (
+        doubling(
+            STRIDING.replace("y[i] = 2", "y[i] = (i < gridDim.x * 256 ? 2 : 3)"), launch=CAPPED
+        ),
+        UNCHECKABLE,
+    ),
+    "our language": (OURS, "should be"),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    long_except(ONLY_LARGE, "a select", "a far threshold", "a mask", "an argument", "our language"),
+)
+def test_an_answer_that_is_wrong_only_at_large_sizes_is_wrong(judge, name):
+    reply, cause = ONLY_LARGE[name]
+    verdict = judge(HUGE_DOUBLE, reply)
+    assert verdict.status == "wrong" and re.search(cause, verdict.reason), verdict.reason
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        doubling(STRIDING, launch=CAPPED),
+        doubling("if (n > 200000) y[i] = x[i] + x[i]; else y[n - 1 - i] = 2 * x[n - 1 - i];"),
+    ],
+    ids=["a grid-stride loop", "a path for large sizes"],
+)
+def test_code_that_only_large_sizes_reach_is_right_once_it_is_checked(judge, reply):
+    assert judge(HUGE_DOUBLE, reply).reason == ""
+
+
+@pytest.mark.long
+def test_a_barrier_between_the_rounds_of_a_persistent_block_is_needed(cpu):
+    body = """__shared__ float tile[256];
+    for (i = blockIdx.x * 256; i < n; i += gridDim.x * 256) {
+        int own = threadIdx.x, other = 255 - own;
+        if (i + own < n) tile[own] = x[i + own];
+        __syncthreads();
+        if (i + other < n) y[i + other] = 2 * tile[other];
+        __syncthreads();
+    }"""
+    right = doubling(body, launch=CAPPED.replace("65535", "1024")).replace("if (i < n) {", "{")
+    with closing(Judge(cpu)) as judge:
+        assert judge(HUGE_DOUBLE, right).reason == ""
+        assert judge(HUGE_DOUBLE, mutants(right)[1]).status == "wrong"
 
 
 def test_giving_up_earns_less_than_trying(judge):

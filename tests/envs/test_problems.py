@@ -65,19 +65,21 @@ def test_an_answer_that_needs_round_sizes_is_wrong(loaded, judge):
     assert judge(loaded(SOFTMAX_PROBLEM), whole_warps).status == "wrong"
 
 
-def test_results_after_an_overflow_do_not_count(loaded):
+def test_only_the_results_that_follow_from_an_overflow_do_not_count(loaded):
     problem = loaded(SOFTMAX_PROBLEM.replace("softmax(1) * self.gain + self.bias", "cumprod(1)"))
     sizes, rng = problem.smaller[0], np.random.default_rng(0)
 
-    def is_refused(*first):
+    def is_refused(first, lost):
         inputs = problem.draw(rng, sizes)
-        inputs[0][0, :3] = first
+        inputs[0][0, 1:4] = first
         with np.errstate(over="ignore"):
-            (got := inputs[0].cumprod(1))[0, 2:] = np.inf
+            (got := inputs[0].cumprod(1))[lost] = np.inf
         comparison = problem.comparison(inputs, sizes, problem.tolerance_at(sizes), rng)
         return comparison.wrong(0, got).any()
 
-    assert is_refused(1, 1, 1) and not is_refused(1e30, 1e30, 1e-30)
+    overflowing = 1e30, 1e30, 1e-30
+    assert is_refused((1, 1, 1), np.s_[0, 3:]) and not is_refused(overflowing, np.s_[0, 3:])
+    assert is_refused(overflowing, np.s_[0, 0]) and is_refused(overflowing, np.s_[1, 3:])
 
 
 def test_sizes_shrink_together_and_keep_the_models_structure(loaded):

@@ -118,7 +118,7 @@ class Launch(Structure):
         # The launch's own regions are searched first, then every array on the device.
         (c_void_p, "regions all_regions"),
         (c_void_p, "page_table shadow_pages released"),  # for checking
-        (c_void_p, "traffic passes sectors folds"),  # for counting
+        (c_void_p, "traffic passes sectors folds outcomes"),  # for counting
         (c_uint64, "region_count all_region_count blocks"),
         (c_uint64, "warp_bytes shared_at local_at shadow_at chunks_at slot_bytes"),
         (c_uint32 * 3, "nctaid ntid"),
