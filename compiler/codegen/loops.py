@@ -9,6 +9,7 @@ from ...grammar.kernels.program import (
     GRID,
     LETTERS,
     REDUCE,
+    RELAXED_STORE,
     SCAN,
     SPLIT,
     THREAD,
@@ -197,6 +198,8 @@ class _Builder(Statements):
             name = f"ST{LETTERS[self.frame.space_of(buffer)]}"
             if isinstance(node, Scatter) and node.op:
                 name = f"{ATOMIC}.{opcode(node.op, buffer.type)}"
+            elif isinstance(node, Scatter) and name == "STG":  # Its indices may repeat.
+                name = RELAXED_STORE
             varies = self.of_rows | self.of_columns if in_every_column else self.of_rows
             ways = [(offset, inside & guard)]
             if in_every_column and (vector := self._as_vector(buffer, offset, guard)):

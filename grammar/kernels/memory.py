@@ -11,6 +11,7 @@ from .program import (
     LOADS,
     ONCHIP,
     REGISTERS,
+    RELAXED_STORE,
     VECTOR,
     Affine,
     Array,
@@ -146,6 +147,8 @@ class Memory:
         size, space = bits * len(groups[0]), "shared" if array.space == ONCHIP else "global"
         form = f"{vector}.{'b' if size >= 32 else 'u'}{size}"
         if not is_load:
+            if statement.opcode == RELAXED_STORE:
+                space, writer.needed_arch = f"relaxed.gpu.{space}", max(writer.needed_arch, 70)
             writer.lines.append(f"{guard}st.{space}{form} {address}, {operand};")
             return
         if zeroes and guard:

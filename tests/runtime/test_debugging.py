@@ -131,6 +131,11 @@ def test_the_checking_mode_passes_sound_kernels(cpu, body):
 SECOND = "setp.ge.u32 %p0, %i, 64; setp.lt.u32 %p1, %i, 64;\n"  # %p0 holds in the second block
 UPDATE = """ld.global.u32 %r2, [%out]; add.u32 %r3, %r2, 1;
     setp.lt.u32 %p0, %i, {}; @%p0 st.global.u32 [%out], %r3;""".replace("\n", "")
+# The second block reads the word before it has seen the first one's flag, and stores it afterwards.
+EARLY_UPDATE = """setp.eq.u32 %p1, %i, 0; @%p1 st.global.u32 [%out+4], 5; membar.gl;
+    @%p1 st.volatile.global.u32 [%out], 1; setp.eq.u32 %p0, %i, 64; ld.global.u32 %r2, [%out+4];
+    ld.volatile.global.u32 %r4, [%out]; setp.eq.and.u32 %p0, %r4, 1, %p0; add.u32 %r3, %r2, 1;
+    @%p0 st.global.u32 [%out+4], %r3;""".replace("\n", "")
 HAND_OVER = (
     SECOND
     + """@%p1 st.global.u32 [%mine+4], %i; bar.sync 0; setp.eq.u32 %p2, %t, 0;
@@ -153,6 +158,7 @@ HAND_OVER = (
         UPDATE.format(2),
         UPDATE.format(1) + "st.global.u32 [%mine+4], %r2;",
         UPDATE.format(1) + "@!%p0 st.global.u32 [%mine], %r2;",
+        EARLY_UPDATE,
         HAND_OVER.replace("membar.gl;", ""),
         HAND_OVER.replace("bar.sync 0;", ""),
         HAND_OVER.replace("bar.sync 1;", ""),

@@ -61,6 +61,10 @@ def _is_plain_load(step: Step) -> bool:
     return is_global and not step.guard and WATCHING.isdisjoint(step.modifiers)
 
 
+def _may_synchronise(step: Step) -> bool:
+    return step.opcode in ("atom", "mbarrier") or not {"sync", *WATCHING}.isdisjoint(step.modifiers)
+
+
 def _first_use(load: Step, later: list[Step], live: set[Register]) -> Step | None:
     """The first store of what follows from the load, if that only reaches stores with one guard."""
     derived = set[Register]()
@@ -75,7 +79,7 @@ def _first_use(load: Step, later: list[Step], live: set[Register]) -> Step | Non
             first, kept = first or step, {step.guard}
             if repr(step.guard) != repr(first.guard):  # Equality ignores a negation.
                 return None
-        elif step.opcode == "atom" or "sync" in step.modifiers or not step.writes:
+        elif _may_synchronise(step) or not step.writes:
             if is_derived or not first:  # It hands the value on, or may order the read.
                 return None
         elif is_derived:

@@ -56,7 +56,7 @@ def repeats_in_any_order(function, *inputs, times=6):
 def test_a_deterministic_scatter_is_right_and_repeats(agrees, place, name):
     inputs = [x.to(place) for x in (randn(5, 8), randint(4, (3000,)), randn(3000, 8))]
     ours = compiled(SCATTERS[name], strict=True)
-    ours(*inputs[:2], torch.zeros_like(inputs[2]))  # Unequal values at one index would race.
+    ours(*inputs)  # The checking mode sees no race, although unequal values share an index.
     with deterministic():
         with recording() as ran:
             accuracy.check(ours(*inputs).cpu(), *(
