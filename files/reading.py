@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import charset_normalizer
-
 MAX_TEXT_BYTES = 16 << 20
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 # On so small a sample the first encoding that fits is taken. By its looks, valid UTF-8 may not be.
@@ -27,6 +25,8 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def decode_text(path: Path, data: bytes) -> str:
+    import charset_normalizer  # Few files need it.
+
     text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, **_FIRST_FIT).best())
     if "\0" in text:
         raise FileError(f"{path} is a binary file, not text")

@@ -1,5 +1,6 @@
 """A CUDA graph built node by node. No stream is captured, so no other thread is disturbed."""
 
+import contextlib
 import ctypes
 import weakref
 from collections import deque
@@ -9,11 +10,19 @@ from typing import Any, NamedTuple
 from .cuda import checked
 
 # Destroying a graph could spoil a capture of the caller's, so that waits for the next new graph.
-_dropped = deque[tuple[Any, Any]]()
+_dropped = deque[tuple[Any, Any, Sequence["KernelNode"]]]()
+
+
+def destroy_dropped(api: Any) -> None:
+    with contextlib.suppress(IndexError):
+        while True:  # Another thread may take some.
+            executable, graph, _ = _dropped.popleft()
+            api.cuGraphExecDestroy(executable)
+            api.cuGraphDestroy(graph)
 
 
 class KernelNode(NamedTuple):
-    function: Any
+    kernel: Any  # It has the `function`, and keeps that loaded.
     grid: int
     block: int
     shared: int
@@ -31,7 +40,7 @@ class _Parameters:
         places = *[0] * len(node.maps), *range(start, start + 8 * count, 8)
         self._places = (ctypes.c_void_p * len(places))(*places)
         self._fields = fields = api.CUDA_KERNEL_NODE_PARAMS()
-        fields.func, fields.sharedMemBytes = node.function, node.shared
+        fields.func, fields.sharedMemBytes = node.kernel.function, node.shared
         fields.gridDimX, fields.gridDimY, fields.gridDimZ = node.grid, 1, 1
         fields.blockDimX, fields.blockDimY, fields.blockDimZ = node.block, 1, 1
         fields.kernelParams = ctypes.addressof(self._places)
@@ -59,16 +68,13 @@ class CudaGraph:
         self._nodes: list[Any] = []
         graph = checked(api.cuGraphCreate(0))
         self._graph = in_context(lambda: self._instantiated(graph, nodes, arguments))
-        weakref.finalize(self, _dropped.append, (self._graph, graph))
+        weakref.finalize(self, _dropped.append, (self._graph, graph, nodes))
 
     def _instantiated(
         self, graph: Any, nodes: Sequence[KernelNode], arguments: Sequence[Sequence[int]]
     ) -> Any:
         api = self._api
-        for _ in range(len(_dropped)):
-            executable, old = _dropped.popleft()
-            api.cuGraphExecDestroy(executable)
-            api.cuGraphDestroy(old)
+        destroy_dropped(api)
         for node, parameters, given in zip(nodes, self._parameters, arguments, strict=True):
             before = self._nodes[-1:]
             awaited = [] if node.overlaps else before

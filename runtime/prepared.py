@@ -4,9 +4,13 @@ A GPU is reached through cuda-bindings alone, which PyTorch installs. The driver
 and its machine code is cached on disk.
 """
 
+import contextlib
 import ctypes
 import functools
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +20,7 @@ from ..grammar.ptx import PtxError
 from .arrays import DeviceArray
 from .cards import fitted
 from .cuda import checked, import_bindings
-from .cuda_graphs import CudaGraph, KernelNode
+from .cuda_graphs import CudaGraph, KernelNode, destroy_dropped
 from .device import Device
 from .errors import LaunchError
 from .modules import Module
@@ -63,6 +67,13 @@ def on_device(device: Device, module: Module, shape: Shape, sizes: Sequence[int 
     return launch
 
 
+@dataclass(eq=False)
+class _Loaded:
+    """A kernel, whose module stays loaded as long as a launch or a graph holds this."""
+
+    function: Any
+
+
 class Card:
     """A GPU's primary context, which PyTorch shares. Get one from `card_at`."""
 
@@ -84,7 +95,8 @@ class Card:
         clock, width = attribute("MEMORY_CLOCK_RATE"), attribute("GLOBAL_MEMORY_BUS_WIDTH")
         self.peak_bytes_a_second = 2 * 1000 * clock * width / 8
         self.assembled: dict[str, bytes] = {}  # by PTX: machine code that came from elsewhere
-        self._function = functools.cache(self._load)
+        self._kernels = weakref.WeakValueDictionary[tuple[str, str, int], _Loaded]()
+        self._unused = deque[Any]()  # modules
 
     def _in_context(self, work: Callable[[], Any]) -> Any:
         checked(self._api.cuCtxPushCurrent(self._context), "entering the context")
@@ -118,7 +130,7 @@ class Card:
         assemble = functools.partial(self._in_context, lambda: self._assemble(ptx))
         return self.assembled.get(ptx) or cached_bytes("machine-code", key, assemble)
 
-    def _load(self, ptx: str, entry: str, shared: int) -> Any:
+    def _load(self, ptx: str, entry: str, shared: int) -> _Loaded:
         code = self.machine_code(ptx)
         module = checked(self._api.cuModuleLoadData(code), "loading a kernel")
         function = checked(
@@ -126,7 +138,19 @@ class Card:
         )
         limit = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(self._api.cuFuncSetAttribute(function, limit, shared), "asking for shared memory")
-        return function
+        weakref.finalize(kernel := _Loaded(function), self._unused.append, module)
+        return kernel
+
+    def unload_unused(self) -> None:
+        """The driver first waits for what still runs, so no stream may be capturing."""
+
+        def unload() -> None:
+            destroy_dropped(self._api)
+            with contextlib.suppress(IndexError):
+                while True:  # Another thread may take some.
+                    self._api.cuModuleUnload(self._unused.popleft())
+
+        self._in_context(unload)
 
     def _encoder(self, described: TensorMap, part_bytes: int) -> Callable[[int, int], Any]:
         """It takes the array's address, and the count of its parts if it has such."""
@@ -166,8 +190,10 @@ class Card:
             maps.append((self._encoder(described, each), array, count))
         return maps
 
-    def _loaded(self, ptx: str, entry: str, shape: Shape) -> Any:
-        return self._in_context(lambda: self._function(ptx, entry, shape.shared))
+    def _loaded(self, ptx: str, entry: str, shape: Shape) -> _Loaded:
+        key = ptx, entry, shape.shared
+        kernel = self._kernels.get(key) or self._in_context(lambda: self._load(*key))
+        return self._kernels.setdefault(key, kernel)
 
     def graph(
         self, kernels: Sequence[tuple[str, str, Shape]], arguments: Sequence[Sequence[int]]
@@ -181,7 +207,8 @@ class Card:
         return CudaGraph(self._api, self._in_context, nodes, arguments)
 
     def prepare(self, ptx: str, entry: str, shape: Shape, arrays: int) -> Launch:
-        start = self._starter(self._loaded(ptx, entry, shape), shape)
+        kernel = self._loaded(ptx, entry, shape)
+        start = self._starter(kernel.function, shape)
         types = (None,) * len(shape.maps) + (ctypes.c_void_p,) * arrays
         maps = self._maps(shape)
 
@@ -197,6 +224,7 @@ class Card:
                 if status:
                     raise LaunchError(f"a launch failed: {status.name}")
 
+        vars(launch)["kernel"] = kernel  # It stays loaded for as long as the launch lives.
         return launch
 
 

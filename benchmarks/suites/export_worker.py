@@ -1,4 +1,4 @@
-"""The process that exports one network in both ways, and then checks and times its calls."""
+"""The process that compiles one side of a network. That of `torch.compile` then times all sides."""
 
 import functools
 import sys
@@ -28,20 +28,29 @@ class _FirstResult(torch.nn.Module):
 
 
 @torch.no_grad()
-def _steps(device: torch.device, name: str, folder: str) -> Iterator[Outcome]:
-    case = case_of(name, device)
+def _steps(device: torch.device, name: str, side: str, folder: str) -> Iterator[Outcome]:
+    case = case_of(name, device)  # It has the same weights in each process.
     model, x = _FirstResult(case.model), case.given.contiguous()
-    np.save(Path(folder, "input.npy"), (x.float() if x.is_floating_point() else x).cpu().numpy())
-    nn_ptx.export(model, (x,), path := Path(folder, "model.ptxgym"))
-    ways: dict[str, Any] = {"ours": nn_ptx.load(path, str(device))}
-    ways["torch.compile"] = torch.compile(model, backend=compile_graph, mode="reduce-overhead")
-    ways["torch.compile"](x)
-    if device.type == "cuda":
-        inductor: Any = torch._inductor  # pyright: ignore[reportAttributeAccessIssue]
-        package = str(Path(folder, "model.pt2"))
-        inductor.aoti_compile_and_package(torch.export.export(model, (x,)), package_path=package)
-        ways["AOTInductor"] = inductor.aoti_load_package(package)
-    yield {"sides": [side for side in ways if side != "torch.compile"]}
+    exported, package = Path(folder, "model.ptxgym"), Path(folder, "model.pt2")
+    exported.parent.mkdir(parents=True, exist_ok=True)
+    inductor: Any = torch._inductor  # pyright: ignore[reportAttributeAccessIssue]
+    compiled = torch.compile(model, backend=compile_graph, mode="reduce-overhead")
+    if side == "ours":
+        np.save(
+            Path(folder, "input.npy"), (x.float() if x.is_floating_point() else x).cpu().numpy()
+        )
+        nn_ptx.export(model, (x,), exported)
+    elif side == "AOTInductor":
+        unfinished = package.with_stem("unfinished")
+        program = torch.export.export(model, (x,))
+        inductor.aoti_compile_and_package(program, package_path=str(unfinished))
+        unfinished.rename(package)
+    else:
+        compiled(x)
+    yield {}
+    ways: dict[str, Any] = {"ours": nn_ptx.load(exported, str(device)), "torch.compile": compiled}
+    if package.exists():
+        ways["AOTInductor"] = inductor.aoti_load_package(str(package))
     wide = case_of(name, device, torch.float32)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         (exact,) = wide.results(wide.forward)

@@ -19,20 +19,24 @@ from ..harness.workers import Outcome, Workers, with_empty_caches
 def _prepared(workers: Workers, folder: Path, name: str, core: int) -> tuple[Child, Outcome]:
     """A worker that is ready to time the case, and what compiling took."""
 
-    def compiled() -> tuple[Child, Outcome]:
+    def compiled(only: str = "") -> tuple[Child, Outcome]:
         child = workers.started(with_empty_caches(folder / name))
-        return child, workers.step(child, name=name, core=core)
+        return child, workers.step(child, name=name, core=core, only=only)
 
     child, cold = compiled()
     if "failure" in cold:
         return child, cold
     child.stop()
+    peer = {}
+    if "Inductor" in cold:  # The second side in a process finds Dynamo warm, and is 15% quicker.
+        child, peer = compiled("Inductor")
+        child.stop()
     child, warm = compiled()
     if "failure" in warm:
         return child, warm
     found = {"compile_seconds": cold.pop("ours"), "warm_seconds": warm["ours"]}
     found["peer_compile_seconds"] = cold.pop("Inductor", None)
-    return child, found | {"peer_warm_seconds": warm.get("Inductor")} | cold
+    return child, found | {"peer_warm_seconds": peer.get("Inductor")} | cold
 
 
 def run(

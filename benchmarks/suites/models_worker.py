@@ -64,12 +64,12 @@ def _peak_bytes(case: Case, forward: Callable[..., Any]) -> int:
     return torch.cuda.max_memory_reserved()
 
 
-def _steps(device: torch.device, name: str, core: int) -> Iterator[Outcome]:
+def _steps(device: torch.device, name: str, core: int, only: str = "") -> Iterator[Outcome]:
     """The first step keeps to one core, and the second needs the card to itself."""
     is_gpu = device.type == "cuda"
     keep_to(core, core + 1)
     case, ways, found, kept = case_of(name, device), {}, {}, 0
-    for way in ("ours", "Inductor")[: 1 + is_gpu]:
+    for way in [only] if only else ("ours", "Inductor")[: 1 + is_gpu]:
         _compiled(lambda x: x + 1, way)(torch.ones(8, device=device))  # Imports are not timed.
         ways[way], before = _compiled(case.forward, way), _host_bytes()
         with recording() as ran:

@@ -46,3 +46,9 @@ def loaded(kernels: Sequence[CompiledKernel]) -> list[prepared.Launch]:
         first = dict(zip(map(id, distinct), pool.map(load, distinct), strict=True))
     # The others come afterwards, and so find their machine code ready.
     return [first.get(id(kernel)) or load(kernel) for kernel in kernels]
+
+
+def unload_unused(kernels: Sequence[CompiledKernel]) -> None:
+    """On the cards of these kernels, unloads those that no launch or graph holds any more."""
+    for device in {kernel.device for kernel in kernels} - {"cpu"}:
+        prepared.card_at(device).unload_unused()

@@ -42,6 +42,8 @@ class Host(Protocol):
 Allocation = tuple[int, Callable[..., Tensor], int | None]  # with the source of its layout
 GraphMaker = Callable[[Sequence[CompiledKernel], list[list[int]]], KernelGraph]
 _LEAST_REPLAYED = 3  # launches in a row, for a graph to pay
+# The caller's own CUDA graph may be replayed at any time, so its kernels must stay loaded.
+_captured = set[Callable[..., None]]()
 
 
 class _Step(NamedTuple):
@@ -69,7 +71,7 @@ class Runner:
         launches: Sequence[Callable[..., None]],
         make_graph: GraphMaker | None = None,
     ) -> None:
-        self._executable, self._host = executable, host
+        self._executable, self._host, self._launches = executable, host, launches
         self._devices = list(dict.fromkeys(kernel.device for kernel in executable.kernels))
         self._stream_getters = list(map(host.stream_getter, self._devices))
         self._arena = len(executable.arrays)  # its number
@@ -222,6 +224,8 @@ class Runner:
         pointers: list[Any] = [*addresses, *computed, *self._blanks]
         inputs.clear()
         streams = [get() for get in self._stream_getters]
+        if any(streams) and self._host.is_capturing():  # The default stream cannot be captured.
+            _captured.update(self._launches)
         if self._lender:
             tensors[-1] = self._lender.take(streams[0])
             pointers[-1] = start = address(tensors[-1])

@@ -1,8 +1,10 @@
 """The `torch.compile` backend. Nothing else in the package imports PyTorch's private modules."""
 
+from ..tensors import without_collection
 from .versions import naming_versions
 
-with naming_versions():
+# Importing makes many objects and no garbage, and each full collection walks all of PyTorch's.
+with naming_versions(), without_collection():
     from ...compiler.executable.loading import IndexOutOfRangeError
     from .entry import compile_graph
     from .explaining import Explanation, explain

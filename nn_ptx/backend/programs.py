@@ -15,7 +15,7 @@ from ...compiler import Target
 from ...compiler.executable.assembly import Usage
 from ...compiler.executable.executable import CompiledKernel, Executable, from_json, to_json
 from ...compiler.executable.formulas import Formula
-from ...compiler.executable.loading import graph_of, loaded
+from ...compiler.executable.loading import graph_of, loaded, unload_unused
 from ...compiler.executable.runner import Runner
 from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import Compiler
@@ -75,9 +75,10 @@ class Program:
         launches = loaded(self.kernels)
         launches = list(map(around, self.kernels, launches)) if around else launches
         make_graph = graph_of if replays and self.can_be_replayed else None
-        run = Runner(
-            self.executable, TorchHost(replays=bool(make_graph)), launches, make_graph
-        ).__call__
+        host = TorchHost(replays=bool(make_graph))
+        if not host.is_capturing():
+            unload_unused(self.kernels)
+        run = Runner(self.executable, host, launches, make_graph).__call__
         return settings.without_autocast(run) if self.fallbacks else run
 
 
@@ -122,7 +123,8 @@ def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any])
 
     def timer(agents: Sequence[Chooser]) -> list[Kernels]:
         plans = [planner.plan(graph, agent) for agent in agents]
-        loaded([x for plan in plans for x in plan.executable.kernels if x.device != "cpu"])
+        on_gpu = [x for plan in plans for x in plan.executable.kernels if x.device != "cpu"]
+        _held = loaded(on_gpu)  # They assemble side by side, and stay loaded while they are timed.
         return [
             list(zip(agent.behind(plan.schedules), timed(plan.executable), strict=True))
             for agent, plan in zip(agents, plans, strict=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...compiler.executable.formulas import Symbols, evaluator
-from ...compiler.executable.loading import graph_of, loaded
+from ...compiler.executable.loading import graph_of, loaded, unload_unused
 from ...compiler.executable.runner import Runner
 from ...compiler.graph.types import U8, Type
 from ...runtime import Device, DeviceError, open_device, prepared
@@ -65,7 +65,9 @@ class LoadedModel:
     def _new_runner(self, number: int) -> Runner:
         program = self._saved.program(number, self.device.location)
         make_graph = graph_of if self.device.is_gpu else None
-        return Runner(program, self._host, loaded(program.kernels), make_graph)
+        launches = loaded(program.kernels)
+        unload_unused(program.kernels)
+        return Runner(program, self._host, launches, make_graph)
 
     def _chosen_runner(self, sizes: Symbols, shapes: tuple[Any, ...]) -> Callable[..., Any]:
         interface = self._interface

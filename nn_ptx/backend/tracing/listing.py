@@ -1,6 +1,7 @@
 """An FX graph as a plain list of calls, each with the place in the user's code that it is from."""
 
 import dataclasses
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from ..operations import NAMESPACES
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n(?: +(?![ \t^~]|File ")(.*))?')
 _IN_PYTORCH = str(Path(torch.__file__).parent)
+_REMEMBERED = 256  # places in the user's code. A model's layers repeat them.
 
 
 class Source(NamedTuple):
@@ -28,14 +30,23 @@ class Source(NamedTuple):
     def of(cls, node: Node) -> "Source":
         """The innermost module, and the innermost line that is not PyTorch's own."""
         modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-        path = re.sub(r"^[LG]\[.*?\]", "", [("",), *modules.values()][-1][0])
-        frames = _FRAME.findall(f"{node.meta.get('stack_trace') or ''}\n")
-        own = [frame for frame in frames if not frame[0].startswith(_IN_PYTORCH)] or frames
-        module = ".".join(word for word in re.findall(r"\w+", path) if word != "_modules")
-        if not own:
-            return cls(module)
-        file, number, text = own[-1]
-        return cls(module, f"{Path(file).name}:{number}: {text}".removesuffix(": "))
+        path = [("",), *modules.values()][-1][0]
+        return cls(_module_at(path), _own_line(node.meta.get("stack_trace") or ""))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _module_at(path: str) -> str:
+    words = re.findall(r"\w+", re.sub(r"^[LG]\[.*?\]", "", path))
+    return ".".join(word for word in words if word != "_modules")
+
+
+@functools.lru_cache(_REMEMBERED)
+def _own_line(stack_trace: str) -> str:
+    frames = _FRAME.findall(f"{stack_trace}\n")
+    if not (own := [frame for frame in frames if not frame[0].startswith(_IN_PYTORCH)] or frames):
+        return ""
+    file, number, text = own[-1]
+    return f"{Path(file).name}:{number}: {text}".removesuffix(": ")
 
 
 @dataclasses.dataclass(frozen=True)

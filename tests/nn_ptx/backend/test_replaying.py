@@ -3,13 +3,14 @@
 import copy
 import gc
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from ptxgym.compiler import Target
-from ptxgym.compiler.executable import runner
+from ptxgym.compiler.executable import loading, runner
 from ptxgym.compiler.executable.loading import loaded
 from ptxgym.compiler.executable.replaying import Replayer
 from ptxgym.nn_ptx.backend import programs
@@ -249,3 +250,33 @@ def test_threads_and_streams_keep_their_own_results(place):
     first = list(map(last, range(4)))
     with ThreadPoolExecutor(4) as pool:
         assert [*first, *pool.map(last, range(4, 24))] == [128 * n for n in range(24)]
+
+
+def test_a_forgotten_graph_lets_go_of_its_kernels(place, monkeypatch):
+    load, alive = loading.load, weakref.WeakSet()
+
+    def watched(kernel):
+        alive.add(launch := load(kernel))
+        return launch
+
+    monkeypatch.setattr(loading, "load", watched)
+    x = torch.randn(5, 7, device=place)
+    torch.compile(lambda x: x.exp().sum(1), backend="ptxgym")(x)
+    assert alive
+    torch.compiler.reset()
+    gc.collect()
+    assert not alive
+
+
+def test_the_callers_own_graph_outlives_the_compiled_function(gpu):
+    x, graph = torch.randn(5, 7, device=gpu.location), torch.cuda.CUDAGraph()
+    compiled = torch.compile(lambda x: x.cos() * 3, backend="ptxgym")
+    compiled(x)
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+    del compiled
+    torch.compiler.reset()
+    gc.collect()
+    torch.compile(lambda x: x.sin() + 2, backend="ptxgym")(x)  # It unloads what is unused.
+    graph.replay()
+    torch.testing.assert_close(y, x.cos() * 3)
