@@ -39,6 +39,9 @@ def fuse(graph: Graph, agent: Rule, targets: Targets) -> regions.Regions:
     def parts_for(node: Loop, work: Work, is_spread: bool) -> int:
         return agent_for(node, agent).parts(work, targets[node.device], is_spread)
 
+    def band_for(node: Loop, rows: int, columns: int) -> int:
+        return agent_for(node, agent).band(rows, columns, targets[node.device])
+
     agent.begin()
     graph = graph.pruned()
     graphs.validate(graph)
@@ -48,7 +51,7 @@ def fuse(graph: Graph, agent: Rule, targets: Targets) -> regions.Regions:
     graph = with_tiled_attention(graph, agent, targets)
     graph = with_tiled_matmuls(graph, agent, targets)
     graph = coefficients_first(graph)
-    graph = with_rows_split(graph, parts_for)
+    graph = with_rows_split(graph, parts_for, band_for)
     fused = grouped(graph, agent)
     regions.validate(fused)
     return fused

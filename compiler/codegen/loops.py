@@ -1,5 +1,6 @@
 """Writes the kernel for some work and a schedule, in one pass."""
 
+import dataclasses
 from collections import defaultdict
 
 from ...grammar.kernels import Affine, Place
@@ -23,10 +24,12 @@ from ..graph.expressions import TRUE, Expr, below, identity, where, within
 from ..graph.indices import Index, Variable, dense_strides, linearize
 from ..graph.nodes import Scatter
 from ..graph.terms import Term, substitution
+from ..scheduling.bands import private_stores
 from ..scheduling.loops import Schedule
 from ..scheduling.vectors import aligned, in_whole_vectors, row_start, shared_vectors
 from .frames import Frame, enclosed
 from .opcodes import opcode
+from .private_copies import PrivateCopies
 from .skipping import exit_if_idle
 from .statements import NO_STEP, Statements, Value
 
@@ -47,14 +50,18 @@ class _Builder(Statements):
         down = [self.row_thread] if along else [self.row_thread, self.lane]
         across = [self.thread, self.lane] if along else [self.thread]
         (down if columns == 1 else across).insert(0, self.unroll)
-        self.block = Variable("I0", -(-rows // (_number(*down).high + 1)))
-        row = _number(self.block, *down)
+        at_once = _number(*down).high + 1
+        band = work.band or at_once
+        self.block = Variable("I0", -(-rows // band))
+        self.round = Variable("I8", -(-band // at_once))
+        in_band = _number(self.round, *down)
+        row = self.block.index * band + in_band
         column = _number(step, self.rank, *across)
         width = schedule.width if along else 1
         self.start = substitution({work.row: row})(row_start(work, width))
         coordinates = column.variables
         column -= self.start % width
-        self.in_rows = below(row, rows)
+        self.in_rows = below(row, rows) & below(in_band, band)
         self.in_columns = within(column, columns)
         coordinates &= self.in_columns.variables
         guards = (self.in_rows, self.in_rows.variables), (self.in_columns, coordinates)
@@ -64,6 +71,7 @@ class _Builder(Statements):
         self.partly_inside = self.in_rows & below(first, columns)
         self.wholly_inside = within(first, columns - width + 1)
         self.placed = substitution({work.row: row, work.column: column})
+        self.placed_in_band = substitution({work.row: self.block.index * band, work.column: column})
         self.of_rows = frozenset(self.tile) & row.variables
         self.of_columns = frozenset([step, *self.tile]) & column.variables
         is_single = not self.tile and step.size == 1
@@ -160,6 +168,31 @@ class _Builder(Statements):
                 self.across(REDUCE, name, total, own, coordinate)
         self.known[reduction, TRUE] = total
 
+    def add_to_band(self, total: Value, store: Store) -> None:
+        op, value = store.node.op, store.value
+        if op == "add" and value.op == "mul" and value.type.is_float and self.in_rows is TRUE:
+            name, sources = "fma", (*map(self.value, value.arguments), total)
+        else:
+            name = op
+            sources = total, self.value(where(self.in_rows, value, identity(op, value.type)))
+        self.add(
+            self.of_columns, self.statement(opcode(name, value.type), total, *sources), alone=True
+        )
+
+    def store_band(self, total: Value, store: Store) -> None:
+        type = store.value.type
+        if self.row_thread.size > 1:
+            own, total = total, self.register(type, total.varies)
+            self.across(REDUCE, opcode(store.node.op, type), total, own, self.row_thread)
+        mask = self.in_columns & below(self.row_thread.index, 1)
+        offset = self.placed_in_band(store.offset)
+        self.put(store.buffer, offset, self.named(total, type), mask, self.of_columns)
+
+    def take_body(self) -> Body:
+        """All that is written so far. What it has computed is forgotten."""
+        body, self.outside, self.known, self._open = tuple(self.outside), [], {}, None
+        return body
+
     def _scanned(self, op: str, operand: Expr) -> Value:
         value = self.value(operand)
         type = operand.type
@@ -190,7 +223,7 @@ class _Builder(Statements):
     def store(self, stores: list[Store]) -> None:
         """All is loaded first, since a store may overwrite an input."""
         ready = []
-        for node, offset, value, guard, in_every_column in stores:
+        for node, offset, value, guard, in_every_column, _ in stores:
             is_first = below(self.rank.index + self.thread.index, 1)
             inside = self.in_rows & (self.in_columns if in_every_column else is_first)
             buffer = node.output
@@ -213,36 +246,56 @@ class _Builder(Statements):
             self.add(varies, statement)
 
 
-def _written(frame: Frame, work: Work, schedule: Schedule) -> _Builder:
-    builder = _Builder(frame, work, schedule)
-    stores = [store.changed(builder.placed) for store in work.stores]
+def _write(builder: _Builder, work: Work, totals: dict[Store, Value]) -> None:
+    """The rows that a block takes at once. `totals` are the registers of its stores for a band."""
+    stores = [store.changed(builder.placed) for store in work.stores if not store.is_for_band]
     placed = (builder.placed(term) for term in work.collectives if term.op == "reduce")
     reductions = {term: builder.depth(term) for term in placed}
     by_pass = defaultdict[int, list[Store]](list)
     for store in stores:
         if store.in_every_column:
             by_pass[builder.depth(store.offset, store.value, store.guard)].append(store)
+    banded = [(total, store.changed(builder.placed)) for store, total in totals.items()]
     for level in range(1 + max(reductions.values(), default=0)):
         due = (reduction for reduction, depth in reductions.items() if depth == level + 1)
-        totals = [(reduction, builder.accumulate(reduction)) for reduction in due]
+        shares = [(reduction, builder.accumulate(reduction)) for reduction in due]
         builder.store(by_pass[level])
+        for total, store in banded:
+            if builder.depth(store.value) == level:
+                builder.add_to_band(total, store)
         builder.close_loop()
-        for reduction, total in totals:
-            builder.finish(reduction, total)
+        for reduction, share in shares:
+            builder.finish(reduction, share)
     builder.store([store for store in stores if not store.in_every_column])
-    return builder
+
+
+def _band_body(builder: _Builder, work: Work) -> Body:
+    """It goes through a block's rows in rounds, between setting up and storing what it keeps."""
+    copies = PrivateCopies(
+        builder.frame, private_stores(work) if work.band else [], builder.row_thread
+    )
+    banded = [store for store in work.stores if store.is_for_band]
+    totals = {x: builder.started(x.node.op, x.value, builder.of_columns) for x in banded}
+    start = builder.take_body()
+    _write(builder, dataclasses.replace(work, stores=copies.redirected(work.stores)), totals)
+    rounds = enclosed([("", builder.round)], builder.take_body())
+    for store, total in totals.items():
+        builder.store_band(total, store)
+    return *copies.cleared(), *start, *rounds, *builder.take_body(), *copies.merged()
 
 
 def loop_kernel(frame: Frame, work: Work, schedule: Schedule) -> Body:
     frame.write_to(store.buffer for store in work.stores)
-    builder = _written(frame, work, schedule)
+    builder = _Builder(frame, work, schedule)
+    body = _band_body(builder, work)
     loops = [(GRID, builder.block), (CLUSTER, builder.rank), *builder.threads(THREAD)]
     stores = (store.changed(builder.placed) for store in work.stores)
     writes = ((store.buffer, store.offset, store.guard) for store in stores)
-    return enclosed(loops, (*exit_if_idle(frame, [builder.block], writes), *builder.outside))
+    return enclosed(loops, (*exit_if_idle(frame, [builder.block], writes), *body))
 
 
 def within_block(frame: Frame, work: Work, schedule: Schedule) -> Body:
     """As a part of another kernel, whose block does the work of all blocks in turn."""
-    builder = _written(frame, work, schedule)
-    return enclosed([*builder.threads(SPLIT), ("", builder.block)], tuple(builder.outside))
+    builder = _Builder(frame, work, schedule)
+    _write(builder, work, {})
+    return enclosed([*builder.threads(SPLIT), ("", builder.block)], builder.take_body())

@@ -9,10 +9,11 @@ from ..graph.nodes import Empty, Loop, Map, Node, Scan, Write
 from .choices import Agent, Rows
 from .groups import Group, alone, loads_of, reading_order
 from .regions import Regions
-from .work import bytes_moved, instruction_count
+from .work import bytes_moved, families_of, instruction_count
 
 _MOST_MEMBERS, _MOST_INSTRUCTIONS, _MOST_TRIES = 48, 3000, 4
 _COEFFICIENT_USES = 64
+_WIDE_WINDOW = 16  # taps
 
 
 def widest_uses(graph: Graph) -> Counter[Buffer]:
@@ -39,9 +40,18 @@ def coefficients_first(graph: Graph) -> Graph:
     return graph.with_steps(dict.fromkeys([*early.values(), *graph.steps]))
 
 
+def _has_wide_window(node: Loop) -> bool:
+    families = families_of(loads_of(node)).values()
+    return isinstance(node, Map) and max(map(len, families), default=0) >= _WIDE_WINDOW
+
+
 def _may_join(node: Loop, group: Group, agent: Agent) -> bool:
     anchor = group.anchor
     if not agent.fuses():
+        return False
+    if node.axes and not anchor.axes and any(map(_has_wide_window, group.members)):
+        return False  # Only in a kernel of maps do a thread's elements share their loads.
+    if anchor.axes and _has_wide_window(node):
         return False
     is_whole = not node.axes and math.prod(node.space) == math.prod(anchor.space)
     if not is_whole or not anchor.axes or isinstance(anchor, Scan) or anchor.serves:

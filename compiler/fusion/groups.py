@@ -13,11 +13,12 @@ from ..graph.indices import Index, Indices, Variable, delinearize, dense_strides
 from ..graph.nodes import Loop, Map, Node, Reduce, Scan, Scatter, Write
 from ..graph.terms import rewriter, substitution
 from .regions import LoopRegion
-from .work import Access, Store, Work, bytes_moved, first_step
+from .work import Access, BandReduce, Store, Work, bytes_moved, first_step
 
 # A kernel's parameters hold 512 pointers. A matmul has this many for its operands, and again for
 # its epilogue, and a group twice as many.
 MOST_ARRAYS = 128
+_MOST_BAND_REDUCTIONS = 4  # Each takes a register for every column that a thread has.
 
 
 def loads_of(node: Node) -> list[Access]:
@@ -77,7 +78,7 @@ def _placing(node: Loop, indices: Indices) -> Callable[[Any], Any]:
     return substitution(dict(zip(variables_of(node.space), indices, strict=True)))
 
 
-def _grid_of(node: Loop) -> tuple[int, int]:
+def grid_of(node: Loop) -> tuple[int, int]:
     columns = math.prod(node.space[axis] for axis in node.axes)
     return math.prod(node.space) // columns, columns
 
@@ -87,11 +88,12 @@ class Group:
 
     def __init__(self, anchor: Loop) -> None:
         self.anchor = anchor
-        self.row, self.column = map(Variable, ("row", "column"), _grid_of(anchor))
+        self.row, self.column = map(Variable, ("row", "column"), grid_of(anchor))
         self.members: dict[Loop, Indices] = {}
         self._offsets: dict[Buffer, Index] = {}  # at which each member's thread holds its result
         self._loads: set[Access] = set()
         self._arrays: set[Buffer] = set()
+        self._banded: list[BandReduce] = []  # the members that reduce down its columns
         # Ways to count through the grid, or through its rows, by how many points they count.
         self._counts: dict[int, dict[Index, None]] = {}
         self._learn(anchor, self._own_indices(anchor))
@@ -122,9 +124,22 @@ class Group:
                 return False
         return not isinstance(node, Scan) or indices[node.axes[0]] is self.column.index
 
+    def _crosses(self, node: Loop) -> bool:
+        """Whether it reduces down the columns of a group that reduces along the rows."""
+        if not isinstance(node, BandReduce) or isinstance(self.anchor, BandReduce):
+            return False
+        has_room = len(self._banded) < _MOST_BAND_REDUCTIONS
+        is_alike = all(member.space == node.space for member in self._banded)
+        has_grid = (node.rows, node.space[1]) == (self.row.size, self.column.size)
+        return has_room and is_alike and has_grid and bool(self.anchor.axes)
+
     def _placements(self, node: Loop) -> Iterator[Indices]:
         """Each covers the node's space exactly once."""
-        if node.axes and _grid_of(node) != (self.row.size, self.column.size):
+        if self._crosses(node):
+            band = node.space[2]
+            yield self.row.index // band, self.column.index, self.row.index % band
+            return
+        if node.axes and grid_of(node) != (self.row.size, self.column.size):
             return
         if node is self.anchor or node.axes:
             yield self._own_indices(node)
@@ -139,6 +154,9 @@ class Group:
         writes = any(isinstance(loop, Write) for loop in (node, *self.members))
         if writes and self.column.size > 1:
             return False
+        loops = node, *self.members
+        if any(isinstance(x, Scan) for x in loops) and (self._banded or self._crosses(node)):
+            return False
         return not self.members or len(self._arrays | _arrays_read(node)) <= 2 * MOST_ARRAYS
 
     def add(self, node: Loop, must_share: bool = True) -> bool:
@@ -149,8 +167,9 @@ class Group:
             placed = _placing(node, indices)
             on_grid = {old: Access(old.buffer, placed(old.offset)) for old in accesses}
             inner = [access for access in on_grid.values() if access.buffer in self._offsets]
-            # A scatter's result is known only once all threads have run.
-            if any(buffer.base or at is not self._offsets[buffer] for buffer, at in inner):
+            # A scatter's result is known only once all threads have run, and a band's all rows.
+            late = {member.output for member in self._banded}
+            if any(x.base or x in late or at is not self._offsets[x] for x, at in inner):
                 continue
             if isinstance(node, Write) and not self._may_overwrite(node, placed(node.place)):
                 continue
@@ -160,7 +179,10 @@ class Group:
                 self._offsets[node.output] = placed(node.place)
                 self._loads.update(on_grid.values())
                 self._arrays |= _arrays_read(node)
-                self._learn(node, indices)
+                if isinstance(node, BandReduce) and self._crosses(node):
+                    self._banded.append(node)
+                else:
+                    self._learn(node, indices)
                 return True
         return False
 
@@ -187,8 +209,13 @@ class Group:
         for node, indices in self.members.items():
             placed = _placing(node, indices) if on_grid else substitution({})
             value, offset, guard = map(inlined, map(placed, (node.body, node.place, node.guard)))
+            if node in self._banded:
+                stores.append(Store(node, offset, value, guard, True, is_for_band=True))
+                continue
             if isinstance(node, Reduce | Scan):
-                value = Expr(type(node).__name__.lower(), value.type, node.op, value)
+                value = Expr(
+                    "scan" if isinstance(node, Scan) else "reduce", value.type, node.op, value
+                )
             values[node.output] = value
             if node.output in stored or not isinstance(node, Map | Reduce | Scan):
                 is_wide = not isinstance(node, Reduce) and math.prod(node.space) > self.row.size
@@ -196,7 +223,8 @@ class Group:
         return tuple(stores)
 
     def work(self, stored: Collection[Buffer]) -> Work:
-        return Work(self.row, self.column, self._stores(stored, on_grid=True))
+        band = self._banded[0].space[2] if self._banded else 0
+        return Work(self.row, self.column, self._stores(stored, on_grid=True), band)
 
     def region(self, stored: Collection[Buffer]) -> LoopRegion:
         own = Map, self.anchor.space, self.members[self.anchor]

@@ -30,20 +30,26 @@ def latest_matmuls(graph: Graph) -> dict[Node, Matmul]:
 
 
 def _epilogues(graph: Graph) -> set[Node]:
-    """The maps that follow a matmul element by element. They are kept for its kernel to do."""
+    """The maps that follow a matmul element by element. They are kept for its kernel to do.
+
+    One that is wider than a map before it is left out, since its readers had better read that.
+    """
     latest = latest_matmuls(graph)
-    maps: set[Map] = set()
+    narrowest: dict[Node, int] = {}  # the least size of an element on the way to each map
     for node, matmul in latest.items():
         if isinstance(node, Map) and math.prod(node.space) == math.prod(matmul.output.shape):
             sources = filter(None, map(graph.producers.get, node.inputs))
-            if all(x is matmul or x in maps for x in sources if latest.get(x) is matmul):
-                maps.add(node)
-    return {node for node in maps if not _only_widens(node)}
+            maps = [x for x in sources if latest.get(x) is matmul and x is not matmul]
+            if all(source in narrowest for source in maps):
+                sizes = [narrowest[source] for source in maps]
+                narrowest[node] = min(node.output.type.size, max(sizes, default=8))
+    return {node for node, size in narrowest.items() if node.outputs[0].type.size == size}
 
 
-def _only_widens(node: Map) -> bool:
-    """Its readers had better read the narrow numbers."""
-    given = node.body.arguments[0] if node.body.op == "cast" else node.body
+def _only_widens(node: Node) -> bool:
+    if not isinstance(node, Map) or node.body.op != "cast":
+        return False
+    (given,) = node.body.arguments
     return given.op == "read" and given.type.size < node.output.type.size
 
 
@@ -53,17 +59,22 @@ def stored_buffers(graph: Graph) -> frozenset[Buffer]:
 
 
 class _Uses:
-    """How often each array is read, and how many of its elements in all."""
+    """How often each array is read, and how many of its elements in all.
 
-    def __init__(self, graph: Graph) -> None:
+    The uses of an array's wider copy count as its own, so that the narrow one is stored.
+    """
+
+    def __init__(self, graph: Graph, stored: frozenset[Buffer]) -> None:
         self._graph = graph
         self._reads = Counter[Buffer]()
         self._evaluations = Counter[Buffer]()
-        for node in graph.steps:
+        for node in reversed(graph.steps):
             for read in node.reads:
                 sizes = (variable.size for variable in read.variables)
-                points = math.prod(node.space if isinstance(node, Loop) else sizes)
-                self._reads[buffer_of(read)] += 1
+                count, points = 1, math.prod(node.space if isinstance(node, Loop) else sizes)
+                if _only_widens(node) and (copy := node.outputs[0]) not in stored:
+                    count, points = self._reads[copy], self._evaluations[copy]
+                self._reads[buffer_of(read)] += count
                 self._evaluations[buffer_of(read)] += points
 
     def cut(self, node: Map) -> Cut:
@@ -85,7 +96,7 @@ def inlined(graph: Graph, agent: Agent) -> Graph:
     """Each read of a view becomes a map's body, or a load from a buffer."""
     stored = stored_buffers(graph)
     epilogues = _epilogues(graph)
-    uses = _Uses(graph)
+    uses = _Uses(graph, stored)
     dequantises = agent.dequantises()
     maps: dict[Buffer, Map] = {}  # that are inlined
 

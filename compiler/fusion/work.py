@@ -3,20 +3,29 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..graph.buffers import Buffer
 from ..graph.expressions import Expr
 from ..graph.indices import ZERO, Index, Variable
-from ..graph.nodes import Loop
+from ..graph.nodes import Loop, Reduce
 from ..graph.terms import Term, substitution, walk
 
 COLLECTIVES = ("reduce", "scan")
 # In instructions. Other operations take one.
 _COSTS = {"div": 10, "sqrt": 10, "rem": 20, "centred": 4}
 _COSTS |= dict.fromkeys(("", "constant", "load", "bits", "narrow", "after"), 0)
+
+
+class BandReduce(Reduce):
+    """It combines each column over each band of rows. Its axes are the band, column and row.
+
+    A kernel that reduces along the rows can do that too, if each of its blocks takes one band.
+    """
+
+    rows: int  # in all. The last band may reach beyond them.
 
 
 class Access(NamedTuple):
@@ -30,6 +39,7 @@ class Store(NamedTuple):
     value: Expr
     guard: Expr
     in_every_column: bool  # and not once for each row
+    is_for_band: bool = False  # Then a block combines the values of all its rows, and stores once.
 
     @property
     def buffer(self) -> Buffer:
@@ -47,6 +57,14 @@ def instruction_count(*roots: Term) -> int:
 
 def loads(*roots: Term) -> list[Access]:
     return [Access(*term.arguments) for term in walk(*roots) if term.op == "load"]
+
+
+def families_of(accesses: Iterable[Access]) -> dict[Access, list[int]]:
+    """The accesses that differ only by a constant, as those of a window do, with the constants."""
+    families: dict[Access, list[int]] = {}
+    for buffer, offset in accesses:
+        families.setdefault(Access(buffer, offset - offset.constant), []).append(offset.constant)
+    return families
 
 
 def bytes_moved(access: Access) -> int:
@@ -74,6 +92,7 @@ class Work:
     row: Variable
     column: Variable
     stores: tuple[Store, ...]
+    band: int = 0  # the rows that each block goes through, if it keeps results between them
 
     @functools.cached_property
     def roots(self) -> list[Term]:
@@ -98,7 +117,9 @@ class Work:
         for access in self.reads:
             read[access.buffer] += bytes_moved(access)
         distinct = sum(min(size, buffer.memory.nbytes) for buffer, size in read.items())
-        return distinct + sum(map(bytes_moved, self.writes))
+        banded = {store.buffer for store in self.stores if store.is_for_band}
+        written = (x.buffer.nbytes if x.buffer in banded else bytes_moved(x) for x in self.writes)
+        return distinct + sum(written)
 
     @functools.cached_property
     def collectives(self) -> list[Expr]:

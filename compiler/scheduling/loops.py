@@ -58,13 +58,16 @@ class Schedule(NamedTuple):
     def describe(self, work: Work) -> str:
         tile = f"{self.unroll} x {self.width} elements a thread"
         if work.column.size == 1:
-            return f"map, {self.row_threads} threads, {tile}"
+            copies = ", into copies in shared memory" if work.band else ""
+            return f"map, {self.row_threads} threads, {tile}{copies}"
         steps = self.steps(work)
         kind = "scan" if work.scans else "reduce"
         facts = [f"{kind} {'along' if self.along_columns else 'across'}"]
         facts.append(f"{self.column_threads} threads a row, {self.row_threads} side by side")
         if self.cluster > 1:
             facts.append(f"a cluster of {self.cluster}")
+        if work.band:
+            facts.append(f"and down bands of {work.band} rows")
         return ", ".join([*facts, tile, f"{steps} steps" if steps > 1 else "in registers"])
 
 
@@ -125,7 +128,7 @@ def _is_packed(access: Access, variable: Variable) -> bool:
     return not access.buffer.type.is_float and first_step(access.offset, variable) < 1
 
 
-def _widest_vector(work: Work, variable: Variable) -> int:
+def widest_vector(work: Work, variable: Variable) -> int:
     """That half of the bytes can move in, of 16 bytes of the narrowest large array."""
     moving = [access for access in work.accesses if variable in access.offset.variables]
     total = sum(map(bytes_moved, moving))
@@ -157,7 +160,7 @@ def by_rule(work: Work, target: Target) -> Schedule:
     rows, columns, along = work.row.size, work.column.size, work.runs_along_columns
     share = _power_below(rows * columns / (target.multiprocessors * MOST_THREADS))
     most = max(1, min(_MOST_INSTRUCTIONS // (work.instruction_count + 1), _MOST_ELEMENTS))
-    width = _widest_vector(work, work.column if along else work.row)
+    width = widest_vector(work, work.column if along else work.row)
     if columns == 1:
         is_streaming = all(first_step(offset, work.row) <= 1 for _, offset in work.accesses)
         most = min(most, _power_below(_MOST_LOADED / len(work.accesses)))
@@ -226,12 +229,12 @@ def in_one_block(work: Work, threads: int, tile: Buffer) -> Schedule:
     if columns == 1 and rows < tile.storage_size and tile_loads >= 4:
         return Schedule(False, 1, 1, threads)  # A window's neighbouring loads become vectors.
     if columns == 1:
-        width = min(_widest_vector(work, work.row), _power_below(rows / threads))
+        width = min(widest_vector(work, work.row), _power_below(rows / threads))
         return Schedule(False, width, _power_below(min(most, rows / threads) / width), threads)
     leaves = any(store.in_every_column for store in work.stores)
     along = work.runs_along_columns
     if along:
-        width = min(_widest_vector(work, work.column), _power_below(columns / 4))
+        width = min(widest_vector(work, work.column), _power_below(columns / 4))
         sharing = max(_power_above(threads / rows), _power_above(columns / 32), 4)
         sharing = max(sharing, 64 // width // 2) if leaves else sharing
         sharing = min(sharing, _power_above(columns / width), threads)
@@ -253,7 +256,7 @@ def parts_by_rule(work: Work, target: Target) -> int:
             return 1
         wanted = 8 * target.multiprocessors / rows
     else:
-        width = _widest_vector(work, work.row)
+        width = widest_vector(work, work.row)
         blocks, least = ceil_div(rows, WARP * width), 128
         least *= max(1, WARP // _power_above(rows))
         if blocks >= 2 * target.multiprocessors or columns <= 4 * least:

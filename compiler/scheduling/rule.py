@@ -6,6 +6,7 @@ from ..fusion.choices import Cut, Handover, Rows
 from ..fusion.work import Work
 from ..graph.problems import AttentionProblem
 from ..target import Target
+from .bands import band_by_rule, band_schedules
 from .epilogue_costs import EpilogueCosts
 from .loops import Schedule, by_rule, parts_by_rule, schedules
 from .sweeps import Sweep, sweeps
@@ -27,7 +28,8 @@ class Rule:
             return True
         if cut.evaluations >= max(64 * cut.elements, 1 << 22) and cut.weight > 4:
             return True
-        if cut.is_operand and cut.readers > 1 and cut.weight > 12:
+        is_packed = cut.bytes_read < cut.bytes_stored and cut.weight <= 12
+        if cut.is_operand and cut.readers > 1 and not is_packed:
             return True  # Each matmul would store a copy of its own.
         return cut.readers > 1 and cut.bytes_read > 2 * cut.bytes_stored
 
@@ -46,6 +48,13 @@ class Rule:
         """
         return parts_by_rule(work, target)
 
+    def band(self, rows: int, columns: int, target: Target) -> int:
+        """How many rows a block takes, of a kernel that reduces both along and down them.
+
+        With 0, the reductions down the columns get a kernel of their own.
+        """
+        return band_by_rule(rows, columns, target)
+
     def fuses(self) -> bool:
         """Whether a node joins a kernel that it could join."""
         return True
@@ -56,6 +65,10 @@ class Rule:
 
     def schedule(self, work: Work, target: Target) -> Schedule:
         return by_rule(work, target)
+
+    def band_schedule(self, work: Work, target: Target) -> Schedule:
+        """One of `band_schedules(work)`, for a kernel whose blocks each take a band of rows."""
+        return band_schedules(work)[0]
 
     def tiling(self, outcomes: EpilogueCosts) -> Tiling:
         """One of `outcomes.tilings`, which maps each to an estimate of its seconds."""
@@ -83,6 +96,12 @@ class Chance(Rule):
 
     def parts(self, work: Work, target: Target, is_spread: bool) -> int:
         return self._random.choice([1, 1, 1, 2, 3, 8]) if work.column.size > 32 else 1
+
+    def band(self, rows: int, columns: int, target: Target) -> int:
+        return self._random.choice([0, 10, 16, 37])
+
+    def band_schedule(self, work: Work, target: Target) -> Schedule:
+        return self._random.choice(band_schedules(work))
 
     def fuses(self) -> bool:
         return self._random.random() < 0.8

@@ -7,6 +7,7 @@ from ..fusion.regions import LoopRegion, Regions
 from ..graph.nodes import Empty, Node
 from ..target import Target, Targets
 from .attention import TiledAttention
+from .bands import private_bytes, with_private_copies
 from .matmuls import TiledMatmul
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion, Schedules
@@ -20,19 +21,22 @@ def agent_for(node: Node, agent: Rule) -> Rule:
 
 def _scheduled_loops(region: LoopRegion, agent: Rule, target: Target) -> ScheduledRegion:
     work, note = region.work, ""
-    windows = windows_of(region.anchor.space, region.unplaced)
-    if windows and max(block := agent.block(windows, target)) > 1:
-        work = windows.in_blocks(block, writing_order(region.anchor))
-        note = f", in blocks of {' x '.join(str(size) for size in block if size > 1)}"
-    schedule = agent.schedule(work, target)
-    exchanged = int(schedule.exchanged_bytes) if work.collectives else 0
+    order = writing_order(region.anchor)
+    if windows := windows_of(region.anchor.space, region.unplaced, order):
+        block = agent.block(windows, target) if windows.blocks[1:] else windows.blocks[0]
+        if sizes := [str(size) for size in (windows.phases, *block) if size > 1]:
+            work = windows.in_blocks(block, order)
+            note = f", in blocks of {' x '.join(sizes)}"
+    work = with_private_copies(work, target)
+    schedule = (agent.band_schedule if work.band else agent.schedule)(work, target)
+    shared = int(schedule.exchanged_bytes) if work.collectives else private_bytes(work)
     registers = schedule.width * schedule.unroll
     return ScheduledRegion(
         origins=region.origins,
         region=dataclasses.replace(region, work=work),
         schedule=schedule,
         description=schedule.describe(work) + note,
-        footprint=Footprint(schedule.threads, registers, exchanged, schedule.cluster),
+        footprint=Footprint(schedule.threads, registers, shared, schedule.cluster),
         subject=region.serves or work,
         bytes_moved=region.work.bytes_moved,
     )

@@ -27,7 +27,7 @@ def row_start(work: Work, width: int) -> Index:
     """In the largest array, if its rows may be shifted to the vectors' edges. Otherwise zero."""
     buffer, offset = max(work.accesses, key=bytes_moved)
     plain = offset.step(work.column) == 1 and not offset.is_from_data
-    pays = work.column.size >= _LEAST_VECTORS * width and not work.scans
+    pays = work.column.size >= _LEAST_VECTORS * width and not work.scans and not work.band
     return (
         offset - work.column.index if plain and pays and in_whole_vectors(buffer, width) else ZERO
     )

@@ -11,14 +11,15 @@ from dataclasses import dataclass
 
 from ...ptx_kernels.launching import ceil_div, round_up
 from ..fusion.groups import spread
-from ..fusion.work import Access, Store, Work, instruction_count, loads
-from ..graph.buffers import variables_of
-from ..graph.indices import Index, Variable
-from ..graph.terms import substitution
+from ..fusion.work import Access, Store, Work, families_of, instruction_count, loads
+from ..graph.buffers import indices_of, variables_of
+from ..graph.indices import Index, Quotient, Remainder, Variable
+from ..graph.terms import substitution, walk
 from ..target import Target
 
 _SIZES = (1, 2, 4, 8)
 _MOST_RESULTS, _MOST_FMAS = 16, 2400
+_MOST_PERIOD = 4
 _LEAST_LOADS = 4  # With fewer, plain vectors are faster.
 
 
@@ -29,6 +30,7 @@ class Windows:
     space: tuple[int, ...]
     stores: tuple[Store, ...]
     families: dict[Access, list[int]]
+    phases: int = 1  # the elements that a point of that space stands for
 
     def _steps(self, access: Access) -> list[int]:
         return [access.offset.step(variable) or 0 for variable in variables_of(self.space)]
@@ -51,7 +53,9 @@ class Windows:
             [size for size in _SIZES if size <= length] if self._overlaps_along(axis) else [1]
             for axis, length in enumerate(self.space)
         ]
-        most = max(1, min(_MOST_RESULTS, 2 * _MOST_FMAS // (self.instruction_count + 1)))
+        most = max(
+            1, min(_MOST_RESULTS // self.phases, 2 * _MOST_FMAS // (self.instruction_count + 1))
+        )
         return [block for block in itertools.product(*sizes) if math.prod(block) <= most]
 
     def _cost(self, block: Sequence[int]) -> float:
@@ -84,19 +88,57 @@ class Windows:
         for axis, number in sorted(spread(row.index, counts, order).items()):
             excess = counts[axis] * block[axis] - self.space[axis]
             corner.append(number * block[axis] - number // max(counts[axis] - 1, 1) * excess)
-        stores = []
-        for point in itertools.product(*map(range, block)):
-            indices = map(Index.__add__, corner, point)
-            placed = substitution(dict(zip(variables_of(self.space), indices, strict=True)))
-            stores += [store.changed(placed) for store in self.stores]
-        return Work(row, Variable("column", 1), tuple(stores))
+        return Work(
+            row, Variable("column", 1), _at_each_point(self.space, self.stores, corner, block)
+        )
 
 
-def windows_of(space: tuple[int, ...], stores: tuple[Store, ...]) -> Windows | None:
-    families: dict[Access, list[int]] = {}
-    for buffer, offset in loads(*(store.value for store in stores)):
-        families.setdefault(Access(buffer, offset - offset.constant), []).append(offset.constant)
-    if max(map(len, families.values()), default=0) < _LEAST_LOADS:
+def _at_each_point(
+    space: tuple[int, ...], stores: Sequence[Store], corner: Sequence[Index], block: Sequence[int]
+) -> tuple[Store, ...]:
+    each = []
+    for point in itertools.product(*map(range, block)):
+        indices = map(Index.__add__, corner, point)
+        placed = substitution(dict(zip(variables_of(space), indices, strict=True)))
+        each += [store.changed(placed) for store in stores]
+    return tuple(each)
+
+
+def _periods(space: tuple[int, ...], stores: tuple[Store, ...], fastest: int) -> list[int]:
+    """Along each axis, after how many elements the pattern of their loads repeats."""
+    divisors = dict.fromkeys(variables_of(space), 1)
+    for term in walk(*(store.value for store in stores)):
+        if isinstance(term, Quotient | Remainder) and len(term.of.terms) == 1:
+            ((atom, factor),) = term.of.terms
+            if atom in divisors and factor == 1:
+                divisors[atom] = math.lcm(divisors[atom], term.divisor)
+    periods = [
+        period if axis != fastest and period <= _MOST_PERIOD and not variable.size % period else 1
+        for axis, (variable, period) in enumerate(divisors.items())
+    ]
+    return periods if math.prod(periods) <= _MOST_RESULTS else [1] * len(space)
+
+
+def _by_phases(
+    space: tuple[int, ...], stores: tuple[Store, ...], periods: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[Store, ...]]:
+    """A thread takes a whole period, as of a strided gradient, and so knows which taps it has."""
+    smaller = tuple(size // period for size, period in zip(space, periods, strict=True))
+    corner = list(map(Index.__mul__, indices_of(smaller), periods))
+    return smaller, _at_each_point(space, stores, corner, periods)
+
+
+def windows_of(
+    space: tuple[int, ...], stores: tuple[Store, ...], order: Sequence[int]
+) -> Windows | None:
+    """`order` has the axes from the slowest to the fastest."""
+    if len(loads(*(store.value for store in stores))) < _LEAST_LOADS:
         return None
-    windows = Windows(space, stores, families)
-    return windows if windows.blocks[1:] else None
+    fastest = next((axis for axis in reversed(order) if space[axis] > 1), 0)
+    periods = _periods(space, stores, fastest)
+    if (phases := math.prod(periods)) > 1:
+        space, stores = _by_phases(space, stores, periods)
+    families = families_of(loads(*(store.value for store in stores)))
+    windows = Windows(space, stores, families, phases)
+    overlaps = max(map(len, families.values())) >= _LEAST_LOADS and windows.blocks[1:]
+    return windows if overlaps or phases > 1 else None

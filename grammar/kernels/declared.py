@@ -137,7 +137,7 @@ def _types(statement: Statement, around: Sequence[Loop], arrays: dict[str, Array
         return OPCODES[opcode].types
     combined = OPCODES[statement.operation].types if statement.operation in OPCODES else ""
     if element:
-        array = _array_of(element, "G" if statement.family == ATOMIC else opcode[2], arrays)
+        array = _array_of(element, "GS" if statement.family == ATOMIC else opcode[2], arrays)
         unrolled = {loop.index for loop in around if loop.kind in UNROLLED}
         if array.space == REGISTERS and not unrolled.issuperset(dict(element.subscripts[0].terms)):
             raise SassError("must index registers by unrolled loops")
@@ -160,8 +160,8 @@ def _types(statement: Statement, around: Sequence[Loop], arrays: dict[str, Array
     return {"LEA": "i", "LEA.64": "l", ASSERT: "p", EXIT: "p"}.get(opcode, "")
 
 
-def _array_of(element: Place, letter: str, arrays: dict[str, Array]) -> Array:
-    fitting = {name: x for name, x in arrays.items() if LETTERS[x.space] == letter}
+def _array_of(element: Place, letters: str, arrays: dict[str, Array]) -> Array:
+    fitting = {name: x for name, x in arrays.items() if LETTERS[x.space] in letters}
     if element.name not in fitting or len(element.subscripts) != 1:
         raise SassError(f"must name one of {', '.join(fitting) or 'no array'}, with one subscript")
     return fitting[element.name]

@@ -12,6 +12,7 @@ from .writer import ONCHIP_START
 ENTRY, FAILED_ASSERTION = "kernel", "index out of range"
 MAX_STATIC_BYTES, _ONCHIP_ALIGNMENT = 48 << 10, 1024
 _MAX_PARAMETER_BYTES = 4096
+VECTOR_ATOMIC = "red.global.add.v"  # and its width
 _FETCHING_BLOCKS, _PIECE_BYTES = 128, 4096
 _ASSERTING = (
     ".extern .func __assertfail(.param .b64 message, .param .b64 file, .param .b32 line, "
@@ -72,7 +73,8 @@ class Entry(NamedTuple):
         parameters = ", ".join([*maps, *(f".param .u64 {x}" for x in self.pointers)])
         limits = "\n".join([f".maxntid {self.block}", *self.directives])
         is_recent = self.cluster > 1 or self.is_for_hopper or self.prefetches
-        start = header(self.arch, "8.0" if is_recent else "", self.is_for_hopper)
+        version = "8.1" if VECTOR_ATOMIC in text else "8.0" if is_recent else ""
+        start = header(self.arch, version, self.is_for_hopper)
         start += f".extern {kind} {ONCHIP_START}[];\n" if self.shared else ""
         return Lowered(
             f"// grid: {self.grid}, block: {self.block}\n// {self.about}\n{start}\n"

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ..program import SassError
 from .declared import HELD_IN
+from .entries import VECTOR_ATOMIC
 from .program import (
     ATOMIC,
     GLOBAL,
@@ -58,7 +59,9 @@ class Memory:
         # A guard that cannot change within an aligned vector holds for all of it or for none.
         aligned = [offset, *(x + Affine((), limit) for x, limit in guards if x[loop.index])]
         register = item.written or item.read[0]
-        if any(x[loop.index] != 1 for x in aligned) or not array.aligned or item.family == ATOMIC:
+        if any(x[loop.index] != 1 for x in aligned) or not array.aligned:
+            return 1
+        if item.family == ATOMIC and not self._adds_vectors(item, array):
             return 1
         varying = filter(None, [item.predicate, *(offset.registers if self._declared else ())])
         if any(x.mentions(loop.index) for x in varying):
@@ -69,6 +72,10 @@ class Memory:
         limits = [limit for x, limit in guards if x[loop.index]]
         most = 8 * _VECTOR_BYTES // array.bits
         return math.gcd(most, count, *(x.constant for x in aligned), *others, *limits)
+
+    def _adds_vectors(self, atomic: Statement, array: Array) -> bool:
+        """Hopper adds up to four floats to global memory at once."""
+        return atomic.operation == "FADD" and array.space == GLOBAL and self._writer.has_arch(90)
 
     def _address(self, element: Place, array: Array, scope: Scope) -> str:
         writer, shared, size = self._writer, array.space == ONCHIP, array.bits // 8
@@ -133,7 +140,7 @@ class Memory:
         place, bits = statement.written or statement.read[0], array.bits
         registers = [writer.register(place, x, HELD_IN[array.type]) for x in lanes]
         if statement.family == ATOMIC:
-            self._atomic(statement, lanes[0], address, registers[0], bits)
+            self._atomic(statement, guard, array, address, registers)
             return
         packed, each = bits < 32 or array.type == "U32", max(1, 32 // bits)
         groups = [registers[n : n + each] for n in range(0, len(registers), each)]
@@ -173,19 +180,43 @@ class Memory:
             word = writer.new("t", "bfi.b32", register, word, n * bits, bits)
         return word
 
-    def _atomic(self, statement: Statement, scope: Scope, at: str, value: str, bits: int) -> None:
-        writer, guard = self._writer, self._writer.guard(statement, scope)
+    def _atomic(
+        self, statement: Statement, guard: str, array: Array, at: str, values: list[str]
+    ) -> None:
+        writer, bits, value = self._writer, array.bits, values[0]
+        space = "shared" if array.space == ONCHIP else "global"
+        if values[1:]:
+            operands = f"{at}, {{{', '.join(values)}}}"
+            writer.lines.append(f"{guard}{VECTOR_ATOMIC}{len(values)}.f32 {operands};")
+            writer.needed_arch = max(writer.needed_arch, 90)
+            return
+        if space == "shared" and statement.operation == "LADD":
+            self._add_in_halves(guard, at, value)
+            return
         if native := _NATIVE_ATOMICS.get(statement.operation):
-            writer.lines.append(f"{guard}red.global.{native} {at}, {value};")
+            writer.lines.append(f"{guard}red.{space}.{native} {at}, {value};")
             return
         again, done = (writer.new("l")[1:] for _ in range(2))
         writer.lines += [f"@!{guard[1:]}bra {done};"] * bool(guard)
-        seen = writer.new(KINDS[bits], f"ld.volatile.global.b{bits}", at)
+        seen = writer.new(KINDS[bits], f"ld.volatile.{space}.b{bits}", at)
         writer.lines.append(f"{again}:")
         wanted = writer.instruction(statement.operation, writer.new(KINDS[bits]), seen, value)
-        found = writer.new(KINDS[bits], f"atom.global.cas.b{bits}", at, seen, wanted)
+        found = writer.new(KINDS[bits], f"atom.{space}.cas.b{bits}", at, seen, wanted)
         changed = writer.new("p", f"setp.ne.b{bits}", found, seen)
         writer.lines += [f"mov.b{bits} {seen}, {found};", f"@{changed} bra {again};", f"{done}:"]
+
+    def _add_in_halves(self, guard: str, at: str, value: str) -> None:
+        """Shared memory adds only 32 bits by itself. The thread that overflows them carries."""
+        writer = self._writer
+        low, high, old = (writer.new("t", "mov.u32", 0) for _ in range(3))
+        writer.lines.append(f"mov.b64 {{{low}, {high}}}, {value};")
+        writer.lines.append(f"{guard}atom.shared.add.u32 {old}, {at}, {low};")
+        overflows = writer.new("p", "setp.lt.u32", writer.new("t", "add.u32", old, low), low)
+        high = writer.new("t", "add.u32", high, writer.new("t", "selp.u32", 1, 0, overflows))
+        also = [guard[1:].strip()] if guard else []
+        is_needed = writer.new("p", f"setp.ne{'.and' * len(also)}.u32", high, 0, *also)
+        start, _, offset = at[1:-1].partition("+")
+        writer.lines.append(f"@{is_needed} red.shared.add.u32 [{start}+{int(offset) + 4}], {high};")
 
 
 def _unpacked(register: str, word: str, n: int, array: Array) -> list[str]:

@@ -56,6 +56,9 @@ class Writer:
             self.lines.append(f"{instruction} {', '.join(map(str, (name, *operands)))};")
         return name
 
+    def has_arch(self, arch: int) -> bool:
+        return self._arch >= arch
+
     def instruction(self, opcode: str, *operands: str, guard: str = "") -> str:
         """Returns its result's register, which comes first."""
         row = OPCODES[opcode]

@@ -1,5 +1,6 @@
 """The backend that `torch.compile` calls."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import reset_code
-from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..tensors import without_collection
+from . import saving
 from .attention import traced_whole
 from .caching import Cacheable, Uncached, cached, for_aot_compile
 from .compiled import Compiled, SavedTensors
@@ -28,9 +28,6 @@ from .tracing.overlaps import ByOverlap
 from .tracing.storages import aliasing_steps, skip_idle_dropouts
 from .versions import naming_versions
 
-# Whole, these would keep log-probabilities of twice the logits' size for the backward pass.
-_LOSSES = ["_log_softmax", "_log_softmax_backward_data", "nll_loss_forward", "nll_loss_backward"]
-_RECOMPUTED = get_decompositions([getattr(torch.ops.aten, x) for x in (*_LOSSES, "detach")])
 _MIXED_OVERLAP = "a graph", "it writes to an input that overlaps one of another type or storage"
 
 
@@ -43,17 +40,19 @@ class _Tracing:
         self._options = options
         self._saved: SavedTensors | None = None
         trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
+        is_static = not any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
         backend = aot_autograd(
             fw_compiler=SerializableAOTDispatchCompiler(Cacheable, self._forward),
             bw_compiler=SerializableAOTDispatchCompiler(Cacheable, self._backward),
-            decompositions=dict(_RECOMPUTED) if trains else {},
-            partition_fn=min_cut_rematerialization_partition,
+            decompositions=dict(saving.DECOMPOSITIONS) if trains else {},
+            partition_fn=saving.partitioned,
             keep_inference_input_mutations=True,
         )
         with (
             stage("tracing"),
             cached(graph, inputs, options, is_cached) as self._passes,
             traced_whole(options.strict),
+            saving.interpolations_whole() if trains and is_static else contextlib.nullcontext(),
             without_collection(),
         ):
             self.run = backend(graph, inputs)

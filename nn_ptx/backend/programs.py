@@ -193,6 +193,7 @@ def program_for(
         torch.__version__,
         (options.atol, options.agent, options.measurements, options.graphs, options.precision),
         [torch.cuda.get_device_name(card) for card in cards if options.measurements],
+        options.strict,
         current,
         [current.allows_tf32(operation) for operation in ("matmul", "conv")],
         [*map(target_of, cards)],

@@ -2,17 +2,27 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..buffers import Shape, View
 from ..builder import Body, GraphBuilder
-from ..expressions import TRUE, Expr, below, fma, masked, within
-from ..indices import ZERO, Indices, delinearize
+from ..expressions import Expr, fma, masked, value_of, where, within
+from ..indices import ZERO, Indices, delinearize, dense_strides, linearize
 from .movement import padded
-from .pooling import each_axis
+from .pooling import Sliding, each_axis
 
 _MOST_UNROLLED, _CHAIN = 81, 7
+_MOST_SUMS = 9  # in one kernel
+_RUNS = (4, 7, 6, 5, 3, 2, 1)  # the first that divides a row is taken
+
+
+def _dot(pairs: Iterable[tuple[Expr, Expr]]) -> Expr:
+    (a, b), *rest = pairs
+    total = a * b
+    for a, b in rest:
+        total = fma(a, b, total) if total.type.is_float else total + a * b
+    return total
 
 
 class DirectConvolution:
@@ -44,11 +54,7 @@ class DirectConvolution:
 
             def body(i: Indices) -> Expr:
                 terms = [factors(i, delinearize(ZERO + n, over)) for n in range(count)]
-                chains = []
-                for (a, b), *rest in (terms[n : n + _CHAIN] for n in range(0, count, _CHAIN)):
-                    chains.append(
-                        functools.reduce(lambda total, x: fma(x[0], x[1], total), rest, a * b)
-                    )
+                chains = (_dot(terms[n : n + _CHAIN]) for n in range(0, count, _CHAIN))
                 return functools.reduce(Expr.__add__, chains)
 
             return body
@@ -70,21 +76,50 @@ class DirectConvolution:
         return self._sum(shape, (self.inputs, *self.taps), factors)
 
     def wide_side(self, strided: View, shape: Shape, channels_last: bool) -> Body:
-        def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
-            outer, inside, places = i[1] // self.inputs * self.outputs + r[0], TRUE, []
-            for x, tap, size, step, pad, gap in zip(
-                i[2:], r[1:], strided.shape[2:], *self.settings, strict=True
-            ):
-                at = x + pad - tap * gap
-                inside &= within(at, size * step) & below(at % step, 1)
-                places.append(at // step)
-            value = masked(inside, strided[(i[0], outer, *places)])
-            return value, self._transposed_weight((i[1], *r))
+        axes = list(map(Sliding, self.taps, *self.settings))
 
-        return self._sum(shape, (self.outputs, *self.taps), factors)
+        def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
+            outer = i[1] // self.inputs * self.outputs + r[0]
+            places, taps, are_taps = zip(*map(Sliding.cover, axes, i[2:], r[1:]), strict=True)
+            is_tap = functools.reduce(Expr.__and__, are_taps)
+            weight = masked(is_tap, self._transposed_weight((i[1], r[0], *taps)))
+            inside = functools.reduce(Expr.__and__, map(within, places, strided.shape[2:]), is_tap)
+            return masked(inside, strided[(i[0], outer, *places)]), weight
+
+        return self._sum(shape, (self.outputs, *(axis.covers for axis in axes)), factors)
 
     def weight_gradient(self, wide: View, strided: View) -> Body:
-        def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
-            return self._wide(wide, r[0], i[0], i[1], r[1:], i[2:]), strided[(r[0], i[0], *r[1:])]
+        """The last taps each have a sum of their own, and those sums share their loads.
 
-        return self._sum(self.weight.shape, (strided.shape[0], *strided.shape[2:]), factors)
+        If the channels are last, a term also takes a run of neighbours, which share more.
+        """
+        shape, width = self.weight.shape, strided.shape[-1]
+        few = (n for n in range(len(self.taps), 0, -1) if math.prod(shape[-n:]) <= _MOST_SUMS)
+        rank = len(shape) - next(few, 0)
+        kept, apart = shape[:rank], shape[rank:]
+        has_runs = apart and apart[-1] > 1 and strided.strides[1] == 1
+        run = next(n for n in _RUNS if not width % n) if has_runs else 1
+        over = strided.shape[0], *strided.shape[2:-1], width // run
+
+        def summed(taps: Indices) -> View:
+            def term(i: Indices) -> Expr:
+                (outer, inner, *own), (sample, *at, last) = i[:rank], i[rank:]
+                points = [(*at, last * run + n) for n in range(run)]
+                values = (self._wide(wide, sample, outer, inner, x, (*own, *taps)) for x in points)
+                return _dot(
+                    zip(values, (strided[(sample, outer, *x)] for x in points), strict=True)
+                )
+
+            space = *kept, *over
+            return self._graph.reduce("add", space, range(rank, len(space)), term)
+
+        sums = [summed(delinearize(ZERO + n, apart)) for n in range(math.prod(apart))]
+
+        def body(i: Indices) -> Expr:
+            number = value_of(linearize(i[rank:], dense_strides(apart)))
+            chosen, *others = (total[(*i[:rank], *[0] * len(over))] for total in sums)
+            for n, other in enumerate(others, 1):
+                chosen = where(number.eq(n), other, chosen)
+            return chosen
+
+        return body

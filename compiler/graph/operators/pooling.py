@@ -7,24 +7,54 @@ from typing import Any, NamedTuple
 from ..buffers import Shape, View
 from ..builder import Body, GraphBuilder
 from ..centred import matches
-from ..expressions import Expr, below, masked, value_of, where, within
+from ..expressions import TRUE, Expr, below, masked, value_of, where, within
 from ..indices import Index, Indices, dense_strides, linearize
 from ..types import S32
 
 _UNROLLED_TAPS = 32
+Tap = Callable[[Indices], tuple[Indices, Expr]]
 
 
 class Pooling(NamedTuple):
     """`tap` takes a result's indices and a window's, and gives the input's, and if they exist."""
 
     taps: tuple[int, ...]
-    tap: Callable[[Indices], tuple[Indices, Expr]]
+    tap: Tap
     divisor: Body  # of an average
+    covers: tuple[int, ...]  # along each axis, how many windows an element can lie in
+    cover: Tap  # as `tap`, from an element and one of those numbers to a result
 
     def reduce(self, graph: GraphBuilder, op: str, shape: Sequence[int], body: Body) -> Body:
         axes = range(len(shape), len(shape) + len(self.taps))
         combined = graph.reduce(op, (*shape, *self.taps), axes, body, _UNROLLED_TAPS)
         return lambda i: combined[(*i[: len(shape)], *[0] * len(self.taps))]
+
+
+class Sliding(NamedTuple):
+    """Windows along one axis."""
+
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def covers(self) -> int:
+        """How many windows `cover` has to try."""
+        return self.taps if self.stride == 1 else (self.taps - 1) * self.dilation // self.stride + 1
+
+    def cover(self, at: Index, number: Index) -> tuple[Index, Index, Expr]:
+        """A window that may hold an element, the element's tap in it, and whether that is one."""
+        at += self.padding
+        if self.stride == 1:
+            return at - number * self.dilation, number, TRUE
+        offset = at % self.stride + number * self.stride
+        tap = offset // self.dilation
+        return (
+            at // self.stride - number,
+            tap,
+            below(tap, self.taps) & below(offset % self.dilation, 1),
+        )
 
 
 def each_axis(values: Any, rank: int) -> list[int]:
@@ -55,10 +85,18 @@ def sliding(
         margin = pad * with_padding
         return (start + taps).min(length + margin) - start.max(-margin)
 
+    axes = list(map(Sliding, size, stride, padding, dilation))
+
+    def cover(i: Indices) -> tuple[Indices, Expr]:
+        results, _, exist = zip(*map(Sliding.cover, axes, i[-2 * rank :], i[-rank:]), strict=True)
+        return (*i[: -2 * rank], *results), functools.reduce(Expr.__and__, exist)
+
     return Pooling(
         tuple(size),
         tap,
         lambda i: _product(map(covered, i[-rank:], size, stride, padding, lengths)),
+        tuple(axis.covers for axis in axes),
+        cover,
     )
 
 
@@ -68,8 +106,14 @@ def adaptive(x: View, shape: Sequence[int]) -> Pooling:
     def bounds(out: Index, length: int, count: int) -> tuple[Index, Index]:
         return out * length // count, (out * length + length + count - 1) // count
 
-    def tap(i: Indices) -> tuple[Indices, Expr]:
-        spans = list(map(bounds, i[-2 * rank : -rank], lengths, shape))
+    def taps(lengths: Sequence[int], counts: Sequence[int]) -> tuple[int, ...]:
+        pairs = zip(lengths, counts, strict=True)
+        return tuple(
+            1 if n and not m % n else n // m + 2 * bool(n % m) if m else 0 for n, m in pairs
+        )
+
+    def tap(lengths: Sequence[int], counts: Sequence[int], i: Indices) -> tuple[Indices, Expr]:
+        spans = list(map(bounds, i[-2 * rank : -rank], lengths, counts))
         at = [start + n for (start, _), n in zip(spans, i[-rank:], strict=True)]
         inside = (below(index, end) for index, (_, end) in zip(at, spans, strict=True))
         return (*i[: -2 * rank], *at), functools.reduce(Expr.__and__, inside)
@@ -77,8 +121,10 @@ def adaptive(x: View, shape: Sequence[int]) -> Pooling:
     def count(i: Indices) -> Expr:
         return _product(value_of(b - a, S32) for a, b in map(bounds, i[-rank:], lengths, shape))
 
-    taps = (n // m + 2 * bool(n % m) if m else 0 for n, m in zip(lengths, shape, strict=True))
-    return Pooling(tuple(taps), tap, count)
+    # The windows that hold an element are those of a pooling from the results to the input.
+    cover = functools.partial(tap, shape, lengths)
+    own = functools.partial(tap, lengths, shape)
+    return Pooling(taps(lengths, shape), own, count, taps(shape, lengths), cover)
 
 
 def average(graph: GraphBuilder, x: View, pooling: Pooling, shape: Shape) -> Body:
@@ -88,6 +134,23 @@ def average(graph: GraphBuilder, x: View, pooling: Pooling, shape: Shape) -> Bod
 
     total = pooling.reduce(graph, "add", shape, term)
     return lambda i: total(i) / pooling.divisor(i).to(x.type.compute_type)
+
+
+def gradient(
+    graph: GraphBuilder, x: View, pooling: Pooling, shape: Shape, share: Callable[..., Expr]
+) -> Body:
+    """Each element of x adds up its shares of the results, which have that shape.
+
+    `share` takes the indices of the element, and those of a result whose window holds it.
+    """
+    rank = len(pooling.taps)
+
+    def term(i: Indices) -> Expr:
+        result, is_held = pooling.cover(i)
+        exists = functools.reduce(Expr.__and__, map(within, result[-rank:], shape[-rank:]), is_held)
+        return masked(exists, share(i[:-rank], result))
+
+    return pooling._replace(taps=pooling.covers).reduce(graph, "add", x.shape, term)
 
 
 def maximum(graph: GraphBuilder, x: View, pooling: Pooling, shape: Shape) -> tuple[Body, Body]:

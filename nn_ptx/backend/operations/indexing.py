@@ -20,7 +20,7 @@ from ....compiler.graph.expressions import (
 )
 from ....compiler.graph.indices import ZERO, Index, Indices, with_index
 from ....compiler.graph.nodes import Map
-from ....compiler.graph.operators import ordered
+from ....compiler.graph.operators import ordered, segments
 from ....compiler.graph.types import BOOL, S32, S64, U8, Type
 from .table import RULES, TYPES, Site, UnsupportedError, composes, element, lowers
 
@@ -88,7 +88,12 @@ def _masked_index(site: Site, x: View, mask: View, indices: Any, fill: float) ->
     return lambda i: masked(mask[i], indexed(i), fill)
 
 
-def scattered(site: Site, op: str, start: Body, space: Sequence[int], update: Update) -> View:
+def _is_zero(site: Site, x: View) -> bool:
+    maker = site.graph.producers.get(x.buffer)
+    return isinstance(maker, Map) and maker.body.number == 0
+
+
+def _scattered(site: Site, op: str, start: View, space: Sequence[int], update: Update) -> View:
     """Atomics work on whole words, so narrow types are widened meanwhile."""
     type: Type = (S32 if site.type is BOOL else site.type.compute_type) if op else site.type
     op = {"add": "max", "mul": "min"}.get(op, op) if site.type is BOOL else op
@@ -97,14 +102,22 @@ def scattered(site: Site, op: str, start: Body, space: Sequence[int], update: Up
         place, value, guard = update(i)
         return place, value.to(site.type).to(type), guard
 
-    if site.settings.deterministic and all(space):
-        if not op:
-            return ordered.overwritten(site.graph, site.map(start, type), space, widened)
-        if op == "add" and type.is_float:
-            return ordered.summed(site.graph, site.map(start, type), space, widened)
-        if op == "mul" and type.is_float:
-            raise UnsupportedError("a product of scattered floats depends on their order")
-    return site.graph.scatter(op, site.map(start, type), space, widened)
+    def scatter(start: View, space: Sequence[int], update: Update) -> View:
+        if site.settings.deterministic and all(space):
+            if not op:
+                return ordered.overwritten(site.graph, start, space, update)
+            if op == "add" and type.is_float:
+                return ordered.summed(site.graph, start, space, update)
+            if op == "mul" and type.is_float:
+                raise UnsupportedError("a product of scattered floats depends on their order")
+        return site.graph.scatter(op, start, space, update)
+
+    may_be_sparse = op == "add" and all(space) and _is_zero(site, start)
+    if may_be_sparse and (rows := segments.sparse_rows(site.shape, space, widened)):
+        return site.map(
+            segments.summed_rows(site.graph, site.shape, space, widened, rows, scatter), type
+        )
+    return scatter(site.map(start.__getitem__, type), space, widened)
 
 
 @lowers("index_put _unsafe_index_put")
@@ -123,7 +136,7 @@ def _index_put(site: Site, x: View, indices: Any, values: View, accumulate: bool
         target, own = place(i)
         return target, values[(ZERO,) * len(values.shape) + i], site.exists(own)
 
-    return scattered(site, "add" if accumulate else "", x.__getitem__, space, update)
+    return _scattered(site, "add" if accumulate else "", x, space, update)
 
 
 @lowers("scatter")
@@ -143,7 +156,7 @@ def _scatter(site: Site, x: View, dim: int, index: View, source: Any, reduce: st
             return where(exists & value_of(place[dim]).eq(value_of(i[dim])), value, x[i])
 
         return site.map(marked)
-    return scattered(site, _OPS.get(reduce, ""), x.__getitem__, index.shape, update)
+    return _scattered(site, _OPS.get(reduce, ""), x, index.shape, update)
 
 
 RULES["scatter_add"] = functools.partial(_scatter, reduce="add")

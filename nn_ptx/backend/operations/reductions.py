@@ -14,9 +14,10 @@ from ....compiler.graph.indices import Indices, with_index
 from ....compiler.graph.operators.reductions import count_of, extreme, mean, moments, reduced
 from ....compiler.graph.operators.sorting import argsort, keys_of, least
 from ....compiler.graph.types import BOOL, F64, U8
-from .table import COMPOSITES, RULES, Site, axes_of, composes, lowers
+from .table import COMPOSITES, RULES, Site, UnsupportedError, axes_of, composes, lowers
 
 Dims = int | Sequence[int] | None
+_LONG_SORT, _LARGE_SORT = 1 << 16, 1 << 20  # elements: in a row, and in all
 
 
 def _plain(op: str, site: Site, x: View, dim: Dims = None, *_: Any, **__: Any) -> View:
@@ -120,6 +121,9 @@ def _ordered(site: Site, x: View, dim: int, descending: bool, choose: Callable[.
 
 @lowers("sort")
 def _sort(site: Site, x: View, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    is_long = x.shape and x.shape[dim] > _LONG_SORT and math.prod(x.shape) >= _LARGE_SORT
+    if is_long and site.result.is_cuda and not site.options.strict:
+        raise UnsupportedError("its radix sort is faster for long rows than our merge sort")
     return _ordered(site, x, dim, descending, argsort)
 
 

@@ -8,12 +8,12 @@ from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body
 from ....compiler.graph.expressions import TRUE, Expr, apply, as_index, masked, where
 from ....compiler.graph.indices import Indices
+from ....compiler.graph.operators.interpolation import cubic_weights
 from ....compiler.graph.types import S32
 from .table import Site, lowers
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
-_SHARPNESS = -0.75  # of the cubic filter
 
 
 def _padded(x: Expr, size: int, padding: int, corners: bool) -> Expr:
@@ -28,16 +28,6 @@ def _padded(x: Expr, size: int, padding: int, corners: bool) -> Expr:
     return where(x > 0, x, 0).min(size - 1)  # NaN becomes 0.
 
 
-def _cubic_weights(t: Expr) -> list[Expr]:
-    def near(x: Expr) -> Expr:
-        return ((x * (_SHARPNESS + 2) - (_SHARPNESS + 3)) * x) * x + 1
-
-    def far(x: Expr) -> Expr:
-        return ((x * _SHARPNESS - 5 * _SHARPNESS) * x + 8 * _SHARPNESS) * x - 4 * _SHARPNESS
-
-    return [far(t + 1), near(t), near(1 - t), far(2 - t)]
-
-
 def _taps(
     point: Expr, size: int, mode: int, padding: int, corners: bool
 ) -> Sequence[tuple[Expr, Expr | int]]:
@@ -46,7 +36,7 @@ def _taps(
     if mode == _CUBIC:
         left = apply("floor", x)
         pixels = (_padded(left + n, size, padding, corners) for n in range(-1, 3))
-        return [*zip(pixels, _cubic_weights(x - left), strict=True)]
+        return [*zip(pixels, cubic_weights(x - left), strict=True)]
     x = _padded(x, size, padding, corners)
     if mode == _NEAREST:
         return [(apply("rint", x), 1)]

@@ -1,6 +1,7 @@
-"""Pooling over 1 to 3 axes, and its gradients."""
+"""Pooling over 1 to 3 axes and its gradients, and those interpolations that need rules."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +11,19 @@ from torch import Tensor
 
 from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body
-from ....compiler.graph.expressions import (
-    Expr,
-    checked_index,
-    constant,
-)
-from ....compiler.graph.indices import Indices, delinearize
+from ....compiler.graph.expressions import Expr, constant, value_of, where
+from ....compiler.graph.indices import Indices, dense_strides, linearize
 from ....compiler.graph.operators import pooling
+from ....compiler.graph.operators.interpolation import (
+    CUBIC,
+    LINEAR,
+    NEAREST,
+    NEAREST_EXACT,
+    Resampling,
+    interpolation_gradient,
+)
 from ....compiler.graph.operators.pooling import Pooling, adaptive, sliding
-from ....compiler.graph.types import S32
-from .indexing import scattered
+from ....compiler.graph.types import F32, S32
 from .table import COMPOSITES, RULES, Site
 
 
@@ -31,14 +35,11 @@ def _averaging(
     return windows._replace(divisor=lambda _: constant(divisor, S32)) if divisor else windows
 
 
-def _average_gradient(site: Site, gradient: View, windows: Pooling) -> View:
-    def update(i: Indices) -> tuple[Indices, Expr, Expr]:
-        (at, inside) = windows.tap(i)
-        own = i[: len(gradient.shape)]
-        return at, gradient[own] / windows.divisor(own).to(site.type.compute_type), inside
+def _average_gradient(site: Site, gradient: View, x: View, windows: Pooling) -> Body:
+    def share(_: Indices, result: Indices) -> Expr:
+        return gradient[result] / windows.divisor(result).to(site.type.compute_type)
 
-    space = (*gradient.shape, *windows.taps)
-    return scattered(site, "add", lambda _: constant(0, site.type), space, update)
+    return pooling.gradient(site.graph, x, windows, gradient.shape, share)
 
 
 def _average(site: Site, x: View, windows: Pooling) -> Body:
@@ -49,36 +50,75 @@ def _maximum(site: Site, x: View, windows: Pooling) -> tuple[Body, Body]:
     return pooling.maximum(site.graph, x, windows, site.shape)
 
 
-def _maximum_gradient(rank: int, site: Site, gradient: View, x: View, *given: Any) -> View:
-    def update(i: Indices) -> tuple[Indices, Expr, Expr]:
-        at = checked_index(given[-1][i], math.prod(x.shape[-rank:]))
-        return (*i[:-rank], *delinearize(at, x.shape[-rank:])), gradient[i], site.exists(i)
+def _maximum_gradient(site: Site, gradient: View, x: View, chosen: View, windows: Pooling) -> Body:
+    plane = x.shape[-len(windows.taps) :]
 
-    return scattered(site, "add", lambda _: constant(0, site.type), gradient.shape, update)
+    def share(own: Indices, result: Indices) -> Expr:
+        position = value_of(linearize(own[-len(plane) :], dense_strides(plane)))
+        is_chosen = chosen[result].to(position.type).eq(position) & site.exists(result)
+        return where(is_chosen, gradient[result], 0)
+
+    return pooling.gradient(site.graph, x, windows, gradient.shape, share)
 
 
 def _register(n: int) -> None:
     rules: dict[str, Callable[..., Any]] = {
         "avg_pool{}d": lambda site, x, *rest: _average(site, x, _averaging(x, n, *rest)),
         "avg_pool{}d_backward": lambda site, y, x, *rest: _average_gradient(
-            site, y, _averaging(x, n, *rest)
+            site, y, x, _averaging(x, n, *rest)
         ),
         "_adaptive_avg_pool{}d": lambda site, x, _: _average(site, x, adaptive(x, site.shape[-n:])),
         "_adaptive_avg_pool{}d_backward": lambda site, y, x: _average_gradient(
-            site, y, adaptive(x, y.shape[-n:])
+            site, y, x, adaptive(x, y.shape[-n:])
         ),
         "max_pool{}d_with_indices": lambda site, x, *rest: _maximum(
             site, x, sliding(x, n, *rest[:4])
         ),
         "adaptive_max_pool{}d": lambda site, x, _: _maximum(site, x, adaptive(x, site.shape[-n:])),
-        "max_pool{}d_with_indices_backward": functools.partial(_maximum_gradient, n),
-        "adaptive_max_pool{}d_backward": functools.partial(_maximum_gradient, n),
+        "max_pool{}d_with_indices_backward": lambda site, y, x, *rest: _maximum_gradient(
+            site, y, x, rest[-1], sliding(x, n, *rest[:4])
+        ),
+        "adaptive_max_pool{}d_backward": lambda site, y, x, chosen: _maximum_gradient(
+            site, y, x, chosen, adaptive(x, y.shape[-n:])
+        ),
     }
     RULES.update({name.format(n): rule for name, rule in rules.items()})
 
 
 _register(2)
 _register(3)
+
+
+def _scale(length: int, count: int, given: float | None, corners: bool) -> float:
+    """How far apart an interpolation's results lie in its input."""
+    if corners:
+        return (length - 1) / max(count - 1, 1) * (count > 1)
+    return 1 / given if given and given > 0 else length / count
+
+
+def _interpolation_gradient(
+    kind: str, site: Site, gradient: View, counts: Any, shape: Any, *settings: Any
+) -> View:
+    """The settings are whether corners are aligned, unless it takes the nearest, and the scales."""
+    is_nearest = kind in (NEAREST, NEAREST_EXACT)
+    corners, *scales = (False, *settings) if is_nearest else settings
+    type = F32 if is_nearest else site.type.compute_type
+    ways = []
+    for length, count, given in itertools.zip_longest(shape[2:], counts, scales):
+        scale = _scale(length, count, given, corners)
+        before = 0 if corners or kind == NEAREST else 0.5
+        ways.append(
+            Resampling(kind, length, count, scale, before, 0 if is_nearest else before, type)
+        )
+    return interpolation_gradient(site.graph, gradient, ways)
+
+
+INTERPOLATIONS = {f"upsample_nearest{n}d": NEAREST for n in (1, 2, 3)}
+INTERPOLATIONS |= {f"_upsample_nearest_exact{n}d": NEAREST_EXACT for n in (1, 2, 3)}
+INTERPOLATIONS |= {f"upsample_{x}": LINEAR for x in ("linear1d", "bilinear2d", "trilinear3d")}
+INTERPOLATIONS["upsample_bicubic2d"] = CUBIC
+for _name, _kind in INTERPOLATIONS.items():
+    RULES[f"{_name}_backward"] = functools.partial(_interpolation_gradient, _kind)
 
 
 def _triangle(x: Tensor) -> Tensor:
@@ -97,8 +137,7 @@ def _smoothed(shape: Any, radius: int, x: Tensor, size: Any, corners: bool, *sca
         return NotImplemented
     for axis, count, given in zip((3, 2), size[::-1], (*scales, None, None)[1::-1], strict=True):
         length = x.shape[axis]
-        scale = 1 / given if given else length / count
-        scale = (length - 1) / max(count - 1, 1) * (count > 1) if corners else scale
+        scale = _scale(length, count, given, corners)
         stretch = max(scale, 1)
         wide = {"dtype": torch.float64, "device": x.device}
         centres = (torch.arange(count, **wide)[:, None] + 0.5) * scale

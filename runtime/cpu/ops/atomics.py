@@ -40,19 +40,22 @@ def atomic(op: Op) -> None:
     type_ = op.need(*_TYPES[operation])
     if type_ in HALF_TYPES:
         op.need("noftz")
-    returns = int(op.opcode == "atom")
+    returns, count = int(op.opcode == "atom"), int((op.pick("v2", "v4") or "v1")[1])
+    if count > 1 and (returns or (space, operation, type_) != ("global", "add", "f32")):
+        raise op.error("of the atomics on vectors, only red.global.add of f32 is supported")
     op.expect(returns + 2 + (operation == "cas"))
     element, size = integer(TYPE_BITS[type_]), TYPE_BITS[type_] // 8
-    operands = [op.read(operand, type_).as_int() for operand in op.operands[returns + 1 :]]
-    site = Site(op, op.operands[returns], space, size, _FLAGS)
+    given = op.items(op.operands[1], count) if count > 1 else op.operands[returns + 1 :]
+    operands = [op.read(operand, type_).as_int() for operand in given]
+    site = Site(op, op.operands[returns], space, size * count, _FLAGS)
     release(op, ordering)
-    site.call("resolve", size)
+    site.call("resolve", size * count)
     columns = [running.data.at(index * size * WARP_SIZE) for index in range(len(operands))]
     for column, value in zip(columns, operands, strict=True):
         column.store(value.spread(WARP_SIZE))
-    with b.each_lane(site.lanes) as lane:
-        pointer = running.addresses.at(lane * 8).load(PTR)
-        values = [column.at(lane * size).load(element) for column in columns]
+
+    def update(pointer: Value, values: list[Value]) -> Value:
+        """Returns what was there before."""
         old = b.variable(
             b.value(element, f"load atomic {element}, {pointer} monotonic, align {size}")
         )
@@ -67,7 +70,16 @@ def atomic(op: Op) -> None:
                 pair = f"{{{element}, i1}} {outcome.text}"
                 old.set(b.value(element, f"extractvalue {pair}, 0"))
                 b.leave_if(b.value(I1, f"extractvalue {pair}, 1"), done)
-        columns[0].at(lane * size).store(old.get())
+        return old.get()
+
+    with b.each_lane(site.lanes) as lane:
+        pointer = running.addresses.at(lane * 8).load(PTR)
+        values = [column.at(lane * size).load(element) for column in columns]
+        if count == 1:
+            columns[0].at(lane * size).store(update(pointer, values))
+        else:
+            for index, value in enumerate(values):
+                update(pointer.at(index * size), [value])
     acquire(op, ordering)
     if returns:
         op.result(columns[0].load(element.times(WARP_SIZE)))

@@ -26,6 +26,12 @@ def place(device):
 
 
 @pytest.fixture
+def hopper(device):
+    if device.is_gpu and device.arch != 90:
+        pytest.skip("needs Hopper")
+
+
+@pytest.fixture
 def agrees(place):
     """Holds a function to eager PyTorch, strictly, and returns its kernels."""
 

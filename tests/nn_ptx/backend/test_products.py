@@ -21,12 +21,6 @@ def products_in(kernels):
     return [x for x in kernels if x.multiplications]
 
 
-@pytest.fixture
-def hopper(device):
-    if device.is_gpu and device.arch != 90:
-        pytest.skip("needs Hopper")
-
-
 @pytest.mark.parametrize(
     "seed", [0, 1, 272, *(pytest.param(x, marks=pytest.mark.long) for x in (2, 3, 4))]
 )

@@ -13,6 +13,7 @@ from ptxgym.compiler import Chance, Rule
 from ptxgym.nn_ptx.backend import FallbackWarning, RecompileWarning, accuracy, compiled
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.sizes.buckets import bucket_of
+from support.gradients import with_gradients
 from support.layers import moved
 from support.marks import long_except
 
@@ -23,17 +24,6 @@ def weight(*shape, dtype=torch.float32):
     """Dynamo keeps a parameter's shape static."""
     generator = torch.Generator().manual_seed(sum(shape))
     return nn.Parameter((randn(shape, generator=generator) / shape[-1] ** 0.5).to(dtype))
-
-
-def with_gradients(function):
-    def both(*inputs):
-        results = function(*inputs)
-        first = results[0] if isinstance(results, tuple | list) else results
-        wanted = [x for x in inputs if getattr(x, "requires_grad", False)]
-        weights = (torch.arange(first.numel()) % 5 - 1.5).to(first).view(first.shape)
-        return results, torch.autograd.grad(first, wanted, weights, materialize_grads=True)
-
-    return both
 
 
 @pytest.fixture

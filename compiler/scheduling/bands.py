@@ -1,0 +1,81 @@
+"""Kernels whose blocks each go through a band of rows, and keep results from one row to the next.
+
+A norm's backward pass keeps the sums of its columns in registers. A scatter into a small array,
+such as a histogram, keeps a private copy of the array in shared memory.
+"""
+
+import dataclasses
+import itertools
+
+from ...ptx_kernels.launching import ceil_div, round_up
+from ..fusion.work import Store, Work
+from ..graph.nodes import Scatter
+from ..target import Target
+from .loops import MOST_THREADS, WARP, Schedule, streams, widest_vector
+
+_BLOCK_THREADS, _LEAST_BAND = 256, 4
+_OWN_REGISTERS, _WANTED_REGISTERS = 32, 128  # of a thread: without its elements, and with them
+_EXCHANGED_BYTES, _PRIVATE_BYTES = 16 << 10, 32 << 10
+_UPDATES_A_COPY = 8  # for each element of a private copy, so that adding up the copies costs little
+
+
+def band_by_rule(rows: int, columns: int, target: Target) -> int:
+    """All blocks run at once. A block takes short rows side by side."""
+    side_by_side = max(_BLOCK_THREADS * 8 >> (columns - 1).bit_length(), 1)
+    band = ceil_div(rows, 2 * target.multiprocessors)
+    return round_up(band, side_by_side) if band >= _LEAST_BAND else 0
+
+
+def private_stores(work: Work) -> list[Store]:
+    """The scatters that would gain from a private copy in each block."""
+    stores, room = [], _PRIVATE_BYTES
+    for store in work.stores if work.column.size == 1 else ():
+        memory = store.buffer.memory
+        is_atomic = isinstance(store.node, Scatter) and store.node.op and not memory.layout
+        is_crowded = work.row.size >= _UPDATES_A_COPY * 16 * max(
+            memory.storage_size, MOST_THREADS // 8
+        )
+        if is_atomic and is_crowded and (size := round_up(memory.nbytes, 16)) <= room:
+            stores.append(store)
+            room -= size
+    return stores
+
+
+def private_bytes(work: Work) -> int:
+    return sum(round_up(store.buffer.nbytes, 16) for store in private_stores(work))
+
+
+def with_private_copies(work: Work, target: Target) -> Work:
+    if not (stores := private_stores(work)):
+        return work
+    least = _UPDATES_A_COPY * max(store.buffer.storage_size for store in stores)
+    band = max(ceil_div(work.row.size, 2 * target.multiprocessors), least)
+    return dataclasses.replace(work, band=round_up(band, 4 * MOST_THREADS))
+
+
+def band_schedules(work: Work) -> list[Schedule]:
+    """The rule's is the first. A whole row is in registers."""
+    if work.column.size == 1:
+        width = min(widest_vector(work, work.row), 4)
+        return [Schedule(False, width, 4 // width, threads) for threads in (MOST_THREADS, 256)]
+    columns, widest = work.column.size, widest_vector(work, work.column)
+    kept = [store.buffer.type.size for store in work.stores if store.is_for_band]
+    each = sum(kept) // 4 + streams(work) + 1  # the registers for an element
+    costs = {}
+    for width, power in itertools.product((8, 4, 2, 1), range(MOST_THREADS.bit_length())):
+        threads = 1 << power
+        side_by_side = max(_BLOCK_THREADS // threads, 1)
+        unroll = ceil_div(columns, threads * width)
+        at_once = width if width > 1 else unroll
+        exchanged = _BLOCK_THREADS * at_once * max(kept) if side_by_side > 1 else 0
+        is_apt = threads < 2 * columns and width * unroll <= 32 and exchanged <= _EXCHANGED_BYTES
+        if width <= widest and is_apt:
+            registers = _OWN_REGISTERS + each * width * unroll
+            spilled = max(registers / min(_WANTED_REGISTERS, Target.registers / threads), 1)
+            # A thread's fixed work counts as a few elements, and a vector's access as one.
+            instructions = threads * (unroll * (width + 1) + 2 + 2 * (threads > WARP))
+            sectors = 1 + (threads * width < min(columns, 16))
+            costs[Schedule(True, width, unroll, side_by_side, threads)] = (
+                instructions * spilled**2 * sectors
+            )
+    return sorted(costs, key=costs.__getitem__)
