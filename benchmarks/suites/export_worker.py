@@ -51,7 +51,7 @@ def _steps(device: torch.device, name: str, side: str, folder: str) -> Iterator[
     ways: dict[str, Any] = {"ours": nn_ptx.load(exported, str(device)), "torch.compile": compiled}
     if package.exists():
         ways["AOTInductor"] = inductor.aoti_load_package(str(package))
-    wide = case_of(name, device, torch.float32)
+    wide = case_of(name, device, is_wide=True)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         (exact,) = wide.results(wide.forward)
     accuracy.check(ours := torch.from_dlpack(ways["ours"](x)), model(x), exact)

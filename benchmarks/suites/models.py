@@ -15,6 +15,8 @@ from ...files import markdown_table
 from ...runtime.children import Child
 from ..harness.workers import Outcome, Workers, with_empty_caches
 
+_AT_ONCE = 14
+
 
 def _prepared(workers: Workers, folder: Path, name: str, core: int) -> tuple[Child, Outcome]:
     """A worker that is ready to time the case, and what compiling took."""
@@ -50,16 +52,18 @@ def run(
         raise ValueError(f"there is no case {min(unknown)}: use {', '.join(CASES)}")
     device = backend.torch_device(device_name or "auto")
     progress = Progress(dict.fromkeys(only or CASES), backend.device_name(device))
-    names = progress.pending
+    names = list(progress.pending)
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         Workers(f"{__name__}_worker", str(device), limit) as workers,
     ):
         prepare = functools.partial(_prepared, workers, Path(folder))
-        ready = workers.map_on_cores(prepare, names)
-        for name, (child, found) in zip(names, ready, strict=True):
-            progress.add(name, found if "failure" in found else workers.step(child) | found)
-            child.stop()
+        # Those that wait for the card hold their memory on it.
+        for first in range(0, len(names), _AT_ONCE):
+            some = names[first : first + _AT_ONCE]
+            for name, (child, found) in zip(some, workers.map_on_cores(prepare, some), strict=True):
+                progress.add(name, found if "failure" in found else workers.step(child) | found)
+                child.stop()
     return progress.finish()
 
 

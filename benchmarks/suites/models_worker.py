@@ -18,8 +18,8 @@ from ..harness.workers import Outcome, keep_to, serve
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _SETTLING_CALLS = 5, 0.15, 300, 5
 
 
-def _compiled(function: Callable[..., Any], way: str) -> Callable[..., Any]:
-    ours = {"backend": compile_graph, "options": {"strict": True, "graphs": True}}
+def _compiled(function: Callable[..., Any], way: str, is_strict: bool = True) -> Callable[..., Any]:
+    ours = {"backend": compile_graph, "options": {"strict": is_strict, "graphs": True}}
     chosen: dict[str, Any] = ours if way == "ours" else {"mode": "reduce-overhead"}
     return torch.compile(function, fullgraph=True, dynamic=False, **chosen)
 
@@ -71,12 +71,13 @@ def _steps(device: torch.device, name: str, core: int, only: str = "") -> Iterat
     case, ways, found, kept = case_of(name, device), {}, {}, 0
     for way in [only] if only else ("ours", "Inductor")[: 1 + is_gpu]:
         _compiled(lambda x: x + 1, way)(torch.ones(8, device=device))  # Imports are not timed.
-        ways[way], before = _compiled(case.forward, way), _host_bytes()
+        ways[way], before = _compiled(case.forward, way, case.is_strict), _host_bytes()
         with recording() as ran:
             found[way] = _timer(case).seconds(functools.partial(case.call, ways[way]))
         if way == "ours":
             found["launches"] = sum(len(x.kernels) for x, _ in ran)
             found["compile_bytes"] = _host_bytes() - before
+            case.results(ways[way])  # Without dropout, it is another graph.
             kept = _kept_bytes(case)
     yield found
     keep_to()
@@ -84,7 +85,7 @@ def _steps(device: torch.device, name: str, core: int, only: str = "") -> Iterat
     if is_gpu:  # Inductor keeps a pool from its first call on.
         peaks["Inductor"], its_pool = _peak_bytes(case, ways["Inductor"]), _kept_bytes(case) - kept
         peaks["ours"] = _peak_bytes(case, ways["ours"]) - its_pool
-    wide = case_of(name, device, torch.float32)
+    wide = case_of(name, device, is_wide=True)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = wide.results(wide.forward)
     torch.backends.cudnn.benchmark, ways["eager"] = True, case.forward

@@ -5,7 +5,7 @@ from collections import Counter
 
 from ..graph.buffers import Buffer
 from ..graph.graph import Graph
-from ..graph.nodes import Empty, Loop, Map, Node, Scan, Write
+from ..graph.nodes import Empty, Loop, Map, Node, Reduce, Scan, Write
 from .choices import Agent, Rows
 from .groups import Group, alone, loads_of, reading_order
 from .regions import Regions
@@ -13,6 +13,7 @@ from .work import bytes_moved, families_of, instruction_count
 
 _MOST_MEMBERS, _MOST_INSTRUCTIONS, _MOST_TRIES = 48, 3000, 4
 _COEFFICIENT_USES = 64
+_SMALL = 1 << 20  # points of a reduction that takes about as long as its launch
 _WIDE_WINDOW = 16  # taps
 
 
@@ -71,6 +72,7 @@ class _Steps:
         self._written_at: dict[Buffer, int] = {}
         self._last_read_at: dict[Buffer, int] = {}
         self._instructions = Counter[int]()
+        self._small_reductions: dict[object, int] = {}  # by the step before them, and their axes
 
     def _candidates(self, node: Loop) -> list[int]:
         """The earliest step that it may join, and the later ones that read what it reads."""
@@ -82,19 +84,27 @@ class _Steps:
         return [earliest, *sorted(at for at in readers if at > earliest)][:_MOST_TRIES]
 
     def _join(self, node: Loop) -> int:
-        own = instruction_count(node.body)
-        for at in self._candidates(node):
+        """Small reductions of one kernel's results share a kernel, though they share no data."""
+        own, candidates = instruction_count(node.body), self._candidates(node)
+        key = candidates[0], node.space, node.axes
+        is_small = isinstance(node, Reduce) and math.prod(node.space) <= _SMALL and key[0] >= 0
+        sibling = self._small_reductions.get(key) if is_small else None
+        for at in candidates if sibling is None else [*candidates, sibling]:
             group = self.steps[at] if 0 <= at < len(self.steps) else None
             if not isinstance(group, Group) or group.anchor.device != node.device:
                 continue
             is_light = self._instructions[at] + own <= _MOST_INSTRUCTIONS
             may_join = is_light and len(group.members) < _MOST_MEMBERS
-            if may_join and _may_join(node, group, self._agent) and (new := group.joined_by(node)):
+            if not may_join or not _may_join(node, group, self._agent):
+                continue
+            if new := group.joined_by(node, must_share=at != sibling):
                 self.steps[at] = new
                 break
         else:
             at = len(self.steps)
             self.steps.append(alone(node))
+            if is_small:
+                self._small_reductions[key] = at
         self._instructions[at] += own
         return at
 

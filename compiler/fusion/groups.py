@@ -143,6 +143,8 @@ class Group:
             return
         if node is self.anchor or node.axes:
             yield self._own_indices(node)
+        if node is self.anchor:
+            return
         orders = None, writing_order(node), reading_order(node)
         for strides in dict.fromkeys(dense_strides(node.space, order) for order in orders):
             for count in list(self._counts.get(math.prod(node.space), ())):
@@ -163,7 +165,12 @@ class Group:
         """Unless it cannot join, or would share neither a member's value nor a large load."""
         accesses = loads_of(node)
         largest = max(map(bytes_moved, accesses), default=0)
-        for indices in self._placements(node) if self._has_room(node) else ():
+        placements = self._placements(node) if self._has_room(node) else ()
+        if not must_share and not node.axes and node is not self.anchor:
+            placements = sorted(
+                placements, key=lambda indices: not self._meets_anchor(node, indices)
+            )
+        for indices in placements:
             placed = _placing(node, indices)
             on_grid = {old: Access(old.buffer, placed(old.offset)) for old in accesses}
             inner = [access for access in on_grid.values() if access.buffer in self._offsets]
@@ -186,12 +193,24 @@ class Group:
                 return True
         return False
 
+    def _meets_anchor(self, node: Loop, indices: Indices) -> bool:
+        """Whether the anchor, or a member, reads a large array where the node has it."""
+        anchor = _placing(self.anchor, self._own_indices(self.anchor))
+        theirs = self._loads.union(
+            Access(buffer, anchor(at)) for buffer, at in loads_of(self.anchor)
+        )
+        placed, points = _placing(node, indices), math.prod(node.space)
+        own = [Access(node.output, node.place), *loads_of(node)]
+        return any(
+            Access(x.buffer, placed(x.offset)) in theirs for x in own if bytes_moved(x) >= points
+        )
+
     def _may_overwrite(self, write: Write, offset: Index) -> bool:
         return all(at is offset for buffer, at in self._loads if buffer is write.output.memory)
 
-    def joined_by(self, node: Loop) -> "Group | None":
+    def joined_by(self, node: Loop, must_share: bool = True) -> "Group | None":
         if not node.axes or self.anchor.axes:
-            return self if self.add(node) else None
+            return self if self.add(node, must_share) else None
         # The first reduction brings a new grid.
         group = Group(node)
         fits = all(group.add(member, must_share=False) for member in self.members)

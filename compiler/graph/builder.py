@@ -102,23 +102,27 @@ class GraphBuilder:
         axes: Collection[int],
         body: Body,
         unrolled: int = UNROLLED_TERMS,
+        order: Sequence[int] | None = None,
     ) -> View:
-        """The result keeps the axes, with size 1, and has the body's compute type."""
+        """The result keeps the axes, with size 1, and has the body's compute type.
+
+        `order` lists its axes from the slowest in memory to the fastest.
+        """
         value = body(indices_of(space))
         shape = [1 if axis in axes else size for axis, size in enumerate(space)]
         lengths = [space[axis] for axis in axes]
         if not all(lengths):
             return self.map(shape, lambda _: identity(op, value.type).widened)
-        value = value.widened
+        value, strides = value.widened, dense_strides(shape, order)
         if math.prod(lengths) > unrolled:
-            output = self.buffer(value.type, shape)
+            output = self.buffer(value.type, shape, strides)
             return self._loop(Reduce, output, tuple(space), value, op=op, axes=(*sorted(axes),))
         reduced = [variables_of(space)[axis] for axis in axes]
         points = (delinearize(ZERO + n, lengths) for n in range(math.prod(lengths)))
         terms = [substitution(dict(zip(reduced, point, strict=True)))(value) for point in points]
         if op == "add" and value.type is F32 and math.prod(space) <= _TINY:
             terms = [term.to(F64) for term in terms]  # It costs nothing, and hides the order.
-        return self.map(shape, lambda _: _in_pairs(op, terms).to(value.type))
+        return self.map(shape, lambda _: _in_pairs(op, terms).to(value.type), strides)
 
     def scan(self, op: str, space: Sequence[int], axis: int, body: Body) -> View:
         value = body(indices_of(space)).widened

@@ -13,7 +13,8 @@ from ..graph.nodes import Scatter
 from ..target import Target
 from .loops import MOST_THREADS, WARP, Schedule, streams, widest_vector
 
-_BLOCK_THREADS, _LEAST_BAND = 256, 4
+_BLOCK_THREADS, _RESIDENT_THREADS, _ELEMENTS = 128, 512, 16  # The last are a thread's.
+_LEAST_ROWS, _LEAST_BAND = 1024, 8
 _OWN_REGISTERS, _WANTED_REGISTERS = 32, 128  # of a thread: without its elements, and with them
 _EXCHANGED_BYTES, _PRIVATE_BYTES = 16 << 10, 32 << 10
 _UPDATES_A_COPY = 8  # for each element of a private copy, so that adding up the copies costs little
@@ -21,9 +22,11 @@ _UPDATES_A_COPY = 8  # for each element of a private copy, so that adding up the
 
 def band_by_rule(rows: int, columns: int, target: Target) -> int:
     """All blocks run at once. A block takes short rows side by side."""
-    side_by_side = max(_BLOCK_THREADS * 8 >> (columns - 1).bit_length(), 1)
-    band = ceil_div(rows, 2 * target.multiprocessors)
-    return round_up(band, side_by_side) if band >= _LEAST_BAND else 0
+    if rows < _LEAST_ROWS:
+        return 0
+    threads = 1 << (ceil_div(columns, _ELEMENTS) - 1).bit_length()  # for a row
+    blocks = target.multiprocessors * _RESIDENT_THREADS // max(threads, _BLOCK_THREADS)
+    return round_up(max(ceil_div(rows, blocks), _LEAST_BAND), max(_BLOCK_THREADS // threads, 1))
 
 
 def private_stores(work: Work) -> list[Store]:

@@ -31,7 +31,7 @@ class Rule:
         is_packed = cut.bytes_read < cut.bytes_stored and cut.weight <= 12
         if cut.is_operand and cut.readers > 1 and not is_packed:
             return True  # Each matmul would store a copy of its own.
-        return cut.readers > 1 and cut.bytes_read > 2 * cut.bytes_stored
+        return cut.readers > 1 and cut.bytes_read >= 2.5 * cut.bytes_stored
 
     def dequantises(self) -> bool:
         """Whether four-bit weights become floats by the search's routine."""

@@ -10,7 +10,18 @@ from ptxgym.benchmarks.suites import models
 from ptxgym.nn_ptx.backend import accuracy
 
 pytest.importorskip("transformers")
-VISION = [x for x in model_cases.CASES if not x.startswith(("bert", "llama"))]
+_ALIKE = "resnet50-1", "bert-32x512", "llama-1b-decode", "llama-135m-decode/3-layers"
+NAMES = [name for name in model_cases.CASES if name not in _ALIKE]  # They differ when small.
+QUICK = "llama-135m-decode", "llama-135m-train"
+
+
+def skip_without_its_library(name):
+    try:
+        return model_cases.case_of(name, torch.device("cpu"))
+    except ValueError as error:
+        if "pip install" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 def test_an_unknown_case_is_refused():
@@ -19,12 +30,9 @@ def test_an_unknown_case_is_refused():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "name", ["bert-1x128", "llama-135m-decode", "llama-135m-train", *VISION[1:]]
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_case_is_compiled_twice_checked_and_timed(name):
-    if name in VISION:
-        pytest.importorskip("timm")
+    skip_without_its_library(name)
     command = [sys.executable, "-m", "ptxgym.cli", "bench", "models", "--only", name, "--json"]
     results = json.loads(subprocess.check_output([*command, "--device", "cpu"]))
     assert results["failures"] == {}
@@ -33,13 +41,12 @@ def test_a_case_is_compiled_twice_checked_and_timed(name):
     assert f"| {name} " in models.summary(results)
 
 
-@pytest.mark.parametrize("name", ["llama-135m-decode", "llama-135m-train", *VISION[1:]])
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.long) for x in NAMES]
+)
 def test_the_check_sees_a_wrong_early_layer(name):
-    if name in VISION:
-        pytest.importorskip("timm")
-    case, wide = (
-        model_cases.case_of(name, torch.device("cpu"), x) for x in (torch.bfloat16, torch.float32)
-    )
+    case = skip_without_its_library(name)
+    wide = model_cases.case_of(name, torch.device("cpu"), is_wide=True)
     eager, exact = case.results(case.forward), wide.results(wide.forward)
     accuracy.check(case.results(case.forward), eager, exact)
     [x for x in case.model.parameters() if x.dim() > 1][3].data.neg_()

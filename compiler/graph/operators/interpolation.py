@@ -9,7 +9,7 @@ import numpy as np
 from ..buffers import View
 from ..builder import GraphBuilder
 from ..expressions import Expr, apply, constant, masked, value_of, where, within
-from ..indices import Index, Indices, dense_strides, with_index
+from ..indices import Index, Indices, with_index
 from ..types import Type
 
 NEAREST, NEAREST_EXACT, LINEAR, CUBIC = "nearest", "nearest_exact", "linear", "cubic"
@@ -91,8 +91,9 @@ def _gathered(graph: GraphBuilder, gradient: View, axis: int, way: Resampling) -
         return where(weight.ne(0), value * weight, 0)
 
     shape = with_index(gradient.shape, axis, way.length)
-    total = graph.reduce("add", (*shape, len(reach)), [len(shape)], term, _UNROLLED_TAPS)
-    return graph.map(shape, lambda i: total[(*i, 0)], dense_strides(shape, gradient.order))
+    order = [*gradient.order, len(shape)]
+    total = graph.reduce("add", (*shape, len(reach)), [len(shape)], term, _UNROLLED_TAPS, order)
+    return View(total.buffer, shape, total.strides[:-1])
 
 
 def interpolation_gradient(graph: GraphBuilder, gradient: View, ways: Sequence[Resampling]) -> View:

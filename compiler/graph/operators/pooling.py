@@ -24,9 +24,12 @@ class Pooling(NamedTuple):
     covers: tuple[int, ...]  # along each axis, how many windows an element can lie in
     cover: Tap  # as `tap`, from an element and one of those numbers to a result
 
-    def reduce(self, graph: GraphBuilder, op: str, shape: Sequence[int], body: Body) -> Body:
+    def reduce(self, graph: GraphBuilder, op: str, x: View, shape: Shape, body: Body) -> Body:
+        """Over each window, into an array of that shape whose axes lie as those of x do."""
         axes = range(len(shape), len(shape) + len(self.taps))
-        combined = graph.reduce(op, (*shape, *self.taps), axes, body, _UNROLLED_TAPS)
+        combined = graph.reduce(
+            op, (*shape, *self.taps), axes, body, _UNROLLED_TAPS, [*x.order, *axes]
+        )
         return lambda i: combined[(*i[: len(shape)], *[0] * len(self.taps))]
 
 
@@ -132,7 +135,7 @@ def average(graph: GraphBuilder, x: View, pooling: Pooling, shape: Shape) -> Bod
         at, inside = pooling.tap(i)
         return masked(inside, x[at])
 
-    total = pooling.reduce(graph, "add", shape, term)
+    total = pooling.reduce(graph, "add", x, shape, term)
     return lambda i: total(i) / pooling.divisor(i).to(x.type.compute_type)
 
 
@@ -150,7 +153,7 @@ def gradient(
         exists = functools.reduce(Expr.__and__, map(within, result[-rank:], shape[-rank:]), is_held)
         return masked(exists, share(i[:-rank], result))
 
-    return pooling._replace(taps=pooling.covers).reduce(graph, "add", x.shape, term)
+    return pooling._replace(taps=pooling.covers).reduce(graph, "add", x, x.shape, term)
 
 
 def maximum(graph: GraphBuilder, x: View, pooling: Pooling, shape: Shape) -> tuple[Body, Body]:
@@ -169,6 +172,6 @@ def maximum(graph: GraphBuilder, x: View, pooling: Pooling, shape: Shape) -> tup
             inside & matches(value, best(i)), where(value.ne(value), ~own, own), own.type.limits[1]
         )
 
-    best = pooling.reduce(graph, "max", shape, term)
-    first = pooling.reduce(graph, "min", shape, position)
+    best = pooling.reduce(graph, "max", x, shape, term)
+    first = pooling.reduce(graph, "min", x, shape, position)
     return best, lambda i: where(first(i) < 0, ~first(i), first(i))
