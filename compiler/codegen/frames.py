@@ -31,6 +31,9 @@ class Frame:
     def write_to(self, buffers: Iterable[Buffer]) -> None:
         self._outputs |= {buffer.memory: f"y{n}" for n, buffer in enumerate(buffers)}
 
+    def is_written(self, buffer: Buffer) -> bool:
+        return buffer.memory in self._outputs
+
     def place(self, buffer: Buffer, name: str, space: str, start: int = 0) -> Buffer:
         """In shared memory, or in registers."""
         self._own[buffer] = Array(

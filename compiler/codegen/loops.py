@@ -93,6 +93,8 @@ class _Builder(Statements):
         return aligned(offset, self.lane, self.start) if fits else None
 
     def load(self, buffer: Buffer, offset: Index, mask: Expr) -> Value:
+        if not offset.variables and self.frame.is_written(buffer):
+            mask &= self.in_rows  # An idle thread would race with the one that changes it.
         if vector := self._as_vector(buffer, offset, mask):
             vector, wanted = self.located(buffer, vector, self.partly_inside)
             return self.loaded(buffer, self.element(buffer, vector, mask), wanted)

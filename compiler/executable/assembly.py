@@ -144,10 +144,10 @@ class Assembler:
     def assembled(self, kernels: Kernels, formulas: tuple[Formula, ...] = ()) -> Executable:
         steps = self._steps(kernels)
         results = {buffer.memory for buffer in kernels.results}
-        donated = filter(self._may_overwrite, (x for step in steps for x in arrays_of(step)))
-        aliases = aliases_for(steps, list(donated), results)
-        has_arena = self._usage.in_cuda_graph and len(self._targets) == 1
-        arena = arena_for(steps, results, aliases) if has_arena else Arena()
+        donated = set(filter(self._may_overwrite, (x for step in steps for x in arrays_of(step))))
+        aliases = aliases_for(steps, donated, results)
+        has_arena = self._usage.in_cuda_graph and len({x.device for x in kernels.kernels}) == 1
+        arena = arena_for(steps, results, aliases, donated) if has_arena else Arena()
         table = _ArrayTable(kernels, steps, aliases, arena)
         records = []
         for step in steps:
@@ -190,7 +190,8 @@ class _ArrayTable:
         form = repr(buffer), buffer.type.name, view.shape, view.strides, buffer.device
         alias = self._numbers[self._aliases[buffer]] if buffer in self._aliases else None
         source = buffer.layout.source if buffer.layout else None
-        return Array(*form, is_given, self._arena.offsets.get(buffer), alias, source)
+        host = self._arena.hosts[buffer].position if buffer in self._arena.hosts else None
+        return Array(*form, is_given, self._arena.offsets.get(buffer), alias, source, host)
 
     def number(self, buffer: Buffer) -> int:
         if buffer not in self._numbers:

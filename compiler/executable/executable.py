@@ -53,16 +53,18 @@ class Array:
     strides: Shape
     device: str
     is_given: bool = False  # as an input, or by a call
-    offset: int | None = None  # in the arena
+    offset: int | None = None  # in the arena, or in its host
     alias: int | None = None  # the array whose memory it takes over
     source: int | None = None  # the input that has its real shape and strides, if they vary
+    host: int | None = None  # the input in which it lies, once nobody needs that
 
     @property
     def nbytes(self) -> int:
         return storage_size_of(self.shape, self.strides) * Type[self.type].size
 
     def __str__(self) -> str:
-        where = "" if self.offset is None else f", at {self.offset} in the arena"
+        memory = "the arena" if self.host is None else f"array {self.host}"
+        where = "" if self.offset is None else f", at {self.offset} in {memory}"
         where += "" if self.alias is None else f", in array {self.alias}"
         return f"{self.name} {self.type}{list(self.shape)} on {self.device}{where}"
 
@@ -193,9 +195,16 @@ def from_json(text: str | bytes) -> Any:
 
 def _validate_arena(executable: Executable) -> None:
     starts, ends, stops = np.zeros((3, len(executable.arrays)), np.int64)  # of those placed so far
+    occupants: dict[int, int] = {}  # the latest in each host
     for number, life in executable.lives.items():
         array = executable.array(number)
-        if array.offset is not None:
+        if array.host is not None:
+            before = occupants.get(array.host, array.host)
+            is_free = executable.lives[before].stop <= life.start or before == array.alias
+            require(is_free, array, f"overwrites array {before}")
+            require(array.nbytes <= executable.array(array.host).nbytes, array, "outgrows its host")
+            occupants[array.host] = number
+        elif array.offset is not None:
             end = array.offset + array.nbytes
             require(end <= executable.arena_bytes, array, "passes the end of the arena")
             hit = np.flatnonzero((stops > life.start) & (starts < end) & (ends > array.offset))

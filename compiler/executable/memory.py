@@ -16,13 +16,14 @@ from ..graph.buffers import Buffer
 from ..graph.nodes import Call, Map
 
 _ALIGNMENT = 512  # as in PyTorch's allocator
-_LEAST_DONATED_BYTES = 16 << 20
+_LEAST_DONATED_BYTES, _LEAST_GUEST_BYTES = 16 << 20, 1 << 18
 Step = list[GeneratedKernel] | Call  # The kernels of a list share one launch.
 
 
 class Arena(NamedTuple):
     size: int = 0
     offsets: Mapping[Buffer, int] = {}
+    hosts: Mapping[Buffer, Buffer] = {}  # of the arrays that lie in a donated input instead
 
 
 def arrays_of(step: Step) -> list[Buffer]:
@@ -66,8 +67,31 @@ def _padded_bytes(buffer: Buffer) -> int:
     return round_up(buffer.nbytes, _ALIGNMENT)
 
 
+def _hosts_for(
+    guests: Sequence[Buffer], inputs: Sequence[Buffer], lives: Mapping[Buffer, range]
+) -> dict[Buffer, Buffer]:
+    """A backward pass needs fewer and fewer of its saved tensors, and works in the others.
+
+    Each array takes the smallest that is free, and of those the last to have been needed.
+    """
+    inputs = sorted(inputs, key=lambda host: (host.nbytes, -lives[host].stop))
+    busy = {host: [range(lives[host].stop)] for host in inputs}
+    hosts = {}
+    for guest in (guest for guest in guests if guest.nbytes >= _LEAST_GUEST_BYTES):
+        life = lives[guest]
+        for host in (host for host in inputs if host.nbytes >= guest.nbytes):
+            if all(other.stop <= life.start or life.stop <= other.start for other in busy[host]):
+                hosts[guest] = host
+                busy[host].append(life)
+                break
+    return hosts
+
+
 def arena_for(
-    steps: Sequence[Step], results: Collection[Buffer], aliases: Mapping[Buffer, Buffer]
+    steps: Sequence[Step],
+    results: Collection[Buffer],
+    aliases: Mapping[Buffer, Buffer],
+    donated: Collection[Buffer],
 ) -> Arena:
     """Each array, the largest first, takes the lowest place that is free for all its life."""
     owners: dict[Buffer, Buffer] = {}
@@ -81,6 +105,9 @@ def arena_for(
     tensors = {*results, *(owners.get(buffer, buffer) for buffer in _seen_by_calls(steps))}
     inner = (buffer for buffer in lives if buffer not in tensors and buffer.position is None)
     order = sorted(inner, key=_padded_bytes, reverse=True)
+    inputs = [x for x in lives if x.position is not None and x in donated and x not in tensors]
+    hosts = _hosts_for(order, [x for x in inputs if x.aligned and not x.layout], lives)
+    order = [buffer for buffer in order if buffer not in hosts]
     first = np.array([lives[buffer].start for buffer in order])
     stop = np.array([lives[buffer].stop for buffer in order])
     starts, ends = np.zeros((2, len(order)), np.int64)
@@ -91,8 +118,7 @@ def arena_for(
         fits = np.append(gaps[:-1] + _padded_bytes(buffer) <= starts[others], True)
         starts[n] = gaps[fits.argmax()]
         ends[n] = starts[n] + _padded_bytes(buffer)
-    offsets = dict(zip(order, starts.tolist(), strict=True))
-    size = int(ends.max(initial=0))
-    return Arena(
-        size, offsets | {new: offsets[old] for new, old in owners.items() if old in offsets}
-    )
+    offsets = dict(zip(order, starts.tolist(), strict=True)) | dict.fromkeys(hosts, 0)
+    offsets |= {new: offsets[old] for new, old in owners.items() if old in offsets}
+    hosts |= {new: hosts[old] for new, old in owners.items() if old in hosts}
+    return Arena(int(ends.max(initial=0)), offsets, hosts)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..graph.nodes import Symbol
@@ -44,6 +44,7 @@ GraphMaker = Callable[[Sequence[CompiledKernel], list[list[int]]], KernelGraph]
 _LEAST_REPLAYED = 3  # launches in a row, for a graph to pay
 # The caller's own CUDA graph may be replayed at any time, so its kernels must stay loaded.
 _captured = set[Callable[..., None]]()
+_CUTS, _LEAST_CUT_BYTES = 8, 16 << 20  # about how many there are, and the results between two
 
 
 class _Step(NamedTuple):
@@ -58,10 +59,30 @@ def _getter_of(numbers: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any
     return lambda items: tuple([items[number] for number in numbers])
 
 
+def _rows(executable: Executable, is_cut: bool) -> Iterator[list[Any]]:
+    """Of launches, or of calls. A cut comes before a row would allocate much of the results."""
+    allocated = [0] * (len(executable.steps) + 1)
+    for number, life in executable.lives.items():
+        array = executable.array(number)
+        if not array.is_given and array.offset is None and array.alias is None:
+            allocated[life.start] += array.nbytes
+    most = max(sum(allocated) / _CUTS, _LEAST_CUT_BYTES) if is_cut else math.inf
+    row, total = [], 0
+    for step, size in zip(executable.steps, allocated, strict=False):
+        if row and (type(step) is not type(row[0]) or size and total + size > most):
+            yield row
+            row, total = [], 0
+        row.append(step)
+        total += size
+    if row:
+        yield row
+
+
 class Runner:
     """`launches` are the kernels, loaded. All that does not change between calls is done here.
 
-    With `make_graph`, each row of launches between two calls is replayed as a CUDA graph.
+    With `make_graph`, each row of launches between two calls is replayed as a CUDA graph. If it
+    `frees_inputs`, as a backward pass does, rows are cut so that later results reuse that memory.
     """
 
     def __init__(
@@ -70,6 +91,7 @@ class Runner:
         host: Host,
         launches: Sequence[Callable[..., None]],
         make_graph: GraphMaker | None = None,
+        frees_inputs: bool = False,
     ) -> None:
         self._executable, self._host, self._launches = executable, host, launches
         self._devices = list(dict.fromkeys(kernel.device for kernel in executable.kernels))
@@ -78,13 +100,12 @@ class Runner:
         self._num_given = executable.num_inputs - len(executable.formulas)
         self._computed = remembering(executable.formulas) if executable.formulas else None
         self._blanks = [None] * (self._arena + 1 - executable.num_inputs)
-        self._offsets: dict[int, int] = {}  # of the arrays in the arena whose addresses are needed
+        self._offsets: dict[int, tuple[int, int]] = {}  # as `_place` gives them, where needed
         self._steps: list[_Step] = []
         self._places: list[_Step] = []  # for each of the executable's steps
         loaded = iter(launches)
-        for is_launch, group in itertools.groupby(executable.steps, Launch.__instancecheck__):
-            row: list[Any] = list(group)
-            if not is_launch:
+        for row in _rows(executable, frees_inputs):
+            if not isinstance(row[0], Launch):
                 for call in row:
                     self._add(self._call(call))
             elif make_graph and len(row) >= _LEAST_REPLAYED:
@@ -93,7 +114,11 @@ class Runner:
                 for launch in row:
                     self._add(self._launch(launch, next(loaded)))
         self._empty_results: list[Allocation] = []
+        lives = dict(executable.lives)
         for number, life in executable.lives.items():
+            if (owner := executable.array(number).host) is not None:
+                lives[owner] = range(lives[owner].start, max(lives[owner].stop, life.stop))
+        for number, life in lives.items():
             self._plan_life(number, life)
         launched = {n for step in executable.steps if isinstance(step, Launch) for n in step.arrays}
         self._read_inputs = sorted(number for number in launched if number < self._num_given)
@@ -154,12 +179,19 @@ class Runner:
 
         return in_place if aliases else action
 
+    def _place(self, number: int) -> tuple[int, int]:
+        """The number of the tensor in which an array lies, and its offset there."""
+        array = self._executable.array(number)
+        if array.offset is None:
+            return number, 0
+        return self._arena if array.host is None else array.host, array.offset
+
     def _launch(self, step: Launch, launch: Callable[..., None]) -> Callable[..., None]:
         device = self._devices.index(step.kernel.device)
         arguments = _getter_of(step.arrays)
         for number in step.arrays:
-            if (offset := self._executable.array(number).offset) is not None:
-                self._offsets[number] = offset
+            if self._executable.array(number).offset is not None:
+                self._offsets[number] = self._place(number)
 
         def action(_: list[Tensor], pointers: list[int], streams: list[int]) -> None:
             launch(streams[device], *arguments(pointers))
@@ -173,9 +205,8 @@ class Runner:
         words: dict[int, int] = {}  # by the arrays' numbers
 
         def argument(number: int) -> tuple[int, int]:
-            offset = self._executable.array(number).offset
-            owner = number if offset is None else self._arena
-            return words.setdefault(owner, len(words)), offset or 0
+            owner, offset = self._place(number)
+            return words.setdefault(owner, len(words)), offset
 
         arguments = [list(map(argument, step.arrays)) for step in row]
         build = functools.partial(make_graph, [step.kernel for step in row])
@@ -228,9 +259,9 @@ class Runner:
             _captured.update(self._launches)
         if self._lender:
             tensors[-1] = self._lender.take(streams[0])
-            pointers[-1] = start = address(tensors[-1])
-            for number, offset in self._offsets.items():
-                pointers[number] = start + offset
+            pointers[-1] = address(tensors[-1])
+        for number, (owner, offset) in self._offsets.items():
+            pointers[number] = pointers[owner] + offset
         for allocations, action, frees in self._steps:
             for number, allocate, source in allocations:
                 tensors[number] = allocate(*tensors[source][:2]) if source else allocate()

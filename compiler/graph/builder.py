@@ -90,7 +90,12 @@ class GraphBuilder:
         node = self.producers[made.buffer]
         assert isinstance(node, Loop)
         key = type(node), node.body, node.op, node.space, node.axes, node.place, made.buffer.device
-        return self._shared.setdefault(key, made)
+        return self.once(key, lambda: made)
+
+    def once(self, key: object, make: Callable[[], View]) -> View:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def empty(self, shape: Shape, type: Type) -> View:
         return self.add(Empty, output=self.buffer(type, shape)).output.view

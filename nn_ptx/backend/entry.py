@@ -20,6 +20,7 @@ from . import saving
 from .attention import traced_whole
 from .caching import Cacheable, Uncached, cached, for_aot_compile
 from .compiled import Compiled, SavedTensors
+from .operations.lists import WITH_VARYING_FLOATS
 from .options import MODES, Options
 from .pieces import in_pieces, untraceable
 from .progress import stage
@@ -44,7 +45,7 @@ class _Tracing:
         backend = aot_autograd(
             fw_compiler=SerializableAOTDispatchCompiler(Cacheable, self._forward),
             bw_compiler=SerializableAOTDispatchCompiler(Cacheable, self._backward),
-            decompositions=dict(saving.DECOMPOSITIONS) if trains else {},
+            decompositions=WITH_VARYING_FLOATS | (saving.DECOMPOSITIONS if trains else {}),
             partition_fn=saving.partitioned,
             keep_inference_input_mutations=True,
         )

@@ -68,7 +68,8 @@ class Program:
 
     @property
     def can_be_replayed(self) -> bool:
-        return len(self.devices) == 1 and self.devices[0].startswith("cuda")
+        devices = {kernel.device for kernel in self.kernels} or {*self.devices}
+        return len(devices) == 1 and devices.pop().startswith("cuda")
 
     def load(self, around: Around | None = None, replays: bool = False) -> Callable[..., Any]:
         """The function takes a list of inputs, which it empties so that they can be freed."""
@@ -78,7 +79,7 @@ class Program:
         host = TorchHost(replays=bool(make_graph))
         if not host.is_capturing():
             unload_unused(self.kernels)
-        run = Runner(self.executable, host, launches, make_graph).__call__
+        run = Runner(self.executable, host, launches, make_graph, self.is_backward).__call__
         return settings.without_autocast(run) if self.fallbacks else run
 
 

@@ -26,6 +26,20 @@ def _for_each(function: Callable[..., Any], *given: Any, **options: Any) -> list
     return [function(*row, **options) for row in zip(*columns, strict=True)]
 
 
+def _if_it_varies(function: Callable[..., Any], tensors: Any, number: Any) -> Any:
+    is_varying = isinstance(number, torch.SymFloat)
+    return _for_each(function, list(tensors), number) if is_varying else NotImplemented
+
+
+# For AOTAutograd, which can pass a float that changes, such as a learning rate, only to these
+# functions. Anywhere else it makes the float a constant, and traces again for each value.
+WITH_VARYING_FLOATS = {
+    getattr(torch.ops.aten, f"_foreach_{name}").Scalar: functools.partial(
+        _if_it_varies, _FUNCTIONS[name]
+    )
+    for name in ("add", "sub", "mul", "div")
+}
+
 for _name, _function in _FUNCTIONS.items():
     # These two take their factors as a tensor, too, which only PyTorch can read.
     for _form in (".Scalar", ".ScalarList") if _name.startswith("addc") else ("",):

@@ -43,6 +43,8 @@ def _lstm_layer(*arguments: Any) -> Any:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "aten.mkldnn_rnn_layer.default": _lstm_layer,
     "moved": torch.ops.aten._to_copy,
+    # A copy from the host would wait for the card.
+    "filled": lambda x, device: torch.full((), x.item(), dtype=x.dtype, device=device),
     "unchanged": lambda tensor: tensor,
     "seed": lambda device: torch.randint(-(2**63), 2**63 - 1, (), device=device),
 }

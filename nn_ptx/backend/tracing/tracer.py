@@ -19,8 +19,9 @@ from ....compiler.graph.builder import GraphBuilder
 from ....compiler.graph.expressions import TRUE, Expr
 from ....compiler.graph.graph import Graph
 from ....compiler.graph.indices import delinearize, dense_strides, linearize
-from ....compiler.graph.nodes import Attention, Call, Origin, Symbol
+from ....compiler.graph.nodes import Attention, Call, Map, Origin, Symbol
 from ....compiler.graph.padding import Padding
+from ....compiler.graph.terms import rewriter
 from ....compiler.graph.types import U8, Type
 from ..operations import (
     DTYPES,
@@ -214,6 +215,8 @@ class Tracer(TorchDispatchMode):
             if isinstance(x, RuntimeNumber):
                 return x.value
             is_elsewhere = x.device != device
+            if is_elsewhere and x.is_cpu and not x.ndim:
+                return self._scalar_on(device, self.view(x))
             return self.view(
                 self.call("moved", x.to(device), x, device=device) if is_elsewhere else x
             )
@@ -226,6 +229,25 @@ class Tracer(TorchDispatchMode):
         self.builder.device = str(device)
         site = Site(self.builder, args, results, self.options, current(), call, self.padding)
         return rule(site, *views, **options)
+
+    def _scalar_on(self, device: torch.device, scalar: View) -> View:
+        """One of the host's, such as a learning rate. What is computed from it moves along."""
+        maker = self.builder.producers.get(scalar.buffer)
+
+        @rewriter
+        def moved(term: Any) -> Any:
+            return self._scalar_on(device, term.arguments[0])[()] if term.op == "read" else term
+
+        def made() -> View:
+            is_plain = maker and not any(read.arguments[0].shape for read in maker.reads)
+            if isinstance(maker, Map) and not maker.space and is_plain:
+                body = moved(maker.body)
+                self.builder.device = str(device)
+                return self.builder.map((), lambda _: body)
+            like = torch.empty((), dtype=DTYPES[scalar.type], device=device)
+            return self.view(self.call("filled", like, scalar, device))
+
+        return self.builder.once((scalar, device), made)
 
     def _is_new(self, buffer: Buffer, first: int) -> bool:
         """Whether no other result can have it. Its id is `first` or a later one."""

@@ -32,6 +32,17 @@ def hopper(device):
 
 
 @pytest.fixture
+def mesh(monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+@pytest.fixture
 def agrees(place):
     """Holds a function to eager PyTorch, strictly, and returns its kernels."""
 

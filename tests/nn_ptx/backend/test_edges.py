@@ -145,17 +145,6 @@ def test_a_recurrent_layer_that_dynamo_may_trace(layer, trains):
         torch.testing.assert_close(step(ours)(*inputs), step(call)(*inputs))
 
 
-@pytest.fixture
-def mesh(monkeypatch):
-    from torch.distributed.device_mesh import init_device_mesh
-
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    distributed = torch.distributed
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    distributed.destroy_process_group()
-
-
 @pytest.mark.filterwarnings("ignore::ptxgym.nn_ptx.backend.FallbackWarning")
 def test_tensor_parallel_training(mesh):
     from torch.distributed.tensor import parallel
