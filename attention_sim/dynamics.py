@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .checks import check_count, check_number, finite_array
+from ..runtime.checks import check_choice, check_count, check_number, finite_array
 
 MODELS = ("sa", "usa", "causal", "gaussian")
 MATRICES = ("Q", "K", "V")
@@ -31,8 +31,7 @@ class Dynamics:
     """`gaussian` weighs a pair by exp(-distance² / width)"""
 
     def __post_init__(self) -> None:
-        if self.model not in MODELS:
-            raise ValueError(f"unknown model {self.model!r}: use {', '.join(MODELS)}")
+        check_choice("model", self.model, MODELS)
         checked: dict[str, Any] = {
             "beta": finite_array("beta", self.beta).astype(float),
             "noise": check_number("noise", self.noise, may_be_zero=True),

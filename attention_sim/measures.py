@@ -9,7 +9,7 @@ import numpy as np
 from ..ptx_kernels.launching import shared_device
 from ..ptx_kernels.particles.pairs import Pairs
 from ..runtime import Device
-from .checks import check_count, check_number
+from ..runtime.checks import check_count, check_number
 from .run import Run
 
 SAME_CLUSTER, SAME_CLUSTER_FLAT = 0.999, 0.01

@@ -11,7 +11,7 @@ from ..files import Format
 from ..ptx_kernels.launching import shared_device
 from ..ptx_kernels.particles.pairs import Pairs
 from ..runtime import Device
-from .checks import check_count, check_number
+from ..runtime.checks import check_count, check_number
 from .dynamics import Dynamics
 from .measures import near_threshold
 from .run import count_steps

@@ -12,7 +12,7 @@ import numpy as np
 from ..files import FileError, Format
 from ..ptx_kernels.launching import shared_device
 from ..runtime import Device
-from .checks import check_count, check_number
+from ..runtime.checks import check_count, check_number
 from .dynamics import MATRICES, Dynamics
 from .starts import checked_start
 from .stepper import Stepper

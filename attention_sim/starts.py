@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..files import FileError, read_npy, read_npz, read_table
-from .checks import check_count, finite_array
+from ..runtime.checks import check_count, finite_array
 
 MAX_D, MAX_COORDINATES = 1024, (1 << 31) - (1 << 16)
 

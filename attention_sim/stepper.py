@@ -12,6 +12,7 @@ from ..ptx_kernels.particles.attention import add_attention
 from ..ptx_kernels.particles.motion import Stage, add_advance, draw_noise
 from ..ptx_kernels.rows.launchers import add_finish
 from ..runtime import DeviceArray
+from ..runtime.checks import check_choice
 from .dynamics import Dynamics
 
 # Each stage's coefficients for dt = 1. The field is evaluated at points scaled back to the sphere,
@@ -86,8 +87,7 @@ class Stepper:
     """`x` is (systems, n, d), and each step changes it in place."""
 
     def __init__(self, dynamics: Dynamics, x: DeviceArray, integrator: str, seed: int = 0) -> None:
-        if integrator not in INTEGRATORS:
-            raise ValueError(f"unknown integrator {integrator!r}: use {' or '.join(INTEGRATORS)}")
+        check_choice("integrator", integrator, INTEGRATORS)
         self.dynamics, self.x, self.field = dynamics, x, Field(dynamics, x)
         self._stages, self._seed, self._steps = INTEGRATORS[integrator], seed, 0
         self._dt, self._move, self._kick = math.nan, Launches(), Launches()

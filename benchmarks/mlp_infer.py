@@ -4,12 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..files import write_figure
+from ..files import new_figure, write_figure
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
     """Plots images a second against the size of the batch."""
-    from matplotlib.figure import Figure
 
     ours = {"": "PTX", "eager": "PTX, launched from Python", "copies": "PTX, with copies"}
     lines: dict[str, list[tuple[int, float]]] = {}
@@ -18,8 +17,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         for name, time_taken in ((ours.get(kind), x["seconds"]), (x["peer"], x["peer_seconds"])):
             if name:
                 lines.setdefault(name, []).append((int(batch), int(batch) / time_taken))
-    figure = Figure(figsize=(7, 4.4), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_figure(7, 4.4)
     for name, points in lines.items():
         axes.loglog(*zip(*points, strict=True), "o-" if "PTX" in name else "s--", label=name)
     axes.set(xlabel="batch size", ylabel="images a second", title=results["device"])

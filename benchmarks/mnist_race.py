@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from ..files import markdown_table, write_figure
+from ..files import markdown_table, new_figure, write_figure
 from ..nn_ptx.mnist import DataSet, Point, Recipe, follow
 from ..nn_ptx.mnist.training import accuracy_of
 from ..runtime import Device
@@ -56,8 +55,7 @@ class Race:
         }
 
     def plot(self, path: Path) -> None:
-        figure = Figure(figsize=(9, 3.6), layout="constrained")
-        by_batch, by_time = figure.subplots(1, 2, sharey=True)
+        figure, (by_batch, by_time) = new_figure(9, 3.6, 1, 2, sharey=True)
         for (side, history), style in zip(self.histories.items(), ("-", "--", ":"), strict=False):
             batches, _, seconds, _, accuracy = np.array(history).T
             by_batch.plot(batches, accuracy, style, marker=".", markersize=3, label=side)

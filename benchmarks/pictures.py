@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..files import write_figure
+from ..files import new_figure, write_figure
 from .harness.results import recorded
 from .suites.kernelbench import level_and_number
 
@@ -20,8 +20,7 @@ def learning_curve() -> Figure:
     """PPO's mean return in each seed, above a random policy's."""
     results = recorded("curve")
     runs = results["rows"]
-    figure = Figure(figsize=_SIZE, layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_figure(*_SIZE)
     axes.axhspan(2, 3, color="C2", alpha=0.1, linewidth=0)
     axes.text(0.02, 0.97, "right programs", color="C2", va="top", transform=axes.transAxes)
     lines = [axes.plot(run["episodes"], run["returns"], color=_WIN)[0] for run in runs]
@@ -44,8 +43,7 @@ def untuned_speedups(level: int) -> list[float]:
 
 def speedups() -> Figure:
     """A dot for each KernelBench problem that the compiler was not tuned to."""
-    figure = Figure(figsize=_SIZE, layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_figure(*_SIZE)
     rng, labels = np.random.default_rng(0), []
     for level, kind in _LEVELS.items():
         ratios = untuned_speedups(level)

@@ -5,36 +5,10 @@ from .atomic import check_writable, path_for_unfinished, write_bytes, write_text
 from .cache import cache_folder, cached_bytes, is_cached
 from .csv_writing import write_csv
 from .downloads import download
-from .figures import check_figure_path, write_figure
+from .figures import check_figure_path, new_figure, write_figure
 from .markdown import duration, markdown_table
 from .phases import announced
 from .reading import FileError, read_text
 from .settings import read_settings
 from .tables import read_matrices, read_table
 from .versioned import Format
-
-__all__ = [
-    "FileError",
-    "Format",
-    "announced",
-    "cache_folder",
-    "cached_bytes",
-    "check_figure_path",
-    "check_writable",
-    "download",
-    "duration",
-    "is_cached",
-    "markdown_table",
-    "path_for_unfinished",
-    "read_matrices",
-    "read_npy",
-    "read_npz",
-    "read_settings",
-    "read_table",
-    "read_text",
-    "read_unpacked",
-    "write_bytes",
-    "write_csv",
-    "write_figure",
-    "write_text",
-]

@@ -15,6 +15,7 @@ from ..ptx_kernels.mlp.inference import Inference
 from ..ptx_kernels.mlp.readable import Forward
 from ..ptx_kernels.mlp.shape import Shape
 from ..runtime import Device, DeviceArray
+from ..runtime.checks import check_choice
 from .layer_names import layers_in_order
 from .weights import load_weights, save_weights
 
@@ -53,8 +54,7 @@ class MLP:
         init: str = "pytorch",
     ) -> "MLP":
         """Uniform weights, as in PyTorch's `Linear`, or with He's variance of 2 / inputs."""
-        if init not in _GAINS:
-            raise ValueError(f"unknown init {init!r}: use {' or '.join(_GAINS)}")
+        check_choice("init", init, _GAINS)
         rng, state = np.random.default_rng(seed), {}
         for number, (inputs, outputs) in enumerate(Shape(tuple(widths)).layers, 1):
             state[f"fc{number}.weight"] = (

@@ -5,6 +5,7 @@ import numpy as np
 from ..ptx_kernels.mlp.fused import FusedSteps, why_not_fused
 from ..ptx_kernels.mlp.readable import ReadableSteps
 from ..ptx_kernels.mlp.shape import Job
+from ..runtime.checks import check_choice
 from .mlp import MLP
 
 FORMS = ("auto", "fused", "two-kernel")
@@ -49,8 +50,7 @@ class Trainer:
         loss: str = "cross-entropy",
         form: str = "auto",
     ) -> None:
-        if form not in FORMS:
-            raise ValueError(f"unknown form {form!r}: use {', '.join(FORMS)}")
+        check_choice("form", form, FORMS)
         check_examples(images, labels, model.shape.widths)
         device, self.model = model.device, model
         examples = device.to_device(images), device.to_device(labels.astype(np.uint32))

@@ -12,6 +12,7 @@ import torch
 
 from ...files import FileError, check_writable
 from ...runtime import open_device
+from ...runtime.checks import check_count
 from ..common.torch_tools import one_thread
 from .episodes import Observation
 from .hindsight import SIGNATURES, Hindsight
@@ -54,10 +55,7 @@ def pretrain(
 
     `loss` is in nats a token on programs that it had not seen, and `prior_loss` is the prior's.
     """
-    if not isinstance(steps, int) or steps < 1:
-        raise ValueError(f"steps must be a positive whole number, not {steps!r}")
-    if not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be a whole number from 0 to 2^32 - 1, not {seed!r}")
+    steps, seed = check_count("steps", steps), check_count("seed", seed, 0, 2**32 - 1)
     if Path(out).exists():
         raise FileError(f"{out} exists already: remove it, or choose another --out")
     check_writable(Path(out))

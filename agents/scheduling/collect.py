@@ -11,8 +11,8 @@ from ...envs.compiling.tasks import SPLITS
 from ...envs.compiling.timings import TIMINGS_FILE, Timings
 from ...envs.tasks.base import digest
 from ...files import check_writable, read_text
+from ..sweep.cluster import opened_workers
 from ..sweep.pool import Lost, run_jobs
-from ..sweep.workers import opened_workers
 from .batches import FAULTS, Batch
 
 _BATCH = 4  # tasks

@@ -19,7 +19,7 @@ from ...files import write_text
 from ...runtime import DeviceError
 from ...runtime.device import usable_cores
 from .nodes import Node, Parcel, bring_back
-from .pool import TRIES, Job, Lost, Worker, local_gpus
+from .pool import TRIES, Job, Lost, Worker, local_gpus, local_workers
 
 _HOMES: tuple[str, ...] = ("HOME", "USERPROFILE")
 
@@ -192,10 +192,13 @@ def ray_actors(
 
 
 @contextlib.contextmanager
-def ray_workers(
-    address: str, out: Path, device: str, threads: int, most: int | None, sharing: int = 1
+def opened_workers(
+    address: str | None, out: Path, device: str, threads: int, most: int | None, sharing: int = 1
 ) -> Iterator[tuple[str, list[Worker]]]:
-    """As `local_workers`. If `most` is more than the cluster has room for, the rest wait."""
+    """Without an address they are local. If a cluster has no room for `most`, the rest wait."""
+    if address is None:
+        yield local_workers(device, threads, most, sharing)
+        return
     with ray_actors(address, device, threads, most, Node, sharing=sharing) as actors:
         write_text(mark := out / ".mark", secrets.token_hex(16))
         try:

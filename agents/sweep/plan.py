@@ -13,6 +13,7 @@ from ...envs.tasks.spec import TaskSpec
 from ...envs.tasks.suites.functions import FUNCTIONS
 from ...files import FileError
 from ...ptx_kernels.launching import shared_device
+from ...runtime.checks import check_count
 from ...runtime.device import usable_cores
 from ..common.catalogue import takes
 from ..common.folder import stem
@@ -78,8 +79,7 @@ def plan(tasks: Names, agents: Names, seeds: int, out: Path, options: dict[str, 
     of_the_task = {name: options.pop(name) for name in _OF_THE_TASK if name in options}
     options |= {name: os.path.abspath(options[name]) for name in PATHS if name in options}
     options.setdefault("seconds", None if "evaluations" in options else Settings.seconds)
-    if not isinstance(seeds, int) or seeds < 1:
-        raise ValueError(f"seeds must be a positive whole number, not {seeds!r}")
+    seeds = check_count("seeds", seeds)
     first = Settings(seed=options.pop("seed", 0)).seed
     names, by_agent = _task_names(tasks), _by_agent(_names("agents", agents), options)
     if (count := len(names) * len(by_agent) * seeds) > MAX_RUNS:

@@ -5,7 +5,7 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
@@ -117,10 +117,9 @@ def local_gpus(device: str) -> list[int]:
         return []
 
 
-@contextlib.contextmanager
 def local_workers(
     device: str, threads: int, most: int | None, sharing: int = 1
-) -> Iterator[tuple[str, list[Worker]]]:
+) -> tuple[str, list[Worker]]:
     """The kind of device, and `sharing` workers for each GPU, or else for each `threads` cores."""
     if ":" in device:
         # A context in this process would lock the worker out of a card in exclusive mode.
@@ -129,10 +128,8 @@ def local_workers(
     else:
         locations = [f"cuda:{index}" for index in local_gpus(device) * sharing][:most]
     kind = "cuda" if locations else "cpu"
-    yield (
-        kind,
-        list(map(Process, locations or ["cpu"] * (most or max(1, usable_cores() // threads)))),
-    )
+    locations = locations or ["cpu"] * (most or max(1, usable_cores() // threads))
+    return kind, list(map(Process, locations))
 
 
 def run_jobs(

@@ -10,12 +10,12 @@ from typing import Any
 from ...files import FileError
 from ...runtime.opening import parse_device
 from ..common.folder import check_folder, claimed
+from .cluster import opened_workers
 from .jobs import Job
 from .plan import Names, plan, refuse_unlike
 from .pool import TRIES, Lost, run_jobs
 from .records import LOCK, Record, records_in
 from .summary import Summary, rows_of
-from .workers import opened_workers
 
 MAX_WORKERS = 4096
 

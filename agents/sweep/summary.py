@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ...files import Format, markdown_table, write_csv, write_figure
+from ...files import Format, markdown_table, new_figure, write_csv, write_figure
 from .curves import CONFIDENCE, Curve, solved_over_time
 from .records import Record, Result
 
@@ -89,11 +89,10 @@ class Summary:
         write_figure(self.out / "solved.png", self.figure())
 
     def figure(self) -> Any:
-        from matplotlib.figure import Figure
         from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-        figure = Figure(figsize=(6.4, 4), layout="constrained")
-        axes, lines = figure.subplots(), []
+        figure, axes = new_figure(6.4, 4)
+        lines = []
         for seconds, solved, low, high in self.curves.values():
             lines += axes.step(seconds, solved, where="post")
             if low is not None and high is not None:

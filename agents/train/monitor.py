@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+from ...files import new_figure
 from ..common.search import Progress, Search
 
 # Protobuf makes these classes as it is imported, where a type checker cannot see them.
@@ -94,8 +95,7 @@ class Monitor:
 def curve(progress: Progress, title: str) -> Figure:
     last = [progress.seconds, progress.episodes, np.nan, progress.best_closeness]
     seconds, _, returns, closeness = np.array([*progress.curve, last]).T
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_figure()
     axes.plot(seconds, returns, label="mean return")
     if progress.random_return is not None:
         label = "a random policy's return"

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from ...envs import Task
-from ...files import write_text
+from ...files import new_figure, write_text
 from ..common.search import Progress
 from .monitor import curve
 from .report import Report
@@ -20,8 +20,7 @@ _WIDE = 1e6  # a range that is plotted on a logarithmic scale
 
 
 def _trade_off(report: Report) -> Figure:
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_figure()
     styles = {True: ("verified", "o"), False: ("outside the tolerance", "x")}
     for right, (label, marker) in styles.items():
         points = [(x["estimated_cycles"], x["error"]) for x in report.found if x["right"] == right]
@@ -44,8 +43,8 @@ def _embedded(figure: Figure) -> str:
 
 
 def _error_plot(x: np.ndarray, errors: np.ndarray, allowed: np.ndarray) -> Figure:
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes, order = figure.subplots(), np.flatnonzero(np.isfinite(x))
+    figure, axes = new_figure()
+    order = np.flatnonzero(np.isfinite(x))
     order = order[np.argsort(x[order])]
     axes.plot(x[order], errors[order], ",", label="ours less the reference")
     for sign, label in ((1, "the tolerance"), (-1, None)) if allowed.any() else ():

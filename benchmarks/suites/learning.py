@@ -23,7 +23,7 @@ from ...compiler.scheduling.learned.networks import (
 from ...envs.compiling.tasks import HELD_OUT, SPLITS, graph_of, kind_of
 from ...envs.compiling.timings import SHIPPED_TIMINGS, TIMINGS_FILE
 from ...envs.tasks.base import digest
-from ...files import markdown_table, write_figure
+from ...files import markdown_table, new_figure, write_figure
 from ...runtime import DeviceError
 from ...runtime.device import usable_cores
 from ..harness.results import commit, row
@@ -182,9 +182,8 @@ def summary(results: dict[str, Any]) -> str:
 
 def figure(results: dict[str, Any]) -> Any:
     """The score against the measurements."""
-    from matplotlib.figure import Figure
 
-    axes = (found := Figure(figsize=(8, 5), layout="constrained")).subplots()
+    found, axes = new_figure(8, 5)
     for name, title in TITLES.items():
         counts, scores = [*map(int, results["scores"][name])], [*results["scores"][name].values()]
         (line,) = axes.plot(counts, scores, "o-", label=title, markersize=4)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...grammar.ptx.operands import quotient
 from .reply import AnswerError
 
 _INTEGERS = {
@@ -37,24 +38,18 @@ _CAST = re.compile(r"\((int|unsigned|unsigned int|long|long long|size_t|u?int64_
 Outcomes = set[tuple[str, int]]  # each with the text of its expression
 
 
-def _quotient(a: float, b: float) -> float:
-    if isinstance(a, float) or isinstance(b, float):
-        return a / b
-    return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
-
-
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: _quotient,
+    ast.Div: quotient,
     ast.BitAnd: operator.and_,
     ast.BitOr: operator.or_,
     ast.RShift: operator.rshift,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
-    ast.Mod: lambda a, b: a - b * _quotient(a, b),
+    ast.Mod: lambda a, b: a - b * quotient(a, b),
     ast.LShift: lambda a, b: a << min(b, 64),
 }
 

@@ -14,6 +14,7 @@ from ...compiler.scheduling.learned.menus import ACTIONS, KERNEL_KINDS, OBSERVAT
 from ...compiler.scheduling.learned.networks import COSTS_FILE, SHIPPED, CostModel
 from ...compiler.scheduling.learned.policy import loaded
 from ...runtime import Device, open_device
+from ...runtime.checks import check_choice
 from ..environment import RenderModeError, TaskEnv
 from .outlines import Fork, outlines_for
 from .tasks import SPLITS, kind_of, planned
@@ -51,10 +52,8 @@ class CompileEnv(TaskEnv[np.ndarray]):
         repeats: int = 3,
         render_mode: str | None = None,
     ) -> None:
-        if split not in SPLITS:
-            raise ValueError(f"unknown split {split!r}: use {', '.join(SPLITS)}")
-        if timer not in ("model", "device"):
-            raise ValueError(f"unknown timer {timer!r}: use model or device")
+        check_choice("split", split, SPLITS)
+        check_choice("timer", timer, ("model", "device"))
         if render_mode not in (None, "ansi"):
             raise RenderModeError(f"unknown render_mode {render_mode!r}: use ansi")
         if type(repeats) is not int or repeats < 1:

@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium import spaces
 
 from ...runtime import Device
+from ...runtime.checks import check_count
 from ..answers.reply import MAX_REPLY_CHARACTERS
 from ..environment import TaskEnv
 from ..problems.loading import find_kernel_problem
@@ -38,8 +39,7 @@ class KernelChatEnv(TaskEnv[str]):
         turns: int = 4,
         time_limit: float = TIME_LIMIT,
     ) -> None:
-        if not (isinstance(turns, int) and turns > 0):
-            raise ValueError(f"turns must be a positive whole number, not {turns!r}")
+        check_count("turns", turns)
         self._take(task)
         (self._judge,), self._turns = local_judges(device, 1, time_limit), turns
         texts: Any = spaces.Text(MAX_REPLY_CHARACTERS, min_length=0, charset=string.printable)

@@ -9,7 +9,8 @@ from .syntax import Address, Group, Name, Number, Operand, PtxError
 from .tokens import Tokens
 
 
-def _divide(a: Any, b: Any) -> Any:
+def quotient(a: Any, b: Any) -> Any:
+    """As in C, where a quotient of integers is rounded towards zero."""
     if isinstance(a, float) or isinstance(b, float):
         return a / b
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
@@ -26,7 +27,7 @@ _LEVELS: list[dict[str, Callable[[Any, Any], Any]]] = [
     {"<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge},
     {"<<": lambda a, b: a << (b & 63), ">>": lambda a, b: a >> (b & 63)},
     {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": _divide, "%": lambda a, b: (a % 2**64) % (b % 2**64)},
+    {"*": operator.mul, "/": quotient, "%": lambda a, b: (a % 2**64) % (b % 2**64)},
 ]
 _BINARY = {mark: (level, f) for level, marks in enumerate(_LEVELS) for mark, f in marks.items()}
 _UNARY: dict[str, Callable[[Any], Any]] = {

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ...files import write_figure
+from ...files import new_figure, write_figure
 from ..images import flatten, open_image
 from ..mlp import MLP
 
@@ -66,10 +66,8 @@ def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, classes: int) ->
 
 def plot_confusion(counts: np.ndarray, path: str | os.PathLike[str]) -> None:
     from matplotlib.colors import PowerNorm
-    from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6, 5.6), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_figure(6, 5.6)
     axes.imshow(counts, cmap="Blues", norm=PowerNorm(0.4))  # so that a few mistakes still show
     title = f"accuracy {counts.trace() / counts.sum():.2%} on {counts.sum():,} images"
     axes.set(xlabel="predicted class", ylabel="true class", title=title)

@@ -116,7 +116,7 @@ class ResNet18:
         if norm:
             launches = Launches()
             mean, variance, gamma, beta = (device.to_device(x) for x in norm)
-            scale, shift = add_fold(launches, Norm(mean, variance, gamma, beta), None, dtype)
+            scale, shift = add_fold(launches, Norm(mean, variance, gamma, beta), dtype)
             launches()
             if step is not None:
                 scale.write(scale.numpy() * step)

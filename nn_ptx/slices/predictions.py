@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...files import Format, write_figure
+from ...files import Format, new_figure, write_figure
 from .data import Volumes
 from .model import SliceDetector
 
@@ -54,12 +54,13 @@ def score(found: Predictions, data: Volumes) -> dict[str, float]:
 
 def draw(found: Predictions, data: Volumes, path: str | os.PathLike[str], title: str = "") -> None:
     """Draws the first slices of the first volumes, with the true boxes dashed."""
-    from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
 
     rows, columns = np.minimum(data.volumes.shape[:2], _DRAWN).tolist()
-    figure = Figure(figsize=(max(1.3 * columns, 4), 1.45 * rows + 0.4), layout="constrained")
-    for place, axes in np.ndenumerate(figure.subplots(rows, columns, squeeze=False)):
+    figure, grid = new_figure(
+        max(1.3 * columns, 4), 1.45 * rows + 0.4, rows, columns, squeeze=False
+    )
+    for place, axes in np.ndenumerate(grid):
         axes.imshow(data.volumes[place], cmap="gray", extent=(0, 1, 1, 0))
         for boxes, colour, line in ((data.boxes, "lime", "--"), (found.boxes, "red", "-")):
             if boxes is not None:

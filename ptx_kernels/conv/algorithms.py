@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...runtime import Device, DeviceArray
+from ...runtime.checks import check_choice
 from ..gemm import PRECISIONS
 from ..launching import DOUBLE, MAX_SIZE, SINGLE, Launches, ceil_div, has_mma
 from ..maps import Ending
@@ -117,8 +118,7 @@ def able(geometry: Geometry, precision: str, workspace: int = WORKSPACE) -> list
 
 
 def check_able(name: str, geometry: Geometry, precision: str, workspace: int = WORKSPACE) -> None:
-    if precision not in PRECISIONS:
-        raise ValueError(f"unknown precision {precision!r}: use {', '.join(PRECISIONS)}")
+    check_choice("precision", precision, PRECISIONS)
     if name != GUESS and (reason := why_not(name, geometry, precision, workspace)):
         others = ", ".join(able(geometry, precision, workspace))
         raise ValueError(f"{name} cannot take {reason}; these can: {others}")

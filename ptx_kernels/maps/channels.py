@@ -63,12 +63,10 @@ class Norm(NamedTuple):
     eps: float = 1e-5
 
 
-def add_fold(
-    launches: Launches, norm: Norm, bias: DeviceArray | None, dtype: Any
-) -> tuple[DeviceArray, DeviceArray]:
-    """The scale and the shift that stand for a bias and then a batch norm."""
+def add_fold(launches: Launches, norm: Norm, dtype: Any) -> tuple[DeviceArray, DeviceArray]:
+    """The scale and the shift that stand for a batch norm."""
     device, count, dtype = norm.mean.device, norm.mean.size, sum_dtype(dtype)
-    given = norm.mean, norm.variance, norm.gamma, norm.beta, bias
+    given = norm.mean, norm.variance, norm.gamma, norm.beta
     if any(x is not None and x.shape != (count,) for x in given):
         shapes = [x.shape for x in given if x is not None]
         raise ValueError(f"batch norm needs one value for each channel, not the shapes {shapes}")
@@ -119,7 +117,7 @@ def batch_norm(
         raise ValueError(f"x needs a batch and channels, and a residual its shape {x.shape}")
     out = arguments.device.empty(x.shape, x.dtype)
     shape = (*x.shape[:2], 1, np.prod(x.shape[2:], dtype=int))
-    scale, shift = add_fold(launches, Norm(mean, variance, gamma, beta, eps), None, x.dtype)
+    scale, shift = add_fold(launches, Norm(mean, variance, gamma, beta, eps), x.dtype)
     added = None if residual is None else Maps(residual.reshape(shape))
     add_ending(launches, x, Maps(out.reshape(shape)), Ending(scale, shift, added, relu))
     launches()

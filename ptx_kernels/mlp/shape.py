@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...runtime import DeviceArray
+from ...runtime.checks import check_choice
 
 LOSSES = ("cross-entropy", "mse")
 MAX_WIDTHS = 256
@@ -46,8 +47,7 @@ class Shape:
 
 
 def check_step(loss: str, rate: float) -> None:
-    if loss not in LOSSES:
-        raise ValueError(f"unknown loss {loss!r}: use {' or '.join(LOSSES)}")
+    check_choice("loss", loss, LOSSES)
     if not 0 < rate < math.inf or rate > float(np.finfo(np.float32).max):
         raise ValueError(f"the learning rate must be a positive float32, not {rate!r}")
 

@@ -117,9 +117,9 @@ def test_a_job_that_kills_every_worker_is_given_up(monkeypatch):
 def test_each_gpu_gets_one_worker(monkeypatch):
     monkeypatch.setattr(pool, "usable_gpus", lambda: [0, 1, 2])
     for most, count in [(None, 3), (8, 3), (2, 2)]:
-        with pool.local_workers("auto", 1, most) as (kind, workers):
-            assert kind == "cuda"
-            assert [x._location for x in workers] == [f"cuda:{n}" for n in range(count)]
+        kind, workers = pool.local_workers("auto", 1, most)
+        assert kind == "cuda"
+        assert [x._location for x in workers] == [f"cuda:{n}" for n in range(count)]
 
 
 def test_suites_are_spelt_out_and_an_option_goes_to_the_agents_that_take_it():

@@ -1,7 +1,8 @@
-"""Checks of numbers that a caller gives."""
+"""Checks of the arguments that a caller gives. Each raises `ValueError`."""
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,19 @@ def check_number(name: str, value: Any, may_be_zero: bool = False) -> float:
     return float(value)
 
 
-def check_count(name: str, value: Any, least: int, most: int) -> int:
+def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     if not (isinstance(value, numbers.Integral) and least <= int(value) <= most):
-        raise ValueError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+        bounded = f"a whole number from {least} to {most:,}"
+        wanted = "a positive whole number" if (least, most) == (1, math.inf) else bounded
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")
     return int(value)
+
+
+def check_choice(kind: str, value: Any, known: Iterable[str]) -> None:
+    if value not in (names := list(known)):
+        raise ValueError(
+            f"unknown {kind} {value!r}: use {(', ' if names[2:] else ' or ').join(names)}"
+        )
 
 
 def finite_array(name: str, values: Any) -> np.ndarray:
