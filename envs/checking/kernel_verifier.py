@@ -1,6 +1,7 @@
 """Checks a kernel on fresh and hard data, with poisoned outputs between guard zones."""
 
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -13,7 +14,7 @@ import numpy as np
 from ...grammar.kernels import Kernel
 from ...grammar.program import SassError
 from ...runtime import Device, LaunchError, PtxError, open_device
-from ...runtime.comparison import Comparison, errors
+from ...runtime.comparison import Comparison, Tolerance, errors
 from ...runtime.hard_data import UNWRITTEN, unwritten
 from ...runtime.isolated import Counts, Guarded, Isolated, Launches
 from ..answers.answer import Answer, Program, read_answer
@@ -28,6 +29,7 @@ GUARD = 1024  # elements on each side of an array
 OTHER_SIZES = ((37, 19, 45, 11), (1, 70, 3, 2))
 _MANY = 1 << 16  # elements
 _LIMITS_IN_ALL = 6  # A confined check may take so many times the limit of one launch.
+_REMEMBERED_TOLERANCES = 1024
 FAILURES = (AnswerError, SassError, PtxError, LaunchError)
 
 
@@ -65,6 +67,12 @@ def check_output(comparison: Comparison, number: int, got: np.ndarray) -> tuple[
     index = int(wrong.argmax())
     found = "not written" if is_unwritten[index] else f"{got.flat[index]:.7g}"
     return index, f"should be {comparison.expected[number].flat[index]:.7g} and is {found}"
+
+
+@functools.lru_cache(_REMEMBERED_TOLERANCES)
+def _tolerance(task: KernelTask, *sizes: tuple[str, int]) -> Tolerance:
+    """Finding one takes several runs of the reference, and all answers to a task share it."""
+    return task.tolerance_at(dict(sizes))
 
 
 class KernelVerifier:
@@ -166,7 +174,7 @@ class KernelVerifier:
 
     def _cases(self, this: Round) -> Iterator[tuple[Sequence[np.ndarray], Comparison]]:
         task, rng, sizes = self.task, self._rng, this.sizes
-        tolerance = task.tolerance_at(sizes)
+        tolerance = _tolerance(task, *sizes.items())
         normal = (task.draw(rng, sizes, spread) for spread in this.spreads)
         for inputs in itertools.chain(normal, task.examples if sizes == task.sizes else ()):
             yield inputs, task.comparison(inputs, sizes, tolerance, rng)

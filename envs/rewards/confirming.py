@@ -18,7 +18,7 @@ from ..problems.shrinking import LARGE, Work, shrunk
 from ..tasks.kernel_task import KernelTask, Sizes
 from .estimating import sampled
 
-_GROWTHS = 2, 8, 32, 256  # of the work of the largest ordinary check
+_GROWTHS = 2, 8, 32, 64, 128, 256  # of the work of the largest ordinary check
 _NARROW_GRIDS = 3, 4, 7  # blocks. Each leaves other remainders in an unrolled loop.
 
 

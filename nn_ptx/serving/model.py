@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import textwrap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,7 @@ from .host import DeviceHost, Tensor
 from .saved import SavedModel
 
 _REMEMBERED_SHAPES = 512
+_MOST_SHOWN = 200  # characters. A list in place of an array has a name for each element.
 _TARGET = re.compile(r"\.target sm_(\d+)(a?)")
 
 
@@ -91,7 +93,8 @@ class LoadedModel:
         """Also says whether the results stay on the device."""
         names = [x.name for x in self._interface.inputs]
         if arguments.keys() != set(names):
-            raise TypeError(f"it takes {', '.join(names)}, not {', '.join(arguments) or 'nothing'}")
+            found = textwrap.shorten(", ".join(arguments), _MOST_SHOWN) or "nothing"
+            raise TypeError(f"it takes {', '.join(names)}, not {found}")
         tensors, stays = [], False
         for name, type, shape, constant in self._interface.inputs:
             if not type:
