@@ -31,7 +31,7 @@ class KernelNode(NamedTuple):
 
 
 class _Parameters:
-    """Of one node. The driver copies them whenever it is given them."""
+    """The launch parameters of one node. The driver copies them whenever it is given them."""
 
     def __init__(self, api: Any, node: KernelNode, count: int) -> None:
         self._maps = node.maps

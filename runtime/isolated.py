@@ -113,7 +113,7 @@ class Isolated:
             self._stop()
 
     def compile(self, source: str, arch: str, kernels: Sequence[str]) -> Compiled:
-        """CUDA C++, which can keep a compiler busy for ever."""
+        """Compiles CUDA C++ under a time limit, since a source can keep NVRTC busy for ever."""
         self._kernel = "the compiler"
         reply, _ = self._ask(
             "compile", [], self._load_seconds, source=source, arch=arch, kernels=kernels
@@ -162,7 +162,7 @@ class Isolated:
         )[0]["samples"]
 
     def outcomes(self) -> list[tuple[str, int, int]]:
-        """How a confined CPU worker's decisions have come out since it loaded or was last asked."""
+        """Returns the outcomes that a confined CPU worker has recorded since the last call."""
         return self._ask("outcomes", [], self.time_limit)[0]["outcomes"]
 
     def time(

@@ -142,7 +142,7 @@ class Card:
         return kernel
 
     def unload_unused(self) -> None:
-        """The driver first waits for what still runs, so no stream may be capturing."""
+        """Unloads the modules that nothing holds. No stream may be capturing, since it may wait."""
 
         def unload() -> None:
             destroy_dropped(self._api)
@@ -153,7 +153,7 @@ class Card:
         self._in_context(unload)
 
     def _encoder(self, described: TensorMap, part_bytes: int) -> Callable[[int, int], Any]:
-        """It takes the array's address, and the count of its parts if it has such."""
+        """Returns a function from an array's address and its count of parts to its tensor map."""
 
         @functools.lru_cache(_REMEMBERED_MAPS)
         def encoded(pointer: int, parts: int) -> Any:
@@ -164,7 +164,7 @@ class Card:
         return encoded
 
     def _starter(self, function: Any, shape: Shape) -> Callable[..., Any]:
-        """It takes the stream, and then what the driver's own functions end with."""
+        """Returns a launcher that takes the stream, and then the driver's last two arguments."""
         api, sizes = self._api, (shape.grid, 1, 1, shape.block, 1, 1, shape.shared)
         if not shape.overlaps or self.driver < _CAPTURES_OVERLAPS:
             return functools.partial(api.cuLaunchKernel, function, *sizes)
@@ -198,7 +198,7 @@ class Card:
     def graph(
         self, kernels: Sequence[tuple[str, str, Shape]], arguments: Sequence[Sequence[int]]
     ) -> CudaGraph:
-        """Of kernels that run one after another. Each has its PTX, its entry and its shape."""
+        """Builds a graph of kernels that run in order. Each is its PTX, its entry and its shape."""
         nodes = []
         for ptx, entry, shape in kernels:
             overlaps = shape.overlaps and self.driver >= _CAPTURES_OVERLAPS
@@ -230,5 +230,5 @@ class Card:
 
 @functools.cache
 def card_at(location: str) -> Card:
-    """For a name such as "cuda:0"."""
+    """Returns the card at a location such as "cuda:0"."""
     return Card(int(location.partition(":")[2]))

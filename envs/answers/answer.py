@@ -44,7 +44,7 @@ class Program(NamedTuple):
         return sum(math.prod((*call.grid, *call.block)) for call in self.calls)
 
     def nbytes(self, task: KernelTask) -> dict[str, int]:
-        """Of each array that its calls can name, at the task's own sizes."""
+        """Returns the bytes of each array that its calls can name, at the task's own sizes."""
         own = {name: task.nbytes([name], task.sizes) for name in task.shapes.arrays}
         return own | {name: np.dtype(x).itemsize * n for name, (x, n) in self.scratch.items()}
 
@@ -78,7 +78,7 @@ class _InOurLanguage(Answer):
         return _with_all_arrays(self._task, *lowered)._replace(outcomes=self._outcomes(sizes))
 
     def _outcomes(self, sizes: Sizes) -> set[Outcome]:
-        """Whether a loop repeats, a statement can run, and each of its guards can fail."""
+        """Notes whether each loop repeats, each statement can run, and each guard can fail."""
         outcomes = set[Outcome]()
         for item, around in walk(self._kernel.body):
             if isinstance(item, Loop):

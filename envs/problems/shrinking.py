@@ -24,7 +24,7 @@ Measure = Callable[[Sizes], Work | None]  # None for sizes that do not go togeth
 
 
 def _changes(sizes: Sizes, free: Sequence[str], name: str, value: int) -> list[Sizes]:
-    """Alone, or with its equals, as where a layer's input is added to its output."""
+    """Changes one size alone, or with all equal sizes, as a residual connection needs."""
     equals = [x for x in free if sizes[x] == sizes[name]]
     return [{**sizes, name: value}, {**sizes, **dict.fromkeys(equals, value)}]
 
@@ -44,7 +44,7 @@ def shrunk(own: Sizes, start: Sizes, free: Sequence[str], measure: Measure, budg
 
 
 def made_odd(sizes: Sizes, free: Sequence[str], measure: Measure) -> Sizes:
-    """As many as can be are odd. While the work stays small, they differ from each other too."""
+    """Makes as many sizes odd as it can, and also distinct while the work stays small."""
     for name in free:
         size, taken, work = sizes[name], {sizes[x] for x in free if x != name}, measure(sizes)
         odd = sorted(range(max(3, size - 3 | 1), size + 6, 2), key=lambda x: abs(x - size - 0.5))
@@ -58,7 +58,7 @@ def made_odd(sizes: Sizes, free: Sequence[str], measure: Measure) -> Sizes:
 
 
 def with_one_long(own: Sizes, small: Sizes, free: Sequence[str], measure: Measure) -> list[Sizes]:
-    """For the two longest dimensions. A kernel's loops over them may not repeat at other sizes."""
+    """Makes each of the two longest dimensions long in turn, so that loops over it repeat."""
     found = []
     for name in sorted(free, key=lambda x: -own[x])[:2]:
         others = [x for x in free if x != name]

@@ -38,7 +38,7 @@ class _Narrowed(Answer):
 
 
 def _larger_sizes(task: KernelTask) -> Iterator[Sizes]:
-    """For each amount of work, all sizes shrink, or all but one, or one alone."""
+    """Yields ever larger sizes. For each budget it shrinks all sizes, all but one, or just one."""
 
     def measure(sizes: Sizes) -> Work | None:
         whole = task.completed(sizes)
@@ -54,7 +54,7 @@ def _larger_sizes(task: KernelTask) -> Iterator[Sizes]:
 
 
 def outcomes_at(verifier: KernelVerifier, answer: Answer, *all_sizes: Sizes) -> set[Outcome]:
-    """Of what the worker has run since it was last asked, which was at these sizes."""
+    """Collects the outcomes of the runs since the last call, which were made at these sizes."""
     outcomes = {x for sizes in all_sizes for x in answer.at(sizes).outcomes}
     if answer.is_compiled_once:
         outcomes |= {Outcome(x, f"line {line}", n) for x, line, n in verifier.worker.outcomes()}
@@ -62,7 +62,7 @@ def outcomes_at(verifier: KernelVerifier, answer: Answer, *all_sizes: Sizes) -> 
 
 
 class Confirmation:
-    """`unseen` are the outcomes at the problem's own sizes that no check has had yet."""
+    """The further checks of one answer. `unseen` holds the outcomes that they must produce."""
 
     def __init__(
         self, verifier: KernelVerifier, answer: Answer, checked: Sizes, unseen: set[Outcome]
@@ -110,7 +110,7 @@ class Confirmation:
                 verifier.verify(narrowed, [_one_case(sizes)._replace(raced_cases=1)])
 
     def _would_show_more(self, sizes: Sizes) -> bool:
-        """A few blocks tell that for far less than a check costs."""
+        """Predicts from a few blocks whether a check at these sizes has an unseen outcome."""
         verifier, answer = self._verifier, self._answer
         if answer.is_compiled_once:
             program = answer.at(sizes)

@@ -49,7 +49,7 @@ def estimated(task: KernelTask, profile: Profile) -> Speed:
 
 
 def _chosen_blocks(count: int, rng: np.random.Generator) -> list[int]:
-    """In the order of their worth: one from the middle, the two ends, and then the rest."""
+    """Chooses blocks to sample, the most useful first: a middle one, both ends, then others."""
     edges = np.linspace(1, count - 1, _STRATA + 1) if count > 2 else np.zeros(0)
     middle = rng.permutation(rng.uniform(edges[:-1], edges[1:])).astype(int).tolist()
     return list(dict.fromkeys([*middle[:1], 0, count - 1, *middle])) if count else []
@@ -61,7 +61,7 @@ def _summed(samples: list[Counts], shares: list[float]) -> Counts:
 
 
 def _grid_counts(blocks: list[int], count: int, samples: list[Counts]) -> Counts:
-    """The first and the last block stand for themselves, and the others for the rest."""
+    """Scales the samples up to the grid. The first and the last block each count only once."""
     at_end = [x in (0, count - 1) for x in blocks[: len(samples)]]
     inner = at_end.count(False)
     each = (count - sum(at_end)) / inner if inner else count / len(samples)
@@ -69,7 +69,7 @@ def _grid_counts(blocks: list[int], count: int, samples: list[Counts]) -> Counts
 
 
 def _work(task: KernelTask, sizes: Sizes) -> dict[str, int]:
-    """The least that the counts of these names would be, if an answer took no short cut."""
+    """Returns the least loads, stores and products of an answer that takes no short cut."""
     loaded, stored = task.nbytes(task.inputs, sizes), task.nbytes(task.outputs, sizes)
     return {"loaded_bytes": loaded, "stored_bytes": stored, "products": task.products(sizes)}
 
@@ -108,7 +108,7 @@ def sampled(
 
 
 def profile_of(verifier: KernelVerifier, answer: Answer, checked: Sizes) -> Profile:
-    """The verifier has just found the answer right, and `checked` were its last sizes."""
+    """Profiles an answer that the verifier has just accepted, last at the `checked` sizes."""
     task, program = verifier.task, answer.at(verifier.task.sizes)
     small, own = _work(task, checked), _work(task, task.sizes)
     growth = max(task.elements(task.sizes), own["products"]) / max(

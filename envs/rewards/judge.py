@@ -33,7 +33,7 @@ _REMEMBERED_TASKS, _MOST_RACED_THREADS = 256, 1 << 16
 
 @functools.lru_cache(_REMEMBERED_TASKS)
 def smaller_sizes(task: KernelTask) -> list[Sizes]:
-    """Odd sizes come first. The last are the largest, and a small task's own."""
+    """Returns the sizes to check at, from small odd ones up. A small task's own come last."""
     if isinstance(task, Problem):
         return list(task.smaller)
 
@@ -48,7 +48,7 @@ def smaller_sizes(task: KernelTask) -> list[Sizes]:
 
 
 def rounds_for(task: KernelTask, answer: Answer) -> list[Round]:
-    """Every kind of data at the smallest sizes. The others look for faults of indexing."""
+    """Plans the checks. The first has every kind of data, and the rest look for indexing bugs."""
     first, *others = smaller_sizes(task)
     if not answer.has_any_sizes:
         if [first, *others][-1] != task.sizes:
@@ -68,7 +68,7 @@ def rounds_for(task: KernelTask, answer: Answer) -> list[Round]:
 
 
 class Judge:
-    """It keeps its worker processes from one answer to the next, whatever their tasks."""
+    """Scores answers. It keeps its worker processes between them, whatever their tasks."""
 
     def __init__(self, device: str | Device = "auto", time_limit: float = TIME_LIMIT) -> None:
         self.device = open_device(device)

@@ -26,10 +26,10 @@ class _Variant(NamedTuple):
 
 class Bucketed:
     def __init__(self, buckets: Buckets, may_grow: bool = False) -> None:
-        """On a GPU a bucket may always grow."""
+        """`may_grow` allows wider buckets on the CPU device. On a GPU they are always allowed."""
         self.buckets = buckets
         self._variants: dict[Any, list[_Variant]] = {}
-        self._reason = ""  # for which symbols were last pinned
+        self._reason = ""  # why sizes were last made static
         self._pinned_values: set[Symbols] = set()
         values = (x for x in buckets.graph.inputs if hasattr(x, "device"))
         self._is_on_gpu = any(x.device.type == "cuda" for x in values)
@@ -58,7 +58,7 @@ class Bucketed:
         describe: Callable[[list[Any]], list[Any]],
         load: Callable[[list[Any], list[Any], Bucket], Loaded],
     ) -> Loaded | None:
-        """None if this call needs a program of its own. The key has layouts, sizes and settings."""
+        """Finds or compiles the bucket's program. Returns None if the call needs a static one."""
         buckets = self.buckets
         layouts, sizes, mode = key
         if isinstance(layouts, tuple):  # Nothing has guarded them.
@@ -96,7 +96,7 @@ class Bucketed:
 
 
 def _of_any_size(value: Any, signature: Any) -> Any:
-    """What is left of an input's signature: for a tensor that varies, its type and alignment."""
+    """Removes the dynamic sizes from an input's signature, and keeps its type and alignment."""
     if is_symbolic(value):
         return None
     return signature[2:] if getattr(value, "varies", False) else signature

@@ -37,7 +37,7 @@ class Cacheable(OutputCode):
         self._boxed_call = True
 
     def post_compile(self, *_: Any, **__: Any) -> None:
-        """PyTorch calls it on what it has loaded."""
+        """PyTorch calls this on a graph that it has loaded from its cache."""
         if (made := _made.get()) is not None:
             made.append(self)
         else:  # Nothing can trace it again for inputs that overlap.
@@ -57,7 +57,7 @@ class Uncached(Cacheable):
 
 
 def _may_be_cached(parts: Sequence[GraphModule], inputs: Sequence[Any], options: Options) -> bool:
-    """PyTorch's key shows neither a library's formulas nor which inputs share their memory."""
+    """Rules out what PyTorch's key does not cover: other libraries' operators, and aliasing."""
     targets = (node.target for part in parts for node in part.graph.nodes)
     operators = torch._ops.OpOverload | torch._ops.OpOverloadPacket
     spaces = {str(target).partition(".")[0] for target in targets if isinstance(target, operators)}
@@ -67,7 +67,7 @@ def _may_be_cached(parts: Sequence[GraphModule], inputs: Sequence[Any], options:
 
 
 def _tag(parts: Sequence[GraphModule], options: Options, current: settings.Settings) -> str:
-    """All that our trace depends on, beyond what Inductor's does."""
+    """Adds to PyTorch's cache key what our trace depends on and Inductor's does not."""
     cuda = torch.backends.cuda
     kernels = cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled
     flags = [torch.backends.mkldnn.enabled, *(is_enabled() for is_enabled in kernels)]
@@ -82,7 +82,7 @@ def _tag(parts: Sequence[GraphModule], options: Options, current: settings.Setti
 def cached(
     graph: GraphModule, inputs: Sequence[Any], options: Options, is_allowed: bool
 ) -> Iterator[list[Cacheable]]:
-    """For AOTAutograd's run within it. The list gets the graphs that it loads."""
+    """Configures AOTAutograd's cache, and yields a list that collects the graphs loaded from it."""
     parts = [part for part in graph.modules() if isinstance(part, GraphModule)]
     current = settings.current()
     is_used = is_allowed and config.enable_autograd_cache and _may_be_cached(parts, inputs, options)
@@ -101,6 +101,6 @@ def cached(
 
 
 def for_aot_compile(run: Any) -> Any:
-    """Within `aot_compile`, which PyTorch 2.11 lets wrap only its own backends' functions."""
+    """Makes the function serialisable for `aot_compile`. PyTorch 2.11 does so only for its own."""
     is_wanted = config.bypass_autograd_cache_key and getattr(run, "serialize", None)
     return BundledAOTAutogradSerializableCallable(run) if is_wanted else run

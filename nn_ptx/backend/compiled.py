@@ -50,7 +50,7 @@ class SavedTensors:
 
 
 class Compiled(Cacheable):
-    """Unless Dynamo has `guarded` its inputs' layouts, it looks at them in each call."""
+    """A callable graph. It checks the inputs' layouts in each call, unless they are `guarded`."""
 
     def __init__(
         self,
@@ -103,13 +103,13 @@ class Compiled(Cacheable):
         return run(inputs, addresses)
 
     def _addresses(self, inputs: list[Any]) -> list[int]:
-        """A number counts as aligned."""
+        """Returns the inputs' addresses. An integer gets 16, so that it counts as aligned."""
         if not self._bucketed:
             return [*map(Tensor.data_ptr, inputs)]
         return [16 if type(x) is int else x.data_ptr() for x in inputs]
 
     def _layouts(self, inputs: list[Any]) -> tuple[Any, ...]:
-        """It also puts the inputs in the form that kernels read."""
+        """Returns the inputs' signatures, after converting them in place to what kernels read."""
         inputs[:] = [materialised(x) if isinstance(x, Tensor) else x for x in inputs]
         for n in self._traced.in_storages:
             inputs[n], layout = storage_and_layout(inputs[n])
@@ -150,7 +150,7 @@ class Compiled(Cacheable):
 
     @naming_versions()
     def _first_call(self, key: Any, inputs: list[Any]) -> tuple[Program, Callable[..., Any]]:
-        """With these layouts and sizes."""
+        """Finds or compiles the program for layouts and sizes that no earlier call has had."""
         bucketed = self._bucketed
         found = bucketed and bucketed.program(key, inputs, self._described, self._loaded)
         program, run = found or self._loaded(inputs, self._described(inputs))

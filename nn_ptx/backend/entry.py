@@ -60,7 +60,7 @@ class _Tracing:
 
     @property
     def writes(self) -> Sequence[bool]:
-        """Whether to each of AOTAutograd's inputs."""
+        """Says for each of AOTAutograd's inputs whether the graph writes to it."""
         return max((x.writes for x in self._passes), key=len, default=())
 
     def _forward(self, module: GraphModule, _: Sequence[Any]) -> Cacheable:
@@ -127,7 +127,7 @@ def compile_with(
 
 
 def in_new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo remembers each frame that it has compiled or given up on, and is silent about it."""
+    """Wraps the function in new code, so that Dynamo forgets having compiled or skipped it."""
 
     def call(*inputs: Any, **options: Any) -> Any:
         return function(*inputs, **options)
@@ -138,6 +138,6 @@ def in_new_frame(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def without_limits() -> Any:
-    """Dynamo would stop compiling a function after eight sizes, and overlook new hooks."""
+    """Lifts Dynamo's limit of eight compiles for a function, and makes it notice new hooks."""
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1 << 20)
     return torch._dynamo.config.patch(limits | {"skip_nnmodule_hook_guards": False})

@@ -86,7 +86,7 @@ class Explanation:
 
     @property
     def rows(self) -> tuple[list[str], list[list[str]]]:
-        """With the largest gap to the floor first. A column that would be empty is left out."""
+        """Returns the rows, with the largest gap to the floor first and no empty columns."""
         rows = []
         for number, kernel in sorted(enumerate(self.kernels), key=lambda x: -x[1].excess_seconds):
             rows.append(
@@ -112,7 +112,7 @@ class Explanation:
 
     @property
     def bars(self) -> list[Bar]:
-        """For the longest kernels, by their time, or else by their bytes."""
+        """Returns bars for the longest kernels, by their times if known and else by their bytes."""
         sizes = [(x.seconds or 0) if self.is_timed else x.bytes_moved for x in self.kernels]
         bars = []
         for number in sorted(range(len(sizes)), key=lambda n: -sizes[n])[:_MOST_BARS]:
@@ -152,7 +152,7 @@ def recording(keep_inputs: bool = False) -> Iterator[list[tuple[Program, Any]]]:
 
 
 def floor_seconds(device: str, size: int, multiplications: int = 0, precision: str = "") -> float:
-    """For moving so many bytes, or on Hopper for the multiplications, if those take longer."""
+    """Returns a roofline bound: the time for the bytes, or on Hopper for the multiplications."""
     card = prepared.card_at(device)
     rate = _MULTIPLICATIONS.get(precision, 0) * card.multiprocessors * (card.arch == 90)
     return max(size / (_REACHED * card.peak_bytes_a_second), multiplications / rate if rate else 0)
@@ -204,7 +204,7 @@ class _Backups:
 
 
 def _distinct(breaks: Sequence[Any]) -> list[str]:
-    """Their reasons. Dynamo meets a break again in each frame that leads to it."""
+    """Returns each graph break's reason once. Dynamo repeats it for every enclosing frame."""
     reasons: dict[Any, str] = {}
     for x in breaks:
         line = tuple((frame.filename, frame.lineno) for frame in x.user_stack[-1:])
@@ -213,7 +213,7 @@ def _distinct(breaks: Sequence[Any]) -> list[str]:
 
 
 def _split(function: Callable[..., Any], keywords: dict[str, Any]) -> tuple[Any, Any]:
-    """Into the function's own, and our options. What neither knows is refused as an option."""
+    """Splits keywords into the function's own and our options. Unknown ones count as options."""
     takes = inspect.signature(getattr(function, "forward", function)).parameters if keywords else {}
     takes_any = any(x.kind is x.VAR_KEYWORD for x in takes.values())
     ours = {field.name for field in dataclasses.fields(Options)}

@@ -1,4 +1,4 @@
-"""What `torch.compile(options=...)` may say."""
+"""The backend's options, modes and warnings."""
 
 import contextlib
 import dataclasses
@@ -14,12 +14,13 @@ from ...compiler.scheduling.learned.policy import Plugged, Policy, Proposer, Sea
 from ...compiler.scheduling.rule import Chance, Rule
 
 _AGENTS = {"ppo": Policy, "search": Search, "rule": Rule, "random": Chance}
-NAMED_AGENTS = ("ppo", "search", "rule")  # They plan alike each time, so their work is cached.
+NAMED_AGENTS = ("ppo", "search", "rule")  # They are deterministic, so their plans are cached.
 MOST_MEASUREMENTS = 256
 _TUNED = {"measurements": 8}
 MODES = {"default": {}, "reduce-overhead": {"graphs": True}, "max-autotune-no-cudagraphs": _TUNED}
 MODES["max-autotune"] = _TUNED | MODES["reduce-overhead"]
-_INDUCTORS = {"cudagraph": "graphs", "tun": "measurements"}  # by a part of the name of Inductor's
+# An option of Inductor's whose name contains one of these keys corresponds to this one of ours.
+_INDUCTORS = {"cudagraph": "graphs", "tun": "measurements"}
 _HOW = (
     "use ppo, search, rule, random, or module:name of a MaskablePPO model, a function of an "
     "observation and a mask, or a subclass of ptxgym.compiler.Rule"
@@ -31,11 +32,11 @@ class FallbackWarning(UserWarning):
 
 
 class RecompileWarning(UserWarning):
-    """An operation needs its sizes when it is compiled, and those keep changing."""
+    """A graph keeps being compiled again, because one of its operations needs static sizes."""
 
 
 class UnverifiedWarning(UserWarning):
-    """The option `verify` found nothing wrong in a graph, and cannot tell that it is right."""
+    """The option `verify` found no error in a graph, but could not confirm its results."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,18 +44,18 @@ class Options:
     """The options of the `torch.compile` backend."""
 
     strict: bool = False
-    """an operation left to PyTorch is an error"""
+    """If true, falling back to PyTorch for an operation is an error."""
     agent: Any = "search"
-    """who chooses cuts, layouts and schedules: ppo, search, rule, random, or module:name"""
+    """The agent that chooses fusions and schedules: ppo, search, rule, random or module:name."""
     atol: float = 0.0
-    """an absolute error that the search's cheaper routines may make"""
+    """The absolute error that is allowed to faster approximations of activation functions."""
     verify: bool = False
-    """compares the first call at each size with eager PyTorch"""
+    """If true, the first call at each size is compared with eager PyTorch."""
     graphs: bool = False
-    """replays the launches as a CUDA graph, as `mode="reduce-overhead"` does"""
+    """If true, launches are replayed as a CUDA graph, as with `mode="reduce-overhead"`."""
     measurements: int = 0
-    """so many of the agent's proposals are timed for each kernel, and the quickest is kept"""
-    precision = None  # `convert` has this as a field: how float32 is multiplied, whatever the flags
+    """The number of schedules to time for each kernel. The fastest is kept."""
+    precision = None  # `convert` sets this to override PyTorch's flags for float32 matmuls.
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None) -> "Options":
@@ -80,7 +81,7 @@ class Options:
             )
 
     def new_agent(self) -> Rule:
-        """A `Rule`, or a function of an observation and a mask, or a model with `predict`."""
+        """Makes the agent. A policy function, or a model with `predict`, is wrapped as a `Rule`."""
         agent: Any = self.agent
         if isinstance(agent, str):
             try:
@@ -105,7 +106,7 @@ class Options:
         return set()
 
     def report(self, fallbacks: Iterable[tuple[str, str]]) -> None:
-        """Of operations that are left to PyTorch, each with its reason."""
+        """Warns once of each (operation, reason) that falls back, or raises if `strict`."""
         for name, reason in dict(fallbacks).items():
             if self.strict:
                 raise NotImplementedError(f"{name} cannot run in PTX, because {reason}")

@@ -52,7 +52,7 @@ class Program:
     is_backward: bool = False
 
     def sources_of(self, kernel: CompiledKernel) -> list[Source]:
-        """There is at least one, and the first is that of its anchor."""
+        """Returns the kernel's places in the user's code: at least one, with its anchor's first."""
         known = (self.sources[step] for step in kernel.steps if step < len(self.sources))
         return list(dict.fromkeys(filter(any, known))) or [Source()]
 
@@ -72,7 +72,7 @@ class Program:
         return len(devices) == 1 and devices.pop().startswith("cuda")
 
     def load(self, around: Around | None = None, replays: bool = False) -> Callable[..., Any]:
-        """The function takes a list of inputs, which it empties so that they can be freed."""
+        """Loads the kernels. The result takes a list of inputs, and empties it to free them."""
         launches = loaded(self.kernels)
         launches = list(map(around, self.kernels, launches)) if around else launches
         make_graph = graph_of if replays and self.can_be_replayed else None
@@ -100,7 +100,7 @@ def fingerprint() -> str:
 
 
 def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any]) -> PlanTimer:
-    """It runs each plan that has a new kernel, on copies of the inputs."""
+    """Returns a timer that runs each plan with a new kernel, on copies of the inputs."""
     planner = Compiler(targets, Usage(is_timed=True))
     seconds: dict[tuple[str, int], float] = {}
 

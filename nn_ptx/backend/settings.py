@@ -29,14 +29,14 @@ class Settings(NamedTuple):
     flushes_denormals: bool  # on this thread, where it also changes how constants are folded
 
     def allows_tf32(self, operation: str) -> bool:
-        """On a GPU, in a "matmul" or a "conv". Without cuDNN, a convolution is a matmul."""
+        """Says whether a "matmul" or a "conv" may use TF32. Without cuDNN, both are matmuls."""
         by_cudnn = operation == "conv" and self.uses_cudnn
         precision = self.conv_precision if by_cudnn else self.matmul_precision
         return precision == "tf32" and _DRIVER_ALLOWS_TF32
 
 
 def current_values() -> tuple:
-    """The fields of `Settings`. A plain tuple takes less of each call's time."""
+    """Returns the fields of `Settings` as a plain tuple, which is quicker to make in each call."""
     deterministic = torch._C._get_deterministic_algorithms()
     return (
         _precision("cuda", "matmul"),

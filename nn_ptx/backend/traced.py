@@ -57,7 +57,7 @@ class Traced:
 
     @classmethod
     def of(cls, module: GraphModule) -> "Traced":
-        """It changes the module."""
+        """Converts the module, which is changed in the process."""
         constants, in_storages = _constants_as_inputs(module), pass_whole_storages(module)
         inputs = module.graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in inputs]
@@ -80,5 +80,5 @@ class Traced:
 
 
 def _restored(fields: bytes) -> Traced:
-    """They come from within one of PyTorch's own pickles, and never from a file of ours."""
+    """Unpickles a `Traced`. The bytes come from PyTorch's cache, and never from a file of ours."""
     return Traced(**pickle.loads(fields))

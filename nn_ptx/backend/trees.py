@@ -18,7 +18,7 @@ _ALIGNMENT = 16
 
 
 def _children(x: Any) -> dict[str, Any] | None:
-    """Each by its spelling in a path. A leaf has None."""
+    """Returns the children by how a path spells them, or None for a leaf."""
     if isinstance(x, _LEAVES):
         return None
     if isinstance(x, Mapping):
@@ -40,7 +40,7 @@ def _children(x: Any) -> dict[str, Any] | None:
 
 
 def leaves(tree: Any, path: str = "") -> dict[str, Any]:
-    """By their paths, as in `[0].logits`. It looks into containers, modules and other objects."""
+    """Finds the leaves of containers, modules and objects, by paths such as `[0].logits`."""
     seen: dict[int, Any] = {}
 
     def walk(x: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -60,13 +60,13 @@ def tensors_in(tree: Any, path: str = "") -> dict[str, Tensor]:
 
 
 def storage_size(x: Tensor) -> int:
-    """The elements from its first to its last."""
+    """Counts the elements of storage from the tensor's first element to its last."""
     reach = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
     return reach + 1 if x.numel() else 0
 
 
 def flattened(x: Tensor) -> Tensor:
-    """The memory from its first element to its last."""
+    """Returns a flat view of the storage from the tensor's first element to its last."""
     return x.detach().as_strided([storage_size(x)], [1])
 
 
@@ -77,7 +77,7 @@ def whole_storage(x: Tensor) -> Tensor:
 def tensor_at(
     address: int, size: int, device: torch.device, dtype: torch.dtype, *layout: Sequence[int]
 ) -> Tensor:
-    """With a shape and strides, on so many bytes that it does not keep alive."""
+    """Makes a tensor with a shape and strides on existing memory, which it does not keep alive."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, size)  # pyright: ignore[reportAttributeAccessIssue]
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, *layout)
 

@@ -37,7 +37,7 @@ def _dtype(type: Type) -> np.dtype:
 
 
 def taken(x: Any, name: str, type: Type, device: Device, host: DeviceHost) -> tuple[Tensor, bool]:
-    """Also says whether it was on the device already, and no array of NumPy's."""
+    """Converts an argument to a tensor, and says whether it was on the device already."""
     if isinstance(x, np.ndarray | np.generic) and type is BF16:
         x = x.view(np.uint16) if x.dtype.name == "bfloat16" else x
         x = np.asarray(bfloat16_bits(x.astype(np.float64))) if x.dtype == np.float32 else x

@@ -90,7 +90,7 @@ class LoadedModel:
         raise ValueError(f"it was not exported for the shapes {[*map(list, shapes)]}")
 
     def _tensors(self, arguments: dict[str, Any]) -> tuple[list[Tensor], bool]:
-        """Also says whether the results stay on the device."""
+        """Checks and converts the arguments, and says whether the results stay on the device."""
         names = [x.name for x in self._interface.inputs]
         if arguments.keys() != set(names):
             found = textwrap.shorten(", ".join(arguments), _MOST_SHOWN) or "nothing"

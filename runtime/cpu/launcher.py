@@ -116,7 +116,7 @@ class _Core:
         return self._work(ctypes.addressof(self.state))
 
     def has_more(self, status: int, launch: Launch, name: str) -> bool:
-        """After a slice that ended with this status."""
+        """Says whether work remains after a slice with this status. A fault is raised."""
         state = self.state
         if not status:
             return False
@@ -162,7 +162,7 @@ class Launcher:
             self._only_block, self._races_only = None, False
 
     def counted(self, launch: Callable[[], None], fuel: float = math.inf) -> dict[str, Any]:
-        """What one launch does, until it has run about `fuel` instructions of a warp."""
+        """Runs one launch for up to about `fuel` instructions of a warp, and returns its counts."""
         self._counting, self._most_fuel, is_finished = True, fuel, True
         self.counters.clear()
         try:

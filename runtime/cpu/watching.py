@@ -54,7 +54,7 @@ class Outcomes:
         launch.outcomes = self._tables[name][1].ctypes.data
 
     def taken(self) -> list[tuple[str, int, int]]:
-        """Those since the last call, each with its kernel, its line and its number."""
+        """Returns and forgets the outcomes so far, each as its kernel, its line and its number."""
         tables, self._tables = self._tables, {}
         return [
             (name, lines[number // OUTCOMES], number)

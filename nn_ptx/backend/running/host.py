@@ -51,7 +51,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def as_data(value: Any) -> Any:
-    """Of an argument that is neither a tensor nor a list."""
+    """Converts an argument that is neither a tensor nor a list to data that JSON can hold."""
     if isinstance(value, _NAMED):
         return Symbol("torch", str(value).removeprefix("torch."))
     if isinstance(value, torch.device):
@@ -93,7 +93,7 @@ class TorchHost:
         self._replays = replays
 
     def allocator(self, array: Array) -> Callable[..., Tensor]:
-        """The quick one knows only the current card."""
+        """PyTorch's fast allocator knows only the current card, so it is used with just one."""
         dtype = DTYPES[Type[array.type]]
         layout = () if array.source else (array.shape, array.strides)
         if array.device == "cpu" or torch.cuda.device_count() > 1:
