@@ -6,6 +6,8 @@ from .codegen.kernels import Kernels, generated
 from .executable import executable
 from .executable.assembly import Assembler, Usage
 from .fusion import regions
+from .fusion.chains import with_chains_fused
+from .fusion.choices import Chain
 from .fusion.grouping import coefficients_first, grouped
 from .fusion.in_place import with_scatters_in_place
 from .fusion.inlining import inlined
@@ -20,6 +22,7 @@ from .scheduling.attention import with_tiled_attention
 from .scheduling.matmuls import with_tiled_matmuls
 from .scheduling.rule import Rule
 from .scheduling.scheduler import agent_for, scheduled
+from .scheduling.sweeps import sweeps
 from .target import Targets
 
 
@@ -42,10 +45,14 @@ def fuse(graph: Graph, agent: Rule, targets: Targets) -> regions.Regions:
     def band_for(node: Loop, rows: int, columns: int) -> int:
         return agent_for(node, agent).band(rows, columns, targets[node.device])
 
+    def chains(chain: Chain, device: str) -> bool:
+        return bool(sweeps(chain.problem, targets[device])) and agent.chains(chain)
+
     agent.begin()
     graph = graph.pruned()
     graphs.validate(graph)
     graph = with_scatters_in_place(graph)
+    graph = with_chains_fused(graph, chains)
     graph = inlined(graph, agent)
     graph = with_layouts(graph, agent)
     graph = with_tiled_attention(graph, agent, targets)

@@ -10,13 +10,15 @@ from ..graph.buffers import Buffer
 from ..graph.graph import Stage, require
 from ..graph.nodes import Call, Node
 from ..graph.padding import Extents
-from ..scheduling.attention import TiledAttention
+from ..scheduling.attention import StagedAttention
 from ..scheduling.loops import Schedule
 from ..scheduling.matmuls import TiledMatmul
 from ..scheduling.schedules import ScheduledRegion, Schedules
 from ..scheduling.tilings import TMA
+from ..scheduling.tma_attention import TmaAttention
 from ..target import Target, Targets
-from .attention import attention_kernel
+from .attention_staged import staged_attention_kernel
+from .attention_tma import tma_attention_kernel
 from .frames import Frame
 from .loops import loop_kernel
 from .staged_matmul import staged_kernel
@@ -51,8 +53,10 @@ class Kernels(Stage[GeneratedKernel | Call]):
 
 def _body(frame: Frame, step: ScheduledRegion, target: Target) -> Body:
     region = step.region
-    if isinstance(region, TiledAttention):
-        return attention_kernel(frame, region, target)
+    if isinstance(region, StagedAttention):
+        return staged_attention_kernel(frame, region, target)
+    if isinstance(region, TmaAttention):
+        return tma_attention_kernel(frame, region, target)
     if isinstance(region, TiledMatmul):
         write = tma_kernel if region.layout.tiling.unit == TMA else staged_kernel
         return write(frame, region, target)

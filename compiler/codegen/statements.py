@@ -88,6 +88,11 @@ class Statements:
             items = (Loop(kind, x.name, Affine((), x.size), items),)
         body += items
 
+    def add_body(self, body: Iterable[Loop | Statement]) -> None:
+        """Statements that were written elsewhere."""
+        self.outside += body
+        self._open = None
+
     def close_loop(self) -> None:
         if self.inside:
             self.outside.append(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from ..graph.problems import Contraction
+from ..graph.problems import AttentionProblem, Contraction
 
 
 class Cut(NamedTuple):
@@ -36,6 +36,13 @@ class Rows(NamedTuple):
     columns: int
     along_columns: bool  # whether a row's elements lie side by side
     size: int  # of an element
+
+
+class Chain(NamedTuple):
+    """Matmuls with an elementwise function between them, which could be one node of attention."""
+
+    problem: AttentionProblem
+    has_softmax: bool
 
 
 class Agent(Protocol):

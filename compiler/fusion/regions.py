@@ -101,6 +101,8 @@ class AttentionRegion(Region):
     def writes(self) -> Iterator[tuple[Buffer, Index, Expr]]:
         for buffer, place in zip(self.anchor.results, self.anchor.places, strict=True):
             yield buffer, place, TRUE
+        for buffer, place, _ in self.anchor.exports:
+            yield buffer, place, TRUE
 
 
 class Regions(Stage[Node]):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .expressions import TRUE, Expr, constant
-from .indices import ZERO, Index, Indices, Variable, delinearize, linearize
+from .indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
 from .padding import RuntimeLayout
 from .terms import substitution
 from .types import Type
@@ -53,6 +53,13 @@ class Buffer:
     @functools.cached_property
     def storage_size(self) -> int:
         return storage_size_of(self.shape, self.strides)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements fill its memory, each with a place of its own."""
+        order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+        steps = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
+        return all(size == 1 or own == dense for size, own, dense in steps)
 
     @property
     def nbytes(self) -> int:

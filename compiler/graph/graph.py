@@ -53,6 +53,7 @@ class Stage(Generic[Step]):
 class Graph(Stage[Node]):
     formulas: tuple[Any, ...] = ()  # that give its last inputs from the call's sizes
     extents: Extents = dataclasses.field(default_factory=dict)  # Nobody needs what lies beyond.
+    repeats: bool = False  # whether each run must give the same bits
 
     @property
     def buffers(self) -> frozenset[Buffer]:

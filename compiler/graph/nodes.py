@@ -159,21 +159,37 @@ class Attention(Node):
     """
 
     results: tuple[Buffer, ...]
+    places: Indices  # in each result
     problem: AttentionProblem
     pairs: tuple[tuple[Expr, Expr], ...]
     weights: tuple[Expr, ...]
     summed: tuple[Expr, ...]
-    bounds: tuple[Expr, ...]  # if any, of the streamed lines outside which a held one has no weight
-    places: Indices  # in each result
     statistics: tuple[Buffer, ...] = ()  # of each query, which every block would compute again
+    after_softmax: Expr | None = None  # a linear function of the problem's `share`, as dropout is
+    epilogues: tuple[Expr, ...] = ()  # if any, of each sum
+    empty_row: float = 0  # what a softmax of no allowed pair gives
+
+    # Which pairs count. masks.Coverage explains these four.
+    allowed: Expr = TRUE
+    bounds: tuple[Expr, ...] = ()
+    interior: tuple[Expr, ...] = ()
+    order: Index | None = None
+
+    # An array, an offset and a value, for each pair. An array with a base has the values added.
+    exports: tuple[tuple[Buffer, Index, Expr], ...] = ()
+
+    # Another node's one result: the first pair's held lines, summed by the first weight for each
+    # streamed line. This node may compute that too, if the order of adding is free to vary.
+    twin: Buffer | None = None
+    twin_lines: Indices = ()  # for its element: the sample, head, streamed line and coordinate
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
-        return self.results
+        return *self.results, *(buffer for buffer, _, _ in self.exports)
 
     @property
     def stored_inputs(self) -> tuple[Buffer, ...]:
-        return self.statistics
+        return *self.statistics, *(buffer.base for buffer in self.outputs if buffer.base)
 
     def describe(self) -> str:
         return f"attention in {self.problem.precision}: {', '.join(map(str, self.inputs))}"

@@ -89,6 +89,8 @@ class AttentionProblem(NamedTuple):
     splits: int = 1  # of `kv_len`, each with results of its own
     skips_first: bool = False  # whether later blocks are likely to start later,
     skips_last: bool = False  # or earlier ones to end earlier
+    granule: Shape = ()  # if any, the held and streamed lines of a mask's block, which tiles divide
+    sums_others: bool = False  # whether, with no softmax, it sums other lines than it scores
 
     @property
     def variables(self) -> tuple[Variable, ...]:
@@ -110,8 +112,24 @@ class AttentionProblem(NamedTuple):
         """A softmax starts from it, so that a stretch of -inf adds 0 and not NaN."""
         return constant(float(np.finfo(f"f{self.type.size}").min), self.type)
 
+    def is_tiled_by(self, held: int, streamed: int) -> bool:
+        """Whether a tile of so many lines lies within one block of the mask."""
+        return not any(
+            size % tile for size, tile in zip(self.granule, (held, streamed), strict=False)
+        )
+
     def score(self, number: int) -> Expr:
         return Expr("score", self.type, number)
+
+    @property
+    def share(self) -> Expr:
+        """It stands for a logit's exponential."""
+        return Expr("share", self.type, 0)
+
+    @property
+    def sum(self) -> Expr:
+        """It stands for an element of a result, in an epilogue."""
+        return Expr("sum", self.type, 0)
 
     def exp(self, x: Expr, factor: float = 1) -> Expr:
         if PRECISIONS[self.precision].bits > 16:

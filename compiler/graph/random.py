@@ -5,18 +5,20 @@ The generator is Philox-2x32 with ten rounds (Salmon, Moraes, Dror and Shaw, 201
 
 import math
 
-from .expressions import Expr, apply, fma, value_of, where
+from .expressions import Expr, constant, fma, value_of, where
 from .functions import cos, log, sqrt
 from .indices import Index
 from .types import F32, F64, S32, S64, Type
 
-_MULTIPLIER, _KEY_STEP = 0xD256D193, 0x9E3779B9
+ROUNDS, MULTIPLIER, KEY_STEP = 10, 0xD256D193, 0x9E3779B9
 
 
 def philox(low: Expr, high: Expr, key: Expr) -> tuple[Expr, Expr]:
-    for _ in range(10):
-        low, high = apply("mulhi", low, _MULTIPLIER) ^ key ^ high, low * _MULTIPLIER
-        key = key + _KEY_STEP
+    for _ in range(ROUNDS):
+        # ptxas would not join two multiplications for the halves.
+        product = Expr("LMUL.WIDE.U32", S64, low, constant(MULTIPLIER, S32))
+        low, high = (product >> 32).to(S32) ^ key ^ high, product.to(S32)
+        key = key + KEY_STEP
     return low, high
 
 

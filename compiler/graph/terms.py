@@ -104,6 +104,11 @@ def rewriter(rule: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return _remembering(lambda term, change: rule(term.rebuilt(change)), {}, lambda _: False)
 
 
+def replacing(values: Mapping[Any, Any]) -> Callable[[Any], Any]:
+    """Puts expressions in the place of others."""
+    return _remembering(lambda term, change: term.rebuilt(change), dict(values), lambda _: False)
+
+
 def substitution(values: Mapping[Any, Any]) -> Callable[[Any], Any]:
     """Puts indices in the place of variables."""
     values = {old: new for old, new in values.items() if new is not old.index}

@@ -1,81 +1,31 @@
-"""Makes each node of attention a region: which lines each block takes, and how it loads them."""
+"""Makes each node of attention a region, in TMA's loop or in the staged one."""
 
 import functools
+import math
 
-from ...ptx_kernels.launching import ceil_div
-from ..fusion.regions import AttentionRegion
 from ..graph.buffers import Buffer, placed_at
 from ..graph.builder import GraphBuilder
 from ..graph.expressions import Expr, below
 from ..graph.graph import Graph
-from ..graph.indices import Index, Variable
+from ..graph.indices import Index
 from ..graph.nodes import Attention
 from ..graph.problems import coordinate
-from ..graph.terms import substitution
 from ..target import Target, Targets
+from .attention_blocks import AttentionBlocks, TiledAttention
 from .operands import Operand, zero_unless
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion
 from .sweeps import Sweep, SweepSizes
 from .tilings import GROUP
+from .tma_attention import add_tma_region, copied_bytes, facts_of
+from .tma_sweeps import TmaSweep, tma_sweeps
 
 _LEAST_READERS = 4  # of a streamed line, for packing it to pay
+_STAGED_FACTOR, _TMA_SECONDS = 1.3, 7e-7  # The staged loop is so much slower, and starts sooner.
 
 
-def _largest_divisor(number: int, most: int) -> int:
-    return max(n for n in range(1, max(min(number, most), 1) + 1) if not number % n)
-
-
-class AttentionBlocks:
-    """The `grid` counts samples, heads, splits, blocks, samples and heads again, and pieces.
-
-    Where blocks differ in length, the longest must start first. That order spans as many heads as
-    half of the L2 cache can hold the streamed lines of.
-    """
-
-    def __init__(self, node: Attention, sweep: Sweep, target: Target) -> None:
-        problem = node.problem
-        self.sizes = sizes = SweepSizes(problem, sweep)
-        line = sum(problem.depths) + (sum(problem.widths) if problem.exponent else 0)
-        cached = target.l2_bytes // 2 // (problem.kv_len * line * sizes.type.size)
-        cached = cached if problem.skips_first or problem.skips_last else 0
-        heads = _largest_divisor(problem.heads, cached)
-        samples = _largest_divisor(problem.batch, cached // problem.heads)
-        blocks = ceil_div(problem.q_len, sizes.block_m)
-        outer = problem.batch // samples, problem.heads // heads, problem.splits, blocks
-        counts = *outer, samples, heads, sizes.pieces
-        self.grid = [Variable(f"I{10 + number}", count) for number, count in enumerate(counts)]
-        self.step = Variable("I8", ceil_div(problem.kv_len, problem.splits * sweep.lines))
-        self.shares_lines = blocks * sizes.pieces >= _LEAST_READERS
-        first_sample, first_head, split, block, sample, head, self.piece = (
-            variable.index for variable in self.grid
-        )
-        self.top = (blocks - 1 - block if problem.skips_last else block) * sizes.block_m
-        self.left = (split * self.step.size + self.step.index) * sweep.lines
-        sample_of, head_of, self.held, self.streamed, split_of = problem.variables
-        own = {sample_of: first_sample * samples + sample, head_of: first_head * heads + head}
-        self.node = node.rewritten(substitution(own | {split_of: split}))
-
-    def operand(self, value: Expr, size: int, is_held: bool, width: int = 0) -> Operand:
-        """With a `width`, it is this block's piece of a summed operand."""
-        sizes = self.sizes
-        own, start = (self.held, self.top) if is_held else (self.streamed, self.left)
-        lines = sizes.block_m if is_held else sizes.sweep.lines
-
-        def element(line: Index, k: Index) -> Expr:
-            line += start
-            k += self.piece * width
-            placed = placed_at(value, (own, coordinate(size)), (line, k)).to(sizes.type)
-            return zero_unless(below(line, own.size) & below(k, size), placed)
-
-        if width and not sizes.is_narrow:
-            chunks = sizes.chunks(lines)
-            return Operand.of(lambda k, line: element(line, k), width, chunks, sizes.type)
-        return Operand.of(element, lines, sizes.room(width or size), sizes.type, sizes.swizzled)
-
-
-class TiledAttention(AttentionRegion):
-    blocks: AttentionBlocks
+class StagedAttention(TiledAttention):
+    sizes: SweepSizes
     held: tuple[Operand, ...]  # one for each score
     streamed: tuple[Operand, ...]  # one for each score, and then one for each sum
 
@@ -85,45 +35,105 @@ class TiledAttention(AttentionRegion):
         return tuple(sorted({*self.anchor.inputs, *packs}, key=lambda buffer: buffer.id))
 
     def scheduled(self) -> ScheduledRegion:
-        sizes, problem = self.blocks.sizes, self.anchor.problem
-        return ScheduledRegion(
-            origins=self.origins,
-            region=self,
-            schedule=sizes.sweep,
-            description=sizes.sweep.describe(problem),
-            footprint=Footprint(sizes.sweep.groups * GROUP, sizes.registers, sizes.shared_bytes),
-            subject=problem,
-            bytes_moved=sum(buffer.nbytes for buffer in (*self.anchor.inputs, *self.outputs)),
-            multiplications=problem.multiplications,
-            precision=problem.precision,
-        )
+        sizes, sweep = self.sizes, self.sizes.sweep
+        footprint = Footprint(sweep.groups * GROUP, sizes.registers, sizes.shared_bytes)
+        return self._scheduled(sweep, sweep.describe(self.anchor.problem), footprint)
 
 
-def _tiled(builder: GraphBuilder, node: Attention, sweep: Sweep, target: Target) -> TiledAttention:
-    blocks = AttentionBlocks(node, sweep, target)
+def _operand(
+    blocks: AttentionBlocks,
+    sizes: SweepSizes,
+    value: Expr,
+    size: int,
+    is_held: bool,
+    width: int = 0,
+) -> Operand:
+    """With a `width`, it is this block's piece of a summed operand."""
+    own, start = (blocks.held, blocks.top) if is_held else (blocks.streamed, blocks.left)
+    lines = blocks.block_m if is_held else blocks.lines
+
+    def element(line: Index, k: Index) -> Expr:
+        line += start
+        k += blocks.piece * width
+        placed = placed_at(value, (own, coordinate(size)), (line, k)).to(sizes.type)
+        return zero_unless(below(line, own.size) & below(k, size), placed)
+
+    if width and not sizes.is_narrow:
+        chunks = sizes.chunks(lines)
+        return Operand.of(lambda k, line: element(line, k), width, chunks, sizes.type)
+    return Operand.of(element, lines, sizes.room(width or size), sizes.type, sizes.swizzled)
+
+
+def _add_staged_region(
+    builder: GraphBuilder, node: Attention, sweep: Sweep, target: Target
+) -> None:
+    sizes = SweepSizes(node.problem, sweep)
+    blocks = AttentionBlocks(node, sizes.block_m, sweep.lines, sizes.pieces, target)
+    operand = functools.partial(_operand, blocks, sizes)
     held, streamed = [], []
     for (own, other), depth in zip(blocks.node.pairs, node.problem.depths, strict=True):
-        held.append(blocks.operand(own, depth, True))
-        streamed.append(blocks.operand(other, depth, False))
-    summed = zip(blocks.node.summed, node.problem.widths, blocks.sizes.widths, strict=True)
-    streamed += [blocks.operand(value, size, False, width) for value, size, width in summed]
-    builder.follow(node, node.problem)
+        held.append(operand(own, depth, True))
+        streamed.append(operand(other, depth, False))
+    summed = zip(blocks.node.summed, node.problem.widths, sizes.widths, strict=True)
+    streamed += [operand(value, size, False, width) for value, size, width in summed]
     packs = {
         operand: operand.packed(builder)
         for operand in dict.fromkeys(streamed)
-        if blocks.shares_lines and not operand.is_plain
+        if blocks.readers >= _LEAST_READERS and not operand.is_plain
     }
     streamed = tuple(packs.get(operand, operand) for operand in streamed)
-    return TiledAttention(
-        origins=node.origins, anchor=node, blocks=blocks, held=tuple(held), streamed=streamed
-    )
+    fields = {"blocks": blocks, "sizes": sizes, "held": tuple(held), "streamed": streamed}
+    builder.nodes.append(StagedAttention(origins=node.origins, anchor=node, **fields))
+
+
+def _options(
+    node: Attention, twin: Attention | None, target: Target
+) -> dict[TmaSweep | None, float]:
+    """Estimates of seconds. Each sweep that does not take the twin in has the twin's time too."""
+    facts, problem = facts_of(node), node.problem
+    if not (alone := tma_sweeps(facts, target, takes_twin=False)):
+        return {None: 0}
+    moving = sum(x.nbytes for x in (*node.inputs, *node.outputs)) / target.bytes_a_second
+
+    def seconds(arithmetic: float, further_bytes: int = 0) -> float:
+        """The further bytes are those of a kernel before or after."""
+        further = further_bytes / target.bytes_a_second + target.launch_seconds
+        return math.hypot(arithmetic, moving) + (further if further_bytes else 0)
+
+    copies = 2 * copied_bytes(node)
+    options: dict[TmaSweep | None, float] = {None: seconds(_STAGED_FACTOR * min(alone.values()))}
+    options |= {sweep: seconds(own, copies) + _TMA_SECONDS for sweep, own in alone.items()}
+    if twin:
+        apart = min(_options(twin, None, target).values())
+        options = {sweep: own + apart for sweep, own in options.items()}
+        # Its float32 sums are cleared, added to, and then read.
+        sums = 14 * problem.batch * problem.heads * problem.kv_len * problem.depths[0]
+        for sweep, own in tma_sweeps(facts, target, takes_twin=True).items():
+            options[sweep] = seconds(own, copies + sums) + _TMA_SECONDS + target.launch_seconds
+    return options
 
 
 def with_tiled_attention(graph: Graph, agent: Rule, targets: Targets) -> Graph:
+    nodes = [node for node in graph.steps if isinstance(node, Attention)]
+    chosen: dict[Attention, TmaSweep | None] = {}
+    taken_in = set()
+    for node in sorted(nodes, key=lambda node: not node.twin):
+        if node not in taken_in:
+            twin = graph.producers.get(node.twin) if node.twin else None
+            assert twin is None or isinstance(twin, Attention)
+            options = _options(node, twin, targets[node.device])
+            chosen[node] = sweep = agent.tma_sweep(options) if len(options) > 1 else None
+            taken_in |= {twin} if sweep and sweep.takes_twin else set()
     builder = GraphBuilder(graph.next_id)
     for node in graph.steps:
-        if isinstance(node, Attention):
+        if not isinstance(node, Attention):
+            builder.nodes.append(node)
+        elif node not in taken_in:
             target = targets[node.device]
-            node = _tiled(builder, node, agent.sweep(node.problem, target), target)
-        builder.nodes.append(node)
-    return graph.with_steps(builder.nodes)
+            builder.follow(node, node.problem)
+            if sweep := chosen[node]:
+                add_tma_region(builder, node, sweep, target)
+            else:
+                _add_staged_region(builder, node, agent.sweep(node.problem, target), target)
+    tiled = graph.with_steps(builder.nodes)
+    return tiled.in_order().pruned() if taken_in else tiled

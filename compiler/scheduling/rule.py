@@ -1,16 +1,18 @@
 """The choices that a plan is made of, and two agents that make them: the rule, and chance."""
 
 import random
+from collections.abc import Mapping
 
-from ..fusion.choices import Cut, Handover, Rows
+from ..fusion.choices import Chain, Cut, Handover, Rows
 from ..fusion.work import Work
-from ..graph.problems import AttentionProblem
+from ..graph.problems import PRECISIONS, AttentionProblem
 from ..target import Target
 from .bands import band_by_rule, band_schedules
 from .epilogue_costs import EpilogueCosts
 from .loops import Schedule, by_rule, parts_by_rule, schedules
 from .sweeps import Sweep, sweeps
 from .tilings import Tiling
+from .tma_sweeps import TmaSweep
 from .windows import Windows
 
 
@@ -32,6 +34,15 @@ class Rule:
         if cut.is_operand and cut.readers > 1 and not is_packed:
             return True  # Each matmul would store a copy of its own.
         return cut.readers > 1 and cut.bytes_read >= 2.5 * cut.bytes_stored
+
+    def chains(self, chain: Chain) -> bool:
+        """Whether its matmuls become one kernel, which does not store what lies between them."""
+        problem = chain.problem
+        widest = max(*problem.depths, *problem.widths)
+        if PRECISIONS[problem.precision].bits > 16:  # Those kernels have only `mma.sync`.
+            return chain.has_softmax and widest <= 128
+        rows = problem.heads * problem.q_len * problem.splits
+        return chain.has_softmax or widest <= min(256, problem.kv_len) and rows >= 4096
 
     def dequantises(self) -> bool:
         """Whether four-bit weights become floats by the search's routine."""
@@ -77,6 +88,10 @@ class Rule:
     def sweep(self, form: AttentionProblem, target: Target) -> Sweep:
         return next(iter(sweeps(form, target)))
 
+    def tma_sweep(self, seconds: Mapping[TmaSweep | None, float]) -> TmaSweep | None:
+        """How attention runs on Hopper. With None it takes the staged loop, and a `sweep`."""
+        return min(seconds, key=seconds.__getitem__)
+
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
         """How many neighbours along each axis a thread computes, of a map whose loads overlap."""
         return windows.best_block(target)
@@ -90,6 +105,9 @@ class Chance(Rule):
 
     def stores(self, cut: Cut) -> bool:
         return self._random.random() < 0.3
+
+    def chains(self, chain: Chain) -> bool:
+        return self._random.random() < 0.7
 
     def turns(self, handover: Handover) -> bool:
         return self._random.random() < 0.5
@@ -116,6 +134,9 @@ class Chance(Rule):
 
     def sweep(self, form: AttentionProblem, target: Target) -> Sweep:
         return self._random.choice(list(sweeps(form, target)))
+
+    def tma_sweep(self, seconds: Mapping[TmaSweep | None, float]) -> TmaSweep | None:
+        return self._random.choice(list(seconds)) if self._random.random() < 0.6 else None
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
         return self._random.choice(windows.blocks)

@@ -6,7 +6,7 @@ from ..fusion.groups import writing_order
 from ..fusion.regions import LoopRegion, Regions
 from ..graph.nodes import Empty, Node
 from ..target import Target, Targets
-from .attention import TiledAttention
+from .attention_blocks import TiledAttention
 from .bands import private_bytes, with_private_copies
 from .matmuls import TiledMatmul
 from .rule import Rule

@@ -10,6 +10,7 @@ from ..target import Target, Targets
 from .loops import MOST_CLUSTER, MOST_THREADS, Schedule
 from .sweeps import Sweep
 from .tilings import Tiling
+from .tma_sweeps import TmaSweep
 
 _MOST_REGISTERS = 255  # of a thread
 _SHORT_BYTES, _SHORT_MULTIPLICATIONS = 48e6, 4e9  # about ten times a launch's gap on an H100
@@ -26,7 +27,7 @@ class Footprint(NamedTuple):
 
 class ScheduledRegion(Node):
     region: Region
-    schedule: Schedule | Tiling | Sweep
+    schedule: Schedule | Tiling | Sweep | TmaSweep
     description: str
     footprint: Footprint
     subject: object  # what the agent was shown when it made the choice that led to this kernel

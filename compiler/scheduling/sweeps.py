@@ -79,7 +79,7 @@ class SweepSizes:
         if not self.is_narrow:
             held += len(problem.widths) * self.chunks(lines) * plane_bytes(self.block_m)
             stage += self.chunks(lines) * CHUNK * (sum(self.widths) + len(problem.widths))
-        elif problem.exponent or self.pieces > 1:
+        elif problem.exponent or problem.sums_others or self.pieces > 1:
             stage += sum(map(self.room, self.widths)) * plane_bytes(lines)
         return held + self.sweep.stages * stage
 
@@ -129,9 +129,12 @@ def sweeps(problem: AttentionProblem, target: Target) -> dict[Sweep, SweepCost]:
     units = _units(problem, target)
     form = problem.depths, problem.widths, problem.precision
     plain = AttentionProblem(1, 1, 1, 1, *form, exponent=bool(problem.exponent))
+    plain = plain._replace(sums_others=problem.sums_others)
     costs: dict[Sweep, SweepCost] = {}
     for sizes, resident in _fitting(plain, target, *units):
         sweep, block_m = sizes.sweep, sizes.block_m
+        if not problem.is_tiled_by(block_m, sweep.lines):
+            continue
         blocks = problem.batch * problem.heads * problem.splits * sizes.pieces
         blocks *= ceil_div(problem.q_len, block_m)
         waves = ceil_div(blocks, target.multiprocessors)

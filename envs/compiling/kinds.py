@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 
 from ...compiler.graph import functions as f
 from ...compiler.graph.buffers import View
+from ...compiler.graph.builder import Body
 from ...compiler.graph.expressions import Expr, as_index, below, fma, value_of, where
 from ...compiler.graph.indices import Index, Indices
 from ...compiler.graph.operators.attention import Heads
+from ...compiler.graph.operators.attention_gradients import Gradients
 from ...compiler.graph.operators.movement import concatenated, padded
 from ...compiler.graph.operators.reductions import exponentials, extreme
 from ...compiler.graph.problems import exact_precision
@@ -150,7 +152,7 @@ def column_softmax(g: Layers) -> View:
 @_kind
 def log_sum_exp(g: Layers) -> View:
     x = g.rows(16, 1 << 18) if g.chance(0.7) else _middle(g)
-    top, _, total = exponentials(g.graph, x, [1], is_quick=True)
+    top, total = exponentials(g.graph, x, [1], is_quick=True)
     return g.map(lambda a, b: a + f.log(b), top, total)
 
 
@@ -289,10 +291,13 @@ def _heads(g: Layers, is_decoding: bool) -> Heads:
 @_kind
 def attention(g: Layers) -> View:
     heads = _heads(g, g.chance(0.25))
-    result = heads.attended(g.graph, heads.queries.strides)[0]
+    return _stored(g, heads.attended(g.graph, heads.queries.strides)[0], heads.queries)
+
+
+def _stored(g: Layers, result: View | Body, like: View) -> View:
     if isinstance(result, View):
         return result
-    return g.graph.map(heads.queries.shape, lambda i: result(i).to(g.type))
+    return g.graph.map(like.shape, lambda i: result(i).to(g.type))
 
 
 @_kind
@@ -303,7 +308,8 @@ def attention_gradients(g: Layers) -> Sequence[View]:
     given = (g.input(*shape[:3], 1, type=F32) for _ in "ab")
     statistics = [g.map(lambda y: abs(y) + 6, x, type=F32) for x in given]
     strides = [x.strides for x in heads[:3]]
-    return heads.gradients(g.graph, g.input(*shape), [g.input(*shape), *statistics], strides)
+    gradients = Gradients(heads, g.graph, g.input(*shape), [g.input(*shape), *statistics])
+    return [_stored(g, *pair) for pair in zip(gradients.all(strides), heads[:3], strict=True)]
 
 
 @_kind
@@ -394,7 +400,7 @@ def rope(g: Layers) -> View:
 def cross_entropy(g: Layers) -> View:
     x = g.rows(100, 1 << 17)
     labels = g.input(x.shape[0], type=S32)
-    top, _, total = exponentials(g.graph, x, [1], is_quick=True)
+    top, total = exponentials(g.graph, x, [1], is_quick=True)
     return g.graph.map(
         top.shape,
         lambda i: top[i] + f.log(total[i]) - x[i[0], _chosen(i[:1], labels, x.shape[1])],  # pyright: ignore

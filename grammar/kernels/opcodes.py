@@ -101,6 +101,7 @@ _WIDER = (
     *(_plain(f"L{x.upper()}.U64", "lll", f"{x}.u64") for x in ("div", "rem")),
     _plain("LLOP.NOT", "ll", "not.b64"),
     _plain("LMUL", "lll", "mul.lo.s64"),
+    _plain("LMUL.WIDE.U32", "lii", "mul.wide.u32"),
     _plain("LMULHI", "lll", "mul.hi.u64"),
     _plain("LSHL", "lll", _long_shift("shl.b64")),
     _plain("LSHR", "lll", _long_shift("shr.s64")),

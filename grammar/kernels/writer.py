@@ -83,6 +83,11 @@ class Writer:
                 factor, shift = reciprocal(count, 32)
                 number = self.new("t", "shr.u32", self.new("t", "mul.hi.u32", whole, factor), shift)
                 self.lines.append(f"mad.lo.s32 %{loop.index}, {number}, {-count}, {whole};")
+            elif (
+                self.kernel.arrays
+            ):  # Given both the quotient and the remainder, ptxas would divide.
+                self.lines.append(f"and.b32 %{loop.index}, {whole}, {count - 1};")
+                number = self.new("t", "shr.u32", whole, count.bit_length() - 1)
             else:
                 self.lines.append(f"rem.u32 %{loop.index}, {whole}, {count};")
                 number = self.new("t", "div.u32", whole, count)

@@ -20,6 +20,7 @@ from ...compiler.graph.operators.attention import factors
 from ...compiler.graph.problems import AttentionProblem, exact_precision
 from ...compiler.scheduling.sweeps import sweeps
 from .operations import TYPES
+from .philox import kept_by_dropout
 from .programs import target_of
 
 _SDPA, _KEY = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey
@@ -31,12 +32,12 @@ def _compute_type(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _plain(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Any, is_causal: bool, scale: float
+def _exponentials(
+    queries: Tensor, keys: Tensor, mask: Tensor | None, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    group = queries.shape[1] // keys.shape[1]
+    """The probabilities, the largest logits and the denominators."""
     wide = _compute_type(queries)
-    keys, values = (x.to(wide).repeat_interleave(group, 1) for x in (keys, values))
+    keys = keys.to(wide).repeat_interleave(queries.shape[1] // keys.shape[1], 1)
     first, second = factors(scale, mask is not None and mask.dtype is not torch.bool)
     logits = queries.to(wide) @ keys.mT * first
     if is_causal:
@@ -46,8 +47,13 @@ def _plain(
     largest = logits.detach().amax(-1, keepdim=True).clamp(torch.finfo(wide).min)
     shares = ((logits - largest) * second).exp()
     total = shares.sum(-1, keepdim=True)
-    shares = (shares / total.where(total != 0, 1)).to(queries.dtype).to(wide)
-    return (shares @ values).to(queries.dtype), largest, total
+    return shares / total.where(total != 0, 1), largest, total
+
+
+def _dropped(x: Tensor, group: int, rate: float, seed: Tensor | None) -> Tensor:
+    if seed is None:
+        return x
+    return x * kept_by_dropout(seed, rate, x.shape, group) * (1 / (1 - rate) if rate < 1 else 0)
 
 
 @torch.library.custom_op("ptxgym::attention", mutates_args=())
@@ -58,9 +64,14 @@ def attention(
     mask: Tensor | None,
     is_causal: bool,
     scale: float,
+    rate: float = 0.0,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the largest logits and the denominators. Only `verify` runs this body."""
-    plain = _plain(queries, keys, values, mask, is_causal, scale)
+    group = queries.shape[1] // keys.shape[1]
+    shares, *statistics = _exponentials(queries, keys, mask, is_causal, scale)
+    shares = _dropped(shares, group, rate, seed).to(queries.dtype).to(shares.dtype)
+    plain = shares @ values.to(shares.dtype).repeat_interleave(group, 1), *statistics
     return tuple(x.copy_(y) for x, y in zip(_results(queries, keys, values), plain, strict=True))  # pyright: ignore[reportReturnType]
 
 
@@ -83,49 +94,61 @@ def attention_backward(
     mask: Tensor | None,
     is_causal: bool,
     scale: float,
+    rate: float,
+    seed: Tensor | None,
+    learns_mask: bool,
 ) -> list[Tensor]:
     """Only `verify` runs this body."""
     queries, keys, values, gradient = (x.to(_compute_type(gradient)) for x in (*inputs, gradient))
-    identity = torch.eye(keys.shape[2], dtype=keys.dtype, device=keys.device)
-    shares = _plain(queries, keys, identity.expand(*keys.shape[:3], -1), mask, is_causal, scale)[0]
     group = queries.shape[1] // keys.shape[1]
+    shares = _exponentials(queries, keys, mask, is_causal, scale)[0]
     mean = (gradient * results[0]).sum(-1, keepdim=True)
-    slopes = shares * (gradient @ values.repeat_interleave(group, 1).mT - mean)
+    slopes = _dropped(gradient @ values.repeat_interleave(group, 1).mT, group, rate, seed)
+    slopes, shares = shares * (slopes - mean), _dropped(shares, group, rate, seed)
+    learned = [slopes.sum_to_size(mask.shape)] if mask is not None and learns_mask else []
     shares, slopes = (x.to(inputs[0].dtype).to(x.dtype) for x in (shares, slopes))
     gradients = [slopes @ keys.repeat_interleave(group, 1) * scale]
     gradients += [
         x.unflatten(1, (-1, group)).sum(2)
         for x in (slopes.mT @ queries * scale, shares.mT @ gradient)
     ]
-    return [torch.empty_like(x).copy_(y) for x, y in zip(inputs, gradients, strict=True)]
+    empty = _gradients(gradient, inputs, results, mask, learns_mask)
+    return [x.copy_(y) for x, y in zip(empty, gradients + learned, strict=True)]
 
 
-attention_backward.register_fake(lambda _, inputs, *rest: [torch.empty_like(x) for x in inputs])
+@attention_backward.register_fake
+def _gradients(_: Tensor, inputs: list[Tensor], __: Any, mask: Any, *rest: Any) -> list[Tensor]:
+    learned = [mask.new_empty(mask.shape)] if rest[-1] else []
+    return [*map(torch.empty_like, inputs), *learned]
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.save_for_backward(*inputs[:4], inputs[7], *output)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.settings = inputs[4:]
+    ctx.settings = inputs[4:7]
 
 
 def _backward(ctx: Any, gradient: Tensor, *_: Any) -> Any:
-    saved = list(ctx.saved_tensors)
-    return *attention_backward(gradient, saved[:3], saved[4:], saved[3], *ctx.settings), *[None] * 3
+    *inputs, mask, seed = ctx.saved_tensors[:5]
+    results, learns_mask = list(ctx.saved_tensors[5:]), ctx.needs_input_grad[3]
+    gradients = attention_backward(
+        gradient, inputs, results, mask, *ctx.settings, seed, learns_mask
+    )
+    return (*gradients, *[None] * 5)[: len(ctx.needs_input_grad)]
 
 
 attention.register_autograd(_backward, setup_context=_keep)
 
 
-def _fits(queries: Tensor, values: Tensor) -> bool:
-    """Whether the card has room for heads so wide."""
+def fits(queries: Tensor, depth: int, width: int, trains: bool) -> bool:
+    """Whether the card has room for keys and values so wide."""
     type = TYPES.get(queries.dtype)
     if type is None or not type.is_float or queries.device.type not in ("cpu", "cuda"):
         return False
-    sizes = (int(queries.shape[-1]), int(values.shape[-1]))
+    sizes = int(depth), int(width)
     precision = exact_precision(type)
     forms = [AttentionProblem(1, 1, 1, 1, sizes[:1], sizes[1:], precision, exponent=1)]
-    if torch.is_grad_enabled():
+    if trains:
         forms.append(AttentionProblem(1, 1, 1, 1, sizes, sizes, precision))
     return all(sweeps(form, target_of(str(queries.device))) for form in forms)
 
@@ -157,20 +180,18 @@ def _whole(
     enable_gqa: bool = False,
 ) -> Tensor:
     given, mask = (queries, keys, values), attn_mask
-    is_learned = mask is not None and mask.requires_grad and torch.is_grad_enabled()
     is_empty = any(x.numel() == 0 for x in given)
     options = {"scale": scale, "enable_gqa": enable_gqa}
     if _is_transformed(given):
         with sdpa_kernel(SDPBackend.MATH):
             return _by_pytorch(*given, mask, dropout_p, is_causal, **options)
     if (
-        dropout_p
-        or any(map(is_traceable_wrapper_subclass, given))  # A DTensor has no rule for ours.
-        or is_learned
+        any(map(is_traceable_wrapper_subclass, given))  # A DTensor has no rule for ours.
+        or not 0 <= dropout_p <= 1
         or is_empty
         or is_causal
         and mask is not None
-        or not _fits(queries, values)
+        or not fits(queries, queries.shape[-1], values.shape[-1], torch.is_grad_enabled())
     ):
         return _by_pytorch(*given, mask, dropout_p, is_causal, **options)
     _check_lengths(queries, keys, values, mask)
@@ -190,7 +211,8 @@ def _whole(
         mask = mask[(None,) * (4 - mask.ndim)]
         mask = spread(mask, mask.shape[-3]) if outer[1:] else mask
     scale = 1 / math.sqrt(int(queries.shape[-1])) if scale is None else scale
-    result = attention(*map(spread, given, heads), mask, is_causal, scale)[0]
+    seed = torch.randint(1 << 48, (), device=queries.device) if dropout_p else None
+    result = attention(*map(spread, given, heads), mask, is_causal, scale, dropout_p, seed)[0]
     shape = (*outer, *result.shape[1:])[-rank:]
     return result.reshape(shape) if rank == 4 else result.reshape(shape).contiguous()
 

@@ -20,6 +20,7 @@ from . import saving
 from .attention import traced_whole
 from .caching import Cacheable, Uncached, cached, for_aot_compile
 from .compiled import Compiled, SavedTensors
+from .flex import take_flex_attention
 from .operations.lists import WITH_VARYING_FLOATS
 from .options import MODES, Options
 from .pieces import in_pieces, untraceable
@@ -72,6 +73,7 @@ class _Tracing:
             about.bw_donated_idxs
         ):  # PyTorch would refuse `retain_graph`, which we look at ourselves.
             about.bw_donated_idxs.clear()
+        take_flex_attention(module)
         aliasing = aliasing_steps(module, about.num_forward)
         if aliasing or any(map(untraceable, module.graph.nodes)):
             self._saved = None
@@ -82,6 +84,7 @@ class _Tracing:
         return made
 
     def _backward(self, module: GraphModule, _: Sequence[Any]) -> Cacheable:
+        take_flex_attention(module)
         if any(map(untraceable, module.graph.nodes)):
             return Uncached(in_pieces(module, self._options, ()), ())
         return Compiled(Traced.of(module), self._options, saved=self._saved, is_backward=True)

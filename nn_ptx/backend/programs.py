@@ -147,6 +147,7 @@ def compiled(
         condition = interpreter.arguments.condition
     else:
         graph = tracer.trace(module, inputs)
+    graph = dataclasses.replace(graph, repeats=settings.current().deterministic)
     layouts = {position: x for position, x in enumerate(inputs) if isinstance(x, Layout)}
     devices = sorted(graph.devices | {str(layout.device) for layout in layouts.values()})
     targets = {name: target_of(name) for name in devices if name.startswith(("cpu", "cuda"))}

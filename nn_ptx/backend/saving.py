@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 from ...compiler.graph.indices import dense_strides
 from ...compiler.graph.operators.pooling import each_axis
 from .operations.windows import INTERPOLATIONS
+from .recomputing import recompute_scores
 
 aten = torch.ops.aten
 # Whole, these would keep log-probabilities of twice the logits' size for the backward pass.
@@ -138,4 +139,5 @@ def _masks_from_inputs(module: GraphModule) -> None:
 
 def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:
     _masks_from_inputs(module)
+    recompute_scores(module)
     return min_cut_rematerialization_partition(module, *given, **options)

@@ -64,6 +64,14 @@ class Once(_Operation):
 
 
 @dataclass(frozen=True)
+class Ticket(_Operation):
+    """Draws the next number from a counter in global memory, and runs the slot with it."""
+
+    array: str
+    count: int  # After so many draws the counter is 0 again.
+
+
+@dataclass(frozen=True)
 class Init(_Operation):
     """Takes the address of `count` mbarriers in a row. A phase of each needs so many arrivals."""
 
@@ -193,6 +201,6 @@ class Prefetch(_TensorCopy):
 
 
 OPERATIONS = (
-    *(Role, Range, Once, Init, Start, Expect, Wait, Arrive, Sync, SyncWarp),
+    *(Role, Range, Once, Ticket, Init, Start, Expect, Wait, Arrive, Sync, SyncWarp),
     *(TmaLoad, TmaStore, TmaAdd, TmaWait, MmaWait, MoveMatrices, Prefetch),
 )

@@ -9,12 +9,35 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
-from ptxgym.compiler.graph.operators import attention
+from ptxgym.compiler.graph.operators import masks as masking
 from ptxgym.compiler.scheduling import sweeps as schedules
+from ptxgym.compiler.scheduling.rule import Rule
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
 
 from .layers import DTYPES, by_chance, check_seeds
+
+
+class _Quick(Rule):
+    """Small tiles, which the CPU device compiles soonest, in the staged loop."""
+
+    def chains(self, chain):
+        return True
+
+    def sweep(self, form, target):
+        return min(schedules.sweeps(form, target), key=lambda sweep: max(sweep.lines, 32))
+
+    def tma_sweep(self, seconds):
+        return None
+
+
+class _QuickByTma(_Quick):
+    def tma_sweep(self, seconds):
+        sweeps = filter(None, seconds)
+        return min(sweeps, key=lambda sweep: (not sweep.takes_twin, sweep.lines, -sweep.groups))
+
+
+QUICK_AGENTS = {"tma": _QuickByTma, "staged": _Quick}
 
 
 def case(seed):
@@ -64,7 +87,7 @@ def check(seed, place):
     function, inputs, _ = case(seed)
     compiled = by_chance(function, seed)
     inputs = [x if x is None else x.to(place) for x in inputs]
-    packing = mock.patch.multiple(attention, _LEAST_PACKED=seed % 3 // 2 << 30, _LEAST_USES=0)
+    packing = mock.patch.multiple(masking, _LEAST_PACKED=seed % 3 // 2 << 30, _LEAST_USES=0)
     units = schedules._units  # Even seeds get a GPU's units on the CPU device too.
     as_on_gpu = mock.patch.object(
         schedules, "_units", lambda x, y: units(x, y._replace(is_gpu=y.is_gpu or seed % 2 == 0))

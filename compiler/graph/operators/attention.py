@@ -1,38 +1,55 @@
-"""Attention and its gradients, which never store the scores (Dao and others, 2022).
+"""Attention that never stores its scores (Dao and others, 2022).
 
-All three are one kind of node. A block holds some lines and streams the others past them. For each
-pair of lines it computes scores, turns those into weights, and sums the streamed lines by them.
+A block holds some lines and streams the others past them. For each pair of lines it computes
+scores, turns those into weights, and sums the streamed lines by them. Its gradients are nodes of
+the same kind.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from .. import functions as f
-from ..buffers import Shape, View
+from ..buffers import Buffer, Shape, View
 from ..builder import Body, GraphBuilder
-from ..expressions import TRUE, Expr, apply, below, fma, value_of, where
+from ..expressions import TRUE, Expr, below, constant, value_of, where
 from ..indices import ZERO, Index, Indices, dense_strides, linearize
 from ..nodes import Attention
 from ..padding import Digit
-from ..problems import PRECISIONS, AttentionProblem, coordinate
+from ..problems import AttentionProblem, coordinate
 from ..types import BOOL, S32, Type
-from .masks import BAND, packed
+from .masks import BAND, BlockLists, Coverage, causal, kept_by_dropout, packed, pays_to_pack
 
-_FEWEST_BLOCKS, _BLOCK_ROWS, _SHORTEST_SPLIT = 256, 64, 128
-_LEAST_PACKED, _LEAST_USES = 1 << 22, 4  # scores, and those for each element of their mask
+_FEWEST_BLOCKS = 256
+Layout = tuple[Type, Shape, Shape]  # with the strides
+Slope = tuple[Indices, Expr]  # an element of an array, and what a pair adds to its gradient
 
 
-def factors(scale: float, adds_mask: bool) -> tuple[float, float]:
+def factors(scale: float, modifies: bool) -> tuple[float, float]:
     """If it can wait, the scale joins the factor that the exponential needs anyway."""
-    return (1, scale) if scale > 0 and not adds_mask else (scale, 1)
+    return (1, scale) if scale > 0 and not modifies else (scale, 1)
+
+
+class ScoreFunction(NamedTuple):
+    """It takes a scaled score and its pair: a sample, a head of queries, a query and a key."""
+
+    logit: Callable[[Expr, Indices], Expr]
+    # From the logit's gradient too, that of the score and those of the arrays that are learned.
+    slopes: Callable[[Expr, Indices, Expr], tuple[Expr, Sequence[Slope]]]
+
+
+def _adding(bias: View) -> ScoreFunction:
+    return ScoreFunction(
+        logit=lambda score, pair: score + bias[pair].to(score.type),
+        slopes=lambda _, pair, slope: (slope, [(bias[pair].arguments[1], slope)]),
+    )
 
 
 class Heads(NamedTuple):
     """Each operand is [sample, head, line, coordinate]. Several heads of queries may share keys.
 
-    The queries of such heads count as rows of one head. A row that is wholly masked gives zeros.
+    The queries of such heads count as rows of one head, if it `is_grouped`.
+    A row that is wholly masked gives zeros.
     """
 
     queries: View
@@ -44,173 +61,130 @@ class Heads(NamedTuple):
     precision: str
     query_lines: Digit | None = None  # how many exist, if that varies
     key_lines: Digit | None = None
+    dropout: tuple[Expr, float] | None = None  # the seed and the rate
+    score_function: ScoreFunction | None = None
+    mask_function: Body | None = None  # of a pair
+    blocks: BlockLists | None = None  # of keys, for each block of queries
+    blocks_by_keys: BlockLists | None = None
+    is_grouped: bool = True
 
     @property
-    def _group(self) -> int:
-        return self.queries.shape[1] // self.keys.shape[1]
+    def group(self) -> int:
+        """The heads of queries that a node's head has."""
+        return self.queries.shape[1] // self.keys.shape[1] if self.is_grouped else 1
 
     @property
-    def _sizes(self) -> tuple[int, int, int, int]:
-        batch, heads, keys, _ = self.keys.shape
-        return batch, heads, self.queries.shape[2] * self._group, keys
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batch, heads, rows and keys of a node."""
+        batch, heads, queries, _ = self.queries.shape
+        return batch, heads // self.group, queries * self.group, self.keys.shape[2]
 
-    def _query(self, sample: Index, head: Index, row: Index) -> Indices:
-        return sample, head * self._group + row % self._group, row // self._group
+    def query(self, sample: Index, head: Index, row: Index) -> Indices:
+        return sample, head * self.group + row % self.group, row // self.group
+
+    def key(self, sample: Index, head: Index, key: Index) -> Indices:
+        return sample, head // (self.sizes[1] // self.keys.shape[1]), key
 
     @property
-    def _adds(self) -> bool:
-        return self.mask is not None and self.mask.type is not BOOL
+    def function(self) -> ScoreFunction | None:
+        is_added = self.mask and self.mask.type is not BOOL
+        return _adding(self.mask) if self.mask and is_added else self.score_function
 
     @property
-    def _factors(self) -> tuple[float, float]:
+    def factors(self) -> tuple[float, float]:
         """Of a score, and of the logit's distance from the largest."""
-        return factors(self.scale, self._adds)
+        return factors(self.scale, bool(self.function))
 
-    def _allowed(
-        self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool
-    ) -> tuple[Expr, ...]:
-        """Whether a pair counts, and then the bounds if there are any."""
-        if not self.query_lines or not self.key_lines:
-            return self._unmasked(graph, problem, holds_keys, TRUE)
-        rows = Digit(self._sizes[2], self.query_lines.extent * self._group)
-        held, streamed = (self.key_lines, rows) if holds_keys else (rows, self.key_lines)
-        # Only what is streamed needs a mask, since no sum goes over the held lines.
-        exists = streamed.holds(problem.variables[3].index)
-        allowed, *bounds = self._unmasked(graph, problem, holds_keys, exists)
-        is_needed = held.holds(problem.variables[2].index // BAND * BAND)
-        if exists is TRUE and is_needed is TRUE or problem.splits > 1:
-            return allowed, *bounds
-        end = where(is_needed, value_of(streamed.extent, S32), 0)
-        return (allowed, bounds[0], bounds[1].min(end)) if bounds else (allowed, value_of(0), end)
+    def logit(self, score: Expr, pair: Indices) -> Expr:
+        score *= self.factors[0]
+        return self.function.logit(score, pair) if self.function else score
 
-    def _unmasked(
-        self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool, exists: Expr
-    ) -> tuple[Expr, ...]:
-        """As `_allowed`, with the bounds of the mask alone."""
-        sample, head, held, streamed, _ = (variable.index for variable in problem.variables)
-        row, key = (streamed, held) if holds_keys else (held, streamed)
+    def dropped(self, x: Expr, point: Indices) -> Expr:
+        """Zero if dropout takes a node's pair. What is left is still to be multiplied by `gain`."""
+        return where(kept_by_dropout(*self.dropout, point), x, 0) if self.dropout else x
+
+    @property
+    def gain(self) -> float:
+        rate = self.dropout[1] if self.dropout else 0
+        return 1 / (1 - rate) if rate < 1 else 0
+
+    def allows(self, pair: Indices) -> Expr:
         if self.is_causal:
-            ends = (
-                (key * self._group, problem.kv_len) if holds_keys else (0, row // self._group + 1)
-            )
-            allowed = below(key * self._group, row + 1) & exists
-            return allowed, *(value_of(end, S32) for end in ends)
-        if self.mask is None or self._adds:
-            return (exists,)
-        scores = math.prod(self._sizes)
-        given = self.mask[(*self._query(sample, head, row), key)] & exists
-        if problem.splits > 1 or scores < max(
-            _LEAST_PACKED, _LEAST_USES * self.mask.buffer.storage_size
-        ):
-            return (given,)
-        return packed(graph, given, problem.variables[:4])
+            return below(pair[3], pair[2] + 1)
+        if self.mask and self.mask.type is BOOL:
+            return self.mask[pair]
+        return self.mask_function(pair) if self.mask_function else TRUE
 
-    def _logit(self, score: Expr, query: Indices, key: Index) -> Expr:
-        score *= self._factors[0]
-        return (
-            score + self.mask[(*query, key)].to(score.type) if self.mask and self._adds else score
-        )
+    def coverage(
+        self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool
+    ) -> Coverage:
+        if not self.query_lines or not self.key_lines:
+            return self._by_mask(graph, problem, holds_keys, TRUE)
+        rows = Digit(self.sizes[2], self.query_lines.extent * self.group)
+        held, streamed = (self.key_lines, rows) if holds_keys else (rows, self.key_lines)
+        held_line, streamed_line = (variable.index for variable in problem.variables[2:4])
+        # No sum goes over the held queries, so those need no mask.
+        is_held = held.holds(held_line) if holds_keys else TRUE
+        exists = is_held & streamed.holds(streamed_line)
+        is_needed = held.holds(held_line // BAND * BAND)
+        coverage = self._by_mask(graph, problem, holds_keys, exists)
+        if exists is TRUE and is_needed is TRUE:
+            return coverage
+        end = value_of(streamed.extent, S32)
+        return coverage.within(exists, where(is_needed, end, 0), where(is_held, end, 0))
+
+    def _by_mask(
+        self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool, exists: Expr
+    ) -> Coverage:
+        sample, head, row, key = point_of(problem, holds_keys)
+        if self.is_causal:
+            return causal(row, key, self.group, self.sizes[2], holds_keys)
+        allowed = self.allows((*self.query(sample, head, row), key))
+        if lists := self.blocks_by_keys if holds_keys else self.blocks:
+            return lists.coverage(allowed, problem.variables[:4])
+        if not self.mask or allowed is TRUE or problem.splits > 1:
+            return Coverage(allowed)
+        if not pays_to_pack(math.prod(self.sizes), self.mask.buffer.storage_size):
+            return Coverage(allowed)
+        return packed(graph, allowed & exists, problem.variables[:4])
 
     def attended(self, graph: GraphBuilder, strides: Shape) -> tuple[View | Body, ...]:
         """The result, and for each query the largest logit and the softmax's denominator."""
-        batch, heads, rows, keys = self._sizes
-        wanted = _FEWEST_BLOCKS // (batch * heads * -(-rows // _BLOCK_ROWS))
-        splits = 1 if self.is_causal else max(1, min(wanted, keys // _SHORTEST_SPLIT))
-        sizes = *self._sizes, self.keys.shape[3:], self.values.shape[3:], self.precision
-        problem = AttentionProblem(*sizes, exponent=self._factors[1], splits=splits)
-        allowed, *bounds = self._allowed(graph, problem, holds_keys=False)
-        sample, head, row, key, split = (variable.index for variable in problem.variables)
-        query = self._query(sample, head, row)
-        line = (sample, head, key)
-        logit = self._logit(problem.score(0), query, key)
+        if 16 % self.group and self.queries.shape[2] >= 2 * BAND and not self.dropout:
+            # A warp's 16 rows would end within a query, and TMA could not move those.
+            return self._replace(is_grouped=False).attended(graph, strides)
+        sizes = *self.sizes, self.keys.shape[3:], self.values.shape[3:], self.precision
+        problem = AttentionProblem(*sizes, scales=(self.gain,), exponent=self.factors[1])
+        if self.blocks:
+            problem = problem._replace(granule=self.blocks.granule)
+        elif not self.is_causal:
+            problem = with_splits(problem, 64, 128)
+        coverage = self.coverage(graph, problem, holds_keys=False)
+        point = sample, head, row, key = point_of(problem, holds_keys=False)
+        query, own_key = self.query(sample, head, row), self.key(sample, head, key)
         shape = self.queries.shape[:3]
         layouts = [(self.values.type, (*shape, *problem.widths), strides)]
         layouts += [(problem.type, (*shape, 1), dense_strides((*shape, 1)))] * 2
-        if splits > 1:
-            shapes = [(splits, *x) for _, x, _ in layouts]
-            layouts = [(problem.type, x, dense_strides(x)) for x in shapes]
-            at = (split, *query)
-        else:
-            at = query
         node = graph.add(
             Attention,
-            problem=problem._replace(skips_last=bool(bounds)),
-            pairs=((_line(self.queries, query), _line(self.keys, line)),),
-            weights=(where(allowed, logit, -math.inf),),
-            summed=(_line(self.values, line),),
-            bounds=tuple(bounds),
-            **_results(graph, layouts, at),
+            problem=problem._replace(skips_last=bool(coverage.bounds)),
+            pairs=((line_of(self.queries, query), line_of(self.keys, own_key)),),
+            weights=(self.logit(problem.score(0), (*query, key)),),
+            after_softmax=self.dropped(problem.share, point),
+            summed=(line_of(self.values, own_key),),
+            **coverage._asdict(),
+            **results_of(graph, problem, layouts, query),
         )
-        results = tuple(buffer.view for buffer in node.results)
-        return _combined(graph, problem, *results) if splits > 1 else results
-
-    def gradients(
-        self, graph: GraphBuilder, gradient: View, results: Sequence[View], strides: Sequence[Shape]
-    ) -> tuple[View, ...]:
-        """Of the queries, the keys and the values. `results` are those of `attended`."""
-        batch, heads, rows, keys = self._sizes
-        depths = self.keys.shape[3], self.values.shape[3]
-        inputs, (result, largest, total) = (self.queries, self.keys, self.values), results
-        layouts = [(x.type, x.shape, y) for x, y in zip(inputs, strides, strict=True)]
-        by_queries = AttentionProblem(
-            *self._sizes, depths, depths[:1], self.precision, (self.scale,)
-        )
-        by_keys = AttentionProblem(batch, heads, keys, rows, depths, depths, self.precision)
-
-        # Each row's numbers are stored in the order in which the kernels go through the rows.
-        def of_row(x: View, i: Indices) -> Expr:
-            return x[(*self._query(*i[:3]), i[3])]
-
-        space = batch, heads, rows, depths[1]
-        mean = graph.reduce("add", space, [3], lambda i: of_row(gradient, i) * of_row(result, i))
-
-        def offset(i: Indices) -> Expr:
-            power = fma(of_row(largest, i), -self._factors[1] * f.LOG2_E, -f.log2(of_row(total, i)))
-            return where(of_row(total, i).eq(0), 0, power)
-
-        # An added mask can make the largest logit so large that a logarithm is lost beside it.
-        is_exact = PRECISIONS[self.precision].bits > 16 or self._adds
-        bodies = [partial(of_row, largest), lambda i: inverse_or_zero(of_row(total, i))]
-        kept = [graph.map(mean.shape, x) for x in (bodies if is_exact else [offset])]
-
-        def node(problem: AttentionProblem, holds_keys: bool) -> tuple[View, ...]:
-            sample, head, held, streamed, _ = (variable.index for variable in problem.variables)
-            row, key = (streamed, held) if holds_keys else (held, streamed)
-            query = self._query(sample, head, row)
-            own = [x[sample, head, row, 0] for x in kept]
-            allowed, *bounds = self._allowed(graph, problem, holds_keys)
-            if is_exact:
-                logit = where(allowed, self._logit(problem.score(0), query, key), -math.inf)
-                share = problem.exp(logit - own[0], self._factors[1]) * own[1]
-            else:
-                power = fma(problem.score(0), self.scale * f.LOG2_E, own[0])
-                share = apply("quickexp2", where(allowed, power, -math.inf))
-            weights = [
-                share * (problem.score(1) - mean[sample, head, row, 0].to(problem.type)),
-                share,
-            ]
-            lines = [[_line(x, query) for x in (self.queries, gradient)]]
-            lines += [[_line(x, (sample, head, key)) for x in (self.keys, self.values)]]
-            first, others = lines[::-1] if holds_keys else lines
-            count = len(problem.widths)
-            skips = {"skips_first" if holds_keys else "skips_last": bool(bounds)}
-            at = (layouts[1:], (sample, head, key)) if holds_keys else (layouts[:1], query)
-            made = graph.add(
-                Attention,
-                problem=problem._replace(**skips),
-                pairs=tuple(zip(first, others, strict=True)),
-                weights=tuple(weights[:count]),
-                summed=tuple(others[:count]),
-                bounds=tuple(bounds),
-                statistics=tuple(view.buffer for view in kept),
-                **_results(graph, *at),
-            )
-            return tuple(buffer.view for buffer in made.results)
-
-        return node(by_queries, False) + node(by_keys._replace(scales=(self.scale, 1)), True)
+        return whole_results(graph, node)
 
 
-def _line(x: View, at: Indices) -> Expr:
+def point_of(problem: AttentionProblem, holds_keys: bool) -> Indices:
+    """A node's sample, head, row and key."""
+    sample, head, held, streamed, _ = (variable.index for variable in problem.variables)
+    return (sample, head, streamed, held) if holds_keys else (sample, head, held, streamed)
+
+
+def line_of(x: View, at: Indices) -> Expr:
     return x[(*at, coordinate(x.shape[3]).index)]
 
 
@@ -218,18 +192,41 @@ def inverse_or_zero(total: Expr) -> Expr:
     return where(total.eq(0), total, 1 / total)
 
 
-def _results(
-    graph: GraphBuilder, layouts: Sequence[tuple[Type, Shape, Shape]], at: Indices
+def with_splits(problem: AttentionProblem, block_lines: int, shortest: int) -> AttentionProblem:
+    """If too few blocks would hold so many lines each, the streamed lines are split among more."""
+    blocks = problem.batch * problem.heads * -(-problem.q_len // block_lines)
+    splits = min(_FEWEST_BLOCKS // blocks, problem.kv_len // shortest)
+    return problem._replace(splits=max(splits, 1))
+
+
+def results_of(
+    graph: GraphBuilder, problem: AttentionProblem, layouts: Sequence[Layout], at: Indices
 ) -> dict[str, Any]:
-    """The buffers of a node, and the places in them of one held line's elements."""
+    """A node's buffers, and the places in them of one held line. Each split has its own part."""
+    if problem.splits > 1:
+        shapes = [(problem.splits, *shape) for _, shape, _ in layouts]
+        layouts = [(problem.type, shape, dense_strides(shape)) for shape in shapes]
+        at = problem.variables[4].index, *at
     places = (linearize((*at, coordinate(shape[-1]).index), steps) for _, shape, steps in layouts)
     return {"results": tuple(graph.buffer(*layout) for layout in layouts), "places": tuple(places)}
 
 
+def whole_results(graph: GraphBuilder, node: Attention) -> tuple[View | Body, ...]:
+    """With the splits combined, in a fixed order."""
+    views = tuple(buffer.view for buffer in node.results)
+    if node.problem.splits == 1:
+        return views
+    if node.problem.exponent:
+        bodies = _combined(graph, node.problem, *views)
+    else:
+        bodies = [graph.reduce("add", x.shape, [0], x.__getitem__).__getitem__ for x in views]
+    return tuple(lambda i, body=body: body((ZERO, *i)) for body in bodies)
+
+
 def _combined(
     graph: GraphBuilder, problem: AttentionProblem, results: View, largests: View, totals: View
-) -> tuple[Body, ...]:
-    """Of the splits, in a fixed order. Each element finds its row's sums, so it is one kernel."""
+) -> list[Body]:
+    """Each element finds its row's sums, so it is one kernel."""
     largest = graph.reduce("max", results.shape, [0], largests.__getitem__)
 
     def share(i: Indices) -> Expr:
@@ -237,9 +234,9 @@ def _combined(
 
     total = graph.reduce("add", results.shape, [0], share)
     result = graph.reduce("add", results.shape, [0], lambda i: results[i] * share(i))
-    bodies: list[Callable[[Indices], Expr]] = [
-        lambda i: result[i] * inverse_or_zero(total[i]),
-        largest.__getitem__,
-        total.__getitem__,
-    ]
-    return tuple(lambda i, body=body: body((ZERO, *i)) for body in bodies)
+    return [lambda i: result[i] * inverse_or_zero(total[i]), largest.__getitem__, total.__getitem__]
+
+
+def zeros_to_add_to(graph: GraphBuilder, type: Type, shape: Shape) -> Buffer:
+    zeros = graph.map(shape, lambda _: constant(0, type))
+    return graph.buffer(type, shape, base=zeros.buffer)

@@ -68,26 +68,31 @@ def scaled(x: Expr, weight: View | None, bias: View | None, at: Indices) -> Expr
     return x * scale if shift is None else fma(x, scale, shift)
 
 
+def _exponential(x: Expr, largest: Expr, is_quick: bool) -> Expr:
+    return centred("quick_exp" if is_quick else "exp", largest, x)
+
+
 def exponentials(
     graph: GraphBuilder, x: View, axes: Sequence[int], is_quick: bool
-) -> tuple[View, Body, View]:
-    """The largest, each element's exponential about it, and their sum."""
+) -> tuple[View, View]:
+    """The largest, and the sum of the elements' exponentials about it."""
     largest = reduced(graph, "max", x, axes, lambda i: x[i].widened)
+    return largest, reduced(
+        graph, "add", x, axes, lambda i: _exponential(x[i], largest[i], is_quick)
+    )
 
-    def term(i: Indices) -> Expr:
-        return centred("quick_exp" if is_quick else "exp", largest[i], x[i])
 
-    return largest, term, reduced(graph, "add", x, axes, term)
+def probability(x: View, largest: View, total: View, is_quick: bool) -> Body:
+    return lambda i: _exponential(x[i], largest[i], is_quick) * (1 / total[i])
 
 
 def softmax(graph: GraphBuilder, x: View, axes: Sequence[int], is_quick: bool) -> Body:
-    _, term, total = exponentials(graph, x, axes, is_quick)
-    return lambda i: term(i) * (1 / total[i])
+    return probability(x, *exponentials(graph, x, axes, is_quick), is_quick)
 
 
 def log_softmax(graph: GraphBuilder, x: View, axes: Sequence[int]) -> Body:
     # The quick exponential is inexact only for terms that add little to the sum.
-    largest, _, total = exponentials(graph, x, axes, is_quick=True)
+    largest, total = exponentials(graph, x, axes, is_quick=True)
     logarithm = graph.then(total, f.log)
     return lambda i: x[i] - largest[i] - logarithm[i]
 

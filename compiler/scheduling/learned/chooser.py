@@ -130,7 +130,7 @@ class Chooser(Rule):
         return tiling_of(facts, self._choice(outcomes, facts, target))
 
     def sweep(self, form: AttentionProblem, target: Target) -> Sweep:
-        if self._is_left_to_rule(form, target):
+        if self._is_left_to_rule(form, target) or form.granule or form.sums_others:
             return super().sweep(form, target)
         return sweep_of(self._choice(form, AttentionFacts.of(form), target))
 

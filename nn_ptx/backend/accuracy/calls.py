@@ -46,7 +46,7 @@ class CallCheck:
         with self._as_eager() as recorded:
             self._eager = self._outcome(function, copies(inputs))
             self._end = self._start.now()
-        self._exact = None
+        self._exact, self._has_other_numbers = None, recorded.drops_scores
         if recorded.has_all_draws:
             with self._start.restored(), OurDraws(self._start, recorded.draws):
                 self._exact = self._in_float64()
@@ -90,7 +90,7 @@ class CallCheck:
         """Raises `WrongResultError`."""
         with self._start.restored():
             ours = self._outcome(compiled, copies(self._inputs))
-            if not self._end.is_current:
+            if self._has_other_numbers or not self._end.is_current:
                 return Verdict(doubt=_OTHER_NUMBERS)
         perturbed = self._perturbed() if self._may_repeat else None
         return compare(ours, self._eager, self._exact, atol, perturbed)

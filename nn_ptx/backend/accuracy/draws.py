@@ -78,17 +78,24 @@ class OurDraws(TorchDispatchMode):
         self._earlier = None if earlier is None else iter(earlier)
         self.draws: list[Tensor] = []
         self.has_all_draws = True  # and none came from a kernel of PyTorch's
+        self.drops_scores = False  # Attention's kernels draw their numbers in another order.
+        self._scores: torch.Size | None = None
 
     def _by_pytorch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before = self._state.now()
         results = op(*args, **kwargs)
         self.has_all_draws &= before.is_current
+        self.drops_scores |= "attention" in op.__name__ and not before.is_current
         return results
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name == "_safe_softmax":  # Only the plain formula of attention has it.
+            self._scores = args[0].shape
         if torch.Tag.nondeterministic_seeded not in func.tags and func.namespace == "aten":
             return func(*args, **kwargs)
+        is_of_scores = isinstance(args[0] if args else 0, Tensor) and args[0].shape == self._scores
+        self.drops_scores |= is_of_scores
         is_layer = any(x.name in ("dropout", "dropout_p") for x in func._schema.arguments)
         if func.namespace != "aten" or is_layer or kwargs.get("generator"):
             return self._by_pytorch(func, args, kwargs)

@@ -8,6 +8,7 @@ import torch
 from ....compiler.graph.buffers import Shape, View
 from ....compiler.graph.builder import Body
 from ....compiler.graph.operators.attention import Heads
+from ....compiler.graph.operators.attention_gradients import Gradients
 from ....compiler.graph.operators.convolution import Convolution
 from ....compiler.graph.operators.matmul import matmul
 from ....compiler.graph.problems import exact_precision
@@ -67,18 +68,32 @@ def _gradients(site: Site, gradient: View, x: View, weight: View, _: Any, *rest:
     ]
 
 
-def _heads(site: Site, inputs: Sequence[View], *settings: Any) -> Heads:
-    type = inputs[0].type  # PyTorch's own kernels ignore the tf32 flags here too.
+def heads_of(
+    site: Site,
+    inputs: Sequence[View],
+    mask: View | None,
+    is_causal: bool,
+    scale: float,
+    rate: float = 0,
+    seed: View | None = None,
+) -> Heads:
+    precision = exact_precision(inputs[0].type)  # PyTorch's own kernels ignore the tf32 flags too.
     lines = [digits[0] for digits in site.padding.axes] if site.padding else ()
-    return Heads(*inputs, *settings, exact_precision(type), *lines)  # pyright: ignore[reportCallIssue]
+    heads = Heads(*inputs, mask, is_causal, scale, precision, *lines)  # pyright: ignore[reportCallIssue]
+    return heads._replace(dropout=(seed[()], rate)) if seed else heads
 
 
 @lowers("ptxgym.attention")
 def _attention(site: Site, *given: Any) -> Any:
-    return _heads(site, given[:3], *given[3:]).attended(site.graph, site.result.stride())
+    return heads_of(site, given[:3], *given[3:]).attended(site.graph, site.result.stride())
 
 
 @lowers("ptxgym.attention_backward")
 def _attention_gradients(site: Site, gradient: View, inputs: Any, results: Any, *rest: Any) -> Any:
-    strides = [result.stride() for result in site.results]
-    return _heads(site, inputs, *rest).gradients(site.graph, gradient, results, strides)
+    *settings, learns_mask = rest
+    heads = heads_of(site, inputs, *settings)
+    learned = [(heads.mask.type, heads.mask.shape)] if heads.mask and learns_mask else []
+    gradients = Gradients(
+        heads, site.graph, gradient, results, learned, site.settings.deterministic
+    )
+    return gradients.all([result.stride() for result in site.results])

@@ -187,6 +187,16 @@ def _bernoulli(site: Site, x: View, p: Any = None, generator: Any = None) -> Bod
     return lambda i: drawn(i) < element(x if p is None else p, i, F32)
 
 
+@lowers("ptxgym.seed")
+def _seed(site: Site, _: View) -> View:
+    return site.call("seed", (), S64, site.result.device)
+
+
+@lowers("ptxgym.kept")
+def _kept(site: Site, _: View, seed: View, rate: float) -> Body:
+    return lambda i: random.uniform(seed[()], site.position(i), F32) < 1 - rate
+
+
 @composes("native_dropout")
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     if train is False:

@@ -9,13 +9,30 @@ from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body
 from ....compiler.graph.expressions import Expr
 from ....compiler.graph.indices import Indices
-from ....compiler.graph.operators.reductions import log_softmax, norm_statistics, scaled, softmax
+from ....compiler.graph.operators.reductions import (
+    exponentials,
+    log_softmax,
+    norm_statistics,
+    probability,
+    scaled,
+    softmax,
+)
 from .table import Site, axes_of, composes, lowers
 
 
 @lowers("_softmax")
 def _softmax(site: Site, x: View, dim: int, _half_to_float: bool) -> Body:
     return softmax(site.graph, x, axes_of(x, dim), is_quick=site.type.bits == 16)
+
+
+@lowers("ptxgym.softmax_statistics")
+def _statistics(site: Site, x: View) -> Any:
+    return exponentials(site.graph, x, axes_of(x, -1), is_quick=x.type.bits == 16)
+
+
+@lowers("ptxgym.probabilities")
+def _probabilities(site: Site, x: View, largest: View, total: View, _: Any) -> Body:
+    return probability(x, largest, total, is_quick=x.type.bits == 16)
 
 
 @lowers("_log_softmax")

@@ -24,6 +24,7 @@ Dims = int | Sequence[int] | None
 @pads("zeros_like ones_like empty_like full_like rand_like randn_like bernoulli native_dropout")
 @pads("floor_divide _assert_tensor_metadata hardswish hardswish_backward hardtanh_backward")
 @pads("leaky_relu_backward elu_backward silu_backward mish_backward softplus_backward")
+@pads("ptxgym.kept")
 def pointwise(pad: Padder, step: Step, *args: Any, **options: Any) -> Any:
     if step.results is None:
         return None
@@ -254,9 +255,26 @@ def _maximum_gradient(pad: Padder, step: Step, gradient: Padded, x: Padded, *res
     return pad.as_is(step, gradient, x, *rest[:-1], padded, within=gradient.axes)
 
 
+@pads("ptxgym.softmax_statistics")
+def _softmax_statistics(pad: Padder, step: Step, x: Padded) -> Any:
+    results = pad.run(step.op, pad.cleared(x, [-1], -math.inf))
+    return [Padded(result, (*x.axes[:-1], pad.axis(1))) for result in results]
+
+
+@pads("ptxgym.probabilities")
+def _probabilities(pad: Padder, step: Step, x: Padded, *rest: Any) -> Padded:
+    """The logits are those of the statistics, or else fusion would not see a softmax."""
+    return pointwise(pad, step, pad.cleared(x, [-1], -math.inf), *rest)
+
+
+@pads("ptxgym.seed")
+def _seed(pad: Padder, step: Step, like: Padded) -> Padded:
+    return Padded.whole(pad.run(step.op, like))
+
+
 @pads("ptxgym.attention")
 def _attention(pad: Padder, step: Step, *args: Any) -> Any:
-    (queries, keys, values), mask = _alike_heads(pad, args[:3], args[3])
+    (queries, keys, values), mask = _alike_heads(pad, args[:3], args[3], bool(args[7:]))
     given = queries, keys, pad.cleared(values, [2]), mask, *args[4:]
     return pad.as_is(step, *given, within=(queries.axes[2], keys.axes[2]))
 
@@ -265,20 +283,25 @@ def _attention(pad: Padder, step: Step, *args: Any) -> Any:
 def _attention_gradients(
     pad: Padder, step: Step, gradient: Padded, heads: Any, results: Any, mask: Any, *rest: Any
 ) -> Any:
-    heads, mask = _alike_heads(pad, heads, mask)
+    heads, mask = _alike_heads(pad, heads, mask, rest[3] is not None)
+    learns_mask = rest[-1]  # Its gradient may be a sum over the samples and the heads too.
+    dims, mask = (None, pad.cleared(mask)) if learns_mask else ([2], mask)
     of_queries = (pad.fitted(x, (*heads[0].axes[:3], x.axes[3])) for x in (gradient, *results))
-    gradient, *results = (pad.cleared(x, [2]) for x in of_queries)
-    given = gradient, [pad.cleared(x, [2]) for x in heads], results, mask, *rest
+    gradient, *results = (pad.cleared(x, dims) for x in of_queries)
+    given = gradient, [pad.cleared(x, dims) for x in heads], results, mask, *rest
     return pad.as_is(step, *given, within=(heads[0].axes[2], heads[1].axes[2]))
 
 
-def _alike_heads(pad: Padder, heads: Sequence[Padded], mask: Padded | None) -> Any:
+def _alike_heads(pad: Padder, heads: Sequence[Padded], mask: Padded | None, drops: bool) -> Any:
     """The queries, keys and values, and the mask, padded alike along the axes that they share."""
     queries, keys, values = heads
     _fixed(*(x.axes[3].size for x in heads))
     if queries.axes[1].size != keys.axes[1].size:
         _fixed(queries.axes[1].size, keys.axes[1].size)
-    queries, keys = pad.unified((queries, keys), plain=[x.axes[2].size for x in heads])
+    plain = [x.axes[2].size for x in heads]
+    if drops:  # Both passes must number the samples and the heads alike.
+        plain += [axis.size for axis in queries.axes[:2]]
+    queries, keys = pad.unified((queries, keys), plain)
     keys = pad.fitted(keys, (queries.axes[0], *keys.axes[1:]))
     values = pad.fitted(values, (*keys.axes[:3], values.axes[3]))
     if mask:

@@ -19,7 +19,7 @@ from ....compiler.graph.builder import GraphBuilder
 from ....compiler.graph.expressions import TRUE, Expr
 from ....compiler.graph.graph import Graph
 from ....compiler.graph.indices import delinearize, dense_strides, linearize
-from ....compiler.graph.nodes import Attention, Call, Map, Origin, Symbol
+from ....compiler.graph.nodes import Attention, Call, Map, Origin, Reduce, Symbol
 from ....compiler.graph.padding import Padding
 from ....compiler.graph.terms import rewriter
 from ....compiler.graph.types import U8, Type
@@ -252,8 +252,8 @@ class Tracer(TorchDispatchMode):
     def _is_new(self, buffer: Buffer, first: int) -> bool:
         """Whether no other result can have it. Its id is `first` or a later one."""
         is_last = buffer.id == self.builder.next_id - 1
-        is_attention = isinstance(self.builder.producers.get(buffer), Attention)
-        return buffer.id >= first and (is_last or is_attention)
+        has_siblings = isinstance(self.builder.producers.get(buffer), Attention | Reduce)
+        return buffer.id >= first and (is_last or has_siblings)
 
     def _laid_out(self, made: Any, results: Any, first: int) -> Any:
         """Gives each result the buffer that was made for it, if that is new, or else a copy."""

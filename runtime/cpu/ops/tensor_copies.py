@@ -164,6 +164,8 @@ def _move_box(
             c.call_or_fault("read_partly", addresses, data, lanes, line, cache, lengths, CHUNK)
             with b.when(layout["rounds"].ne(0)):
                 _round_to_tf32(data)
+        else:  # What a store clips need not have been written.
+            lanes &= wanted.ne(0).to_mask()
         addresses.store(near)
         name, flags = ("store", Access.SHARED | Access.WRITE) if loads else ("load", Access.SHARED)
         c.call_or_fault(f"{name}{CHUNK}", addresses, data, lanes, line, flags | Access.TMA, cache)

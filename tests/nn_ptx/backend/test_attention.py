@@ -2,14 +2,15 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from ptxgym.compiler import Target
 from ptxgym.compiler.graph.problems import AttentionProblem
 from ptxgym.compiler.scheduling.sweeps import sweeps
-from ptxgym.nn_ptx.backend import accuracy
+from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
-from support import heads
+from support import h100, heads, variants
 
 
 def operands(rows, keys, dtype=torch.bfloat16, heads=(2, 2), depth=16):
@@ -60,7 +61,7 @@ def test_layers_share_a_packed_mask_and_skip_what_it_hides(place, monkeypatch, r
         first = attend(queries, keys, values, mask, enable_gqa=True)
         return attend(first, keys, values, mask, enable_gqa=True)
 
-    monkeypatch.setattr("ptxgym.compiler.graph.operators.attention._LEAST_PACKED", 0)
+    monkeypatch.setattr("ptxgym.compiler.graph.operators.masks._LEAST_PACKED", 0)
     given = [x.to(place) for x in operands(150, 250, heads=(4, 2))]
     mask = torch.ones(rows, 250, dtype=torch.bool, device=place).tril(70 - rows // 3).triu(-40)
     mask[:, 120:] = False
@@ -109,3 +110,143 @@ def test_a_module_under_autocast(place):
 
 def test_heads_too_wide_for_shared_memory_take_the_plain_formula(agrees):
     assert not fused_in(agrees(lambda *x: attend(*x), *operands(8, 8, torch.float32, depth=1024)))
+
+
+def compiled(function, agent, dynamic=False, **options):
+    options = {"strict": True, "agent": heads.QUICK_AGENTS[agent], **options}
+    return torch.compile(function, backend="ptxgym", options=options, dynamic=dynamic)
+
+
+def either_loop(is_short=False):
+    tma = "tma" if is_short else pytest.param("tma", marks=pytest.mark.long)
+    return pytest.mark.parametrize("agent", [tma, pytest.param("staged", marks=pytest.mark.long)])
+
+
+@either_loop(is_short=True)
+def test_dropout_takes_the_same_pairs_in_both_passes(place, agent):
+    rate, given = 0.25, [x.to(place) for x in operands(50, 40, heads=(4, 2), depth=40)]
+
+    def dropping(*x):
+        return attend(*x, dropout_p=rate, enable_gqa=True)
+
+    def seeded(*inputs):
+        torch.manual_seed(1)
+        return variants.with_gradients(compiled(dropping, agent), 3)(*inputs)
+
+    identity = torch.eye(40, dtype=torch.bfloat16, device=place).repeat(1, 2, 1, 1)
+    kept = seeded(*given[:2], identity)[0] != 0
+
+    def plain(queries, keys, values):
+        keys, values = (x.repeat_interleave(2, 1) for x in (keys, values))
+        return ((queries @ keys.mT / 40**0.5).softmax(-1) * kept / (1 - rate)) @ values
+
+    plain = variants.with_gradients(plain, 3)
+    accuracy.check(seeded(*given), plain(*given), plain(*(x.double() for x in given)))
+    assert abs(kept.float().mean() - (1 - rate)) < 0.02
+    # Pairs that share a draw, neighbours and heads all agree only as often as chance has it.
+    for axis, distance in ((1, 1), (1, 2), (2, 1), (2, 4), (3, 1), (3, 8)):
+        agreement = (kept == kept.roll(distance, axis)).float().mean()
+        assert abs(agreement - (rate**2 + (1 - rate) ** 2)) < 0.03
+
+
+@pytest.mark.long
+def test_dropout_differs_between_calls_and_layers_at_sizes_that_vary(place):
+    def twice(*x):
+        return torch.stack([attend(*x, dropout_p=0.5) for _ in range(2)])
+
+    ours = variants.with_gradients(compiled(twice, "tma", dynamic=True, verify=True), 3)
+    for rows, keys in ((70, 90), (67, 81)):
+        given = [x.to(place) for x in operands(rows, keys)]
+        first, second = (ours(*given)[0] for _ in range(2))
+        assert not torch.equal(first, second) and not torch.equal(*first)
+
+
+@pytest.mark.long
+def test_a_check_cannot_judge_attentions_dropout(place):
+    def dropping(*x):
+        return attend(*x, dropout_p=0.5)
+
+    given = [x.to(place) for x in operands(20, 40)]
+    assert accuracy.check_call(dropping, compiled(dropping, "staged"), given).doubt
+
+
+@either_loop()
+@pytest.mark.parametrize("is_deterministic", [False, True])
+@pytest.mark.parametrize("shape", [(2, 4, 70, 90), (4, 70, 90), (2, 1, 1, 90), (70, 1)], ids=str)
+def test_a_bias_gets_its_gradient(place, agent, shape, is_deterministic):
+    def biased(*x):
+        return attend(*x, enable_gqa=True)
+
+    given = [x.to(place) for x in (*variants.heads(counts=(4, 2)), torch.randn(shape).bfloat16())]
+    count = 3 if shape == (70, 1) else 4  # That bias has no effect, and its gradient no scale.
+    sides = (variants.with_gradients(x, 4) for x in (biased, compiled(biased, agent)))
+    sides = [lambda *x, side=side: side(*x)[: 1 + count] for side in sides]
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        with recording() as ran:
+            accuracy.check_call(*sides, given)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    text = "".join(kernel.sass for program, _ in ran for kernel in program.kernels)
+    assert not is_deterministic or "tmaadd" not in text
+
+
+@pytest.mark.long
+def test_a_bias_gets_its_gradient_at_sizes_that_vary(place):
+    def biased(*x):
+        return attend(*x)
+
+    ours = variants.with_gradients(compiled(biased, "tma", dynamic=True), 4)
+    for batch, rows, keys in ((5, 70, 90), (6, 67, 81)):
+        given = *variants.heads(rows, keys, batch=batch), torch.randn(2, rows, keys).bfloat16()
+        accuracy.check_call(variants.with_gradients(biased, 4), ours, [x.to(place) for x in given])
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_the_backward_pass_is_one_kernel_unless_it_must_repeat(is_deterministic):
+    given = [torch.empty(2, 16, 4096, 128, dtype=torch.bfloat16).requires_grad_() for _ in "qkv"]
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        kernels = h100.kernels_of(lambda *x: attend(*x, is_causal=True), given, trains=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert sum(x.schedule.count("attention by tma") for x in kernels) == 2 + is_deterministic
+    assert any("cp.reduce" in x.ptx for x in kernels) != is_deterministic
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("depth", [16, 72, 128, 192, 512])
+def test_blocks_take_tile_after_tile(place, monkeypatch, depth):
+    """On a card so small, they draw their tiles from a counter."""
+
+    def causal(*x):
+        return attend(*x, is_causal=True, enable_gqa=True)
+
+    target = programs.target_of(place)._replace(multiprocessors=2)
+    monkeypatch.setattr(programs, "target_of", lambda _: target)
+    monkeypatch.setattr(Target, "l2_bytes", 1 << 12)
+    given = [x.to(place) for x in variants.heads(170, 170, depth, (4, 2), batch=3)]
+    sides = causal, compiled(causal, "tma")
+    if depth <= 256:
+        sides = (variants.with_gradients(side, 3) for side in sides)
+    with recording() as ran:
+        accuracy.check_call(*sides, given)
+    assert any("USE.ticket" in x.sass for x in ran[0][0].kernels)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("keys", [2, 3, 8, 33])
+def test_gradients_with_few_keys_err_at_most_twice_as_much_as_the_formulas(place, keys, dtype):
+    def plain(queries, keys, values, _):
+        return attend(queries, keys, values)
+
+    given = [x.to(place) for x in variants.heads(130, keys, 64, dtype=dtype)]
+    given.append(torch.randn_like(given[0]))
+    formula = heads.with_gradients(plain)
+    with sdpa_kernel(SDPBackend.MATH):
+        eager, exact = formula(*given, None), formula(*(x.double() for x in given), None)
+    ours = heads.with_gradients(compiled(plain, "tma"))(*given, None)
+    accuracy.check(ours, eager, exact)
+    for own, theirs, right in zip(ours, eager, exact, strict=True):
+        assert (own - right).norm() <= 2 * (theirs - right).norm()

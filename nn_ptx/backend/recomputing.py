@@ -1,0 +1,249 @@
+"""Makes the backward pass of attention that was written out compute its scores again.
+
+The forward pass then saves two numbers for each query in place of its probabilities, and the
+compiler can fuse both passes. Nothing here depends on that: the graph stays right if it does not.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ...compiler.graph.operators.attention_gradients import FEW_KEYS
+from . import philox
+from .running.host import FUNCTIONS
+
+aten = torch.ops.aten
+_MATMULS = aten.bmm.default, aten.mm.default, aten.baddbmm.default, aten.addmm.default
+_COPIES = aten._to_copy.default, aten.clone.default
+_WIDEST = 512
+
+
+@torch.library.custom_op("ptxgym::softmax_statistics", mutates_args=())
+def softmax_statistics(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Along the last axis: the largest, and the sum of the exponentials about it."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    largest = logits.amax(-1, keepdim=True)
+    return largest.contiguous(), (logits - largest).exp().sum(-1, keepdim=True).contiguous()
+
+
+@torch.library.custom_op("ptxgym::probabilities", mutates_args=())
+def probabilities(logits: Tensor, largest: Tensor, total: Tensor, dtype: torch.dtype) -> Tensor:
+    return ((logits - largest).exp() / total).to(dtype).contiguous()
+
+
+@torch.library.custom_op("ptxgym::seed", mutates_args=())
+def seed(like: Tensor) -> Tensor:
+    """The argument gives its device, and keeps two draws from being merged."""
+    return FUNCTIONS["seed"](like.device)
+
+
+@torch.library.custom_op("ptxgym::kept", mutates_args=())
+def kept(like: Tensor, seed: Tensor, rate: float) -> Tensor:
+    """The mask that a compiled dropout draws from this seed."""
+    return philox.uniform(seed, like.shape) < 1 - rate
+
+
+softmax_statistics.register_fake(softmax_statistics._init_fn)
+probabilities.register_fake(probabilities._init_fn)
+seed.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
+kept.register_fake(lambda like, *_: like.new_empty(like.shape, dtype=torch.bool))
+
+
+def _value(node: Node) -> Any:
+    value = node.meta.get("val")
+    return value[0] if isinstance(value, tuple | list) else value
+
+
+def _is_view(node: Any) -> bool:
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def _is_as_large(node: Node, like: Node) -> Any:
+    value = _value(node)
+    return isinstance(value, Tensor) and statically_known_true(
+        value.numel() == _value(like).numel()
+    )
+
+
+def _keeps_order(node: Any) -> bool:
+    """Whether each element stays where it was in memory, at most multiplied or rounded."""
+    if node.target is operator.getitem:
+        return (
+            node.args[1] == 0 and getattr(node.args[0], "target", 0) is aten.native_dropout.default
+        )
+    if node.target in (*_COPIES, aten.native_dropout.default, aten.native_dropout_backward.default):
+        return _value(node).stride() == _value(node.all_input_nodes[0]).stride()
+    return _is_view(node) and _is_as_large(node, node.all_input_nodes[0])
+
+
+def _scores_behind(logits: Node) -> list[Node]:
+    """The matmul that the logits come from, element by element, and all that lies between."""
+    known: dict[Node, bool] = {}
+
+    def leads_to_matmul(node: Node) -> bool:
+        if node not in known and _is_as_large(node, logits):
+            is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+            if node.target in _MATMULS:
+                known[node] = statically_known_true(_value(node.args[-1]).shape[-2] <= _WIDEST)
+            elif (
+                is_pointwise or _is_view(node) or node.target in (*_COPIES, aten.masked_fill.Scalar)
+            ):
+                known[node] = any([*map(leads_to_matmul, node.all_input_nodes)])
+        return known.get(node, False)
+
+    leads_to_matmul(logits)
+    nodes = [node for node, leads in known.items() if leads]
+    return nodes if sum(node.target in _MATMULS for node in nodes) == 1 else []
+
+
+def _forward_nodes(module: GraphModule) -> set[Node]:
+    """Those that the forward pass's own results need."""
+    backward: set[Node] = set()
+    for node in module.graph.nodes:
+        is_tangent = node.op == "placeholder" and "tangents" in node.name
+        is_tagged = node.meta.get("partitioner_tag") == "is_backward"
+        if is_tangent or is_tagged or not backward.isdisjoint(node.all_input_nodes):
+            backward.add(node)
+    return set(module.graph.nodes) - backward
+
+
+def _behind_views(node: Any) -> Node:
+    while _is_view(node):
+        node = node.args[0]
+    return node
+
+
+class _Rewrite:
+    def __init__(self, module: GraphModule) -> None:
+        self._graph, self._forward = module.graph, _forward_nodes(module)
+        self._mode: Any = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
+
+    def _adder(self, like: Node) -> Callable[..., Node]:
+        """It adds nodes before this one, as a part of the same operation."""
+
+        def add(target: Any, *args: Any, **kwargs: Any) -> Node:
+            with self._graph.inserting_before(like):
+                node = self._graph.call_function(target, args, kwargs)
+            with self._mode:
+                value = target(*map_arg(args, lambda x: x.meta["val"]), **kwargs)
+            node.meta = like.meta | {"val": value}
+            node.meta.pop("tensor_meta", None)
+            return node
+
+        return add
+
+    def _path_to_matmul(self, softmax: Node) -> list[Node]:
+        """If nothing else in the forward pass needs the probabilities. The matmul comes last."""
+        path = [softmax]
+        while path[-1].target not in _MATMULS[:2]:
+            users = [user for user in path[-1].users if self._feeds_forward(user)]
+            if len(users) != 1 or not (_keeps_order(users[0]) or users[0].target in _MATMULS[:2]):
+                return []
+            path += users
+        return path
+
+    def _feeds_forward(self, node: Node) -> bool:
+        """An alias that was made only to be saved does not, nor does a dropout's mask."""
+        if node.op == "output" or node not in self._forward:
+            return node.op == "output"
+        if isinstance(node.meta.get("val"), torch.SymInt):
+            return False
+        if _is_view(node) or node.target is operator.getitem:
+            return any(map(self._feeds_forward, node.users))
+        return True
+
+    def apply(self, backward: Any) -> None:
+        gradient, saved, dim, _ = backward.args
+        softmax: Any = _behind_views(saved)
+        if softmax.target is not aten._softmax.default or "recompute" in softmax.meta:
+            return
+        logits, shape = softmax.args[0], _value(softmax).shape
+        is_last = bool(shape) and dim % len(shape) == len(shape) - 1
+        if not is_last or statically_known_true(shape[-1] <= FEW_KEYS):
+            return
+        scores, path, slopes = _scores_behind(logits), self._path_to_matmul(softmax), gradient
+        while _keeps_order(slopes):
+            slopes = slopes.args[0]
+        if not scores or not path or slopes.target is not path[-1].target:
+            return
+        side = path[-1].args.index(path[-2])
+        rows = _value(path[-2]).mT if side else _value(path[-2])
+        if not rows.is_contiguous() or not statically_known_true(rows.shape[-1] == shape[-1]):
+            return
+        if not _value(softmax).is_contiguous() or path[-1].args[0] is path[-1].args[1]:
+            return
+        largest, recomputed = self._split_softmax(softmax)
+        self._with_mean_from_result(backward, largest, path[-1], slopes.args[side], side)
+        recomputed += self._with_seeded_dropouts(path[1:-1], largest)
+        for node in (*scores, *recomputed):
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+    def _split_softmax(self, softmax: Node) -> tuple[Node, list[Node]]:
+        """Gives the largest logits, and the nodes that now stand for the probabilities."""
+        add, logits = self._adder(softmax), softmax.args[0]
+        statistics = add(torch.ops.ptxgym.softmax_statistics.default, logits)
+        largest, total = (add(operator.getitem, statistics, number) for number in range(2))
+        dtype = _value(softmax).dtype
+        shares = add(torch.ops.ptxgym.probabilities.default, logits, largest, total, dtype)
+        softmax.replace_all_uses_with(shares)
+        self._graph.erase_node(softmax)
+        return largest, [shares]
+
+    def _with_mean_from_result(
+        self, backward: Node, largest: Node, result: Node, result_gradient: Node, side: int
+    ) -> None:
+        """A row's sum of probabilities times their gradients is the same sum for the result."""
+        add, (gradient, shares, *_) = self._adder(backward), backward.args
+        wide = _value(largest).dtype
+
+        def widened(node: Any) -> Node:
+            return add(aten._to_copy.default, node, dtype=wide)
+
+        terms = add(aten.mul.Tensor, widened(result), widened(result_gradient))
+        sizes = [
+            size if isinstance(size, int) else add(aten.sym_size.int, largest, axis)
+            for axis, size in enumerate(_value(largest).shape)
+        ]
+        mean = add(aten.view.default, add(aten.sum.dim_IntList, terms, [-1 - side]), sizes)
+        slopes = add(
+            aten.mul.Tensor, widened(shares), add(aten.sub.Tensor, widened(gradient), mean)
+        )
+        backward.replace_all_uses_with(
+            add(aten._to_copy.default, slopes, dtype=_value(backward).dtype)
+        )
+        self._graph.erase_node(backward)
+
+    def _with_seeded_dropouts(self, path: list[Any], largest: Node) -> list[Node]:
+        """Gives the nodes of the path, in which each dropout's mask can now be drawn again."""
+        nodes = [node for node in path if node.target is not operator.getitem]
+        for dropout in (x for x in path if x.target is aten.native_dropout.default):
+            add, (x, rate, _) = self._adder(dropout), dropout.args
+            drawn = add(torch.ops.ptxgym.seed.default, largest)
+            mask = add(torch.ops.ptxgym.kept.default, x, drawn, rate)
+            result = add(
+                aten.native_dropout_backward.default, x, mask, 1 / (1 - rate) if rate < 1 else 0.0
+            )
+            for part in [*dropout.users]:
+                part.replace_all_uses_with(mask if part.args[1] else result)
+                self._graph.erase_node(part)
+            self._graph.erase_node(dropout)
+            nodes.remove(dropout)
+            nodes += [mask, result]
+        return nodes
+
+
+def recompute_scores(module: GraphModule) -> None:
+    """Changes a joint graph, before it is partitioned."""
+    nodes = module.graph.find_nodes(op="call_function", target=aten._softmax_backward_data.default)
+    if nodes:
+        rewrite = _Rewrite(module)
+        for node in nodes:
+            rewrite.apply(node)
+        module.recompile()

@@ -1,0 +1,161 @@
+"""Attention that is written out, or given as `flex_attention`, runs in attention's kernels."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.nn.attention import flex_attention as flex
+
+from ptxgym.nn_ptx.backend import accuracy
+from ptxgym.nn_ptx.backend.explaining import recording
+from support import h100, variants
+from support.heads import QUICK_AGENTS
+
+long = pytest.mark.long
+
+
+def compiled(function, agent="tma", **options):
+    settings = {"strict": True, "agent": QUICK_AGENTS[agent], **options}
+    dynamic = settings.pop("dynamic", False)
+    return torch.compile(
+        function, backend="ptxgym", options=settings, fullgraph=True, dynamic=dynamic
+    )
+
+
+def schedules(ran):
+    return [kernel.schedule for program, _ in ran for kernel in program.kernels]
+
+
+def is_fused(schedules):
+    return "attention by" in "".join(schedules) and "matmul by" not in "".join(schedules)
+
+
+@pytest.fixture(autouse=True)
+def flex_on_any_device(monkeypatch):
+    """PyTorch refuses gradients on the CPU for the sake of its own compiler."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *_, **__: None)
+
+
+@pytest.mark.parametrize("name", ["gemma", "t5", "swin", "alibi", "dropout"])
+def test_neither_pass_has_a_matmul_of_its_own(name):
+    function, inputs, count = variants.WRITTEN_OUT[name]()
+    inputs = [x.requires_grad_(n < count) for n, x in enumerate(inputs)]
+    assert is_fused([x.schedule for x in h100.kernels_of(function, inputs, trains=True)])
+
+
+@long
+@pytest.mark.parametrize("agent", QUICK_AGENTS)
+@pytest.mark.parametrize("name", variants.WRITTEN_OUT)
+def test_written_out_with_its_gradients(place, monkeypatch, name, agent):
+    monkeypatch.setattr("ptxgym.compiler.graph.operators.masks._LEAST_PACKED", 0)
+    function, inputs, count = variants.WRITTEN_OUT[name]()
+    sides = (variants.with_gradients(x, count) for x in (function, compiled(function, agent)))
+    with recording() as ran:
+        assert not accuracy.check_call(*sides, [x.to(place) for x in inputs]).doubt
+    assert is_fused(schedules(ran))
+
+
+@long
+@pytest.mark.parametrize("name", ["gemma", "dropout", "full-bias"])
+def test_written_out_at_sizes_that_vary(place, name):
+    function, inputs, count = variants.WRITTEN_OUT[name]()
+    ours = variants.with_gradients(compiled(function, dynamic=True, verify=True), count)
+    for rows, keys in ((70, 90), (67, 81)):
+        lengths = [(rows, None), (keys, None), (keys, None), (rows, keys)]
+        given = [
+            x[..., :a, :b].contiguous().to(place)
+            for x, (a, b) in zip(inputs, lengths, strict=False)
+        ]
+        with recording() as ran:
+            accuracy.check_call(variants.with_gradients(function, count), ours, given)
+        assert is_fused(schedules(ran))
+
+
+@long
+@pytest.mark.parametrize("keys", [90, 300])
+def test_a_written_out_row_of_no_keys_gives_nan_as_in_eager(place, keys):
+    def function(q, k, v, mask):
+        return (q @ k.mT).masked_fill(mask, -math.inf).softmax(-1) @ v
+
+    mask = torch.rand(70, keys) < 0.5
+    mask[3] = True
+    inputs = [x.to(place) for x in (*variants.heads(keys=keys), mask)]
+    with recording() as ran:
+        assert torch.equal(compiled(function)(*inputs).isnan(), function(*inputs).isnan())
+    assert is_fused(schedules(ran))
+
+
+def _keeps_probabilities(q, k, v):
+    shares = (q @ k.mT / 5).softmax(-1)
+    return shares @ v, shares
+
+
+def _needs_its_own_result(q, k, v):
+    scores = (q @ k.mT / 5).sigmoid()
+    return scores.mT @ (scores @ v)
+
+
+NEAR_MISSES = {
+    "probabilities": _keeps_probabilities,
+    "down-the-queries": lambda q, k, v: (q @ k.mT / 5).softmax(-2) @ v,
+    "squared": lambda q, k, v: (q @ k.mT / 5).softmax(-1).square() @ v,
+    "shifted": lambda q, k, v: ((q @ k.mT / 5).softmax(-1) + 0.01) @ v,
+    "flipped": lambda q, k, v: (q @ k.mT / 5).softmax(-1).flip(-2) @ v,
+    "own-result": _needs_its_own_result,
+}
+
+
+@long
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_what_only_resembles_attention_stays_right(place, name):
+    def function(*inputs):
+        results = NEAR_MISSES[name](*inputs)
+        return torch.cat(results, -1) if isinstance(results, tuple) else results
+
+    sides = (variants.with_gradients(x, 3) for x in (function, compiled(function)))
+    accuracy.check_call(*sides, [x.to(place) for x in variants.heads(batch=1)])
+
+
+def _perceptron(x, first, second, *biases):
+    return functional.linear(
+        functional.gelu(functional.linear(x, first, biases[0])), second, biases[1]
+    )
+
+
+def _gated(x, first, second, *_):
+    return (functional.silu(x @ first.T) * (x @ first.flip(0).T)) @ second.T
+
+
+@pytest.mark.parametrize("function", [_perceptron, pytest.param(_gated, marks=long)])
+def test_two_matmuls_with_a_function_between_are_one_kernel(place, function):
+    shapes = (150, 24), (72, 24), (40, 72), (72,), (40,)
+    inputs = [(torch.randn(shape) / 3).bfloat16().to(place) for shape in shapes]
+    with recording() as ran:
+        accuracy.check_call(function, compiled(function), inputs)
+    assert is_fused(schedules(ran))
+
+
+@long
+@pytest.mark.parametrize("agent", QUICK_AGENTS)
+@pytest.mark.parametrize("name", variants.FLEX)
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+def test_flex_attention_with_its_gradients(place, name, agent):
+    function, inputs, count = variants.FLEX[name](place)
+    inputs = [x.to(place) for x in inputs]
+    eager = variants.with_gradients(function, count)
+    with recording() as ran:
+        ours = variants.with_gradients(compiled(function, agent, verify=True), count)(*inputs)
+    accuracy.check(ours, eager(*inputs), eager(*(x.double() for x in inputs)))
+    assert is_fused(schedules(ran))
+
+
+@pytest.mark.parametrize("agent", ["tma", pytest.param("staged", marks=long)])
+def test_flex_attention_skips_the_empty_blocks(place, agent):
+    function, inputs, _ = variants.FLEX["window"](place)
+    queries, keys, values = (x.to(place) for x in inputs)
+    ours = compiled(function, agent)
+    before = ours(queries, keys, values)
+    values[:, :, 64:128] = torch.nan  # The last queries see blocks before these, and after them.
+    after = ours(queries, keys, values)
+    assert torch.equal(after[:, :, 256:], before[:, :, 256:]) and after[:, :, 128:192].isnan().all()
