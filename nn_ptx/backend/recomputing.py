@@ -56,7 +56,7 @@ seed.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
 kept.register_fake(lambda like, *_: like.new_empty(like.shape, dtype=torch.bool))
 
 
-def _value(node: Node) -> Any:
+def _value(node: Any) -> Any:
     value = node.meta.get("val")
     return value[0] if isinstance(value, tuple | list) else value
 
