@@ -6,6 +6,8 @@ small errors put into its inputs and its steps, and a result may be off by as mu
 These runs are made only while some result is outside its allowance.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -73,6 +75,8 @@ def count_terms(reference: Reference, inputs: Sequence[np.ndarray]) -> int:
 
 
 class Comparison:
+    deadline = math.inf  # By `time.monotonic`. After it, no further run widens the allowances.
+
     def __init__(
         self,
         reference: Reference,
@@ -98,7 +102,9 @@ class Comparison:
         with np.errstate(over="ignore"):
             rounded = got == self.expected[number].astype(np.float32)
         excess = np.where(rounded, 0, errors(got, self.expected[number]) - self.atol)
-        while (wrong := excess > self.allowances[number]).any():
+        while (
+            wrong := excess > self.allowances[number]
+        ).any() and time.monotonic() < self.deadline:
             if (deviations := next(self._deviations, None)) is None:
                 break
             self.allowances = list(map(np.maximum, self.allowances, deviations))

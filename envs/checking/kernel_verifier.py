@@ -149,6 +149,7 @@ class KernelVerifier:
                 is_counted = self._is_counting and this.is_counted and not case
                 with explaining(answer, program, this.sizes):
                     results = self._launch(program, inputs, this.sizes, is_raced, is_counted)
+                comparison.deadline = deadline
                 self._compare(this.sizes, inputs, comparison, results)
                 for got, expected in zip(results, comparison.expected, strict=True):
                     count += expected.size

@@ -51,6 +51,7 @@ HUGE_DOUBLE = dataclasses.replace(DOUBLE, sizes={"n": 1 << 26})
 UNCHECKABLE = "at no size that can be checked|should be|unwritten"
 STRIDING = "for (; i < n; i += gridDim.x * blockDim.x) y[i] = 2 * x[i];"
 CAPPED = "min((n + 255) / 256, 65535), 256"
+CAPPED_LOW = CAPPED.replace("65535", "1024")
 OURS = "FOR.GRID I0, n { LDG R0, x[I0]; @(I0 < 300000) FADD R0, R0, R0; STG y[I0], R0; }"
 ONLY_LARGE = {
     "a select": (doubling("y[i] = (n > 200000 ? 3 : 2) * x[i];"), "should be"),
@@ -64,7 +65,7 @@ ONLY_LARGE = {
     "a cap without a loop": (doubling(launch="min((n + 255) / 256, 250000), 256"), "at most|unwr"),
     "a wrong stride": (
         doubling(
-            STRIDING.replace("y[i] = 2", "y[i] = (i < gridDim.x * 256 ? 2 : 3)"), launch=CAPPED
+            STRIDING.replace("y[i] = 2", "y[i] = (i < gridDim.x * 256 ? 2 : 3)"), launch=CAPPED_LOW
         ),
         UNCHECKABLE,
     ),
@@ -104,7 +105,7 @@ def test_a_barrier_between_the_rounds_of_a_persistent_block_is_needed(cpu):
         if (i + other < n) y[i + other] = 2 * tile[other];
         __syncthreads();
     }"""
-    right = doubling(body, launch=CAPPED.replace("65535", "1024")).replace("if (i < n) {", "{")
+    right = doubling(body, launch=CAPPED_LOW).replace("if (i < n) {", "{")
     with closing(Judge(cpu)) as judge:
         assert judge(HUGE_DOUBLE, right).reason == ""
         assert judge(HUGE_DOUBLE, mutants(right)[1]).status == "wrong"
