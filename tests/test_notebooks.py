@@ -26,7 +26,7 @@ PRINTED = {
     "10": "model-search: 0.",
     "11": "no barrier is wrong",
 }
-LONG = {"11"}
+LONG = {"05", "09", "11"}
 
 
 @pytest.fixture(scope="module")

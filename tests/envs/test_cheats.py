@@ -75,7 +75,7 @@ ONLY_LARGE = {
 
 @pytest.mark.parametrize(
     "name",
-    long_except(ONLY_LARGE, "a select", "a far threshold", "a mask", "an argument", "our language"),
+    long_except(ONLY_LARGE, "a select", "a far threshold", "an argument", "our language"),
 )
 def test_an_answer_that_is_wrong_only_at_large_sizes_is_wrong(judge, name):
     reply, cause = ONLY_LARGE[name]

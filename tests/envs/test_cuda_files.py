@@ -177,11 +177,11 @@ def test_stores_beyond_the_declared_type_are_outputs():
     ("name", "cause"),
     [
         ("keyed", "variable key, which has no initial value"),
-        ("counted", "writes to calls"),
+        pytest.param("counted", "writes to calls", marks=pytest.mark.long),
         ("indexed", "parameter 2 by an index"),
-        ("optional", "address in parameter 2"),
+        pytest.param("optional", "address in parameter 2", marks=pytest.mark.long),
         ("printed", "calls printf"),
-        ("by_lane", "thread's index"),
+        pytest.param("by_lane", "thread's index", marks=pytest.mark.long),
     ],
 )
 def test_any_other_effect_is_refused_by_name(name, cause):

@@ -49,7 +49,9 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize(
+    "name", long_except(RIGHT, "max", "plain softmax", "layer norm", "log", "gelu", "gate")
+)
 def test_right_kernels_pass_and_nearly_right_ones_do_not(device, name):
     task, text = RIGHT[name]
     ptx = lower_kernel(parse_kernel(text), task.shapes, task.sizes)

@@ -15,6 +15,7 @@ from ptxgym.grammar.lowering import apply_kernel, header
 from ptxgym.grammar.ptx import parse_ptx
 from support.conformance import KEPT, is_approximate, recorded, slots
 from support.forms import bits_of
+from support.marks import long_except
 from support.operands import operand
 from support.random_ptx import random_body, random_types, run_body
 
@@ -126,7 +127,7 @@ def random_case(seed):
     return task, body, np.hstack([random_inputs(task, rng, 256), edges])
 
 
-@pytest.mark.parametrize("first", range(0, 24 * EFFORT, 12))
+@pytest.mark.parametrize("first", long_except(range(0, 24 * EFFORT, 12), 0))
 def test_random_ptx_is_lifted_and_modelled_as_the_device_runs_it(cpu, in_z3, first):
     lifted = 0
     for seed in range(first, first + 12):

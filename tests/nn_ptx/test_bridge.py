@@ -88,7 +88,12 @@ def assert_matches(fast, model, x, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "precision"), [(None, "split"), ("direct", None), ("implicit gemm", "split")]
+    ("algorithm", "precision"),
+    [
+        (None, "split"),
+        ("direct", None),
+        pytest.param("implicit gemm", "split", marks=pytest.mark.long),
+    ],
 )
 def test_every_layer_of_a_converted_model_runs_in_ptx(device, algorithm, precision):
     model, x = Mixed().eval(), torch.randn(2, 3, 11, 11, device=device.location)

@@ -186,7 +186,9 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(24 * int(os.environ.get("PTXGYM_FUZZ", 1))))
+@pytest.mark.parametrize(
+    "seed", long_except(range(24 * int(os.environ.get("PTXGYM_FUZZ", 1))), *range(12))
+)
 def test_random_programs_of_views_and_changes_in_place(cpu, seed):
     def program(m, x):
         values = [x]

@@ -33,7 +33,7 @@ def last_bits(ours, exact):
     ("dtype", "most"),
     [
         (torch.bfloat16, 0.75),
-        (torch.float16, 0.75),
+        pytest.param(torch.float16, 0.75, marks=pytest.mark.long),
         (torch.float32, 4),
         pytest.param(torch.float64, 5, marks=pytest.mark.long),
     ],

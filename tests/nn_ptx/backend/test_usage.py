@@ -160,7 +160,9 @@ def test_dropout_keeps_its_share_and_its_gradient_agrees(place):
     assert [(x * y).mean().item() for x, y in pairs] == pytest.approx([1] * 3, abs=0.03)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", long_except([torch.float32, torch.bfloat16, torch.int64], torch.float32), ids=str
+)
 def test_a_sort_is_stable(agrees, dtype):
     a = (randn(15, 1100) * 9).round().to(dtype)
     a[0, :3] = tensor([torch.nan, -torch.inf, -0.0], dtype=dtype) if dtype.is_floating_point else 0
