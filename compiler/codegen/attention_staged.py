@@ -101,7 +101,7 @@ class _Writer:
         steps, type = self.steps, self.problem.type
         if self.sizes.is_narrow:
             return steps.packed(steps.weights, self.shares, self.sizes.type)
-        out, number, row, column = steps.tile(self.sweep.lines)
+        out, number, row, column, *_ = steps.tile(self.sweep.lines)
         each = CHUNK // type.size
         plane = plane_bytes(self.sizes.block_m) // type.size
         place = column // each * plane + row * each + column % each
@@ -111,7 +111,7 @@ class _Writer:
 
     def _slot(self, body: Body) -> Loop:
         out = Statements.over(self.frame)
-        run_once(out, self.blocks.listed, lambda inner: inner.outside.extend(body))
+        run_once(out, self.blocks.listed, lambda inner: inner.add_body(body))
         return slot([self.blocks.step], tuple(out.outside))
 
     def body(self) -> Body:
@@ -125,7 +125,9 @@ class _Writer:
         )
         sides = lefts, rights, depths, self.region.streamed
         matmuls = list(map(self._multiplied, steps.scores + steps.sums, *sides))
-        matmuls.insert(len(steps.scores), steps.weighed() + steps.rescaled() + self._handed_on())
+        matmuls.insert(
+            len(steps.scores), steps.weighed((), {}) + steps.rescaled() + self._handed_on()
+        )
         main = Statements.over(self.frame)
         loop = Pipeline(sweep.stages, sweep.unit == "wgmma", resident=sizes.resident(self.target))
         slots = [self._slot(part) for part in (fetch, sum(matmuls, ()), put) if part]

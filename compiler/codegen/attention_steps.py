@@ -4,13 +4,15 @@ Each warpgroup holds 64 lines. Scores stay in the registers that the first matmu
 and the weights take their places there.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...grammar.kernels.program import ATOMIC, REDUCE, REGISTERS, SPLIT, Body
 from ...ptx_kernels.loops import hopper
 from ...ptx_kernels.loops.layouts import accumulators
+from ..fusion.softmaxes import unrounded
 from ..graph import functions as f
 from ..graph.buffers import Buffer, placed_at
 from ..graph.expressions import FALSE, TRUE, Expr, apply, below, constant, fma, value_of, where
@@ -28,6 +30,8 @@ from .statements import NO_STEP, Statements
 
 _HALF, _LANE, _QUAD = Variable("I5", 2), Variable("I6", 2), Variable("I3", 4)
 _ROW = frozenset([_HALF])
+# Some parts of the weights, and where in shared memory they start, one for each streamed line.
+Vectors = Mapping[Expr, tuple[Buffer, Index]]
 
 
 class Tile(NamedTuple):
@@ -37,6 +41,8 @@ class Tile(NamedTuple):
     number: Index
     row: Index
     column: Index
+    inside: Expr  # whether the element exists. Nothing is read for one that does not.
+    placed: Callable[[Any], Any]  # puts the element's coordinates into one of the node's terms
 
     def put(self, registers: Buffer, value: Expr) -> None:
         self.out.put(registers, self.number, value, TRUE, frozenset(self.out.tile))
@@ -72,14 +78,38 @@ class Steps:
         named = zip((f"first{name}", f"second{name}"), sizes, strict=False)
         return [self.frame.declare(own, self.problem.type, size, REGISTERS) for own, size in named]
 
-    def tile(self, columns: int) -> Tile:
-        """Each 16 columns have a variable, so that what they share is computed once."""
+    def tile(self, columns: int, across: Variable | None = None, left: Index = ZERO) -> Tile:
+        """Its columns may stand for those of a variable, from `left` on."""
+        # Each 16 columns have a variable of their own, so that what they share is computed once.
         digits = Variable("I4", columns // 16), Variable("I1", 2), _HALF, _LANE
         strides = dense_strides([digit.size for digit in digits])
         number = linearize([digit.index for digit in digits], strides)
         thread = self._team.index % (GROUP // 4) * 4 + _QUAD.index
         row, column = accumulators(columns).place(thread, number)
-        return Tile(Statements.over(self.frame, *digits), number, self._group * ROWS + row, column)
+        row += self._group * ROWS
+        places = {self.blocks.held: self.blocks.top + row} | (
+            {across: left + column} if across else {}
+        )
+        guards = [(below(at, variable.size), at.variables) for variable, at in places.items()]
+        inside = functools.reduce(Expr.__and__, (guard for guard, _ in guards))
+        out = Statements(self.frame, NO_STEP, digits, guards)
+        return Tile(out, number, row, column, inside, substitution(places))
+
+    def _pairs(self, vectors: Vectors) -> Tile:
+        """A step's. In what it places, the scores and the vectors are those that the thread has."""
+        tile = self.tile(self.blocks.lines, self.blocks.streamed, self.blocks.left)
+        values = {self.problem.share: self.scores[0].load(tile.number)}
+        for number, scores in enumerate(self.scores):
+            values[self.problem.score(number)] = scores.load(tile.number)
+        for term, (array, start) in vectors.items():
+            element = tile.out.element(array, start + tile.column, TRUE)
+            values[term] = tile.out.named(tile.out.loaded(array, element, TRUE), array.type)
+        replaced = replacing(values)
+        return tile._replace(placed=lambda term: tile.placed(replaced(term)))
+
+    def _results(self, number: int) -> Tile:
+        width = 2 * self.sums[number].storage_size
+        return self.tile(width, coordinate(self.problem.widths[number]), self.blocks.piece * width)
 
     def in_quads(self, *parts: Statements) -> Body:
         """Four lanes share a row."""
@@ -103,59 +133,19 @@ class Steps:
             out.put(self._interior, ZERO + number, bound, TRUE, frozenset())
         return *body, *out.outside
 
-    def _placed(self, tile: Tile, known: Mapping[Expr, Expr]) -> Any:
-        """Puts a thread's pairs into the node's expressions."""
-        blocks = self.blocks
-        lines = {blocks.held: blocks.top + tile.row, blocks.streamed: blocks.left + tile.column}
-        at_lines = substitution(lines)
-        values = {at_lines(term): value for term, value in known.items()}
-        values[self.problem.share] = self.scores[0].load(tile.number)
-        for number, scores in enumerate(self.scores):
-            values[self.problem.score(number)] = scores.load(tile.number)
-        replaced = replacing(values)
-        return lambda term: replaced(at_lines(term))
-
-    def _inside(self, tile: Tile) -> Expr:
-        blocks = self.blocks
-        is_held = below(blocks.top + tile.row, self.problem.q_len)
-        return below(blocks.left + tile.column, self.problem.kv_len) & is_held
-
-    def _safely(self, tile: Tile, value: Expr, inside: Expr | None = None) -> Expr:
-        """It reads no memory for a pair that does not exist, unless that is in bounds anyway."""
-        out, needs_mask = tile.out, False
-        for term in walk(value):
-            if term.op == "load" and _is_always_inside(*term.arguments):
-                out.value(term)
-            else:
-                needs_mask |= term.op in ("load", "checked")
-        if not needs_mask:
-            return value
-        inside = self._inside(tile) if inside is None else inside
-        return out.named(out.in_register(out.value(value, inside), value.type), value.type)
-
-    def _vectors(
-        self, tile: Tile, vectors: Mapping[Expr, tuple[Buffer, Index]]
-    ) -> dict[Expr, Expr]:
-        return {term: array.load(start + tile.column) for term, (array, start) in vectors.items()}
-
-    def weighed(
-        self,
-        pending: Sequence[int] = (),
-        vectors: Mapping[Expr, tuple[Buffer, Index]] = {},
-        masks_held: bool = False,
-    ) -> Body:
+    def weighed(self, pending: Sequence[int], vectors: Vectors, masks_held: bool = False) -> Body:
         """Turns the scores into weights, or with a softmax into exponentials.
 
-        Each score is ready once no more than its `pending` groups of wgmma run. `vectors` says
-        where in shared memory some parts of the weights are, for each streamed line.
+        Each score is ready once no more than its `pending` groups of wgmma run, if any are given.
         """
-        tile = self.tile(self.blocks.lines)
-        placed = self._placed(tile, self._vectors(tile, vectors))
-        weights = [placed(weight) for weight in self.node.weights]
-        weights = self._as_scores_arrive(tile, weights, pending)
+        tile = self._pairs(vectors)
+        weights = [tile.placed(weight) for weight in self.node.weights]
+        for number, groups in enumerate(pending):
+            for term in self._known_before(number, tile, weights):
+                tile.out.value(term)
+            tile.out.use(hopper.MmaWait(groups))
         for export in self.node.exports:
-            self._export(tile, placed, *export)
-        weights = [self._safely(tile, weight) for weight in weights]
+            self._export(tile, *export)
         for weight in weights:  # All are computed before any takes a score's place.
             tile.out.value(weight)
         for scores, weight in zip(self.weights, weights, strict=True):
@@ -164,59 +154,46 @@ class Steps:
         body = self.in_quads(tile.out) + self._masked(masks_held)
         return body + self._softmax(vectors) if self.problem.exponent else body
 
-    def _as_scores_arrive(
-        self, tile: Tile, weights: list[Expr], pending: Sequence[int]
-    ) -> list[Expr]:
-        """Before each wait, it computes what does not need that score: at first, only the loads."""
-        for number, groups in enumerate(pending):
-            later = {scores.load(tile.number) for scores in self.scores[number:]}
-            for term in walk(*weights):
-                if not later.isdisjoint(term.children):
-                    later.add(term)
-            ready = [x for term in walk(*weights) if term in later for x in term.children]
-            ready = [x for x in ready if isinstance(x, Expr) and x not in later and x.type.is_float]
-            if number:
-                first = self.scores[number - 1].load(tile.number)
-                ready = [term for term in ready if first in walk(term)]
-            else:
-                ready = [term for term in ready if _is_stored_for_each_pair(term)]
-            values = {term: self._safely(tile, term) for term in ready}
-            for value in values.values():
-                tile.out.value(value)
-            weights = list(map(replacing(values), weights))
-            tile.out.use(hopper.MmaWait(groups))
-        return weights
+    def _known_before(self, number: int, tile: Tile, weights: Sequence[Expr]) -> list[Expr]:
+        """The parts of the weights to compute while a score's matmul runs."""
+        terms = walk(*weights)
+        later = {scores.load(tile.number) for scores in self.scores[number:]}
+        for term in terms:
+            if not later.isdisjoint(term.children):
+                later.add(term)
+        parts = (part for term in terms if term in later for part in term.children)
+        parts = [x for x in parts if isinstance(x, Expr) and x not in later and x.type.is_float]
+        if not number:  # Anything but a load would need too many registers.
+            return [part for part in parts if _is_load(part)]
+        return [part for part in parts if self.scores[0].load(tile.number) in walk(part)]
 
-    def _export(self, tile: Tile, placed: Any, buffer: Buffer, place: Index, value: Expr) -> None:
-        out, place = tile.out, placed(place)
-        inside = self._inside(tile) & below(self.blocks.piece, 1)
-        value = self._safely(tile, where(placed(self.node.allowed), placed(value), 0))
+    def _export(self, tile: Tile, buffer: Buffer, place: Index, value: Expr) -> None:
+        out, place = tile.out, tile.placed(place)
+        inside = tile.inside & below(self.blocks.piece, 1)
+        value = where(tile.placed(self.node.allowed), tile.placed(value), 0)
         if not buffer.base:
             out.put(buffer, place, value.to(buffer.type), inside, frozenset(out.tile))
             return
         # Those that add to one element first add up their own: a thread, and then a warp's lanes.
-        alike = frozenset(out.tile) - place.variables
-        value = (
-            out.folded("add", where(inside, value, 0), alike) if alike else where(inside, value, 0)
-        )
+        alike, value = frozenset(out.tile) - place.variables, where(inside, value, 0)
+        value = out.folded("add", value, alike) if alike else value
         for lanes, distances in ((_QUAD, (1, 2)), (self._team, (4, 8, 16))):
             if lanes not in place.variables and value.type is F32:
                 for distance in distances:
                     value += Expr("SHFL.BFLY", F32, value, constant(distance, S32))
                 inside = placed_at(inside, [lanes], [ZERO]) & below(lanes.index % 8, 1)
         inside = placed_at(inside, alike, [ZERO] * len(alike))
-        element, term = out.element(buffer, place, inside), out.stored(value, buffer)
+        element, term = out.element(buffer, place, TRUE), out.stored(value, buffer)
         name, when = f"{ATOMIC}.{opcode('add', buffer.type)}", out.condition(inside)
         out.add(frozenset(out.tile) - alike, out.statement(name, element, term, when=when))
 
     def _masked(self, masks_held: bool) -> Body:
         """Only the steps at an edge of the problem, or of its mask, pay for this."""
-        blocks, node, problem = self.blocks, self.node, self.problem
-        tile = self.tile(blocks.lines)
+        blocks, node, problem, tile = self.blocks, self.node, self.problem, self._pairs({})
         allowed = below(blocks.left + tile.column, problem.kv_len)
         is_whole = below(blocks.left + blocks.lines - 1, problem.kv_len)
         if masks_held:
-            allowed = self._inside(tile)
+            allowed = tile.inside
             is_whole &= below(blocks.top + blocks.block_m - 1, problem.q_len)
         if node.allowed is not TRUE and not node.interior:
             is_whole = FALSE
@@ -226,21 +203,15 @@ class Steps:
             is_whole &= (position >= first) & (position + blocks.lines <= end)
         if is_whole is TRUE:
             return ()
-        allowed &= self._safely(tile, self._placed(tile, {})(node.allowed))
+        allowed &= tile.placed(node.allowed)
         neutral = -math.inf if problem.exponent else 0
-        for scores in self.weights:
-            tile.put(scores, where(allowed, scores.load(tile.number), neutral))
-        out = Statements.over(self.frame)
-        body = self.in_quads(tile.out)
-        run_once(
-            out,
-            {},
-            lambda inner: inner.outside.extend(body),
-            TRUE if is_whole is FALSE else ~is_whole,
-        )
+        for weights in self.weights:
+            tile.put(weights, where(allowed, weights.load(tile.number), neutral))
+        out, is_partial = Statements.over(self.frame), TRUE if is_whole is FALSE else ~is_whole
+        run_once(out, {}, lambda inner: inner.add_body(self.in_quads(tile.out)), is_partial)
         return tuple(out.outside)
 
-    def _softmax(self, vectors: Mapping[Expr, tuple[Buffer, Index]]) -> Body:
+    def _softmax(self, vectors: Vectors) -> Body:
         problem, tile = self.problem, self.tile(self.blocks.lines)
         out, logit = tile.out, self.scores[0].load(tile.number)
         along_row = frozenset(out.tile) - _ROW
@@ -260,10 +231,8 @@ class Steps:
         tile.put(self.scores[0], share)
         if self.node.after_softmax is None or self.node.after_softmax is problem.share:
             return self.in_quads(out)
-        later = self.tile(self.blocks.lines)
-        weight = self._placed(later, self._vectors(later, vectors))(self.node.after_softmax)
-        weight = self._safely(later, weight)
-        later.put(self.scores[0], weight)
+        later = self._pairs(vectors)
+        later.put(self.scores[0], later.placed(self.node.after_softmax))
         return self.in_quads(out, later.out)
 
     def rescaled(self) -> Body:
@@ -298,27 +267,15 @@ class Steps:
             inverse = out.value(where(total.eq(0), node.empty_row, inverse * problem.scales[0]))
             parts.append(out)
         for number, (sums, scale) in enumerate(zip(self.sums, problem.scales, strict=True)):
-            tile = self.tile(2 * sums.storage_size)
+            tile = self._results(number)
             factor = tile.out.named(inverse, problem.type) if inverse else scale
             value = sums.load(tile.number) * factor
             if node.epilogues:
-                placed, inside = self._in_result(number, tile)
-                value = replacing({problem.sum: value})(placed(node.epilogues[number]))
-                value = (
-                    value.arguments[0] if value.op == "cast" and value.type.bits == 16 else value
-                )
-                value = self._safely(tile, value.to(problem.type), inside)
+                value = replacing({problem.sum: value})(tile.placed(node.epilogues[number]))
+                value = unrounded(value).to(problem.type)  # The store rounds.
             tile.put(sums, value)
             parts.append(tile.out)
         return self.in_quads(*parts)
-
-    def _in_result(self, number: int, tile: Tile) -> tuple[Any, Expr]:
-        """Puts a thread's elements of a result into an expression, and says which exist."""
-        blocks, width = self.blocks, self.problem.widths[number]
-        held = blocks.top + tile.row
-        column = blocks.piece * 2 * self.sums[number].storage_size + tile.column
-        inside = below(held, self.problem.q_len) & below(column, width)
-        return substitution({blocks.held: held, coordinate(width): column}), inside
 
     def statistics_stored(self) -> Body:
         """A softmax's largest logit and its denominator, once the sums are `scaled`."""
@@ -334,21 +291,13 @@ class Steps:
 
     def stored(self, number: int) -> Body:
         """Each thread stores its own elements of one result."""
-        result, sums = self.node.results[number], self.sums[number]
-        tile = self.tile(2 * sums.storage_size)
-        placed, inside = self._in_result(number, tile)
-        at = placed(self.node.places[number])
-        value = sums.load(tile.number).to(result.type)
-        tile.out.put(result, at, value, inside, frozenset(tile.out.tile))
+        result, tile = self.node.results[number], self._results(number)
+        at, value = tile.placed(self.node.places[number]), self.sums[number].load(tile.number)
+        tile.out.put(result, at, value.to(result.type), tile.inside, frozenset(tile.out.tile))
         return self.in_quads(tile.out)
 
 
-def _is_stored_for_each_pair(term: Expr) -> bool:
-    """Whether it is a load from global memory, whose latency the scores' matmul can hide."""
+def _is_load(term: Expr) -> bool:
+    """Whether it is one from global memory, whose latency the scores' matmul can hide."""
     term = term.arguments[0] if term.op == "cast" else term
     return term.op == "load" and not term.arguments[0].is_on_chip
-
-
-def _is_always_inside(buffer: Buffer, offset: Index) -> bool:
-    is_inside = offset.low >= 0 and offset.high < buffer.storage_size and not offset.is_from_data
-    return buffer.is_on_chip or is_inside

@@ -21,7 +21,14 @@ from ..graph.problems import PRECISIONS, AttentionProblem, coordinate
 from ..graph.terms import replacing, rewriter, substitution, walk
 from .choices import Chain
 from .inlining import stored_buffers
-from .softmaxes import Softmax, linear_part, mask_of, softmaxes_in, with_quick_exponentials
+from .softmaxes import (
+    Softmax,
+    linear_part,
+    mask_of,
+    softmaxes_in,
+    unrounded,
+    with_quick_exponentials,
+)
 from .work import instruction_count
 
 _DEEPEST, _MOST_SCORES, _MOST_INSTRUCTIONS = 512, 2, 400
@@ -174,11 +181,10 @@ class _Fusion:
         self._pass_over(operand)
         value = self._with_scores(problem, operand, found)
         _require(0 in found and instruction_count(value) <= _MOST_INSTRUCTIONS)
-        value = value.arguments[0] if value.op == "cast" and value.type.bits == 16 else value
         k = coordinate(use.sizes[3]).index
         summed = self._expand(_operand(use.matmul, not use.is_b, head, k, streamed))
         pairs = tuple(self._pair(problem, self._scores[n], found[n]) for n in sorted(found))
-        return _Weight(use, value.to(problem.type), summed, pairs, found[0])
+        return _Weight(use, unrounded(value).to(problem.type), summed, pairs, found[0])
 
     def _put_logits_first(self, uses: Sequence[_Use]) -> None:
         """One score gives a gradient its probabilities, and its operands are summed first."""

@@ -37,6 +37,11 @@ def with_quick_exponentials(value: Expr) -> Expr:
     return rewriter(quicker)(value)
 
 
+def unrounded(value: Expr) -> Expr:
+    """Without a last rounding to 16 bits."""
+    return value.arguments[0] if value.op == "cast" and value.type.bits == 16 else value
+
+
 def mask_of(logit: Expr) -> tuple[Expr, bool] | None:
     """A condition that needs no score, and its value wherever the logit is not -inf."""
     while logit.op in ("cast", "narrow"):

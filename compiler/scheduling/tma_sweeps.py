@@ -169,7 +169,9 @@ class TmaSizes:
             own = scores + packed
         else:
             own = max(scores, packed + self.sweep.takes_twin * self.twin_width // 2)
-        extra = min(self.facts.pair_loads, 2) * lines // 4 + 12 * (self.facts.instructions > 12)
+        extra = min(self.facts.pair_loads, 2) * lines // 4 + (self.facts.instructions > 12) * max(
+            lines // 6, 12
+        )
         return sum(self.widths) // 2 + own + extra + 28
 
     @property
@@ -207,7 +209,7 @@ def _step_cycles(sizes: TmaSizes, together: int) -> float:
     row = 9 if any(size % 16 for size in (*problem.depths, *problem.widths)) else 3.5
     loading = (sum(sizes.depth_boxes) + sum(sizes.width_boxes)) * sweep.lines * row
     loading += 2 * sweep.takes_twin * sweep.lines * sizes.widths[0] / 16
-    return max(pair * sizes.block_m * sweep.lines + 250 * sweep.groups / together, loading)
+    return max(pair * sizes.block_m * sweep.lines + 160 + 40 * sweep.groups, loading)
 
 
 def _seconds(sizes: TmaSizes) -> float:
