@@ -26,12 +26,20 @@ from .frames import Frame, enclosed
 from .opcodes import opcode
 from .rings import run_once
 from .staging import cleared
-from .statements import NO_STEP, Statements
+from .statements import NO_STEP, Statements, Value
 
 _HALF, _LANE, _QUAD = Variable("I5", 2), Variable("I6", 2), Variable("I3", 4)
 _ROW = frozenset([_HALF])
 # Some parts of the weights, and where in shared memory they start, one for each streamed line.
 Vectors = Mapping[Expr, tuple[Buffer, Index]]
+
+
+class _TileStatements(Statements):
+    def load(self, buffer: Buffer, offset: Index, mask: Expr) -> Value:
+        """The vectors in shared memory are written for every line, and so need no guard."""
+        if buffer.is_on_chip:
+            return self.loaded(buffer, self.element(buffer, offset, TRUE), TRUE)
+        return super().load(buffer, offset, mask)
 
 
 class Tile(NamedTuple):
@@ -92,7 +100,7 @@ class Steps:
         )
         guards = [(below(at, variable.size), at.variables) for variable, at in places.items()]
         inside = functools.reduce(Expr.__and__, (guard for guard, _ in guards))
-        out = Statements(self.frame, NO_STEP, digits, guards)
+        out = _TileStatements(self.frame, NO_STEP, digits, guards)
         return Tile(out, number, row, column, inside, substitution(places))
 
     def _pairs(self, vectors: Vectors) -> Tile:
@@ -102,8 +110,7 @@ class Steps:
         for number, scores in enumerate(self.scores):
             values[self.problem.score(number)] = scores.load(tile.number)
         for term, (array, start) in vectors.items():
-            element = tile.out.element(array, start + tile.column, TRUE)
-            values[term] = tile.out.named(tile.out.loaded(array, element, TRUE), array.type)
+            values[term] = array.load(start + tile.column)
         replaced = replacing(values)
         return tile._replace(placed=lambda term: tile.placed(replaced(term)))
 

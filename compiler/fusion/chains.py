@@ -283,11 +283,11 @@ class _Fusion:
         has_softmax = any(True for value in values for _ in softmaxes_in(value))
         fields: dict[str, Any] = {"pairs": first.pairs, "summed": summed}
         if softmax := self._softmax(problem, first):
-            problem = with_splits(problem._replace(exponent=1), 64, 128)
+            problem = with_splits(problem._replace(exponent=1))
         else:
             scored = tuple(other for _, other in first.pairs[: len(team)])
             problem = problem._replace(sums_others=len(first.pairs) == 1 or summed != scored)
-            problem = with_splits(problem, 128, 512) if is_last else problem
+            problem = with_splits(problem) if is_last else problem
         coverage, unmasked = self._coverage(problem, values)
         values = map(unmasked, [softmax.logit] if softmax else values)
         is_narrow = PRECISIONS[problem.precision].bits == 16

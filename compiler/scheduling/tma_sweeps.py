@@ -201,15 +201,17 @@ def _step_cycles(sizes: TmaSizes, together: int) -> float:
     if len(problem.depths) == 1:
         weighing = (9 + 0.55 * sizes.facts.instructions) / 128 * (1, 1.5, 1.2, 1)[min(together, 3)]
         pair = max(1.15 * multiplying, weighing + multiplying / 2)
+        pair += 0.005 * sizes.widths[0] / sweep.lines if problem.exponent else 0  # to rescale
     else:
         weighing = (3 + 0.55 * sizes.facts.instructions + 4 * sweep.takes_twin) / 128
         pair = 1.15 * multiplying + weighing * (2 if together == 1 else 1)
         pair *= 1.04 if sweep.takes_twin and sweep.groups > 1 and not sweep.lags else 1
+    computing = pair * sizes.block_m * sweep.lines + 140 + 60 * sweep.groups
     # TMA is slow where a line ends within a sector of 32 bytes.
-    row = 9 if any(size % 16 for size in (*problem.depths, *problem.widths)) else 3.5
-    loading = (sum(sizes.depth_boxes) + sum(sizes.width_boxes)) * sweep.lines * row
-    loading += 2 * sweep.takes_twin * sweep.lines * sizes.widths[0] / 16
-    return max(pair * sizes.block_m * sweep.lines + 160 + 40 * sweep.groups, loading)
+    loaded = (*problem.depths, *(problem.widths if sizes.sums_others else ()))
+    line = sum(3.5 * ceil_div(size, BOX) + 5.5 * bool(size % 16) for size in loaded)
+    loading = sweep.lines * (line + sweep.takes_twin * sizes.widths[0] / 8)
+    return max(computing, loading + computing / 8)
 
 
 def _seconds(sizes: TmaSizes) -> float:

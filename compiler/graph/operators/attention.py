@@ -20,7 +20,6 @@ from ..problems import AttentionProblem, coordinate
 from ..types import BOOL, S32, Type
 from .masks import BAND, BlockLists, Coverage, causal, kept_by_dropout, packed, pays_to_pack
 
-_FEWEST_BLOCKS = 256
 Layout = tuple[Type, Shape, Shape]  # with the strides
 Slope = tuple[Indices, Expr]  # an element of an array, and what a pair adds to its gradient
 
@@ -158,7 +157,7 @@ class Heads(NamedTuple):
         if self.blocks:
             problem = problem._replace(granule=self.blocks.granule)
         elif not self.is_causal:
-            problem = with_splits(problem, 64, 128)
+            problem = with_splits(problem)
         coverage = self.coverage(graph, problem, holds_keys=False)
         point = sample, head, row, key = point_of(problem, holds_keys=False)
         query, own_key = self.query(sample, head, row), self.key(sample, head, key)
@@ -192,10 +191,12 @@ def inverse_or_zero(total: Expr) -> Expr:
     return where(total.eq(0), total, 1 / total)
 
 
-def with_splits(problem: AttentionProblem, block_lines: int, shortest: int) -> AttentionProblem:
-    """If too few blocks would hold so many lines each, the streamed lines are split among more."""
+def with_splits(problem: AttentionProblem, is_uneven: bool = False) -> AttentionProblem:
+    """If its blocks would be too few to fill a card, the streamed lines are split among more."""
+    # Without a softmax a block is larger, and its partial sums cost more.
+    block_lines, wanted, shortest = (64, 256, 128) if problem.exponent else (128, 132, 512)
     blocks = problem.batch * problem.heads * -(-problem.q_len // block_lines)
-    splits = min(_FEWEST_BLOCKS // blocks, problem.kv_len // shortest)
+    splits = min((2 if is_uneven else 1) * wanted // blocks, problem.kv_len // shortest)
     return problem._replace(splits=max(splits, 1))
 
 

@@ -135,7 +135,7 @@ class Gradients:
         problem = AttentionProblem(*sizes)
         if lists := heads.blocks_by_keys if holds_keys else heads.blocks:
             return problem._replace(granule=lists.granule)
-        return with_splits(problem, 128, 512) if holds_keys else problem
+        return with_splits(problem, heads.is_causal) if holds_keys else problem
 
     def _fields(
         self, problem: AttentionProblem, holds_keys: bool
