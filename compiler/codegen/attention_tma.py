@@ -347,10 +347,9 @@ class _Writer:
             self._start_scores(out)
             start_earlier_sums(out)
             weigh(out, 1)
-            if (self.sweep.groups < 3) != ("flip" in self.sweep.knobs):
-                # ptxas would move the next wait ahead of the weights, but it moves nothing across
-                # a loop. This one ends at once. Three warpgroups overlap well enough without it.
-                self.held.wait(out, self.round.index)
+            # ptxas would move the next wait ahead of the weights, but it moves nothing across a
+            # loop. This one ends at once.
+            self.held.wait(out, self.round.index)
             end_earlier_sums(out)
             self._pack(out)
 

@@ -35,7 +35,6 @@ class TmaSweep(NamedTuple):
     resident: int = 1  # blocks on a multiprocessor
     takes_twin: bool = False
     lags: bool = False  # whether the twin's sums come a step late, so that no warpgroup waits
-    knobs: str = ""
 
     def describe(self, problem: AttentionProblem) -> str:
         tiles = f"attention by tma, tiles of {self.groups * ROWS} x {self.lines}"
@@ -199,7 +198,7 @@ def _step_cycles(sizes: TmaSizes, together: int) -> float:
     depth += sum(sizes.widths) + sweep.takes_twin * round_up(sizes.widths[0], sizes.twin_width)
     multiplying = depth / 2048
     if len(problem.depths) == 1:
-        weighing = (9 + 0.55 * sizes.facts.instructions) / 128 * (1, 1.5, 1.2, 1)[min(together, 3)]
+        weighing = (8 + 0.55 * sizes.facts.instructions) / 128 * (1, 1.5, 1.2, 1)[min(together, 3)]
         pair = max(1.15 * multiplying, weighing + multiplying / 2)
         pair += 0.005 * sizes.widths[0] / sweep.lines if problem.exponent else 0  # to rescale
     else:
