@@ -191,7 +191,7 @@ class _Writer:
         run_once(own, values, write)
         if step is not None:
             own.put(self._uses, ZERO, uses + 1, TRUE, frozenset())
-        out.add_body(own.outside)
+        out.extend(own.outside)
 
     def _each_step(self, out: Statements, first: Index, end: Index, write: Write) -> None:
         step = self.blocks.step
@@ -259,7 +259,7 @@ class _Writer:
         for (array, start), value in zip(places.values(), values, strict=True):
             own.put(array, start + column, value, below(column, lines), frozenset(own.tile))
         self.streamed.commit(own, self.use.index)
-        out.add_body(own.outside)
+        out.extend(own.outside)
 
     def _produce(self, out: Statements) -> None:
         def loading(out: Statements) -> None:
@@ -310,11 +310,11 @@ class _Writer:
 
     def _weigh(self, out: Statements, *pending: int) -> None:
         """Each score is ready once no more than its `pending` groups of wgmma run."""
-        out.add_body(self.steps.weighed(pending, self._vector_places(), self.sweep.takes_twin))
+        out.extend(self.steps.weighed(pending, self._vector_places(), self.sweep.takes_twin))
 
     def _pack(self, out: Statements) -> None:
         type = PRECISIONS[self.problem.precision]
-        out.add_body(self.steps.packed(self.steps.weights, self.shares, type))
+        out.extend(self.steps.packed(self.steps.weights, self.shares, type))
 
     def _with_one_score(self, out: Statements, first: Index, end: Index) -> None:
         use = self.use.index
@@ -330,7 +330,7 @@ class _Writer:
                 self._weigh(out)
 
         def start_earlier_sums(out: Statements) -> None:
-            out.add_body(self.steps.rescaled())
+            out.extend(self.steps.rescaled())
             self.summed.wait(out, earlier)
             self._start_sums(out, 0, earlier)
 
@@ -479,7 +479,7 @@ class _Writer:
         place = tile.column // 8 * (WARP_ROWS * 8) + tile.row % WARP_ROWS * 8 + tile.column % 8
         value, varies = self._twin_registers.load(tile.number), frozenset(tile.out.tile)
         tile.out.put(self.leaving, self._own_boxes // 4 + place, value, TRUE, varies)
-        out.add_body(self.steps.in_quads(tile.out))
+        out.extend(self.steps.in_quads(tile.out))
         out.use(hopper.SyncWarp(for_async=True))
         _, heads, rows, columns, *_ = sums.shape
         matrix = self.blocks.sample * heads + self.blocks.head
@@ -501,10 +501,10 @@ class _Writer:
         size, boxes = self.problem.widths[number], self.sizes.leaving_boxes
         lines = as_lines(node.results[number], node.places[number], blocks.held, size)
         if not lines or not boxes or size % 8:
-            out.add_body(self.steps.stored(number))
+            out.extend(self.steps.stored(number))
             return
         words = self.frame.declare(f"{'ab'[number]}words", F32, width // 4, REGISTERS)
-        out.add_body(self.steps.packed([self.steps.sums[number]], [words], lines.buffer.type))
+        out.extend(self.steps.packed([self.steps.sums[number]], [words], lines.buffer.type))
         copy = hopper.TmaStore(self.frame.add_map(lines.buffer, lines.tensor_map(WARP_ROWS)))
         line = blocks.top + self.group.index * ROWS + self.warp.index * WARP_ROWS
 
@@ -520,16 +520,16 @@ class _Writer:
                 out.use(copy, box(own), *lines.coordinates(line, blocks.piece * width + column))
 
     def _consume_tile(self, out: Statements, first: Index, end: Index) -> None:
-        out.add_body(self.steps.started())
+        out.extend(self.steps.started())
         self.held.wait(out, self.round.index)
         if len(self.steps.scores) == 1:
             self._with_one_score(out, first, end)
         else:
             self._with_two_scores(out, first, end)
-        out.add_body(self.steps.scaled())
+        out.extend(self.steps.scaled())
         for number in range(len(self.steps.sums)):
             self._store(out, number)
-        out.add_body(self.steps.statistics_stored())  # A fence before TMA would wait for these.
+        out.extend(self.steps.statistics_stored())  # A fence before TMA would wait for these.
 
     def _consume(self, out: Statements) -> None:
         def leave(out: Statements) -> None:

@@ -12,9 +12,8 @@ from ..graph.nodes import Call, Node
 from ..graph.padding import Extents
 from ..scheduling.attention import StagedAttention
 from ..scheduling.loops import Schedule
-from ..scheduling.matmuls import TiledMatmul
+from ..scheduling.matmuls import StagedMatmul, TmaMatmul
 from ..scheduling.schedules import ScheduledRegion, Schedules
-from ..scheduling.tilings import TMA
 from ..scheduling.tma_attention import TmaAttention
 from ..target import Target, Targets
 from .attention_staged import staged_attention_kernel
@@ -57,9 +56,10 @@ def _body(frame: Frame, step: ScheduledRegion, target: Target) -> Body:
         return staged_attention_kernel(frame, region, target)
     if isinstance(region, TmaAttention):
         return tma_attention_kernel(frame, region, target)
-    if isinstance(region, TiledMatmul):
-        write = tma_kernel if region.layout.tiling.unit == TMA else staged_kernel
-        return write(frame, region, target)
+    if isinstance(region, TmaMatmul):
+        return tma_kernel(frame, region, target)
+    if isinstance(region, StagedMatmul):
+        return staged_kernel(frame, region, target)
     assert isinstance(region, LoopRegion) and isinstance(step.schedule, Schedule)
     return loop_kernel(frame, region.work, step.schedule)
 

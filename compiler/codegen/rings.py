@@ -5,8 +5,9 @@ from typing import Any
 
 from ...grammar.kernels.program import ONCHIP
 from ...ptx_kernels.loops import hopper
+from ...ptx_kernels.loops.staged import CHUNK, LINE
 from ..graph.buffers import Buffer
-from ..graph.expressions import FALSE, TRUE, Expr
+from ..graph.expressions import FALSE, TRUE, Expr, as_index, value_of
 from ..graph.indices import ZERO, Index, Variable
 from ..graph.types import S64, U8
 from .frames import Frame
@@ -70,6 +71,12 @@ class Ring:
     def wait_until_empty(self, out: Statements, use: Index) -> None:
         # The phase before an mbarrier's first counts as ended, so the stages start empty.
         out.use(hopper.Wait(), self._empty(use), 1 - use // self.stages % 2)
+
+
+def swizzled(offset: Index) -> Index:
+    """Where a byte of some boxes lies. Each row has its chunks in an order of its own."""
+    chunk = as_index(value_of(offset % LINE // CHUNK) ^ value_of(offset // LINE % 8), 8)
+    return offset // LINE * LINE + chunk * CHUNK + offset % CHUNK
 
 
 def run_slot(

@@ -8,7 +8,7 @@ from ..graph.buffers import Buffer
 from ..graph.expressions import TRUE
 from ..graph.indices import ZERO, Variable, delinearize, linearize
 from ..scheduling.loops import in_one_block
-from ..scheduling.matmuls import TiledMatmul, on_chip_starts
+from ..scheduling.matmuls import StagedMatmul, on_chip_starts
 from ..scheduling.operands import Operand
 from ..scheduling.tilings import GROUP, Layout
 from ..target import Target
@@ -21,7 +21,7 @@ from .statements import Statements
 _BARRIER = (Statement(BARRIER),)
 
 
-def _main_loop(frame: Frame, region: TiledMatmul, thread: Variable, target: Target) -> Body:
+def _main_loop(frame: Frame, region: StagedMatmul, thread: Variable, target: Target) -> Body:
     layout, tiling = region.layout, region.layout.tiling
     stages = frame.declare("stages", layout.type, layout.stages_bytes // layout.type.size, ONCHIP)
     stage = layout.step.index % tiling.stages * layout.stage_bytes
@@ -61,7 +61,7 @@ def _into_tile(frame: Frame, layout: Layout, sums: Buffer, tile: Buffer, thread:
     return tuple(out.outside)
 
 
-def staged_kernel(frame: Frame, region: TiledMatmul, target: Target) -> Body:
+def staged_kernel(frame: Frame, region: StagedMatmul, target: Target) -> Body:
     layout, tile = region.layout, region.tile
     thread = Variable("I9", layout.threads)
     stored = (store.buffer for work in region.works for store in work.stores)

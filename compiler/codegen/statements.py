@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...grammar.kernels import Affine, Loop, Place, Statement
 from ...grammar.kernels.opcodes import OPCODES
-from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VECTOR
+from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VECTOR, Body
 from ...grammar.kernels.writer import reciprocal
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
@@ -88,9 +88,9 @@ class Statements:
             items = (Loop(kind, x.name, Affine((), x.size), items),)
         body += items
 
-    def add_body(self, body: Iterable[Loop | Statement]) -> None:
-        """Statements that were written elsewhere."""
-        self.outside += body
+    def extend(self, other: "Statements | Body") -> None:
+        """Adds statements that were written apart, as over other tiles."""
+        self.outside += other.outside if isinstance(other, Statements) else other
         self._open = None
 
     def close_loop(self) -> None:
@@ -130,6 +130,13 @@ class Statements:
         expr = Expr("register", type, str(value.operand), self.step in value.varies)
         self.known[expr, TRUE] = value
         return expr
+
+    def held(self, index: Index) -> Index:
+        """The same number, computed here once, for the statements of slots within to use."""
+        if not index.terms:
+            return index
+        number, type = self._number(index - index.low, TRUE)
+        return Gathered(self.named(number, type), index.high - index.low + 1).index + index.low
 
     def folded(self, op: str, operand: Expr, over: Varying, steps: Varying = frozenset()) -> Expr:
         """Over some of the tile's indices, afresh for each of `steps`."""
@@ -280,6 +287,8 @@ class Statements:
         op, type, arguments = expr.op, expr.type, expr.arguments
         if op == "constant":
             return Value(expr.number if type.is_float else int(expr.number))
+        if op == "register":  # Other statements have named it.
+            return Value(Place(arguments[0]))
         if op == "index":
             return self._number(arguments[0], mask, type.compute_type)[0]
         if op == "negative":

@@ -1,163 +1,324 @@
-"""Writes a matmul's kernel in the persistent loop, with its epilogue on the registers."""
+"""Writes a matmul's or a convolution's kernel in the TMA loop.
 
+A block stays on its multiprocessor, and takes one tile after another. One thread asks TMA for the
+operands, and the consumer warpgroups multiply them. The blocks of a cluster each fetch a part of
+the operand that they share, for all of them.
+"""
+
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ...grammar.kernels.program import GRID, ONCHIP, REGISTERS, THREAD, Body
-from ...ptx_kernels.loops import Persistent
-from ..fusion.regions import Export
-from ..fusion.work import Access, loads
-from ..graph.buffers import indices_of, variables_of
-from ..graph.expressions import TRUE, below
-from ..graph.indices import ZERO, Index, Variable, delinearize, dense_strides, linearize
+from ...ptx_kernels.launching import ceil_div
+from ...ptx_kernels.loops import hopper
+from ...ptx_kernels.loops.layouts import TF32_FRAGMENTS, SharedTile, wgmma
+from ..graph.buffers import placed_at
+from ..graph.expressions import TRUE, as_index, below, value_of, where
+from ..graph.indices import ZERO, Index, Variable, delinearize
 from ..graph.padding import times
-from ..graph.terms import rewriter, substitution
-from ..graph.types import BF16, F16, F32, U8
-from ..scheduling.matmuls import TiledMatmul
-from ..scheduling.operands import Matrices
-from ..scheduling.tilings import Layout
-from ..scheduling.vectors import aligned
+from ..graph.types import F32, S32
+from ..scheduling.matmuls import TmaMatmul
+from ..scheduling.tilings import GROUP, ROWS
+from ..scheduling.tma_operands import PLANE, Coordinates, Tensor, tf32_parts
+from ..scheduling.tma_tilings import takes_a_from_registers
 from ..target import Target
 from .frames import Frame, enclosed
-from .skipping import exit_if, needed
-from .staging import slot
+from .rings import Ring, run_slot, swizzled
+from .staging import cleared
 from .statements import Statements
+from .tile_order import Tile, TileOrder
+from .tma_epilogue import EpilogueWriter
 
-_MOST_COLUMN_LOADS = 2
+_REGISTERS = {1: (0, 0), 2: (232, 40), 3: (160, 32)}  # of a consumer and a producer, by consumers
+_MOST_STAGES, _MOST_BOX_ROWS, _WIDEST_MMA = 12, 256, 256
+_BARRIER_BYTES = 16 * _MOST_STAGES
+_MOST_USES = 1 << 30  # of the ring, by one block
+_TURN = 1  # The named barrier of this number plus g tells warpgroup g to multiply, in ping-pong.
+_ONE = ZERO + 1
 
 
-class _Piece(NamedTuple):
-    """For each of some sums of a thread: its place in the tile, and its register."""
-
-    column: Index
-    row: Index
+class _Tap(NamedTuple):
     number: Index
+    offset: Index  # as im2col takes it
 
 
-def _stored_by_tma(layout: Layout, exports: Sequence[Export]) -> Matrices | None:
-    """The one 16-bit result, if TMA can store it."""
-    node, *others = exports
-    if others or node.output.type not in (F16, BF16):
-        return None
-    _, column, row = variables_of(node.space)
-    batch, columns, rows = layout.problem.shape
-    sample, left, top = (span.origin for span in layout.spans)
-    pitch = node.place.step(row) or 0
-    apart = node.place - linearize((left + column.index, top + row.index), (1, pitch))
-    step = apart.terms[0][1] if apart.terms else 0
-    ragged = pitch % 8 or step % 8 or columns % 8 or layout.tiling.parts > 1
-    # TMA clips at the matmul's own edges, so the result must end there too.
-    inside = below(left + column.index, columns) & below(top + row.index, rows)
-    is_whole = node.guard is inside and node.output.storage_size >= batch * columns * rows
-    if ragged or not is_whole or pitch < columns or apart is not sample * step:
-        return None
-    matrices = Matrices(node.output, 0, (batch, rows, columns), (step, pitch, 1))
-    return matrices if matrices.is_clipped_right else None
+def _looked_up(values: Sequence[int], position: Index) -> Index:
+    value = value_of(values[-1] - min(values))
+    for number in reversed(range(len(values) - 1)):
+        value = where(below(position, number + 1), value_of(values[number] - min(values)), value)
+    return as_index(value, max(values) - min(values) + 1) + min(values)
 
 
-def _gains_in_rows(exports: Sequence[Export], by_tma: bool) -> bool:
-    """As the matmuls leave them, a thread's narrow elements would move four bytes at a time."""
-    _, column, row = variables_of(exports[0].space)
-    read = [
-        access
-        for access in loads(*(node.body for node in exports))
-        if not access.buffer.is_on_chip and column in access.offset.variables
-    ]
-    written = [Access(node.output, node.place) for node in exports]
-    by_threads = read if by_tma else read + written
-    moved = [access for access in by_threads if row in access.offset.variables]
-    if len(read) <= _MOST_COLUMN_LOADS and all(buffer.type.size > 2 for buffer, _ in moved):
-        return False
-    lane = Variable("lane", 8)
-    placed = substitution({column: Variable("rest", column.size // 8).index * 8 + lane.index})
-    return all(
-        buffer.memory.aligned and aligned(buffer.located(placed(offset))[0], lane, ZERO)
-        for buffer, offset in moved + written
-    )
+class _Writer:
+    def __init__(self, frame: Frame, region: TmaMatmul, target: Target) -> None:
+        self.frame, self.tiles, self.tiling = frame, region.tiles, region.tiling
+        self.gemm = gemm = region.tiles.gemm
+        self.a, *self.bs = region.operands
+        self.is_split = gemm.problem.precision == "split"
+        type = "tf32" if self.is_split else gemm.problem.precision
+        a_along_k = self.a.along_k and not gemm.unfolding
+        self.in_registers = takes_a_from_registers(gemm, a_along_k)
+        self.a_tile = SharedTile(type, self.tiles.rows, gemm.depth, a_along_k)
+        self.b_tile = SharedTile(type, self.tiling.width, gemm.depth, self.bs[0].along_k)
+        self.thread = Variable("I9", self.tiles.threads)
+        self.group = Variable("I2", self.tiles.consumers)
+        frame.write_to(region.outputs)
+        self.order = TileOrder(frame, region, target)
+        self.sums = frame.declare("sum", F32, self.tiles.sums * len(self.bs), REGISTERS)
+        self.uses = frame.declare("uses", S32, 1, REGISTERS)
+        self.stage_bytes = self.a_tile.size + (1 + self.is_split) * self.b_tile.size
+        self.epilogue = EpilogueWriter(frame, region, self.sums, self.thread, self.group)
+        room = target.shared_bytes - _BARRIER_BYTES
+        steps = self.order.most_tiles * max(gemm.taps) * self.tiles.steps
+        most = min((room - self.epilogue.least_bytes) // self.stage_bytes, _MOST_STAGES)
+        stages = min(most, max(steps, 2))
+        end = self.epilogue.place(stages * self.stage_bytes, room)
+        self.ring = Ring(frame, "stages", stages, self.stage_bytes, 0, end)
+
+    @property
+    def _next_use(self) -> Index:
+        return as_index(self.uses.load(ZERO), _MOST_USES)
+
+    def _set_uses(self, out: Statements, count: Index) -> None:
+        out.put(self.uses, ZERO, value_of(count, S32), TRUE, frozenset())
+
+    def _steps(self, out: Statements, number: Index) -> Index:
+        """Of the tile with this number."""
+        return out.held(_looked_up(self.gemm.taps, self.order.phase(number))) * self.tiles.steps
+
+    # The producer
+
+    def _map(self, tensor: Tensor, tile: SharedTile, sharers: int, is_image: bool = False) -> str:
+        rows = tile.box_rows // sharers
+        described = tensor.tensor_map(rows // ceil_div(rows, _MOST_BOX_ROWS))
+        described = described._replace(rounds=self.gemm.problem.precision == "tf32")
+        if is_image:
+            described = described._replace(windows=tuple(x.im2col for x in self.gemm.walks))
+        return self.frame.add_map(tensor.buffer, described)
+
+    @functools.cached_property
+    def _own_b_tile(self) -> SharedTile:
+        """That of one matmul."""
+        return self.b_tile._replace(lines=self.tiles.tiling.width)
+
+    @functools.cached_property
+    def _maps(self) -> list[str]:
+        down, across = self.tiles.cluster_shape
+        a = self._map(self.a, self.a_tile, across, bool(self.gemm.walks))
+        return [a, *(self._map(b, self._own_b_tile, down) for b in self.bs)]
+
+    def _load(
+        self,
+        out: Statements,
+        use: Index,
+        start: int,
+        tile: SharedTile,
+        copy: hopper.TmaLoad,
+        coordinates: Callable[[Index, Index], Sequence[Index]],
+    ) -> None:
+        """This block's share of an operand. `coordinates` takes a line and a k within its tile."""
+        share = tile.box_rows // copy.multicast
+        first = self.order.rank * share if copy.multicast > 1 else ZERO
+        for box in range(tile.boxes):
+            for row in range(0, share, share // ceil_div(share, _MOST_BOX_ROWS)):
+                column = ZERO + box * tile.box_width
+                line, k = (first + row, column) if tile.along_k else (column, first + row)
+                address = self.ring.at(use, tile.offset(line, k) + start)
+                out.use(copy, address, self.ring.full(use), *coordinates(line, k))
+
+    def _in_image(self, place: Index, channel: Index, offsets: Sequence[Index]) -> list[Index]:
+        """The coordinates for im2col. `place` counts the samples and their places."""
+        walks = self.gemm.walks
+        shape = [walk.places for walk in walks]
+        places = delinearize(place % math.prod(shape), shape)
+        corner = [x * walk.stride + walk.im2col[0] for x, walk in zip(places, walks, strict=True)]
+        return [channel, *corner[::-1], place // math.prod(shape), *offsets[::-1]]
+
+    def _load_step(self, out: Statements, tile: Tile, taps: Sequence[_Tap], step: Index) -> None:
+        gemm, names, use = self.gemm, Coordinates.of(self.gemm), self._next_use
+        down, across = self.tiles.cluster_shape
+        first_k = (tile.part * self.tiles.steps + step) * gemm.depth
+        top, left = tile.top * self.tiles.rows, tile.left * self._own_b_tile.lines
+        sample, group = delinearize(tile.matrix, (gemm.samples, gemm.problem.groups))
+        known = {names.sample: sample, names.group: group}
+        known |= zip(names.taps, (tap.number for tap in taps), strict=False)
+
+        def in_matrix(tensor: Tensor, line: Index, k: Index, plane: int = 0) -> list[Index]:
+            values = known | {PLANE: ZERO + plane}
+            outer = [placed_at(x.coordinate, values, values.values()) for x in tensor.axes[:-2]]
+            inner = [line, first_k + k] if tensor.along_k else [first_k + k, line]
+            return [*outer, *inner][::-1]
+
+        def in_a(line: Index, k: Index) -> list[Index]:
+            if not gemm.walks:
+                return in_matrix(self.a, top + line, k)
+            pitch = self.a.axes[-1].size // (gemm.unfolding or gemm.problem).groups
+            if gemm.is_convolution:
+                offsets = [tap.offset for tap in taps]
+                return self._in_image(top + line, group * pitch + first_k + k, offsets)
+            windows = [walk.window for walk in gemm.walks]
+            shape = *(window.taps for window in windows), gemm.row_shape[1]
+            *own, channel = delinearize((top + line) % gemm.rows, shape)
+            offsets = [tap * window.dilation for tap, window in zip(own, windows, strict=True)]
+            return self._in_image(first_k + k, tile.matrix * pitch + channel, offsets)
+
+        self.ring.acquire(out, use, self.stage_bytes)
+        copy = hopper.TmaLoad(self._maps[0], len(gemm.walks), across)
+        self._load(out, use, 0, self.a_tile, copy, in_a)
+        start = self.a_tile.size
+        for b, name in zip(self.bs, self._maps[1:], strict=True):
+            for plane in range(1 + self.is_split):
+
+                def in_b(line: Index, k: Index, b: Tensor = b, plane: int = plane) -> list[Index]:
+                    return in_matrix(b, left + line, k, plane)
+
+                self._load(out, use, start, self._own_b_tile, hopper.TmaLoad(name, 0, down), in_b)
+                start += self._own_b_tile.size
+        self._set_uses(out, use + 1)
+
+    def _load_taps(self, out: Statements, tile: Tile, taps: Sequence[_Tap]) -> None:
+        """A loop for each window that is not in `taps` yet, and within those one over k."""
+        axis, walks = len(taps), self.gemm.walks if self.gemm.is_convolution else []
+        if axis == len(walks):
+            step = Variable("I8", self.tiles.steps)
+            write = functools.partial(self._load_step, tile=tile, taps=taps, step=step.index)
+            run_slot(out, hopper.Range(), step, write, ZERO, ZERO + step.size, _ONE)
+            return
+        walk, phase = walks[axis], delinearize(tile.phase, self.gemm.phase_shape)[axis]
+        first, count, shift = (
+            out.held(_looked_up(x, phase)) for x in zip(*walk.phases, strict=True)
+        )
+        own = Variable(f"I{10 + axis}", max(x.taps for x in walk.phases))
+        offset = shift + own.index * walk.shift_step - walk.im2col[0]
+        tap = _Tap(first + own.index * walk.tap_step, offset)
+        write = functools.partial(self._load_taps, tile=tile, taps=[*taps, tap])
+        run_slot(out, hopper.Range(), own, write, ZERO, count, _ONE)
+
+    def _produce(self, out: Statements) -> None:
+        def load_tile(out: Statements, number: Index) -> None:
+            self._load_taps(out, self.order.tile(out, number), [])
+
+        self._set_uses(out, ZERO)
+        self.order.for_each(out, load_tile)
+        self.ring.drain(out, self._next_use)
+
+    # The consumers
+
+    @property
+    def _first_row(self) -> Index:
+        return ZERO if self.tiling.alternates else self.group.index * self.tiles.blocks * ROWS
+
+    def _multiply_shared(self, out: Statements, use: Index, first: Index) -> None:
+        """This step's MMAs run on, while the stage before it is given back."""
+        parts = max(len(self.bs), ceil_div(self.b_tile.lines, _WIDEST_MMA))
+        parts = 1 if self.tiles.blocks == 1 and self.b_tile.lines <= _WIDEST_MMA else parts
+        settings = {"fresh": self._starts_afresh, "is_uniform": True}
+        multiply = wgmma(self.a_tile, self.b_tile, self.tiles.blocks, parts, **settings)
+        a = self.ring.at(use, self.a_tile.offset(self._first_row, ZERO))
+        out.use(multiply, a, self.ring.at(use, self.a_tile.size), use - first)
+        out.use(hopper.MmaWait(1))
+        self.ring.release(out, use - 1, when=below(first, use))
+
+    def _load_fragments(self, out: Statements, use: Index) -> list[str]:
+        """Puts A into registers. Returns their names: the high parts, and if split the low ones."""
+        frame, tile, blocks = self.frame, self.a_tile, self.tiles.blocks
+        words = frame.declare("words", F32, self.ring.stages * self.stage_bytes // 4, ONCHIP)
+        own = Variable("I3", blocks), Variable("I4", tile.depth // 8), Variable("I5", 2)
+        own += (Variable("I6", 2),)
+        block, step, *corner = (variable.index for variable in own)
+        row, k = TF32_FRAGMENTS.place(self.thread.index % GROUP, corner[0] * 2 + corner[1])
+        offset = swizzled(tile.offset(self._first_row + block * ROWS + row, step * 8 + k))
+        value = words.load(self.ring.at(use, offset)[1] // 4)
+        number = (block * own[1].size + step) * 4 + corner[0] * 2 + corner[1]
+        inner = Statements.over(frame, *own)
+        values = dict(zip(("high", "low"), tf32_parts(value), strict=True))
+        for name, part in values.items() if self.is_split else [("high", value)]:
+            registers = frame.declare(name, F32, number.high + 1, REGISTERS)
+            inner.put(registers, number, part, TRUE, frozenset(inner.tile))
+        out.extend(inner)
+        return list(values)
+
+    def _multiply_registers(self, out: Statements, use: Index, first: Index) -> None:
+        frame, blocks = self.frame, self.tiles.blocks
+        high, low = self._load_fragments(out, use)
+        b = self.ring.at(use, self.a_tile.size)
+        multiply = functools.partial(wgmma, b=self.b_tile, blocks=blocks, is_uniform=True)
+        if not self.is_split:
+            parts = len(self.bs) if blocks > 1 else 1
+            out.use(multiply(high, parts=parts, fresh=self._starts_afresh), ZERO, b, use - first)
+            out.use(hopper.MmaWait(0))
+            self.ring.release(out, use)
+            return
+        # Tensor cores cut their sums short, so they start afresh, and with the small terms.
+        fresh = frame.declare("fresh", F32, self.sums.storage_size, REGISTERS)
+        low_b = self.ring.at(use, self.a_tile.size + self.b_tile.size)
+        out.use(multiply(low, sums="fresh", fresh=True), ZERO, b)
+        out.use(multiply(high, sums="fresh"), ZERO, low_b)
+        out.use(multiply(high, sums="fresh"), ZERO, b)
+        out.use(hopper.MmaWait(0))
+        self.ring.release(out, use)
+        each = Variable("I6", fresh.storage_size)
+        inner = Statements.over(frame, each)
+        total = self.sums.load(each.index) + fresh.load(each.index)
+        inner.put(self.sums, each.index, total, TRUE, frozenset([each]))
+        out.extend(inner)
+
+    @property
+    def _starts_afresh(self) -> bool:
+        """Whether a tile's first MMA overwrites the sums. A phase without taps has none."""
+        return not self.is_split and all(self.gemm.taps)
+
+    def _consume_tile(self, out: Statements, number: Index) -> None:
+        first, steps = out.held(self._next_use), self._steps(out, number)
+        use = Variable("I8", _MOST_USES)
+        multiply = self._multiply_registers if self.in_registers else self._multiply_shared
+
+        def multiply_step(out: Statements) -> None:
+            self.ring.wait(out, use.index)
+            multiply(out, use.index, first)
+
+        tile = self.order.tile(out, number)
+        if not self._starts_afresh:
+            out.extend(cleared(self.frame, self.sums))
+        if self.tiling.alternates:
+            out.use(hopper.Sync(2 * GROUP), self.group.index + _TURN)
+        run_slot(out, hopper.Range(), use, multiply_step, first, first + steps, _ONE)
+        after = first + steps
+        if self.tiling.alternates:
+            out.use(hopper.Sync(2 * GROUP, waits=False), _TURN + 1 - self.group.index)
+            after += self._steps(out, number + self.order.stride)
+        if not self.in_registers:
+            out.use(hopper.MmaWait(0))
+            self.ring.release(out, first + steps - 1, when=below(ZERO, steps))
+        self._set_uses(out, after)
+        self.epilogue.write(out, tile)
+
+    def _consume(self, out: Statements) -> None:
+        group = self.group.index
+        if self.tiling.alternates:
+            self._set_uses(out, times(group, self._steps(out, self.order.first)))
+            out.use(hopper.Sync(2 * GROUP, waits=False), ZERO + _TURN, when=below(ZERO, group))
+            self.order.for_each(out, self._consume_tile, group, 2)
+        else:
+            self._set_uses(out, ZERO)
+            self.order.for_each(out, self._consume_tile)
+        self.epilogue.finish(out)
+
+    def body(self) -> Body:
+        out, consumers = Statements.over(self.frame), self.tiles.consumers
+        is_last = below(self.tiles.threads - 2 - self.thread.index, 0)
+        for name in dict.fromkeys(self._maps):
+            out.use(hopper.Prefetch(name), when=is_last)
+        self.ring.init(out, 4 * self.tiles.sharing, self.tiling.cluster)
+        out.use(hopper.Start(self.tiling.cluster))
+        most, fewest = _REGISTERS[consumers]
+        producer = hopper.Role(consumers, 1, fewest, grows=False, alone=True)
+        run_slot(out, producer, Variable("I2", 1), self._produce)
+        run_slot(out, hopper.Role(0, consumers, most), self.group, self._consume)
+        return enclosed([(GRID, self.order.block), (THREAD, self.thread)], tuple(out.outside))
 
 
-def _pieces(loop: Persistent, thread: Variable) -> tuple[Sequence[Variable], list[_Piece]]:
-    """A few columns at a time, so that their values do not all need registers at once."""
-    warp, lane = delinearize(thread.index % (256 // loop.blocks), (8 // loop.blocks, 32))
-    if loop.in_rows:
-        own = Variable("I5", 4), Variable("I6", 8)
-        column = lane % 8 * 8 + own[1].index
-        row = own[0].index * 4 + lane // 8
-    else:
-        own = Variable("I4", 4), Variable("I5", 2), Variable("I6", 2)
-        column = own[0].index * 8 + lane % 4 * 2 + own[2].index
-        row = own[1].index * 8 + lane // 4
-    width = 64 if loop.in_rows else 32
-    strides = dense_strides([variable.size for variable in own])
-    number = linearize([variable.index for variable in own], strides)
-    return own, [
-        _Piece(column + left, warp * 16 + row + 64 * n, number + (n * loop.columns + left) // 2)
-        for n in range(loop.blocks)
-        for left in range(0, loop.columns, width)
-    ]
-
-
-def _epilogue(frame: Frame, loop: Persistent, thread: Variable, exports: Sequence[Export]) -> Body:
-    sums = frame.declare("sum", F32, loop.blocks * loop.columns // 2, REGISTERS)
-    own, pieces = _pieces(loop, thread)
-    variables = variables_of(exports[0].space)
-    out = Statements.over(frame, *own)
-    for column, row, number in pieces:
-
-        def from_registers(term: Any, number: Index = number) -> Any:
-            is_tile = term.op == "load" and term.arguments[0].is_on_chip
-            return sums.load(number) if is_tile else term
-
-        placed = substitution(dict(zip(variables, (ZERO, column, row), strict=True)))
-        for node in exports:
-            value = rewriter(from_registers)(placed(node.body))
-            if loop.leaves_as:
-                out.put(sums, number, value, TRUE, frozenset(own))
-            else:
-                out.put(node.output, placed(node.place), value, placed(node.guard), frozenset(own))
-    return tuple(out.outside)
-
-
-def _needed_shape(frame: Frame, layout: Layout, exports: Sequence[Export]) -> list[Index]:
-    """The batch, the columns and the rows. The slowest of them ends where the padding starts."""
-    shape = []
-    own = zip(layout.spans, indices_of(exports[0].space), layout.problem.shape, strict=True)
-    for span, index, size in own:
-        counts = {needed(frame, x.output, x.place, span.origin + index) for x in exports}
-        count = counts.pop() if len(counts) == 1 else None
-        shape.append(count if count and count.high <= size else ZERO + size)
-    return shape
-
-
-def tma_kernel(frame: Frame, region: TiledMatmul, target: Target) -> Body:
-    """Each export is a map of the tile, element by element."""
-    layout, tiling, exports = region.layout, region.layout.tiling, region.exports
-    a, b = region.operands
-    assert isinstance(a, Matrices) and isinstance(b, Matrices)
-    result = _stored_by_tma(layout, exports)
-    # Ping-pong hides a slow epilogue, and gains more from TMA's stores.
-    in_rows = not (result and tiling.alternates) and _gains_in_rows(exports, bool(result))
-    result = None if in_rows else result
-    loop = replace(layout.persistent, a_along_k=a.along_k, b_along_k=b.along_k, in_rows=in_rows)
-    loop = replace(loop, leaves_as=result.buffer.type.name.lower()) if result else loop
-    frame.write_to(region.outputs)
-    stages = frame.declare("stages", U8, loop.shared, ONCHIP)
-    thread = Variable("I9", loop.THREADS)
-    epilogue = slot(layout.tile_variables, _epilogue(frame, loop, thread, exports))
-    most = math.prod(variable.size for variable in layout.tile_variables) // tiling.cluster
-    batch, columns, rows = _needed_shape(frame, layout, exports)
-    down = (rows + 128 * tiling.cluster - 1) // (128 * tiling.cluster)
-    across = (columns + tiling.width - 1) // tiling.width
-    tiles = times(times(batch * tiling.parts, down), across)
-    depths = layout.problem.channels, layout.step_shape[0] * layout.depth
-    sizes = (ZERO + size for size in (rows, columns, *depths, tiles, a.step, b.step))
-    main = Statements.over(frame)
-    main.use(loop, (stages, ZERO), *sizes, slots=[epilogue])
-    for matrices, box_rows in ((a, 64), (b, 64), (result, 16)):
-        if matrices:
-            frame.add_map(matrices.buffer, matrices.tensor_map(box_rows))
-    grid = Variable("I0", tiling.cluster * min(most, target.multiprocessors // tiling.cluster))
-    idle = exit_if(frame, below(tiles - 1, grid.index // tiling.cluster))
-    return enclosed([(GRID, grid), (THREAD, thread)], (*idle, *main.outside))
+def tma_kernel(frame: Frame, region: TmaMatmul, target: Target) -> Body:
+    return _Writer(frame, region, target).body()

@@ -159,12 +159,20 @@ class GraphBuilder:
         output = self._changed(target.buffer)
         self.add(Write, output=output, space=target.shape, body=value[indices], place=place)
 
-    def contraction(self, problem: Contraction, a: Body, b: Body, strides: Shape) -> View:
+    def contraction(
+        self,
+        problem: Contraction,
+        a: Body,
+        b: Body,
+        strides: Shape,
+        unfolding: Contraction | None = None,
+    ) -> View:
         """The result has the type of the sums."""
-        left = a(tuple(variable.index for variable in problem.a_variables))
+        left = a(tuple(variable.index for variable in (unfolding or problem).a_variables))
         right = b(tuple(variable.index for variable in problem.b_variables))
         output = self.buffer(PRECISIONS[problem.precision].compute_type, problem.shape, strides)
-        return self.add(Matmul, output=output, problem=problem, a=left, b=right).output.view
+        operands = {"a": left, "b": right, "unfolding": unfolding}
+        return self.add(Matmul, output=output, problem=problem, **operands).output.view
 
 
 def _in_pairs(op: str, terms: list[Expr]) -> Expr:

@@ -149,7 +149,7 @@ def _validate_node(node: Node) -> None:
         elif isinstance(node, Write):
             require(node.place.high < node.output.storage_size, node, _MISFIT)
     elif isinstance(node, Matmul):
-        known = *node.problem.a_variables, *node.problem.b_variables
+        known = *node.a_variables, *node.problem.b_variables
         require(node.output.shape == node.problem.shape, node, _MISFIT)
     used = frozenset().union(*[read.variables for read in node.reads])
     require(isinstance(node, Attention) or used.issubset(known), node, "has a stray index")

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, dataclass_transform
 
-from .buffers import Buffer, Shape, View
-from .expressions import TRUE, Expr
-from .indices import Index, Indices
+from .buffers import Buffer, Shape, View, placed_at
+from .expressions import TRUE, Expr, masked, within
+from .indices import Index, Indices, Variable, delinearize
 from .problems import AttentionProblem, Contraction
 from .terms import changed, terms_in, walk
 
@@ -141,11 +141,35 @@ class Write(Loop):
 
 
 class Matmul(_OneOutput):
-    """A matmul or a convolution. Its operands are in the problem's variables for them."""
+    """A matmul or a convolution. Its operands are in the problem's variables for them.
+
+    A weight gradient has its convolution as `unfolding`, and that one's input as `a`. It has a
+    matrix for each group, whose rows are the taps and their channels. Its k counts the places.
+    """
 
     problem: Contraction
     a: Expr
     b: Expr
+    unfolding: Contraction | None = None
+
+    @property
+    def a_variables(self) -> tuple[Variable, ...]:
+        return (self.unfolding or self.problem).a_variables
+
+    @property
+    def unfolded_a(self) -> Expr:
+        """In the problem's own variables."""
+        if not (convolution := self.unfolding):
+            return self.a
+        group, k, row = (variable.index for variable in self.problem.a_variables)
+        windows = convolution.windows
+        sample, *places = delinearize(k, (convolution.batch, *convolution.shape[2:]))
+        *taps, channel = delinearize(row, (*(x.taps for x in windows), convolution.channels))
+        indices, inside = [sample, group * convolution.channels + channel], TRUE
+        for window, place, tap in zip(windows, places, taps, strict=True):
+            indices.append(place * window.stride + tap * window.dilation - window.padding)
+            inside &= within(indices[-1], window.size)
+        return masked(inside, placed_at(self.a, self.a_variables, indices))
 
     def describe(self) -> str:
         return f"matmul in {self.problem.precision}: {self.a}, {self.b}"

@@ -105,7 +105,7 @@ def rewriter(rule: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def replacing(values: Mapping[Any, Any]) -> Callable[[Any], Any]:
-    """Puts expressions in the place of others."""
+    """Puts other terms in the place of whole terms, and looks no further into those."""
     return _remembering(lambda term, change: term.rebuilt(change), dict(values), lambda _: False)
 
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ptx_kernels.launching import ceil_div, round_up
+from ...ptx_kernels.launching import ceil_div
 from ...ptx_kernels.loops.staged import CHUNK
 from ..target import Target
+from . import tma_tilings
+from .gemms import Tiles
 from .listing import (
     Layouts,
     MatmulFacts,
@@ -86,7 +88,7 @@ class Tilings(Mapping[Tiling, float]):
 
     def __init__(self, facts: MatmulFacts, target: Target) -> None:
         self.facts, self.target = facts, target
-        every = (layouts(facts, unit, target) for unit in units(facts.problem, target))
+        every = (layouts(facts, unit, target) for unit in units(facts, target))
         self.units = [_estimate(x, waves, facts, target) for x, waves in every if len(x)]
         self.seconds = np.concatenate([x.seconds for x in self.units])
 
@@ -148,19 +150,9 @@ def _cpu_seconds(layout: Layouts) -> Any:
 
 
 def _streamed_cycles(layout: Layout, facts: MatmulFacts, target: Target) -> Cycles:
-    tiling, planes = layout.tiling, 1 + (layout.precision == "split")
-    batch, columns, rows = layout.problem.shape
-    tiles = batch * tiling.parts * ceil_div(columns, tiling.width)
-    tiles *= round_up(ceil_div(rows, 128), tiling.cluster)
-    each_column, each_step = {"split": (9, 550), "tf32": (4.2, 150)}.get(layout.precision, (4, 70))
-    multiplying = each_column * tiling.width + each_step
-    lines = min(rows, 128) + planes * np.minimum(tiling.width, columns) / tiling.cluster
-    fetching = 2.6 * lines * np.clip(tiles / target.multiprocessors, 0.7, 1)
-    main = layout.step_shape[0] * (np.maximum(multiplying, fetching) + fetching / 20)
-    epilogue = 400 + tiling.width * (facts.epilogue_instructions + 6) * 0.7
-    each = np.where(tiling.alternates, np.maximum(main, epilogue * 1.3) * 1.03, main + epilogue)
-    total = ceil_div(tiles, target.multiprocessors) * each + 2500 + epilogue * tiling.alternates
-    return Cycles(total, multiplying, 0, fetching, epilogue, tiles, 1)
+    tiles = Tiles(facts.gemm, layout.tiling)
+    total, multiplying, fetching, epilogue = tma_tilings.cycles(tiles, facts.tma_sides, target)
+    return Cycles(total, multiplying, 0, fetching, epilogue, tiles.count, 1)
 
 
 def _multiplying(layout: Layout) -> Any:

@@ -11,7 +11,9 @@ from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops.staged import CHUNK
 from ..graph.problems import PRECISIONS, Contraction, Window
 from ..target import Target
+from .gemms import Gemm, Tiles
 from .tilings import ROWS, TMA, Layout, Patch, Tiling
+from .tma_tilings import Sides, choices
 
 WIDTHS = (8, 16, 24, 32, 48, 64, 96, 128, 256)
 _LEAST_SPLIT_TERMS = {"mma": 48, TMA: 96}  # With fewer, float32's own sums are more exact.
@@ -36,15 +38,37 @@ class MatmulFacts(NamedTuple):
     b_is_batched: bool
     filters_last: bool  # in the result
     epilogue_instructions: int
+    unfolding: Contraction | None = None  # as a `Matmul` has it
+
+    @property
+    def gemm(self) -> Gemm:
+        return gemm_of(self.problem, self.b_is_batched, self.a.along_k, self.unfolding)
+
+    @property
+    def tma_sides(self) -> Sides:
+        a_along_k = not self.unfolding if self.gemm.walks else self.a.along_k
+        b_along_k = self.b.along_k or self.gemm.element_bytes > 2
+        return Sides(a_along_k, b_along_k, self.epilogue_instructions)
 
 
-def units(problem: Contraction, target: Target) -> list[str]:
+@functools.lru_cache(maxsize=64)
+def gemm_of(
+    problem: Contraction, b_is_batched: bool, a_along_k: bool, unfolding: Contraction | None
+) -> Gemm:
+    """A's samples stay apart if each has a B of its own, or if merging them would need a copy."""
+    is_pointwise = all(window.is_pointwise for window in problem.windows)
+    stays_apart = b_is_batched or unfolding or is_pointwise and not a_along_k
+    return Gemm(problem, not stays_apart, unfolding)
+
+
+def units(facts: MatmulFacts, target: Target) -> list[str]:
+    problem = facts.problem
     terms = problem.channels * math.prod(window.taps for window in problem.windows)
     if target.arch < 80:
         return ["fma"]
     precision, is_hopper = problem.precision, target.arch == 90
     is_able = {
-        TMA: is_hopper and precision != "f64" and problem.is_plain_matmul,
+        TMA: is_hopper and precision != "f64" and facts.gemm.is_possible,
         "wgmma": is_hopper and precision not in ("f64", "split"),
         "mma": True,
         "fma": precision in ("split", "f64"),
@@ -93,9 +117,8 @@ class Layouts(Layout):
         if self.problem.groups == 1:
             return self.tiling.width
         sizes = np.arange(1, WIDTHS[-1] + 1)
-        return np.maximum.accumulate(sizes * (self.problem.filters % sizes == 0))[
-            self.tiling.width - 1
-        ]
+        divisors = np.maximum.accumulate(sizes * (self.problem.filters % sizes == 0))
+        return divisors.take(self.tiling.width - 1, mode="clip")
 
     def __len__(self) -> int:
         return np.size(self.tiling.width)
@@ -166,14 +189,12 @@ def _staged(facts: MatmulFacts, unit: str) -> Layouts:
 
 
 def _streamed(facts: MatmulFacts, target: Target) -> Layouts:
-    precision, choices = facts.problem.precision, []
-    for width, cluster, alternates in itertools.product((64, 128, 256), (1, 2), (False, True)):
-        fits = width < 256 or not alternates and precision != "split"
-        shares = cluster == 1 or target.has_clusters and width > 64
-        if fits and shares and (not alternates or "16" in precision):
-            choices.append((1, 128, width, cluster, alternates))
-    *box, width, cluster, alternates = np.array(choices).T
-    return _layouts(facts.problem, TMA, box, width=width, cluster=cluster, alternates=alternates)
+    problem = facts.problem
+    rows, *numbers = np.array(choices(facts.gemm, facts.tma_sides, target)).T
+    fields = dict(zip(("width", "cluster", "across", "alternates"), numbers, strict=True))
+    if facts.gemm.is_convolution:
+        fields["stepped"] = np.full(len(rows), len(problem.windows))
+    return _layouts(problem, TMA, (*[np.ones_like(rows)] * len(problem.windows), rows), **fields)
 
 
 def shared_bytes(layout: Layout) -> Any:
@@ -234,9 +255,18 @@ def _fits(layout: Layout, facts: MatmulFacts, target: Target) -> Any:
 
 def layouts(facts: MatmulFacts, unit: str, target: Target) -> tuple[Layouts, np.ndarray]:
     """Also returns how many waves of blocks each one's parts are meant to fill, or 0."""
-    whole = _streamed(facts, target) if unit == TMA else _staged(facts, unit)
-    steps, room = whole.step_shape[0], target.multiprocessors / whole.blocks
-    wanted = np.minimum((np.arange(3)[:, None] * room).astype(int), whole.steps // 4).clip(1)
+    if unit == TMA:
+        whole, gemm = _streamed(facts, target), facts.gemm
+        tiles = Tiles(gemm, whole.tiling._replace(cluster=1, across=1))
+        steps, blocks = tiles.steps, tiles.count
+        # A part that passed the end of a group's channels would multiply the next group's.
+        may_split = gemm.phases == 1 and not (gemm.is_convolution and facts.problem.groups > 1)
+        most = steps * gemm.taps[0] // 4 * may_split
+    else:
+        whole = _staged(facts, unit)
+        steps, blocks, most = whole.step_shape[0], whole.blocks, whole.steps // 4
+    room = target.multiprocessors / blocks
+    wanted = np.minimum((np.arange(3)[:, None] * room).astype(int), most).clip(1)
     parts = ceil_div(steps, ceil_div(steps, wanted))  # pyright: ignore  # so that none is empty
     is_new = np.diff(parts, axis=0, prepend=0) > 0  # pyright: ignore
     rows, waves = (is_new & (unit == TMA or _fits(whole, facts, target))).T.nonzero()

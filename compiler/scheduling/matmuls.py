@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from ...ptx_kernels.launching import round_up
 from ...ptx_kernels.loops.staged import CHUNK
@@ -12,6 +13,8 @@ from ..fusion.epilogues import Epilogue
 from ..fusion.grouping import grouped
 from ..fusion.inlining import latest_matmuls
 from ..fusion.regions import Export, LoopRegion, MatmulRegion
+from ..fusion.register_epilogues import RegisterEpilogue
+from ..fusion.shared_epilogues import SharedEpilogue
 from ..fusion.work import Work, bytes_moved, instruction_count, loads
 from ..graph.buffers import Buffer, placed_at
 from ..graph.builder import GraphBuilder
@@ -21,14 +24,15 @@ from ..graph.problems import PRECISIONS
 from ..target import Target, Targets
 from .epilogue_costs import EpilogueCost, EpilogueCosts
 from .estimates import tilings
+from .gemms import Tiles
 from .listing import MatmulFacts, Side, is_stored, registers, resident
-from .operands import Matrices, Operand, as_matrices, packed_matrices, staged_operands
+from .operands import Operand, staged_operands
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion
 from .tilings import TMA, Layout, Tiling
+from .tma_operands import operands_of
 
 _EXCHANGE_BYTES = 4096  # of shared memory, through which a reduction's warps combine
-_TMA_REGISTERS = 168  # at its start. The loop then moves them from its producer to its consumers.
 
 
 def on_chip_starts(tile: Buffer, works: Sequence[Work]) -> tuple[dict[Buffer, int], int]:
@@ -47,43 +51,66 @@ def _staged_bytes(layout: Layout, tile: Buffer, works: Sequence[Work]) -> int:
 
 
 class TiledMatmul(MatmulRegion):
-    layout: Layout
-    operands: tuple[Operand | Matrices, ...]
-    works: tuple[Work, ...]  # The staged loop's epilogue runs them in turn.
+    tiling: Tiling
+    operands: tuple[Any, ...]
     costs: EpilogueCosts
 
     @functools.cached_property
     def inputs(self) -> tuple[Buffer, ...]:
         operands = [buffer for operand in self.operands for buffer in operand.buffers]
         others = [x for node in self.epilogue for x in node.inputs if not x.is_on_chip]
-        is_tma = self.layout.tiling.unit == TMA
-        return tuple(dict.fromkeys(others + operands if is_tma else operands + others))
+        return tuple(dict.fromkeys(operands + others))
+
+    @property
+    def footprint(self) -> Footprint:
+        raise NotImplementedError
+
+    @property
+    def matmuls(self) -> int:
+        return len(self.operands) - 1
+
+    def scheduled(self) -> ScheduledRegion:
+        facts = self.costs.tilings.facts
+        stored = sum(buffer.nbytes for buffer in self.outputs)
+        return ScheduledRegion(
+            origins=self.origins,
+            region=self,
+            schedule=self.tiling,
+            description=self.tiling.describe() + ", two side by side" * (self.matmuls > 1),
+            footprint=self.footprint,
+            subject=self.costs,
+            bytes_moved=facts.a.bytes_read + self.matmuls * facts.b.bytes_read + stored,
+            multiplications=self.matmuls * facts.problem.multiplications,
+            precision=facts.problem.precision,
+        )
+
+
+class StagedMatmul(TiledMatmul):
+    layout: Layout
+    works: tuple[Work, ...]  # Its epilogue runs them in turn.
 
     @property
     def resident(self) -> int:
         facts, target = self.costs.tilings.facts, self.costs.tilings.target
         return int(resident(self.layout, registers(self.layout, facts), target))
 
-    def scheduled(self) -> ScheduledRegion:
-        layout, facts = self.layout, self.costs.tilings.facts
-        if layout.tiling.unit == TMA:
-            loop = layout.persistent
-            footprint = Footprint(loop.THREADS, _TMA_REGISTERS, loop.MOST_SHARED, loop.cluster)
-        else:
-            shared_bytes = _staged_bytes(layout, self.tile, self.works)
-            footprint = Footprint(layout.threads, int(registers(layout, facts)), shared_bytes)
-        stored = sum(buffer.nbytes for buffer in self.outputs)
-        return ScheduledRegion(
-            origins=self.origins,
-            region=self,
-            schedule=layout.tiling,
-            description=layout.tiling.describe(),
-            footprint=footprint,
-            subject=self.costs,
-            bytes_moved=facts.a.bytes_read + facts.b.bytes_read + stored,
-            multiplications=layout.problem.multiplications,
-            precision=layout.problem.precision,
-        )
+    @property
+    def footprint(self) -> Footprint:
+        needed = int(registers(self.layout, self.costs.tilings.facts))
+        shared_bytes = _staged_bytes(self.layout, self.tile, self.works)
+        return Footprint(self.layout.threads, needed, shared_bytes)
+
+
+class TmaMatmul(TiledMatmul):
+    """Its operands are A, and a B for each matmul in its tile."""
+
+    tiles: Tiles  # of one matmul
+
+    @property
+    def footprint(self) -> Footprint:
+        target, threads = self.costs.tilings.target, self.tiles.threads
+        at_launch = min(target.registers // threads // 8 * 8, 255)
+        return Footprint(threads, at_launch, target.shared_bytes, self.tiling.cluster)
 
 
 def _side(node: Matmul, is_b: bool) -> Side:
@@ -91,18 +118,19 @@ def _side(node: Matmul, is_b: bool) -> Side:
     if is_b:
         value, (_, line, k, *_) = node.b, problem.b_variables
     else:
-        value, (_, k, *_, line) = node.a, problem.a_variables
+        value, (_, k, *_, line) = node.unfolded_a, problem.a_variables
     type = PRECISIONS[problem.precision]
     chunks = max(k.size * type.size // CHUNK, 1)
     probe = Operand.of(lambda *at: placed_at(value, (line, k), at), line.size, chunks, type)
     is_ragged = problem.channels * type.size % CHUNK
+    given = node.b if is_b else node.a
     return Side(
-        elements=math.prod(variable.size for variable in value.variables),
-        bytes_read=sum(map(bytes_moved, loads(value))),
+        elements=math.prod(variable.size for variable in given.variables),
+        bytes_read=sum(map(bytes_moved, loads(given))),
         instruction_count=instruction_count(value),
         along_k=probe.lies_along_k,
         is_plain=probe.is_plain and not is_ragged and problem.precision != "tf32",
-        suits_tma=problem.is_plain_matmul and as_matrices(node, is_b) is not None,
+        suits_tma=False,
     )
 
 
@@ -140,32 +168,44 @@ class _Tiler:
             else:
                 far.update(follower.outputs)
         is_batched = node.problem.b_variables[0] in node.b.variables
-        sides = _side(node, False), _side(node, True)
-        instructions = min(instruction_count(*bodies), 60)
-        return MatmulFacts(node.problem, *sides, is_batched, self._filters_last, instructions)
+        a, b = _side(node, False), _side(node, True)
+        flags = is_batched, self._filters_last, min(instruction_count(*bodies), 60)
+        facts = MatmulFacts(node.problem, a, b, *flags, node.unfolding)
+        left, right = (x.as_it_lies() is not None for x in operands_of(node, facts.gemm))
+        return facts._replace(a=a._replace(suits_tma=left), b=b._replace(suits_tma=right))
 
-    def _epilogue(self, layout: Layout, followers: Sequence[Node]) -> Epilogue:
-        strides = layout.tile_strides(self._filters_last)
-        type = self._node.output.type
-        tile = self._builder.buffer(type, layout.tile_shape, strides, is_on_chip=True)
-        epilogue = Epilogue(
-            self._builder, self._node, tile, layout.spans, layout.tiling.unit == TMA
-        )
-        if layout.tiling.parts > 1:
-            epilogue.in_partial_sums(layout.tiling.parts, layout.part)
+    def _epilogue(
+        self, tiling: Tiling, followers: Sequence[Node], partner: Matmul | None = None
+    ) -> Epilogue:
+        builder, node, type = self._builder, self._node, self._node.output.type
+        if tiling.unit == TMA:
+            matmuls = [partner, node] if partner else [node]
+            space = self._tiles(tiling, len(matmuls)).space
+            tile = builder.buffer(type, (len(matmuls),), is_on_chip=True)
+            epilogue, part = RegisterEpilogue(builder, matmuls, tile, space), space.part.index
+        else:
+            layout = Layout(node.problem, tiling)
+            strides = layout.tile_strides(self._filters_last)
+            tile = builder.buffer(type, layout.tile_shape, strides, is_on_chip=True)
+            epilogue, part = SharedEpilogue(builder, node, tile, layout.spans), layout.part
+        if tiling.parts > 1:
+            epilogue.in_partial_sums(tiling.parts, part)
             return epilogue
         epilogue.take(followers)
         absorbed = set(epilogue.absorbed)
-        for buffer, (_, axes, value) in epilogue.members.items():
-            if buffer in self._graph.results or not absorbed.issuperset(
-                self._graph.readers[buffer]
-            ):
-                epilogue.export(buffer, axes, value, buffer.place)
+        for buffer, member in epilogue.members.items():
+            is_read_later = not absorbed.issuperset(self._graph.readers[buffer])
+            if buffer in self._graph.results or is_read_later:
+                epilogue.store(member, buffer, buffer.place)
         return epilogue
+
+    def _tiles(self, tiling: Tiling, matmuls: int) -> Tiles:
+        """Of each of the matmuls that share a tile."""
+        return Tiles(self.costs.tilings.facts.gemm, tiling._replace(width=tiling.width // matmuls))
 
     def _cost(self, tiling: Tiling) -> EpilogueCost:
         """Of what its epilogue stores, and of reading that again."""
-        epilogue = self._epilogue(Layout(self._node.problem, tiling), self._followers)
+        epilogue = self._epilogue(tiling, self._followers)
         outside = set(self._followers) - {member.node for member in epilogue.members.values()}
         stored = seconds = later_seconds = 0
         for buffer in (node.output for node in epilogue.nodes if isinstance(node, Export)):
@@ -182,9 +222,7 @@ class _Tiler:
         """It halves the followers until what the epilogue keeps beside the tile fits."""
         followers = self._followers
         while True:
-            epilogue = self._epilogue(layout, followers)
-            if layout.tiling.unit == TMA:
-                return epilogue, ()
+            epilogue = self._epilogue(layout.tiling, followers)
             exports = tuple(node.output.view for node in epilogue.nodes if isinstance(node, Export))
             regions = grouped(Graph(tuple(epilogue.nodes), exports, 0).pruned(), Rule())
             works = tuple(step.work for step in regions.steps if isinstance(step, LoopRegion))
@@ -193,31 +231,62 @@ class _Tiler:
                 return epilogue, works
             followers = followers[: len(followers) // 2]
 
-    def _operands(self, layout: Layout) -> Iterator[Operand | Matrices]:
-        node, builder, facts = self._node, self._builder, self.costs.tilings.facts
-        if layout.tiling.unit == TMA:
-            for is_b in (False, True):
-                yield as_matrices(node, is_b) or packed_matrices(builder, node, is_b)
-        else:
-            a, b = staged_operands(layout, node, self._target.arch)
-            yield a.packed(builder) if is_stored(layout, facts.a, False) else a
-            yield b.packed(builder) if is_stored(layout, facts.b, True) else b
-
-    def replacements(self, tiling: Tiling) -> dict[Node, Node | None]:
-        """What becomes of the nodes that it absorbs. The builder gets its region and packs."""
-        layout = Layout(self._node.problem, tiling)
+    def _staged(self, tiling: Tiling) -> tuple[Epilogue, Callable[..., TiledMatmul]]:
+        layout, facts = Layout(self._node.problem, tiling), self.costs.tilings.facts
         epilogue, works = self._fitting_epilogue(layout)
+        a, b = staged_operands(layout, self._node, self._target.arch)
+        a = a.packed(self._builder) if is_stored(layout, facts.a, False) else a
+        b = b.packed(self._builder) if is_stored(layout, facts.b, True) else b
+        return epilogue, functools.partial(
+            StagedMatmul, layout=layout, operands=(a, b), works=works
+        )
+
+    def _by_tma(
+        self, tiling: Tiling, partner: "_Tiler | None"
+    ) -> tuple[Epilogue, Callable[..., TiledMatmul]]:
+        tiles = self._tiles(tiling, 2 if partner else 1)
+        a, *right = operands_of(self._node, tiles.gemm)
+        if partner:
+            right.insert(0, operands_of(partner._node, tiles.gemm)[1])
+            self._followers = partner._followers + self._followers
+        epilogue = self._epilogue(tiling, self._followers, partner and partner._node)
+        operands = tuple(x.as_it_lies() or x.packed(self._builder) for x in (a, *right))
+        return epilogue, functools.partial(TmaMatmul, tiles=tiles, operands=operands)
+
+    def pairs_with(self, earlier: "_Tiler", tiling: Tiling) -> bool:
+        """Whether a map joins the two results, as in a gated MLP, and a tile can hold both."""
+        node, other = self._node, earlier._node
+        own, theirs = self.costs.tilings.facts, earlier.costs.tilings.facts
+        if other.a is not node.a or (own.problem, own.b) != (theirs.problem, theirs.b):
+            return False
+        multiple = 32 if own.tma_sides.b_along_k else 128
+        fits = tiling.unit == TMA and tiling.parts == 1 and not tiling.width % multiple
+        results = {x for step in (other, *earlier._followers) for x in step.outputs}
+        if not fits or own.problem.precision == "split" or results & {*node.inputs}:
+            return False
+        sides = (operands_of(x, own.gemm)[1].as_it_lies() for x in (node, other))
+        if len({side.along_k if side else None for side in sides} - {None}) != 1:
+            return False
+        epilogue = self._epilogue(tiling, earlier._followers + self._followers, other)
+        joined = (x for x in epilogue.members.values() if x.node in self._followers)
+        return own.b.suits_tma and any(results.intersection(x.node.inputs) for x in joined)
+
+    def replacements(self, tiling: Tiling, partner: "_Tiler | None") -> dict[Node, Node | None]:
+        """What becomes of the nodes that it absorbs. The builder gets its region and packs."""
         self._builder.follow(self._node, self.costs)
-        absorbed = epilogue.absorbed
-        done = (node for node in (self._node, *self._followers) if node in absorbed)
-        region = TiledMatmul(
+        if tiling.unit == TMA:
+            epilogue, region_of = self._by_tma(tiling, partner)
+        else:
+            epilogue, region_of = self._staged(tiling)
+        absorbed = set(epilogue.absorbed)
+        matmuls = [partner._node, self._node] if partner else [self._node]
+        done = (node for node in (*matmuls, *self._followers) if node in absorbed)
+        region = region_of(
             origins=tuple(dict.fromkeys(x for node in done for x in node.origins)),
             anchor=self._node,
             tile=epilogue.tile,
             epilogue=tuple(epilogue.nodes),
-            layout=layout,
-            operands=tuple(self._operands(layout)),
-            works=works,
+            tiling=tiling,
             costs=self.costs,
         )
         self._builder.nodes.append(region)
@@ -235,11 +304,20 @@ def with_tiled_matmuls(graph: Graph, agent: Rule, targets: Targets) -> Graph:
         followers[matmul] += [] if node is matmul else [node]
     builder = GraphBuilder(graph.next_id)
     new: dict[Node, Node | None] = {}
+    waiting: tuple[_Tiler, Tiling] | None = None  # It may still pair with the next one.
     for matmul, later in followers.items():
         builder.device = matmul.device
-        tiler = _Tiler(
-            graph, builder, matmul, later if agent.fuses() else [], targets[matmul.device]
-        )
-        new |= tiler.replacements(agent.tiling(tiler.costs))
+        later = later if agent.fuses() else []
+        tiler = _Tiler(graph, builder, matmul, later, targets[matmul.device])
+        tiling = agent.tiling(tiler.costs)
+        if waiting and tiler.pairs_with(waiting[0], tiling):
+            new |= tiler.replacements(tiling, waiting[0])
+            waiting = None
+            continue
+        if waiting:
+            new |= waiting[0].replacements(waiting[1], None)
+        waiting = tiler, tiling
+    if waiting:
+        new |= waiting[0].replacements(waiting[1], None)
     steps = filter(None, (new.get(node, node) for node in graph.steps))
     return graph.with_steps([*steps, *builder.nodes]).in_order().pruned() if new else graph

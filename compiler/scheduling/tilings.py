@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...ptx_kernels.launching import ceil_div, round_up
-from ...ptx_kernels.loops import Multiply, Persistent, Pipeline, Term
+from ...ptx_kernels.loops import Multiply, Pipeline, Term
 from ...ptx_kernels.loops.staged import CHUNK, LINE, plane_bytes, swizzled_pairs
 from ..fusion.spans import Span
 from ..graph.expressions import TRUE, Expr, below, within
@@ -23,10 +23,10 @@ class Tiling(NamedTuple):
     """The choices for one matmul."""
 
     unit: str  # fma, mma or wgmma in the staged loop, or tma for the persistent one
-    box: tuple[int, ...]  # a block's samples, and its places along each window
+    box: tuple[int, ...]  # a block's samples and places along each window. TMA's rows are last.
     width: int  # its filters
     down: int = 1  # its warpgroups, one above the other
-    across: int = 1  # and side by side
+    across: int = 1  # and side by side. For TMA, a cluster's blocks that lie side by side.
     chunks: int = 8  # of 16 bytes of channels, in a step
     stepped: int = 0  # so many outer windows take a step for each tap
     stages: int = 2
@@ -35,13 +35,13 @@ class Tiling(NamedTuple):
     alternates: bool = False
 
     def describe(self) -> str:
-        box = self.box[1:] if self.box[0] == 1 else self.box
+        box = self.box[-1:] if self.unit == TMA else self.box[self.box[0] == 1 :]
         unit = "wgmma and TMA" if self.unit == TMA else self.unit
         facts = [f"matmul by {unit}, tiles of {' x '.join(map(str, (*box, self.width)))}"]
         if self.unit != TMA:
             facts.append(f"{GROUP * self.down * self.across} threads, {self.stages} stages")
         if self.cluster > 1:
-            facts.append(f"a cluster of {self.cluster}")
+            facts.append(f"a cluster of {self.cluster}{' across' * (self.across > 1)}")
         if self.alternates:
             facts.append("ping-pong")
         if self.parts > 1:
@@ -187,21 +187,8 @@ class Layout:
         return batch, filters, *(patch.blocks for patch in self.patches)
 
     @functools.cached_property
-    def tile_variables(self) -> list[Variable]:
-        """The persistent loop gives them to its epilogue: the matrix, the top and the left."""
-        batch, columns, rows = self.problem.shape
-        down = round_up(ceil_div(rows, 128), self.tiling.cluster)
-        counts = batch * self.tiling.parts, down, ceil_div(columns, self.tiling.width)
-        return [Variable(f"I{11 + number}", count) for number, count in enumerate(counts)]
-
-    @functools.cached_property
     def spans(self) -> list[Span]:
         """For each axis of the result. Filters go in bands, to share the L2 cache."""
-        if self.tiling.unit == TMA:
-            matrix, top, left = self.tile_variables
-            samples = Span(matrix.index // self.tiling.parts, self.problem.batch, 1)
-            columns = Span(left.index, left.size, self.tiling.width)
-            return [samples, columns, Span(top.index, top.size, 128)]
         batch, blocks, *_ = self.block_counts
         band = blocks if blocks <= 16 or self.problem.groups > 1 else math.gcd(blocks, 16)
         number = block_variable(2, blocks // band) * band + block_variable(9, band)
@@ -215,8 +202,6 @@ class Layout:
     @property
     def part(self) -> Index:
         """Split-K gives a block this part of k."""
-        if self.tiling.unit == TMA:
-            return self.tile_variables[0].index % self.tiling.parts
         return block_variable(0, self.tiling.parts)
 
     @property
@@ -382,11 +367,6 @@ class Layout:
     def pipeline(self, resident: int) -> Pipeline:
         stages, is_asynchronous = self.tiling.stages, self.tiling.unit == "wgmma"
         return Pipeline(stages, is_asynchronous, int(is_asynchronous and stages > 3), resident)
-
-    @property
-    def persistent(self) -> Persistent:
-        tiling = self.tiling
-        return Persistent(self.precision, tiling.width, tiling.cluster, ping_pong=tiling.alternates)
 
     @functools.cached_property
     def tile_shape(self) -> tuple[int, ...]:

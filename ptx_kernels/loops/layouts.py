@@ -50,6 +50,20 @@ def accumulators(width: int, blocks: int = 1, block_rows: int = 64) -> RegisterL
     return RegisterLayout(threads, tile + others)
 
 
+def in_rows(width: int) -> RegisterLayout:
+    """A warp keeps its 16 rows of up to 64 columns, and a thread has four neighbours in a row."""
+    lanes = width // 4
+    threads = Digit(lanes, across=4), Digit(32 // lanes, down=1), Digit(4, down=16)
+    return RegisterLayout(threads, (Digit(4, across=1), Digit(width // 8, down=32 // lanes)))
+
+
+# Of A, for one MMA in TF32. Its columns are k.
+TF32_FRAGMENTS = RegisterLayout(
+    (Digit(4, across=1), Digit(8, down=1), Digit(4, down=16)),
+    (Digit(2, down=8), Digit(2, across=4)),
+)
+
+
 class SharedTile(NamedTuple):
     """An operand of wgmma, as TMA leaves it: in boxes whose rows are 128 swizzled bytes.
 

@@ -83,18 +83,37 @@ class Convolution(DirectConvolution):
         """A matmul for each group, whose k counts the batch and their places."""
         if not self._is_matmul(strided.shape):
             return super().weight_gradient(wide, strided)
-        over, window = (strided.shape[0], *strided.shape[2:]), self.weight.shape[1:]
+        over, taps = (strided.shape[0], *strided.shape[2:]), math.prod(self.taps)
+        sizes = wide.shape[2:], strided.shape[2:], self.taps, *self.settings
+        windows = tuple(itertools.starmap(Window, zip(*sizes, strict=True)))
 
-        def a(i: Indices) -> Expr:
-            sample, *at = delinearize(i[2], over)
-            inner, *taps = delinearize(i[1], window)
-            return self._wide(wide, sample, i[0] * self.outputs, inner, at, taps)
+        def by_group(side: View, count: int) -> Body:
+            """It takes the group, the channel in that, and k."""
 
-        def b(i: Indices) -> Expr:
-            sample, *at = delinearize(i[2], over)
-            return strided[(sample, i[0] * self.outputs + i[1], *at)]
+            def body(i: Indices) -> Expr:
+                sample, *at = delinearize(i[2], over)
+                return side[(sample, i[0] * count + i[1], *at)]
 
-        sizes = self.groups, math.prod(window), self.outputs, math.prod(over)
-        result = batched_matmul(self._graph, a, b, sizes, self._precision)
-        steps = dense_strides(window)
-        return lambda i: result[i[0] // self.outputs, linearize(i[1:], steps), i[0] % self.outputs]
+            return body
+
+        gradient = by_group(strided, self.outputs)
+        if all(window.is_pointwise for window in windows):
+            sizes = self.groups, self.outputs, self.inputs, math.prod(over)
+            given = by_group(wide, self.inputs)
+            result = batched_matmul(self._graph, gradient, given, sizes, self._precision)
+            return lambda i: result[i[0] // self.outputs, i[0] % self.outputs, i[1]]
+        rows = taps * self.inputs
+        matrix = Window(rows, rows)
+        problem = Contraction(
+            self.groups, 1, math.prod(over), self.outputs, (matrix,), self._precision
+        )
+        convolution = Contraction(
+            wide.shape[0], self.groups, self.inputs, self.outputs, windows, self._precision
+        )
+        result = self._graph.contraction(
+            problem, wide.__getitem__, gradient, dense_strides(problem.shape), convolution
+        )
+        steps = dense_strides((*self.taps, self.inputs))
+        return lambda i: result[
+            i[0] // self.outputs, i[0] % self.outputs, linearize((*i[2:], i[1]), steps)
+        ]

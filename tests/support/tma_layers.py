@@ -1,0 +1,116 @@
+"""Seeded random layers, with their gradients, under random tilings of the TMA loop.
+
+`python -m support.tma_layers FIRST LAST [DEVICE]` checks those seeds.
+"""
+
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from ptxgym.compiler import Chance, Rule
+from ptxgym.nn_ptx.backend import accuracy
+from ptxgym.nn_ptx.backend.explaining import recording
+
+from . import layers
+
+DTYPES = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32, torch.float32]
+ENDINGS = layers.ENDINGS | {
+    "layer norm": lambda y: functional.layer_norm(y, y.shape[-1:]),
+    "loss": lambda y: y.float().logsumexp(-1),
+    "argmax": lambda y: y.float().round().max(-1)[0],
+    "sum": lambda y: y.float().square().sum(),
+    "residual": lambda y: (y + torch.ones_like(y).cumsum(0), y.float().sum(0)),
+}
+
+
+class OnTma(Rule):
+    """Takes any tiling of the TMA loop."""
+
+    def __init__(self, seed):
+        self._chance = Chance(seed)
+        self._random = random.Random(seed)
+
+    def tiling(self, outcomes):
+        own = [x for x in outcomes.tilings if x.unit == "tma"]
+        if not own:
+            return self._chance.tiling(outcomes)
+        parts = self._random.choice([1, 1, own[-1].parts])
+        return self._random.choice([x for x in own if x.parts == parts])
+
+
+def convolution(rng, dtype):
+    rank, groups = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 1, 2])
+    channels, filters = (rng.choice([8, 13, 16, 32, 64, 72]) for _ in range(2))
+    taps = [rng.choice([1, 2, 3, 3][: 4 - 2 * (rank == 3)]) for _ in range(rank)]
+    stride, dilation = ([rng.choice([1, 1, 1, 2, 2, 3]) for _ in taps] for _ in range(2))
+    padding = [rng.randint(0, x // 2) for x in taps]
+    room = (40, 7, 4)[rank - 1]
+    sizes = [(x - 1) * y + rng.randint(3, room) for x, y in zip(taps, dilation, strict=True)]
+    transposed, is_last = rng.random() < 0.25, rng.random() < 0.7
+
+    def laid_out(x):
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else x
+
+    x = laid_out(torch.randn(rng.randint(1, 3), groups * channels, *sizes).to(dtype))
+    pair = (groups * channels, filters) if transposed else (groups * filters, channels)
+    weight = laid_out((torch.randn(*pair, *taps) / channels**0.5).to(dtype))
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    settings |= {"output_padding": [rng.randrange(x) for x in stride]} if transposed else {}
+    function = getattr(functional, f"conv{'_transpose' * transposed}{rank}d")
+    inputs = [x, weight, torch.randn(groups * filters).to(dtype)]
+    return lambda *given: function(*given, **settings), inputs, f"{function.__name__} {settings}"
+
+
+def gated(rng, dtype):
+    m, n, k = rng.choice([70, 200]), rng.choice([40, 136]), rng.choice([64, 104])
+    inputs = [torch.randn(m, k).to(dtype), *((torch.randn(n, k) / 8).to(dtype) for _ in "gu")]
+    return lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T), inputs, "gated"
+
+
+def _pattern(like):
+    """Small whole numbers, in the same layout."""
+    counts = torch.ones_like(like, dtype=torch.int32).cumsum(-1).cumsum(1).cumsum(0)
+    return torch.empty_like(like).copy_(counts * 5 % 7 - 3)
+
+
+def case(seed):
+    """A function, its inputs, and their description."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    make = rng.choice([convolution] * 5 + [layers.product] * 4 + [gated])
+    layer, inputs, about = make(rng, rng.choice(DTYPES))
+    name = rng.choice([*ENDINGS, *["gradients"] * 10])
+
+    def function(*given):
+        if name != "gradients":
+            return ENDINGS[name](layer(*given))
+        result, pull_back = torch.func.vjp(layer, *given)
+        return pull_back(_pattern(result))
+
+    shapes = [(*x.shape, x.stride(-1)) for x in inputs[:2]]
+    return function, inputs, f"{about} {inputs[0].dtype} {shapes} {name}"
+
+
+def _in_tf32(site, x, operation):
+    return "tf32" if x.type.name == "F32" else x.type.name.lower()
+
+
+def check(seed, place):
+    """Odd seeds multiply float32 in TF32, on numbers that this holds exactly."""
+    function, inputs, _ = case(seed)
+    torch.compiler.reset()
+    options = {"strict": True, "agent": OnTma(seed)}
+    compiled = torch.compile(function, backend="ptxgym", options=options, dynamic=False)
+    exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with recording() as ran, exact, pytest.MonkeyPatch.context() as patch:
+        if seed % 2:
+            patch.setattr("ptxgym.nn_ptx.backend.operations.matmuls._precision", _in_tf32)
+            inputs = [x.copy_((x * 16).round() / 16) for x in inputs]
+        accuracy.check_call(function, compiled, [layers.moved(x, place) for x in inputs])
+    return [kernel for program, _ in ran for kernel in program.kernels]
+
+
+if __name__ == "__main__":
+    layers.check_seeds(check, case)
