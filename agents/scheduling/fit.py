@@ -11,7 +11,7 @@ import torch
 
 from ...compiler import Target
 from ...compiler.scheduling.learned.matmuls import TilingFacts, attention_menu, matmul_menu
-from ...compiler.scheduling.learned.menus import KERNEL_KINDS, Menu
+from ...compiler.scheduling.learned.menus import KERNEL_KINDS, REVISION, Menu
 from ...compiler.scheduling.learned.networks import COSTS, COSTS_FILE, CostModel
 from ...compiler.scheduling.learned.policy import ranked
 from ...compiler.scheduling.learned.works import WorkFacts, work_menu
@@ -139,5 +139,5 @@ def fit(out: Path, epochs: int = EPOCHS, seed: int = 0, data: Path | None = None
                 arrays |= {name: x.numpy() for name, x in weights.items()}
     fields = {"device": timings.device, "target": timings.target, "members": MEMBERS}
     fields |= {"kinds": [*samples], "timings": len(timings.rows), "epochs": epochs, "seed": seed}
-    COSTS.write_arrays(out / COSTS_FILE, fields, arrays)
+    COSTS.write_arrays(out / COSTS_FILE, fields | {"revision": REVISION}, arrays)
     return fields | {"validation": validated(CostModel(out / COSTS_FILE), timings)}

@@ -42,6 +42,10 @@ class Frame:
         return buffer
 
     def declare(self, name: str, type: Type, size: int, space: str, start: int = 0) -> Buffer:
+        """A name that comes again gives the same array."""
+        for buffer, array in self._own.items():
+            if array.name == name:
+                return buffer
         buffer = Buffer(-1 - len(self._own), type, (size,), (1,), "", is_on_chip=True)
         return self.place(buffer, name, space, start)
 

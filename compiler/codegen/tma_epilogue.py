@@ -22,7 +22,7 @@ from ..graph.buffers import Buffer, placed_at
 from ..graph.expressions import TRUE, Expr, apply, as_index, below, value_of
 from ..graph.indices import ZERO, Index, Variable, dense_strides, linearize
 from ..graph.terms import replacing, substitution, walk
-from ..graph.types import BF16, F16, F32, S32, U8
+from ..graph.types import BF16, F16, F32, S32, U8, Type
 from ..scheduling.matmuls import TmaMatmul
 from ..scheduling.tilings import GROUP, ROWS
 from ..scheduling.tma_operands import Tensor, matrices_at
@@ -55,28 +55,40 @@ class EpilogueWriter:
         self._thread = thread.index % GROUP
         terms = walk(*(export.body for export in self._exports))
         self._reduces_down = any(term.op == DOWN for term in terms)
-        stored = {export: self._as_matrices(export) for export in self._exports}
-        self._by_tma = {export: tensor for export, tensor in stored.items() if tensor}
         self._in_rows = self._reduces_down or self._gains_in_rows()
-        self._by_tma = {} if self._in_rows else self._by_tma
+        self._boxed = [x for x in self._exports if self._leaves_in_boxes(x) and not self._in_rows]
         width = self._space.column.size
         self._width = math.gcd(width, _WIDEST) if self._in_rows else _WIDEST
         self._warps = 4 * self._tiles.consumers
         self._boxes = 1  # through which each warp's results leave
 
-    def _as_matrices(self, export: Export) -> Tensor | None:
-        """A 16-bit result, if TMA can store it."""
-        space, gemm = self._space, self._tiles.gemm
-        if export.output.type not in (F16, BF16) or space.column.size < _WIDEST or gemm.columns % 8:
+    def _in_matrix(self, term: Any) -> Any:
+        """In a matrix's own rows and columns, none of which lies beyond its edge."""
+        space, (line, column) = self._space, self._matrix_variables
+        places = {space.top: ZERO, space.row: line.index}
+        return substitution(places | {space.left: ZERO, space.column: column.index})(term)
+
+    @property
+    def _matrix_variables(self) -> tuple[Variable, Variable]:
+        return Variable("line", self._tiles.gemm.rows), Variable("k", self._tiles.gemm.columns)
+
+    def _as_matrices(self, access: Access) -> Tensor | None:
+        offset = self._in_matrix(access.offset)
+        tensor = matrices_at(access.buffer, offset, *self._matrix_variables)
+        is_whole = offset.variables.issuperset(self._matrix_variables)
+        return tensor if tensor and tensor.along_k and is_whole else None
+
+    def _leaves_in_boxes(self, export: Export) -> bool:
+        """Whether it is a 16-bit result whose rows are runs in memory."""
+        space, is_narrow = self._space, export.output.type in (F16, BF16)
+        is_whole = space.row in export.place.variables and export.place.step(space.column) == 1
+        return is_narrow and is_whole and space.column.size >= _WIDEST
+
+    def _by_tma(self, export: Export) -> Tensor | None:
+        """TMA clips a box at the matrix's edges, so the result must end there too."""
+        if not self._leaves_in_boxes(export) or self._in_matrix(export.guard) is not TRUE:
             return None
-        line, column = Variable("line", gemm.rows), Variable("k", gemm.columns)
-        within_matrix = {space.top: ZERO, space.row: line.index}
-        exact = substitution(within_matrix | {space.left: ZERO, space.column: column.index})
-        place = exact(export.place)
-        if exact(export.guard) is not TRUE or not {line, column} <= place.variables:
-            return None
-        tensor = matrices_at(export.output, place, line, column)
-        return tensor if tensor and tensor.along_k else None
+        return self._as_matrices(Access(export.output, export.place))
 
     def _gains_in_rows(self) -> bool:
         """As the MMAs leave them, a thread's narrow elements would move four bytes at a time."""
@@ -87,10 +99,10 @@ class EpilogueWriter:
             if not access.buffer.is_on_chip and space.column in access.offset.variables
         ]
         whole = [x for x in self._exports if {space.row, space.column} <= x.place.variables]
-        if self._tiles.tiling.alternates and all(export in self._by_tma for export in whole):
+        if self._tiles.tiling.alternates and all(map(self._by_tma, whole)):
             return False  # Ping-pong hides a slow epilogue, and gains more from TMA's stores.
         written = {export: Access(export.output, export.place) for export in whole}
-        by_threads = read + [x for export, x in written.items() if export not in self._by_tma]
+        by_threads = read + [x for export, x in written.items() if not self._by_tma(export)]
         moved = [access for access in by_threads if space.row in access.offset.variables]
         if len(read) <= _MOST_COLUMN_LOADS and all(buffer.type.size > 2 for buffer, _ in moved):
             return False
@@ -112,7 +124,7 @@ class EpilogueWriter:
     def _warp_bytes(self) -> int:
         if self._in_rows:
             return self._rows_at_once * (self._width + _PADDING) * F32.size
-        return self._boxes * _BOX_BYTES if self._by_tma else 0
+        return self._boxes * _BOX_BYTES if self._boxed else 0
 
     @property
     def least_bytes(self) -> int:
@@ -125,11 +137,10 @@ class EpilogueWriter:
         size, type = self._warps * self._warp_bytes, F32 if self._in_rows else U8
         if size:
             self._scratch = self._frame.declare("leaving", type, size // type.size, ONCHIP, start)
-        self._exchange_start = start + size
+        self._start, self._exchange_start = start, start + size
         return round_up(start + self.least_bytes, CHUNK)
 
-    @functools.cache  # noqa: B019
-    def _exchange(self, type: Any) -> Buffer:
+    def _exchange(self, type: Type) -> Buffer:
         size = self._tiles.consumers * _EXCHANGE_BYTES // type.size
         name = f"exchanged{type.name}"
         return self._frame.declare(name, type, size, ONCHIP, self._exchange_start)
@@ -262,13 +273,14 @@ class EpilogueWriter:
                 known[term] = self._values.load(self._number(piece.width) + first)
         return self._placing(piece)(replacing(known)(value))
 
-    def _store_by_tma(self, export: Export, piece: _Piece, warp: Index) -> None:
-        out, frame, tensor = self._out, self._frame, self._by_tma[export]
+    def _store_box(self, export: Export, piece: _Piece, warp: Index) -> None:
+        out, frame, tensor = self._out, self._frame, self._by_tma(export)
         value = self._in_piece(export.body, piece)
         value = (value.arguments[0] if value.op == "cast" else value).to(F32)  # Packing rounds it.
         variables = frozenset(x for x in self._variables(piece.width) if x.size > 1)
         out.put(self._leaving, self._number(piece.width), value, TRUE, variables)
-        out.use(hopper.TmaWait(self._boxes - 1))
+        are_groups = all(map(self._by_tma, self._boxed))  # Then each box has a group of its own.
+        out.use(hopper.TmaWait((self._boxes - 1) * are_groups))
         pair = Variable("I6", self._pairs.storage_size)
         packing = Statements.over(frame, pair)
         halves = (self._leaving.load(pair.index * 2 + n) for n in (1, 0))
@@ -281,13 +293,39 @@ class EpilogueWriter:
         for step in range(4):
             offset = swizzled(lane % 16 * LINE + (lane // 16 + 2 * step) * CHUNK)
             out.use(hopper.MoveMatrices("pairs", 4 * step, True), (self._scratch, box + offset))
-        out.use(hopper.SyncWarp(for_async=True))
+        out.use(hopper.SyncWarp(for_async=bool(tensor)))
+        if tensor:
+            top = warp % 4 * 16 + piece.block * ROWS
+            name = frame.add_map(tensor.buffer, tensor.tensor_map(16))
+            out.use(
+                hopper.TmaStore(name), (self._scratch, box), *self._box(tensor, top, piece.left)
+            )
+        else:
+            self._copy_box(export, piece, warp, box)
+
+    def _box(self, tensor: Tensor, top: Index, left: int) -> list[Index]:
+        """The coordinates of a box that starts at a place in the warpgroup's part."""
         space, corner = self._space, self._corner
-        row = corner[space.top] * space.row.size + piece.block * ROWS + warp % 4 * 16
-        column = corner[space.left] * space.column.size + piece.left
+        row = corner[space.top] * space.row.size + top
+        column = corner[space.left] * space.column.size + left
         outer = [placed_at(x.coordinate, corner, corner.values()) for x in tensor.axes[:-2]]
-        name = frame.add_map(tensor.buffer, tensor.tensor_map(16))
-        out.use(hopper.TmaStore(name), (self._scratch, box), column, row, *outer[::-1])
+        return [column, row, *outer[::-1]]
+
+    def _copy_box(self, export: Export, piece: _Piece, warp: Index, box: Index) -> None:
+        """For rows that start anywhere. Neighbouring lanes store neighbouring elements."""
+        type, space = export.output.type, self._space
+        size = self._scratch.storage_size // type.size
+        halves = self._frame.declare(f"left{type.name}", type, size, ONCHIP, self._start)
+        row, half = Variable("I5", 16), Variable("I6", 2)
+        column = half.index * 32 + self._thread % 32
+        top = warp % 4 * 16 + piece.block * ROWS
+        own = {space.row: top + row.index, space.column: column + piece.left}
+        placing = substitution(self._corner | own)
+        value = halves.load((box + swizzled(row.index * LINE + column * type.size)) // type.size)
+        copying = Statements.over(self._frame, row, half)
+        place, guard = placing(export.place), placing(export.guard)
+        copying.put(export.output, place, value, guard, frozenset(copying.tile))
+        self._out.extend(copying)
 
     def _store(self, export: Export, piece: _Piece, direction: str) -> None:
         """Of the threads that hold one result of a reduction, the first stores it."""
@@ -308,20 +346,28 @@ class EpilogueWriter:
             return ACROSS
         return "" if self._space.row in variables else DOWN
 
-    def write(self, out: Statements, tile: Tile) -> None:
-        space, frame = self._space, self._frame
-        top = tile.top * self._tiles.sharing + (
-            0 if self._tiles.tiling.alternates else self._group.index
-        )
+    def prefetch(self, out: Statements, tile: Tile) -> None:
+        """Comes before a tile's MMAs, and brings what its epilogue will load into the L2 cache."""
+        space, tiles = self._space, self._tiles
+        top = tile.top * tiles.sharing + (0 if tiles.tiling.alternates else self._group.index)
         self._corner = {space.matrix: tile.matrix, space.phase: tile.phase, space.part: tile.part}
         self._corner |= {space.top: top, space.left: tile.left}
+        read = loads(*(export.body for export in self._exports))
+        for tensor in filter(None, map(self._as_matrices, read)):
+            name = self._frame.add_map(tensor.buffer, tensor.tensor_map(space.row.size))
+            for left in range(0, space.column.size, LINE // tensor.buffer.type.size):
+                box = self._box(tensor, ZERO, left)
+                out.use(hopper.Prefetch(name), *box, when=below(self._thread, 1))
+
+    def write(self, out: Statements) -> None:
+        frame = self._frame
         # The shuffle tells ptxas that the lanes agree on it.
         warp = Expr("SHFL.IDX", S32, value_of(self._thread // 32), value_of(0))
         warp = self._group.index * 4 + out.held(as_index(warp, 4))
         self._values, self._totals, self._exchanges, self._stores = self._sums, {}, 0, 0
         if self._in_rows:
             self._put_in_rows(out, warp)
-        if self._by_tma:
+        if self._boxed:
             self._leaving = frame.declare("results", F32, _WIDEST // 2, REGISTERS)
             self._pairs = frame.declare("pairs", F32, _WIDEST // 4, REGISTERS)
         pieces = list(self._pieces())
@@ -332,8 +378,8 @@ class EpilogueWriter:
         for piece in pieces:
             for export in self._exports:
                 direction = self._direction(export)
-                if export in self._by_tma and piece.width == _WIDEST:
-                    self._store_by_tma(export, piece, warp)
+                if export in self._boxed and piece.width == _WIDEST:
+                    self._store_box(export, piece, warp)
                 elif not direction:
                     self._store(export, piece, direction)
             for export in self._exports:
@@ -351,7 +397,7 @@ class EpilogueWriter:
 
     def finish(self, out: Statements) -> None:
         """Shared memory must outlive the stores that read it."""
-        if self._by_tma:
+        if self._boxed:
             out.use(hopper.TmaWait(0))
 
 

@@ -280,11 +280,15 @@ class _Writer:
             multiply(out, use.index, first)
 
         tile = self.order.tile(out, number)
-        if not self._starts_afresh:
+        self.epilogue.prefetch(out, tile)
+        if self._starts_afresh:
+            out.use(hopper.Forget("sum", self.sums.storage_size))
+        else:
             out.extend(cleared(self.frame, self.sums))
         if self.tiling.alternates:
             out.use(hopper.Sync(2 * GROUP), self.group.index + _TURN)
-        run_slot(out, hopper.Range(), use, multiply_step, first, first + steps, _ONE)
+        loop = hopper.Range(may_be_empty=not all(self.gemm.taps))
+        run_slot(out, loop, use, multiply_step, first, first + steps, _ONE)
         after = first + steps
         if self.tiling.alternates:
             out.use(hopper.Sync(2 * GROUP, waits=False), _TURN + 1 - self.group.index)
@@ -293,7 +297,7 @@ class _Writer:
             out.use(hopper.MmaWait(0))
             self.ring.release(out, first + steps - 1, when=below(ZERO, steps))
         self._set_uses(out, after)
-        self.epilogue.write(out, tile)
+        self.epilogue.write(out)
 
     def _consume(self, out: Statements) -> None:
         group = self.group.index

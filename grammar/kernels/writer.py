@@ -79,7 +79,10 @@ class Writer:
                 self.lines.append(f"mov.u32 %{loop.index}, {number};")
                 break
             whole, count = number, loop.count(self.sizes)
-            if count & count - 1 and self.kernel.arrays:
+            if count.bit_count() == 1:  # ptxas would divide even by a power of two.
+                self.lines.append(f"and.b32 %{loop.index}, {whole}, {count - 1};")
+                number = self.new("t", "shr.u32", whole, count.bit_length() - 1)
+            elif self.kernel.arrays:
                 factor, shift = reciprocal(count, 32)
                 number = self.new("t", "shr.u32", self.new("t", "mul.hi.u32", whole, factor), shift)
                 self.lines.append(f"mad.lo.s32 %{loop.index}, {number}, {-count}, {whole};")

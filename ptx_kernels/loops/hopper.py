@@ -48,6 +48,8 @@ class Role(_Operation):
 class Range(_Operation):
     """Takes a start, an end and a step that all lanes agree on, and runs the slot for each."""
 
+    may_be_empty: bool = True
+
     def needs(self, arch: int) -> str:
         return ""
 
@@ -183,6 +185,17 @@ class MmaWait(_Operation):
 
 
 @dataclass(frozen=True)
+class Forget(_Operation):
+    """Says that an array of registers holds nothing.
+
+    An MMA that overwrites its sums by a run-time flag would otherwise keep the old ones alive.
+    """
+
+    registers: str
+    count: int
+
+
+@dataclass(frozen=True)
 class MoveMatrices(_Operation):
     """ldmatrix or stmatrix, of four registers of an array. It takes the lane's address."""
 
@@ -194,13 +207,13 @@ class MoveMatrices(_Operation):
 
 @dataclass(frozen=True)
 class Prefetch(_TensorCopy):
-    """Fetches a tensor map ahead of its first use."""
+    """Fetches a tensor map ahead of its first use. With coordinates, it brings a box into L2."""
 
     def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
-        return self._macro(at=at)
+        return self._macro(operands, at=at)
 
 
 OPERATIONS = (
     *(Role, Range, Once, Ticket, Init, Start, Expect, Wait, Arrive, Sync, SyncWarp),
-    *(TmaLoad, TmaStore, TmaAdd, TmaWait, MmaWait, MoveMatrices, Prefetch),
+    *(TmaLoad, TmaStore, TmaAdd, TmaWait, MmaWait, Forget, MoveMatrices, Prefetch),
 )

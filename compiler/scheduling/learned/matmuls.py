@@ -13,7 +13,8 @@ from ..estimates import Estimate, tilings
 from ..listing import WIDTHS, MatmulFacts, exponent
 from ..sweeps import Sweep, sweeps
 from ..tilings import TMA, Tiling
-from .menus import Menu, menu_of, stacked
+from ..tma_tilings import WHOLE_ROWS
+from .menus import REVISION, Menu, menu_of, stacked
 
 _UNITS = ("fma", "mma", "wgmma", TMA)
 _AXES = 4  # of a box, at most
@@ -27,7 +28,7 @@ class TilingFacts(NamedTuple):
 
     @property
     def context(self) -> list[Any]:
-        problem, a, b, *flags = self.facts
+        problem, a, b, *flags, _ = self.facts
         last = problem.windows[-1]
         return [
             *(problem.batch, problem.groups, problem.channels, problem.filters),
@@ -153,8 +154,12 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
     unit, *box, width, down, across, chunks, stepped, stages, _, cluster, alternates, waves = table[
         : fields + 1
     ]
-    sizes = (math.prod(box), box[3], box[2], box[1], chunks, down)
-    codes = [unit, np.searchsorted(WIDTHS, width), stepped, *map(exponent, sizes)]
+    is_tma, coarse = unit == _UNITS.index(TMA), np.searchsorted(WIDTHS, width)
+    codes = [unit, coarse, stepped, *map(exponent, (math.prod(box), box[3], box[2], box[1]))]
+    # TMA has no chunks or teams to choose, so those steps settle its width and its rows.
+    narrower = (np.take((*WIDTHS, WHOLE_ROWS), coarse) - width) // np.where(width > 128, 16, 8)
+    codes.append(np.where(is_tma, narrower, exponent(chunks)))
+    codes.append(np.where(is_tma, box[3] == 192, exponent(down)))
     codes += [across, stages, cluster, alternates, waves]
     micro = np.minimum(seconds, 1) * 1e6
     more = (
@@ -169,6 +174,7 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
         )
     }
     columns |= {
+        "revisions": is_tma * REVISION,
         "seconds": seconds,
         "later_seconds": later,
         "branches": np.int64(epilogue_cost.absorbed * facts.combines),

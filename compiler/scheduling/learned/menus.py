@@ -7,6 +7,7 @@ import numpy as np
 KERNEL_KINDS = ("map", "reduce", "product", "attention")
 KINDS = (*KERNEL_KINDS, "cut", "layout", "parts", "finish", "block")
 ACTIONS, FIELDS, CONTEXT, FIGURES = 12, 14, 34, 52
+REVISION = 1  # the latest of any estimate
 _OF_OPTION = 4  # what a step adds to an option's figures
 SHARED = FIELDS + CONTEXT  # what a step's options have in common
 OPTION = _OF_OPTION + FIGURES
@@ -25,6 +26,7 @@ class Menu(NamedTuple):
     seconds: np.ndarray  # the estimate for the kernel, and for those that only serve it
     later_seconds: np.ndarray  # and for the kernels that it leaves work to
     branches: np.ndarray  # Rows with the same number lead to the same later choices.
+    revisions: np.ndarray  # of each row's estimate. An older cost model cannot correct it.
     rule: int  # the rule's row
 
     @property
@@ -51,7 +53,8 @@ def menu_of(
     order: np.ndarray,
 ) -> Menu:
     """Keeps the rows in `order`. `columns` has the fields of `Menu` that have rows."""
-    rest = {"later_seconds": np.zeros(1), "branches": np.zeros(1, int)} | columns
+    rest = {"later_seconds": np.zeros(1), "branches": np.zeros(1, int)}
+    rest |= {"revisions": np.zeros(1, int)} | columns
     kept = {name: np.take(x, order, -1, mode="clip") for name, x in rest.items()}
     kept["codes"] = kept["codes"].astype(np.int8)
     numbers = np.log2(1 + np.array(facts.context, np.float32))

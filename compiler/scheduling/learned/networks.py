@@ -64,6 +64,7 @@ class CostModel:
         self.fields, arrays = _opened(COSTS, path)
         with whole(path):
             self.target = Target(*self.fields["target"])
+            self._revision = int(self.fields.get("revision", 0))
             self.members = int(self.fields["members"])
             self._networks = {x: Ensemble(arrays, f"{x}.") for x in self.fields["kinds"]}
 
@@ -72,7 +73,8 @@ class CostModel:
         plain = menu.seconds[rows] * (menu.kind in KERNEL_KINDS)
         if menu.kind not in self._networks:
             return np.tile(plain, (self.members, 1))[members]
-        return plain * np.exp(self._networks[menu.kind](menu.inputs(rows), members))
+        is_known = menu.revisions[rows] <= self._revision
+        return plain * np.exp(self._networks[menu.kind](menu.inputs(rows), members) * is_known)
 
 
 class PolicyNetwork:

@@ -30,6 +30,11 @@ def _frozen(x: Any) -> Any:
     return tuple(map(_frozen, x)) if isinstance(x, list) else x
 
 
+def _contraction(fields: Any) -> Contraction:
+    problem = Contraction(*fields)
+    return problem._replace(windows=tuple(Window(*x) for x in problem.windows))
+
+
 def from_json(fields: list[Any]) -> Any:
     tag, *rest = _frozen(fields)
     if tag == "work":
@@ -37,9 +42,11 @@ def from_json(fields: list[Any]) -> Any:
         rest = [*numbers, Lie(*down), Lie(*along), Schedule(*rule)]
     elif tag == "product":
         (problem, a, b, *flags), combines, epilogue_costs = rest
-        problem = Contraction(*problem)._replace(windows=tuple(Window(*x) for x in problem[4]))
         known = tuple((key, EpilogueCost(*x)) for key, x in epilogue_costs)
-        rest = [MatmulFacts(problem, Side(*a), Side(*b), *flags), combines, known]
+        facts = MatmulFacts(_contraction(problem), Side(*a), Side(*b), *flags)
+        if facts.unfolding:
+            facts = facts._replace(unfolding=_contraction(facts.unfolding))
+        rest = [facts, combines, known]
     return _TAGS[tag](*rest)
 
 

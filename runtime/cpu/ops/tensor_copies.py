@@ -40,7 +40,7 @@ def _described(op: Op, operand: Operand, rank: int) -> tuple[Value, list[Value]]
 
 def bulk_copy(op: Op) -> None:
     if op.has("prefetch"):
-        op.expect(2)
+        op.expect(1 if op.has("tensor") and op.need("2d", "3d", "4d", "5d") else 2)
         op.need("L2")
         op.need("global")
         return
