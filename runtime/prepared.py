@@ -25,6 +25,7 @@ from .device import Device
 from .errors import LaunchError
 from .modules import Module
 from .tensor_maps import TensorMap
+from .toolchain import assemble, assembles_for
 
 Launch = Callable[..., None]  # takes the stream's handle, and then the pointers
 _LOG_BYTES, _BYTE = 4096, np.dtype(np.uint8)
@@ -107,11 +108,12 @@ class Card:
 
     def _assemble(self, ptx: str) -> bytes:
         api, log = self._api, bytearray(_LOG_BYTES)
-        text = fitted(ptx, self.arch, self.driver).encode() + b"\0"
+        ptx = fitted(ptx, self.arch, self.driver)
+        text = ptx.encode() + b"\0"
         if "setmaxnreg" in ptx:
             # The linker compiles as `ptxas -c` does, which ignores that instruction and so spills.
-            # The loader takes PTX too, compiles it whole, and has a cache of its own.
-            return text
+            # Without ptxas, the loader takes the PTX, compiles it whole, and has its own cache.
+            return assemble(ptx, "90a") if assembles_for(self.driver) else text
         options = [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER]
         options += [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         state = checked(api.cuLinkCreate(2, options, [log, _LOG_BYTES]), "starting the assembler")
@@ -127,8 +129,8 @@ class Card:
 
     def machine_code(self, ptx: str) -> bytes:
         key = f"{self.arch} {self.driver} {ptx}".encode()
-        assemble = functools.partial(self._in_context, lambda: self._assemble(ptx))
-        return self.assembled.get(ptx) or cached_bytes("machine-code", key, assemble)
+        build = functools.partial(self._in_context, lambda: self._assemble(ptx))
+        return self.assembled.get(ptx) or cached_bytes("machine-code", key, build)
 
     def _load(self, ptx: str, entry: str, shared: int) -> _Loaded:
         code = self.machine_code(ptx)

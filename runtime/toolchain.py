@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
 import re
 import shutil
@@ -20,8 +21,21 @@ class ToolError(RuntimeError):
 
 
 def find_tool(name: str) -> str | None:
+    """Triton, which comes with PyTorch, has a few of the toolkit's."""
     toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
-    return shutil.which(name) or shutil.which(name, path=toolkit / "bin")
+    folders = [os.environ.get("PATH", ""), str(toolkit / "bin")]
+    if (triton := importlib.util.find_spec("triton")) and triton.origin:
+        folders.append(str(Path(triton.origin).parent / "backends" / "nvidia" / "bin"))
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+@functools.cache
+def assembles_for(driver: int) -> bool:
+    """Whether there is a `ptxas` that knows Hopper, and whose cubins this driver can load."""
+    if not (ptxas := find_tool("ptxas")):
+        return False
+    about = subprocess.run([ptxas, "--version"], capture_output=True, timeout=_TIME_LIMIT).stdout
+    return any(12 <= int(x) <= driver // 1000 for x in re.findall(rb"release (\d+)", about))
 
 
 def _tool(name: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...grammar.kernels.program import GRID, ONCHIP, REGISTERS, THREAD, Body
-from ...ptx_kernels.launching import ceil_div
+from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops import hopper
 from ...ptx_kernels.loops.layouts import TF32_FRAGMENTS, SharedTile, wgmma
 from ..graph.buffers import placed_at
@@ -221,36 +221,49 @@ class _Writer:
         out.use(hopper.MmaWait(1))
         self.ring.release(out, use - 1, when=below(first, use))
 
-    def _load_fragments(self, out: Statements, use: Index) -> list[str]:
-        """Puts A into registers. Returns their names: the high parts, and if split the low ones."""
-        frame, tile, blocks = self.frame, self.a_tile, self.tiles.blocks
+    def _load_fragments(self, out: Statements, use: Index, first_k: int, depth: int) -> str:
+        """Puts a part of A into registers, and returns their name. If split, "low" has the rest."""
+        frame, tile = self.frame, self.a_tile
         words = frame.declare("words", F32, self.ring.stages * self.stage_bytes // 4, ONCHIP)
-        own = Variable("I3", blocks), Variable("I4", tile.depth // 8), Variable("I5", 2)
-        own += (Variable("I6", 2),)
-        block, step, *corner = (variable.index for variable in own)
-        row, k = TF32_FRAGMENTS.place(self.thread.index % GROUP, corner[0] * 2 + corner[1])
-        offset = swizzled(tile.offset(self._first_row + block * ROWS + row, step * 8 + k))
-        value = words.load(self.ring.at(use, offset)[1] // 4)
-        number = (block * own[1].size + step) * 4 + corner[0] * 2 + corner[1]
-        inner = Statements.over(frame, *own)
-        values = dict(zip(("high", "low"), tf32_parts(value), strict=True))
-        for name, part in values.items() if self.is_split else [("high", value)]:
-            registers = frame.declare(name, F32, number.high + 1, REGISTERS)
-            inner.put(registers, number, part, TRUE, frozenset(inner.tile))
+        own = Variable("I4", self.tiles.blocks), Variable("I5", depth // 8), Variable("I6", 2)
+        block, step, half = (variable.index for variable in own)
+        row, k = TF32_FRAGMENTS.place(self.thread.index % GROUP, half)
+        line, k = self._first_row + block * ROWS + row, first_k + step * 8 + k
+        # Across k, half of the lanes take their two words in the other order, to use other banks.
+        is_swapped = ZERO if tile.along_k else self.thread.index % 32 // 16
+        places = (swizzled(tile.offset(line, k + x * 4)) for x in (is_swapped, 1 - is_swapped))
+        pair = [words.load(self.ring.at(use, place)[1] // 4) for place in places]
+        inner, name = Statements.over(frame, *own), "later" if first_k else "high"
+        for number in range(2):
+            value = where(below(is_swapped, 1), pair[number], pair[1 - number])
+            register = (block * own[1].size + step) * 4 + number * 2 + half
+            parts = tf32_parts(value) if self.is_split else [value]
+            for array, part in zip((name, "low"), parts, strict=False):
+                registers = frame.declare(array, F32, self.tiles.blocks * depth // 2, REGISTERS)
+                inner.put(registers, register, part, TRUE, frozenset(inner.tile))
         out.extend(inner)
-        return list(values)
+        return name
 
     def _multiply_registers(self, out: Statements, use: Index, first: Index) -> None:
+        """One half of a step's A is loaded while the MMAs of the other run."""
+        blocks, depth = self.tiles.blocks, self.gemm.depth
+        half = round_up(depth // 2, 8)
+        settings = {"parts": len(self.bs) if blocks > 1 else 1, "is_uniform": True}
+        for k in range(0, depth, half):
+            b_tile = self.b_tile._replace(depth=min(half, depth - k))
+            name = self._load_fragments(out, use, k, b_tile.depth)
+            multiply = wgmma(name, b_tile, blocks, fresh=self._starts_afresh and not k, **settings)
+            b = self.ring.at(use, self.a_tile.size + self.b_tile.offset(0, k))
+            out.use(multiply, ZERO, b, use - first)
+            out.use(hopper.MmaWait(int(half < depth)))
+            if not k:
+                self.ring.release(out, use - 1, when=below(first, use))
+
+    def _multiply_split(self, out: Statements, use: Index, first: Index) -> None:
         frame, blocks = self.frame, self.tiles.blocks
-        high, low = self._load_fragments(out, use)
+        high, low = self._load_fragments(out, use, 0, self.gemm.depth), "low"
         b = self.ring.at(use, self.a_tile.size)
         multiply = functools.partial(wgmma, b=self.b_tile, blocks=blocks, is_uniform=True)
-        if not self.is_split:
-            parts = len(self.bs) if blocks > 1 else 1
-            out.use(multiply(high, parts=parts, fresh=self._starts_afresh), ZERO, b, use - first)
-            out.use(hopper.MmaWait(0))
-            self.ring.release(out, use)
-            return
         # Tensor cores cut their sums short, so they start afresh, and with the small terms.
         fresh = frame.declare("fresh", F32, self.sums.storage_size, REGISTERS)
         low_b = self.ring.at(use, self.a_tile.size + self.b_tile.size)
@@ -274,6 +287,7 @@ class _Writer:
         first, steps = out.held(self._next_use), self._steps(out, number)
         use = Variable("I8", _MOST_USES)
         multiply = self._multiply_registers if self.in_registers else self._multiply_shared
+        multiply = self._multiply_split if self.is_split else multiply
 
         def multiply_step(out: Statements) -> None:
             self.ring.wait(out, use.index)
@@ -293,7 +307,7 @@ class _Writer:
         if self.tiling.alternates:
             out.use(hopper.Sync(2 * GROUP, waits=False), _TURN + 1 - self.group.index)
             after += self._steps(out, number + self.order.stride)
-        if not self.in_registers:
+        if not self.is_split:
             out.use(hopper.MmaWait(0))
             self.ring.release(out, first + steps - 1, when=below(ZERO, steps))
         self._set_uses(out, after)

@@ -41,6 +41,8 @@ def _gains(first: _Bundle, second: _Bundle, target: Target, any_small: bool) -> 
     clusters = {(entry.cluster, entry.block) if entry.cluster > 1 else None for entry in entries}
     if len(clusters) > 1 or any(entry.block % 32 for entry in entries):
         return False
+    if any(entry.maps for entry in entries) and any(entry.asserts for entry in entries):
+        return False  # ptxas serialises the wgmma of a kernel that calls a function.
     block = max(entry.block for entry in entries)
     shared = max(entry.shared for entry in entries)
     static = sum(round_up(size, 1024) for entry in entries for size in entry.static.values())

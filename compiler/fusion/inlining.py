@@ -7,11 +7,11 @@ from typing import Any
 from ..graph.buffers import Buffer, placed_at, variables_of
 from ..graph.graph import Graph
 from ..graph.indices import linearize
-from ..graph.nodes import Loop, Map, Matmul, Node, buffer_of
+from ..graph.nodes import Loop, Map, Matmul, Node, Reduce, buffer_of
 from ..graph.terms import rewriter
 from .choices import Agent, Cut
 from .groups import MOST_ARRAYS, loads_of
-from .rewrites import cheaper
+from .rewrites import about_maximum, cheaper
 from .work import bytes_moved, instruction_count
 
 _MOST_INSTRUCTIONS = 400  # A heavier map is always stored, which bounds the work of putting it in.
@@ -115,6 +115,7 @@ def inlined(graph: Graph, agent: Agent) -> Graph:
         return node.rewritten(resolved, origins=tuple(dict.fromkeys([*taken, *node.origins])))
 
     steps = []
+    reductions: dict[Buffer, Node] = {}
     for old in graph.steps:
         node = with_loads(old)
         if len(set(map(buffer_of, node.reads))) > MOST_ARRAYS:
@@ -128,5 +129,8 @@ def inlined(graph: Graph, agent: Agent) -> Graph:
                 maps[node.output] = node
                 steps.append(node)  # It is pruned, unless a reader with many arrays needs it.
                 continue
+        if all(len(graph.readers[buffer]) == 1 for buffer in old.inputs):
+            node = about_maximum(node, reductions)  # Nothing else needs its exponentials.
         steps.append(cheaper(node, dequantises))
+        reductions |= dict.fromkeys(node.outputs if isinstance(node, Reduce) else (), node)
     return graph.with_steps(steps).pruned()

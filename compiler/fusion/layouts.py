@@ -1,17 +1,20 @@
-"""Chooses whether the arrays that convolutions read have their channels first or last."""
+"""Lays out the arrays that matmuls read: with channels first or last, and with padded rows."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..graph.buffers import Buffer
+from ..graph.buffers import Buffer, indices_of, placed_at, variables_of
+from ..graph.expressions import below, masked
 from ..graph.graph import Graph
 from ..graph.indices import delinearize, dense_strides, linearize
 from ..graph.nodes import Map, Matmul, Node
 from ..graph.terms import rewriter
 from .choices import Agent, Handover
-from .inlining import stored_buffers
+from .inlining import latest_matmuls, stored_buffers
+
+_CHUNK, _LEAST_PADDED = 16, 64
 
 
 def _is_last(buffer: Buffer) -> bool:
@@ -60,8 +63,29 @@ def _buffers_to_turn(graph: Graph, agent: Agent) -> Iterator[Buffer]:
             yield from (member.output for member in chain)
 
 
+def _padded_matrices(graph: Graph) -> Iterator[tuple[Buffer, Buffer]]:
+    """A matmul loads rows fastest if they start at multiples of 16 bytes."""
+    fixed, latest = stored_buffers(graph), latest_matmuls(graph)
+    for node in graph.steps:
+        if not isinstance(node, Map) or (buffer := node.output) in fixed or len(buffer.shape) < 2:
+            continue
+        *outer, length = buffer.shape
+        readers = (x for x in graph.readers[buffer] if isinstance(x, Matmul))
+        is_operand = any(reader.problem.is_plain_matmul for reader in readers)
+        is_ragged = length * buffer.type.size % _CHUNK and length >= _LEAST_PADDED
+        is_plain = buffer.strides == dense_strides(buffer.shape) and buffer not in graph.extents
+        if is_operand and is_ragged and is_plain:
+            pitch = length + -length % (_CHUNK // buffer.type.size)
+            # A kernel of its own stores whole vectors if it fills the padding too.
+            matmul, padded = latest.get(node), (*outer, pitch)
+            is_epilogue = matmul and matmul.output.storage_size == buffer.storage_size
+            shape = buffer.shape if is_epilogue else padded
+            yield buffer, dataclasses.replace(buffer, shape=shape, strides=dense_strides(padded))
+
+
 def with_layouts(graph: Graph, agent: Agent) -> Graph:
-    turned = {buffer: _turned(buffer) for buffer in _buffers_to_turn(graph, agent)}
+    turned = dict(_padded_matrices(graph))
+    turned |= {buffer: _turned(buffer) for buffer in _buffers_to_turn(graph, agent)}
 
     @rewriter
     def with_new_loads(term: Any) -> Any:
@@ -73,7 +97,11 @@ def with_layouts(graph: Graph, agent: Agent) -> Graph:
 
     def mended(node: Node) -> Node:
         if isinstance(node, Map) and (new := turned.get(node.output)):
-            return node.rewritten(with_new_loads, output=new, place=new.place)
+            indices = indices_of(new.shape)
+            body = placed_at(with_new_loads(node.body), variables_of(node.space), indices)
+            body = masked(below(indices[-1], node.space[-1]), body)
+            fields = {"output": new, "place": new.place, "space": new.shape, "body": body}
+            return dataclasses.replace(node, **fields)
         if isinstance(node, Matmul) and (new := turned.get(node.output)):
             return node.rewritten(with_new_loads, output=new)
         return node.rewritten(with_new_loads)

@@ -1,12 +1,16 @@
-"""Cheaper forms of what only shows once maps are inlined: unpacked weights, and summed products."""
+"""Cheaper forms of what only shows once maps are inlined: unpacked weights, and some sums."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-from ..graph.expressions import Expr, value_of
-from ..graph.nodes import Node, Reduce
+from ..graph.buffers import Buffer, variables_of
+from ..graph.centred import centred
+from ..graph.expressions import FALSE, TRUE, Expr, value_of, where
+from ..graph.functions import exp
+from ..graph.nodes import Map, Node, Reduce
 from ..graph.routines import four_bits
-from ..graph.terms import rewriter
+from ..graph.terms import replacing, rewriter
 from ..graph.types import F32, S32, S64, Type
 
 
@@ -62,9 +66,42 @@ def _unrounded(x: Expr) -> Expr:
     return x
 
 
+def _without_loop(node: Reduce) -> Node:
+    """A sum whose terms are all equal but for one, as over a row of one-hot labels."""
+    variable = variables_of(node.space)[node.axes[0]]
+    for term in node.terms if len(node.axes) == 1 else ():
+        sides = term.arguments if term.op == "eq" else ()
+        others = [x for x in sides if x.op != "index" or x.arguments[0] is not variable.index]
+        if len(others) != 1 or variable in others[0].variables:
+            continue
+        marked, usual = (replacing({term: truth})(node.body) for truth in (TRUE, FALSE))
+        if variable not in marked.variables | usual.variables:
+            is_marked = (others[0] >= 0) & (others[0] < variable.size)
+            total = usual * (variable.size - 1) + where(is_marked, marked, usual)
+            fields = {"origins": node.origins, "output": node.output, "place": node.place}
+            return Map(space=node.kept_shape, body=total, **fields)
+    return node
+
+
+def about_maximum(node: Node, earlier: Mapping[Buffer, Node]) -> Node:
+    """Marks a sum of exp(x - max(x)), so that one pass can find both the maximum and the sum."""
+    if not isinstance(node, Reduce) or node.op != "add":
+        return node
+    for read in node.reads:
+        maximum = earlier.get(read.arguments[0])
+        if not isinstance(maximum, Reduce) or maximum.op != "max":
+            continue
+        is_alike = (maximum.space, maximum.axes) == (node.space, node.axes)
+        if is_alike and read.arguments[1] is maximum.place and read.type.is_float:
+            if node.body is exp(maximum.body - read):
+                # The quick exponential is inexact only for terms that add little to the sum.
+                return dataclasses.replace(node, body=centred("quick_exp", read, maximum.body))
+    return node
+
+
 def cheaper(node: Node, dequantises: bool) -> Node:
     if dequantises and any(term.op == "shr" or term.op == "narrow" for term in node.terms):
         node = node.rewritten(rewriter(_dequantised))
     if isinstance(node, Reduce) and node.op == "add":
-        return dataclasses.replace(node, body=_unrounded(node.body))
+        return _without_loop(dataclasses.replace(node, body=_unrounded(node.body)))
     return node

@@ -128,7 +128,12 @@ def _estimate(layout: Layouts, waves: np.ndarray, facts: MatmulFacts, target: Ta
             (side.bytes_read + size) / target.bytes_a_second + target.launch_seconds
         )
         reading += np.where(stored, size, side.bytes_read) / target.bytes_a_second
-    seconds = before + np.hypot(cycles.total / target.hertz, reading)
+    working = cycles.total / target.hertz
+    if is_streamed:
+        tiles = Tiles(facts.gemm, layout.tiling)
+        seconds = before + tma_tilings.seconds(tiles, working, reading, target)
+    else:
+        seconds = before + np.hypot(working, reading)
     if not target.is_gpu and facts.problem.precision in ("split", "f64"):
         seconds = _cpu_seconds(layout)
     return Estimate(layout, waves, cycles, before, reading, seconds)

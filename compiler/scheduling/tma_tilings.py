@@ -1,6 +1,7 @@
 """The tilings of the TMA loop that can be built, and the cycles that each should take."""
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ def choices(gemm: Gemm, sides: Sides, target: Target) -> list[tuple[int, int, in
     is_split = gemm.problem.precision == "split"
     clusters = [(1, 1), (2, 1), (2, 2)] if target.has_clusters else [(1, 1)]
     teams = [(64, 1, False), (128, 2, False), (192, 3, False), (256, 2, False)]
-    teams += [] if in_registers else [(64, 1, True), (128, 1, True)]
+    teams += [] if is_split else [(64, 1, True), (128, 1, True)]
     listed = []
     for (rows, sharing, alternates), width in itertools.product(teams, _widths(gemm.columns)):
         sums, most = rows // ROWS // sharing * width // 2, _MOST_SUMS[sharing + alternates]
@@ -64,25 +65,31 @@ def choices(gemm: Gemm, sides: Sides, target: Target) -> list[tuple[int, int, in
 
 
 class _Costs(NamedTuple):
-    """In cycles of one multiprocessor, fitted to timings from an H100."""
+    """In cycles of one multiprocessor, fitted to timings from an H100 and an H200."""
 
-    column: float = 0.52  # of an MMA of 64 rows
-    reading_a: float = 17  # from shared memory, for the same
-    reading_b: float = 0.27  # for each column
+    column: float = 0.445  # of an MMA of 64 rows
+    reading_a: float = 14.6  # from shared memory, for the same
+    reading_b: float = 0.235  # for each column
     through_registers: float = 1.08
     splitting: float = 550
-    step: float = 40
-    least_step: float = 130
-    line: float = 2.5  # of 128 bytes, from the L2 cache
-    shared_line: float = 0.55  # the share of that for one that is multicast
-    overlap: float = 6  # The higher, the better loads hide behind the MMAs.
-    tile: float = 450
-    result: float = 0.035  # for each element of a tile
-    instruction: float = 0.0055
-    ping_pong: float = 1.02
-    alone: float = 1.5  # how much slower one warpgroup's epilogue is
-    start: float = 2500
-    cluster: float = 400
+    step: float = 27.5
+    least_step: float = 270
+    line: float = 2.05  # of 128 bytes, from the L2 cache
+    shared_line: float = 0.693  # the share of that for one that is multicast
+    missing_line: float = 3.09  # which TMA fills with zeros
+    crowding: float = 0.0858  # the share of a line's time that does not depend on the other blocks
+    overlap: float = 4.61  # The higher, the better loads hide behind the MMAs.
+    tile: float = 166
+    result: float = 0.018  # for each element of a tile
+    stray_result: float = 0.124  # more for one that leaves in neither a box nor a whole sector
+    instruction: float = 0.00406
+    ping_pong: float = 0.99
+    alone: float = 2.27  # how much slower one warpgroup's epilogue is
+    start: float = 1390
+    cluster: float = 755
+    coupling: float = 1.09  # of a cluster's steps, since its blocks wait for each other
+    power: float = 0.0523  # of the fetching, which lowers the clock even where it is hidden
+    memory_overlap: float = 2.73  # as `overlap`, for the time in global memory
 
 
 COSTS = _Costs()
@@ -95,36 +102,75 @@ class TileCycles(NamedTuple):
     epilogue: Any  # of a tile
 
 
-def cycles(tiles: Tiles, sides: Sides, target: Target, costs: _Costs = COSTS) -> TileCycles:
-    gemm, tiling, width = tiles.gemm, tiles.tiling, tiles.tiling.width
+def _softly(first: Any, second: Any, power: float) -> Any:
+    """The larger of two times, and a little more if the other is near it."""
+    return (first**power + second**power) ** (1 / power)
+
+
+def _multiplying(tiles: Tiles, sides: Sides) -> Any:
+    gemm, width = tiles.gemm, tiles.tiling.width
     is_split = gemm.problem.precision == "split"
-    terms = gemm.depth * gemm.element_bytes // (2 * CHUNK)
-    each = np.maximum(width * costs.column, costs.reading_a + width * costs.reading_b)
-    multiplying = tiles.rows // ROWS * terms * each * (3 if is_split else 1) + costs.step
-    if takes_a_from_registers(gemm, sides.a_along_k):
-        multiplying = multiplying * costs.through_registers + is_split * costs.splitting
-        multiplying = multiplying * np.where(tiles.sharing == 1, costs.alone, 1)
+    terms = gemm.depth * gemm.element_bytes // (2 * CHUNK) * (3 if is_split else 1)
+    each = np.maximum(width * COSTS.column, COSTS.reading_a + width * COSTS.reading_b)
+    total = tiles.rows // ROWS * terms * each + COSTS.step
+    if is_split:
+        return (total + COSTS.splitting) * np.where(tiles.sharing == 1, COSTS.alone, 1)
+    return total * (COSTS.through_registers if takes_a_from_registers(gemm, sides.a_along_k) else 1)
+
+
+def _fetching(tiles: Tiles, sides: Sides, target: Target) -> Any:
+    gemm, width = tiles.gemm, tiles.tiling.width
+    planes = 2 if gemm.problem.precision == "split" else 1
     b_lines = width if sides.b_along_k else round_up(width, LINE // gemm.element_bytes)
-    down, across = tiles.cluster_shape
-    lines = np.minimum(tiles.rows, gemm.rows) * np.where(across > 1, costs.shared_line, 1)
-    lines += (
-        np.minimum(b_lines, gemm.columns)
-        * (1 + is_split)
-        * np.where(down > 1, costs.shared_line, 1)
-    )
-    busy = np.clip(tiles.count / target.multiprocessors, 0.7, 1)
-    fetching = np.maximum(costs.line * lines * busy * max(terms, 2) / 4, costs.least_step)
-    step = (multiplying**costs.overlap + fetching**costs.overlap) ** (1 / costs.overlap)
-    instructions = np.where(tiling.parts > 1, 0, sides.epilogue_instructions)
-    epilogue = tiles.rows * width * (costs.result + instructions * costs.instruction)
-    epilogue = costs.tile + epilogue * np.where(tiles.sharing == 1, costs.alone, 1)
-    total = costs.start + costs.cluster * (tiling.cluster - 1) + epilogue * tiling.alternates
-    # The first block has the most tiles. Phases differ in their taps, and the heaviest come last.
-    in_phase, before = tiles.count // gemm.phases, 0
+    busy = np.minimum(tiles.count / target.multiprocessors, 1)
+    each = COSTS.line * (COSTS.crowding + (1 - COSTS.crowding) * busy)
+    rounds = ceil_div(tiles.count, target.multiprocessors)
+    total = 0
+    sizes = (tiles.rows, gemm.rows, 1), (b_lines, gemm.columns, planes)
+    for (lines, size, copies), count, sharers in zip(
+        sizes, tiles.grid, tiles.cluster_shape[::-1], strict=True
+    ):
+        # The slowest block has its share of the tiles at the edge, and at least one.
+        missing = np.clip(count * lines - size, 0, lines)
+        missing = missing * ceil_div(rounds, count) / rounds
+        own = (lines - missing) * each * np.where(sharers > 1, COSTS.shared_line, 1)
+        total = total + copies * (own + missing * COSTS.missing_line / sharers)
+    depth = max(gemm.depth * gemm.element_bytes, LINE // 2) / LINE
+    return np.maximum(total * depth, COSTS.least_step)
+
+
+def _epilogue(tiles: Tiles, sides: Sides) -> Any:
+    width = tiles.tiling.width
+    instructions = np.where(tiles.tiling.parts > 1, 0, sides.epilogue_instructions)
+    each_row = width * (COSTS.result + instructions * COSTS.instruction)
+    each_row += width % 64 * COSTS.stray_result * (tiles.tiling.parts == 1)
+    return COSTS.tile + tiles.rows * each_row * np.where(tiles.sharing == 1, COSTS.alone, 1)
+
+
+def cycles(tiles: Tiles, sides: Sides, target: Target) -> TileCycles:
+    gemm, tiling = tiles.gemm, tiles.tiling
+    multiplying, fetching = _multiplying(tiles, sides), _fetching(tiles, sides, target)
+    step = _softly(multiplying, fetching, COSTS.overlap)
+    step = step * np.where(tiling.cluster > 1, COSTS.coupling, 1) + fetching * COSTS.power
+    epilogue = _epilogue(tiles, sides)
+    total = COSTS.start + COSTS.cluster * (tiling.cluster - 1)
+    # The first block has the most tiles. Phases differ in their taps, so it takes the heaviest.
+    in_phase, before, in_turn, side_by_side = tiles.count // gemm.phases, 0, 0, 0
     for number, taps in enumerate(sorted(gemm.taps, reverse=True), 1):
         rounds = ceil_div(number * in_phase, target.multiprocessors)
         main = taps * tiles.steps * step
-        hidden = np.maximum(main * costs.ping_pong, (main + epilogue) / 2)
-        total = total + (rounds - before) * np.where(tiling.alternates, hidden, main + epilogue)
+        in_turn = in_turn + (rounds - before) * (main + epilogue)
+        hidden = np.maximum(main * COSTS.ping_pong, (main + epilogue) / 2)
+        side_by_side = side_by_side + (rounds - before) * hidden
         before = rounds
+    total = total + np.where(tiling.alternates, side_by_side + epilogue, in_turn)
     return TileCycles(total, multiplying, fetching, epilogue)
+
+
+def seconds(tiles: Tiles, working: Any, reading: Any, target: Target) -> Any:
+    """Of a kernel that works and reads for so long. The time of its stores is counted apart."""
+    gemm = tiles.gemm
+    storing = math.prod(gemm.problem.shape) * gemm.element_bytes / target.bytes_a_second
+    storing = storing * (tiles.tiling.parts == 1)
+    total = _softly(working, reading + storing, COSTS.memory_overlap)
+    return np.maximum(total - storing, working / 8)

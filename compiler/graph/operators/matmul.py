@@ -7,9 +7,9 @@ from ..builder import Body, GraphBuilder
 from ..expressions import Expr
 from ..indices import Indices
 from ..problems import Contraction, Window
-from ..types import F32
 
 LEAST_MULTIPLICATIONS, _LEAST_SIDE = 1 << 15, 3
+_CHEAP_COPY = 16  # An operand so many times smaller than the other costs little to transpose.
 
 
 def batched_matmul(graph: GraphBuilder, a: Body, b: Body, sizes: Shape, precision: str) -> View:
@@ -20,23 +20,24 @@ def batched_matmul(graph: GraphBuilder, a: Body, b: Body, sizes: Shape, precisio
     return graph.contraction(problem, *sides, (m * n, 1, n)).permuted((0, 2, 1))
 
 
-def _goes_down(a: View, b: View) -> bool:
+def _goes_down(a: View, b: View, precision: str) -> bool:
     """Whether `a` gives the kernel's rows.
 
-    A tile can have few columns, and a float32 operand that gives the columns must be stored first.
+    A tile can have few columns. An operand that gives the columns must be stored first if it is
+    split, or if it is in TF32 and does not lie along k.
     """
     rows, columns = a.shape[1], b.shape[1]
-    if min(rows, columns) <= 64:
+    if min(rows, columns) <= 64 or precision == "split":
         return rows >= columns
-    if a.type is not F32:
+    if precision != "tf32" or b.strides[2] == 1:
         return True
-    return rows * (1 + 2 * (a.strides[2] == 1)) >= columns * (1 + 2 * (b.strides[2] == 1))
+    return rows >= columns * (_CHEAP_COPY if a.strides[2] == 1 else 1)
 
 
 def _oriented(graph: GraphBuilder, a: View, b: View, precision: str) -> View:
     """As `batched_matmul`, with the side down the kernel's rows that suits it."""
     (batch, m, k), n = a.shape, b.shape[1]
-    if _goes_down(a, b):
+    if _goes_down(a, b, precision):
         return batched_matmul(graph, a.__getitem__, b.__getitem__, (batch, m, n, k), precision)
     problem = Contraction(batch, 1, k, m, (Window(n, n),), precision)
     sides = (lambda i: b[i[0], i[2], i[1]]), (lambda i: a[i[:3]])
