@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 class Suite(NamedTuple):
     options: tuple[str, ...] = ()
-    """those of `folder`, `only`, `limit` and `tiles` that its `run` takes"""
+    """those of `folder`, `only`, `limit`, `seed` and `tiles` that its `run` takes"""
     has_summary: bool = False
     """its `summary(results)` is printed below the rows"""
     has_plot: bool = False
@@ -27,6 +27,7 @@ SUITES = {
     "resnet": Suite(),
     "resnet-devices": Suite(),
     "fusion": Suite(),
+    "operations": Suite(("only", "limit", "seed"), has_summary=True),
     "kernelbench": Suite(("folder", "only", "limit"), has_summary=True),
     "models": Suite(("only", "limit"), has_summary=True),
     "sizes": Suite(("only", "limit"), has_summary=True),

@@ -10,7 +10,7 @@ from ..files import markdown_table, read_text, write_text
 from ..grammar import TABLE, Kind
 from .harness.results import by_choice, recorded, report, table
 from .search_tables import TABLES
-from .suites import kernelbench, learning, reward
+from .suites import kernelbench, learning, operations, reward
 
 _MEANS = {"speedup": "", "rule_speedup": " by the rule"}
 _LAYOUTS = {  # where the manual does not show what the suite's command prints
@@ -20,6 +20,7 @@ _LAYOUTS = {  # where the manual does not show what the suite's command prints
     "kernelbench": kernelbench.summary,
     "kernelbench-level3": kernelbench.summary,
     "learning": learning.summary,
+    "operations": operations.without_drawn_rows,
     "reward": reward.summary,
 }
 

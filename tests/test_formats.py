@@ -84,7 +84,9 @@ def test_what_the_scheduling_policy_learned_from_and_is_made_of_loads():
     policy, menus = SchedulingPolicy(folder), [*timed_menus(timings, "train")]
     assert {x.menu.kind for x in menus} == {"map", "reduce", "product", "attention"}
     for _, menu, rows, seconds in menus:
-        np.testing.assert_allclose(policy.costs.seconds(menu, rows)[0], seconds, rtol=0.2)
+        # Its timings say nothing of a kernel that has been rewritten, whose estimate it keeps.
+        expected = np.where(menu.revisions[rows], menu.seconds[rows], seconds)
+        np.testing.assert_allclose(policy.costs.seconds(menu, rows)[0], expected, rtol=0.2)
         assert 0 <= policy.pick(menu) < menu.size
     assert "linear-0" in outlines and outlines.menu(outlines["linear-0"]).kind == "product"
 

@@ -9,10 +9,10 @@ from ..graph.buffers import Buffer, indices_of, placed_at, variables_of
 from ..graph.expressions import below, masked
 from ..graph.graph import Graph
 from ..graph.indices import delinearize, dense_strides, linearize
-from ..graph.nodes import Map, Matmul, Node
+from ..graph.nodes import Loop, Map, Matmul, Node
 from ..graph.terms import rewriter
 from .choices import Agent, Handover
-from .inlining import latest_matmuls, stored_buffers
+from .inlining import stored_buffers
 
 _CHUNK, _LEAST_PADDED = 16, 64
 
@@ -63,9 +63,15 @@ def _buffers_to_turn(graph: Graph, agent: Agent) -> Iterator[Buffer]:
             yield from (member.output for member in chain)
 
 
+def _may_join(node: Map, source: Node | None) -> bool:
+    if isinstance(source, Matmul):
+        return math.prod(source.output.shape) == math.prod(node.space)
+    return isinstance(source, Loop) and math.prod(source.space) == math.prod(node.space)
+
+
 def _padded_matrices(graph: Graph) -> Iterator[tuple[Buffer, Buffer]]:
     """A matmul loads rows fastest if they start at multiples of 16 bytes."""
-    fixed, latest = stored_buffers(graph), latest_matmuls(graph)
+    fixed = stored_buffers(graph)
     for node in graph.steps:
         if not isinstance(node, Map) or (buffer := node.output) in fixed or len(buffer.shape) < 2:
             continue
@@ -77,9 +83,9 @@ def _padded_matrices(graph: Graph) -> Iterator[tuple[Buffer, Buffer]]:
         if is_operand and is_ragged and is_plain:
             pitch = length + -length % (_CHUNK // buffer.type.size)
             # A kernel of its own stores whole vectors if it fills the padding too.
-            matmul, padded = latest.get(node), (*outer, pitch)
-            is_epilogue = matmul and matmul.output.storage_size == buffer.storage_size
-            shape = buffer.shape if is_epilogue else padded
+            sources = (graph.producers.get(given) for given in node.inputs)
+            padded = *outer, pitch
+            shape = buffer.shape if any(_may_join(node, x) for x in sources) else padded
             yield buffer, dataclasses.replace(buffer, shape=shape, strides=dense_strides(padded))
 
 

@@ -26,7 +26,7 @@ def test_an_unknown_suite_is_refused():
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("gemm --limit 0", "--limit is for the suite kernelbench or models"),
+        ("gemm --limit 0", "--limit is for the suite operations or kernelbench"),
         ("conv --tiles", "--tiles is for the suite gemm"),
         ("cpu --plot a.png", "--plot is for the suite mlp-infer or learning"),
         ("models here", "DIR is for the suite kernelbench or learning"),

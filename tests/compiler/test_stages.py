@@ -12,7 +12,7 @@ import pytest
 from ptxgym.compiler import Chance, Rule, Schedule, Target
 from ptxgym.compiler.executable import executable
 from ptxgym.compiler.executable.assembly import Usage
-from ptxgym.compiler.fusion import epilogues, regions, spans
+from ptxgym.compiler.fusion import regions, shared_epilogues, spans
 from ptxgym.compiler.graph.builder import GraphBuilder
 from ptxgym.compiler.graph.graph import InvalidPlanError
 from ptxgym.compiler.graph.indices import ZERO
@@ -22,6 +22,7 @@ from ptxgym.compiler.graph.operators.reductions import mean
 from ptxgym.compiler.graph.types import BF16, F32
 from ptxgym.compiler.pipeline import Compiler
 from ptxgym.envs.compiling.tasks import SPLITS, graph_of
+from support.agents import Using
 
 H100 = Target(90, 132, has_clusters=True)
 
@@ -88,10 +89,10 @@ def test_an_epilogue_that_writes_half_of_its_result_is_refused(monkeypatch, size
     graph = builder.finish(
         [builder.map((2 * size, size), concatenated(builder, [product, a], 0, F32))]
     )
-    planned(graph)
-    monkeypatch.setattr(epilogues, "followed", followed_past_the_edge)
+    planned(graph, Using("wgmma", parts=1))
+    monkeypatch.setattr(shared_epilogues, "followed", followed_past_the_edge)
     with pytest.raises(InvalidPlanError, match="unwritten"):
-        planned(graph)
+        planned(graph, Using("wgmma", parts=1))
 
 
 def test_a_small_region_that_writes_one_element_twice_is_refused():

@@ -46,8 +46,12 @@ def convolution(rng, dtype):
     taps = [rng.choice([1, 2, 3, 3][: 4 - 2 * (rank == 3)]) for _ in range(rank)]
     stride, dilation = ([rng.choice([1, 1, 1, 2, 2, 3]) for _ in taps] for _ in range(2))
     padding = [rng.randint(0, x // 2) for x in taps]
+    if rng.random() < 0.1:  # as a vision transformer cuts its patches
+        channels, groups, taps = 3, 1, [(12, 4, 3)[rank - 1]] * rank
+        stride, dilation, padding = taps, [1] * rank, [0] * rank
     room = (40, 7, 4)[rank - 1]
     sizes = [(x - 1) * y + rng.randint(3, room) for x, y in zip(taps, dilation, strict=True)]
+    sizes = [x * 3 for x in sizes] if channels == 3 else sizes
     transposed, is_last = rng.random() < 0.25, rng.random() < 0.7
 
     def laid_out(x):

@@ -1,18 +1,20 @@
 """Convolutions and their gradients. With enough channels they are matmuls, and else direct sums."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 
 from ..buffers import Shape, View
 from ..builder import Body
-from ..expressions import Expr
-from ..indices import Indices, delinearize, dense_strides, linearize
+from ..expressions import Expr, below, masked
+from ..indices import ZERO, Index, Indices, delinearize, dense_strides, linearize
 from ..problems import Contraction, Window
 from .depthwise import DirectConvolution
 from .matmul import LEAST_MULTIPLICATIONS, batched_matmul
 
 _LEAST_PAIRS = 8  # of a group's inputs and outputs
+_FEW_CHANNELS = 32
 
 
 def _merged(windows: Sequence[Window]) -> list[tuple[Window, int]]:
@@ -28,6 +30,12 @@ def _merged(windows: Sequence[Window]) -> list[tuple[Window, int]]:
         else:
             merged.append((window, 1))
     return merged
+
+
+def _at_row(image: View, row: Index, channel: Index) -> Expr:
+    """A row counts the samples and their places."""
+    sample, *at = delinearize(row, (image.shape[0], *image.shape[2:]))
+    return image[(sample, channel, *at)]
 
 
 class Convolution(DirectConvolution):
@@ -69,20 +77,92 @@ class Convolution(DirectConvolution):
             (*i[:2], *(linearize(i[2:][n], dense_strides(lengths[n])) for n in parts))
         ]
 
+    @property
+    def _cuts_patches(self) -> bool:
+        """Whether its windows tile an image of few channels, which makes it a plain matmul."""
+        stride, padding, dilation = map(tuple, self.settings)
+        are_tiles = stride == self.taps and not any(padding) and set(dilation) == {1}
+        return are_tiles and self.groups == 1 and self.inputs < _FEW_CHANNELS <= self._patch_size
+
+    @property
+    def _patch_size(self) -> int:
+        return self.inputs * math.prod(self.taps)
+
+    def _in_patch(self, number: Index) -> Indices:
+        """A channel and the taps, in the order in which the weights lie."""
+        shape = self.weight.shape[1:]
+        order = [axis - 1 for axis in self.weight.order if axis]
+        return delinearize(number, shape, dense_strides(shape, order))
+
+    def _patch_number(self, indices: Indices) -> Index:
+        order = [axis - 1 for axis in self.weight.order if axis]
+        return linearize(indices, dense_strides(self.weight.shape[1:], order))
+
+    def _patch(self, wide: View, over: Shape, row: Index, number: Index) -> Expr:
+        sample, *at = delinearize(row, over)
+        channel, *taps = self._in_patch(number)
+        return self._wide(wide, sample, ZERO, channel, at, taps)
+
+    def _of_patches(self, a: Body, b: Body, rows: int, columns: int, k: int) -> View:
+        """Each side takes a line and k."""
+        sides = (lambda i: a(i[1:])), (lambda i: b(i[1:]))
+        return batched_matmul(self._graph, *sides, (1, rows, columns, k), self._precision)
+
+    def _from_patches(self, wide: View, shape: Shape) -> Body:
+        over = shape[0], *shape[2:]
+        result = self._of_patches(
+            lambda i: self._patch(wide, over, *i),
+            lambda i: self.weight[(i[0], *self._in_patch(i[1]))],
+            *(math.prod(over), self.outputs, self._patch_size),
+        )
+        return lambda i: result[0, linearize((i[0], *i[2:]), dense_strides(over)), i[1]]
+
+    def _into_patches(self, strided: View) -> Body:
+        over = strided.shape[0], *strided.shape[2:]
+        result = self._of_patches(
+            lambda i: _at_row(strided, *i),
+            lambda i: self.weight[(i[1], *self._in_patch(i[0]))],
+            *(math.prod(over), self._patch_size, self.outputs),
+        )
+
+        def body(i: Indices) -> Expr:
+            places = [x // size for x, size in zip(i[2:], self.taps, strict=True)]
+            taps = [x % size for x, size in zip(i[2:], self.taps, strict=True)]
+            inside = functools.reduce(Expr.__and__, map(below, places, over[1:]))
+            row = linearize((i[0], *places), dense_strides(over))
+            return masked(inside, result[0, row, self._patch_number((i[1], *taps))])
+
+        return body
+
+    def _patches_gradient(self, wide: View, strided: View) -> Body:
+        over = strided.shape[0], *strided.shape[2:]
+        result = self._of_patches(
+            lambda i: _at_row(strided, i[1], i[0]),
+            lambda i: self._patch(wide, over, i[1], i[0]),
+            *(self.outputs, self._patch_size, math.prod(over)),
+        )
+        return lambda i: result[0, i[0], self._patch_number(i[1:])]
+
     def strided_side(self, wide: View, shape: Shape, channels_last: bool) -> Body:
         if not self._is_matmul(shape):
             return super().strided_side(wide, shape, channels_last)
+        if self._cuts_patches:
+            return self._from_patches(wide, shape)
         return self._matmul(wide, shape, channels_last, self.weight.__getitem__, False)
 
     def wide_side(self, strided: View, shape: Shape, channels_last: bool) -> Body:
         if not self._is_matmul(strided.shape):
             return super().wide_side(strided, shape, channels_last)
+        if self._cuts_patches:
+            return self._into_patches(strided)
         return self._matmul(strided, shape, channels_last, self._transposed_weight, True)
 
     def weight_gradient(self, wide: View, strided: View) -> Body:
         """A matmul for each group, whose k counts the batch and their places."""
         if not self._is_matmul(strided.shape):
             return super().weight_gradient(wide, strided)
+        if self._cuts_patches:
+            return self._patches_gradient(wide, strided)
         over, taps = (strided.shape[0], *strided.shape[2:]), math.prod(self.taps)
         sizes = wide.shape[2:], strided.shape[2:], self.taps, *self.settings
         windows = tuple(itertools.starmap(Window, zip(*sizes, strict=True)))
@@ -90,11 +170,7 @@ class Convolution(DirectConvolution):
         def by_group(side: View, count: int) -> Body:
             """It takes the group, the channel in that, and k."""
 
-            def body(i: Indices) -> Expr:
-                sample, *at = delinearize(i[2], over)
-                return side[(sample, i[0] * count + i[1], *at)]
-
-            return body
+            return lambda i: _at_row(side, i[2], i[0] * count + i[1])
 
         gradient = by_group(strided, self.outputs)
         if all(window.is_pointwise for window in windows):

@@ -55,19 +55,27 @@ def test_each_unit_with_an_ending(agrees, hopper, unit, dtype, instruction):
 
 
 @pytest.mark.parametrize(
-    ("columns", "alternates", "in_rows"), [(136, True, True), (72, False, True), (68, False, False)]
+    ("columns", "alternates", "store"),
+    [
+        (136, True, "bulk.tensor.2d.global"),
+        (72, False, "st.global.v2"),
+        (67, False, "st.global.u16"),
+    ],
 )
 def test_an_ending_with_narrow_arrays_moves_whole_vectors(
-    agrees, hopper, columns, alternates, in_rows
+    agrees, hopper, columns, alternates, store
 ):
     def gated(x, weight, gate, bias):
         y = functional.linear(x, weight, bias)
         return y, torch.ops.aten.silu_backward(y, gate)
 
     shapes = (150, 104), (columns, 104), (150, columns), (columns,)
-    given, agent = [torch.randn(x).half() for x in shapes], Using("tma", alternates=alternates)
+    given, agent = (
+        [torch.randn(x).half() for x in shapes],
+        Using("tma", width=64, alternates=alternates),
+    )
     (kernel,) = agrees(gated, *given, agent=agent, reparse=True)
-    assert ("st.global.v4" in kernel.ptx) == in_rows
+    assert store in kernel.ptx
 
 
 @pytest.mark.parametrize("unit", ["tma", "mma"])
