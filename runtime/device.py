@@ -148,18 +148,18 @@ class Device(ABC):
         """
         yield
 
-    def tensor_map(self, array: DeviceArray, box: tuple[int, int]) -> bytes:
+    def tensor_map(self, array: DeviceArray, box: tuple[int, int], rounds: bool = False) -> bytes:
         """Describes a [batch, rows, columns] array to Hopper's copy engine, as a kernel argument.
 
         The engine moves boxes of (rows, columns), swizzled in 128 bytes, with zeros past the edges.
+        If it `rounds`, float32 arrives as TF32.
         """
         (_, rows, columns), size = array.shape, array.dtype.itemsize
         if box[1] * size != LINE:
             raise DeviceError(f"a box's rows must be {LINE} bytes long, not {box[1] * size}")
         strides = rows * columns * size, columns * size
-        return self.encode_map(
-            TensorMap(size, (len(array), rows, columns), strides, box[0]), array.pointer
-        )
+        described = TensorMap(size, (len(array), rows, columns), strides, box[0], rounds=rounds)
+        return self.encode_map(described, array.pointer)
 
     def encode_map(self, described: TensorMap, pointer: int) -> bytes:
         """As `tensor_map`, for any description of the memory at an address."""

@@ -16,11 +16,11 @@ from ..launching import (
     or_null,
     round_up,
 )
-from ..loops import Persistent
 from ..rows.launchers import add_finish
 from .choice import blocks, choose_tile, span
 from .pack import packed
 from .tiles import LOOP_TYPES, MmaTile, PlainTile, RegisterTile, Tile, WgmmaTile
+from .wgmma import WgmmaLoop
 
 
 @dataclass(frozen=True)
@@ -141,22 +141,23 @@ def _add_wgmma(launches: Launches, product: Product, tile: WgmmaTile, length: in
         a, b = (packed(launches, x, "f16", align=16) for x in (product.a, product.b))
         layouts = product.a_along_k, product.b_along_k
     else:
-        (a, b), layouts = _along_k(launches, product, precision), (True, True)
-    leaves_as, (batch, m, n) = "f16" * (c.dtype == HALF and _is_aligned(c, 16)), c.shape
-    loop = Persistent(LOOP_TYPES[precision], tile.columns, tile.cluster, *layouts, leaves_as)
-    if tile.slices > 1:
-        loop, leaves_as = replace(loop, slices=tile.slices, leaves_as=""), ""
+        a, b = _along_k(launches, product, "split" if precision == "split" else "")
+        layouts = True, True
+    batch, m, n = c.shape
+    by_tma = c.dtype == HALF and _is_aligned(c, 16) and not tile.is_thin
+    loop = WgmmaLoop(tile, LOOP_TYPES[precision], *layouts, by_tma)
+    if tile.is_thin:
         length = round_up(ceil_div(product.k, tile.slices), loop.depth)
     clusters = blocks(tile, batch, round_up(m, tile.rows * tile.cluster), n) // tile.cluster
     at_once = clusters if tile.slices > 1 else min(clusters, device.multiprocessors // tile.cluster)
     launches.keep(a, b)
     launches.add(
-        product.kernel(tile, main=loop, aligned=_is_aligned(c, 2 * c.dtype.itemsize)),
-        *(device.tensor_map(x, (64, loop.depth)) for x in (a, b)),
-        device.tensor_map(c, (16, 64)) if leaves_as else bytes(128),
+        product.kernel(tile, L=loop, aligned=_is_aligned(c, 2 * c.dtype.itemsize)),
+        *(device.tensor_map(x, (64, loop.depth), precision == "tf32") for x in (a, b)),
+        device.tensor_map(c, (16, 64)) if by_tma else bytes(128),
         *(c, or_null(product.bias), int(len(a) > 1), loop.planes * (len(b) > loop.planes)),
         *(m, n, product.k, length, clusters, int(product.relu)),
         grid=(tile.cluster * at_once, tile.slices),
-        block=loop.THREADS,
+        block=loop.threads,
         shared=loop.shared,
     )

@@ -1,9 +1,8 @@
-"""The main loops of matmuls. `matmul`, `conv2d` and the compiler each fill in their slots."""
+"""The parts of main loops, which `matmul`, `conv2d` and the compiler share."""
 
 from .hopper import OPERATIONS
-from .persistent import Persistent
 from .staged import Multiply, Pipeline, Term
 
-ROUTINES = {x.__name__.lower(): x for x in (Multiply, Persistent, Pipeline, *OPERATIONS)}
+ROUTINES = {x.__name__.lower(): x for x in (Multiply, Pipeline, *OPERATIONS)}
 
-__all__ = ["ROUTINES", "Multiply", "Persistent", "Pipeline", "Term"]
+__all__ = ["ROUTINES", "Multiply", "Pipeline", "Term"]
