@@ -60,13 +60,16 @@ class Signature:
     parameters: tuple[Parameter, ...]
     max_threads: int = 1024
     required_block: tuple[int, ...] = ()
+    cluster: tuple[int, ...] = (1, 1, 1)
 
     @classmethod
     def of(cls, entry: Function, start: int = 0) -> "Signature":
         x, y, z = (*entry.directives.get("maxntid", (1024,)), 1, 1, 1)[:3]
         required = entry.directives.get("reqntid", ())
         required = (*required, 1, 1)[:3] if required else ()
-        return cls(entry.name, lay_out_parameters(entry, start), min(x * y * z, 1024), required)
+        cluster = (*entry.directives.get("reqnctapercluster", ()), 1, 1, 1)[:3]
+        parameters = lay_out_parameters(entry, start)
+        return cls(entry.name, parameters, min(x * y * z, 1024), required, cluster)
 
     @property
     def size(self) -> int:

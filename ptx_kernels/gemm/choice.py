@@ -46,8 +46,8 @@ def tiles_for(device: Device, precision: str) -> list[Tile]:
     tiles: list[Tile] = []
     if precision in ("split", "tf32", "fp16") and device.arch == 90:
         # `split` holds its sums twice, and the widest tile has no registers for that.
-        tiles += [x for x in _WGMMA[precision == "split" :] if device.is_gpu or x.cluster == 1]
-    if precision == "fp16" and is_hopper(device):
+        tiles += _WGMMA[precision == "split" :]
+    if precision == "fp16" and device.arch == 90:
         tiles += _THIN
     if precision != "fp32" and has_mma(device):
         tiles += {"fp16": _MMA_HALVES, "fp64": _MMA_DOUBLES}.get(precision, _MMA)
@@ -87,7 +87,7 @@ def span(device: Device, tile: Tile, batch: int, m: int, n: int, k: int) -> int:
 def choose_tile(device: Device, precision: str, batch: int, m: int, n: int, k: int) -> Tile:
     tiles = tiles_for(device, precision)
     registers = [x for x in tiles if isinstance(x, RegisterTile)]
-    for tile in (x for x in tiles if x.is_thin and m <= x.rows):
+    for tile in (x for x in tiles if x.is_thin and m <= x.rows and device.is_gpu):
         count = blocks(tile, batch, m, n) * tile.slices
         room = device.multiprocessors * (3 if isinstance(tile, MmaTile) else 1)
         if room / 3 <= count <= room and k >= 4 * _LEAST_SPAN * tile.slices:

@@ -7,7 +7,7 @@ import numpy as np
 from ...runtime import DeviceArray
 from ..launching import MAX_SIZE, PTX_TYPES, SINGLE, Launches, ceil_div, load_kernel, round_up
 
-_DTYPES = {name: dtype for dtype, name in PTX_TYPES.items()} | {"tf32": SINGLE, "split": SINGLE}
+_DTYPES = {name: dtype for dtype, name in PTX_TYPES.items()} | {"split": SINGLE}
 
 
 def packed(
@@ -20,7 +20,7 @@ def packed(
 ) -> DeviceArray:
     """[batch, rows, columns] as `form`, with rows of a multiple of `align` bytes that start at one.
 
-    `form` is a PTX type, `tf32`, or `split`, which makes two matrices of each. Matrices that are
+    `form` is a PTX type, or `split`, which makes two matrices of each. Matrices that are
     already so are returned as they are, unless there is an `out`.
     """
     device, dtype = matrices.device, _DTYPES[form]

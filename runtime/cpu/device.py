@@ -112,7 +112,9 @@ class _CpuKernel(Kernel):
         compiled = module.image.kernels[signature.name]
         self.max_dynamic_shared = self.device.max_shared - compiled.static_shared_bytes
         code = module.library(signature.name)[KERNEL_SYMBOL]
-        self._program = Program(signature.name, compiled, code, module.data.pointer)
+        self._program = Program(
+            signature.name, compiled, code, module.data.pointer, signature.cluster
+        )
         self._launcher = module.launcher
 
     def _launch(

@@ -15,6 +15,7 @@ _FIXED = {
     Fault.PARTIAL_WARP: "a tensor-core instruction needs the whole warp, and this lane is missing",
     Fault.BAD_TENSOR_COPY: "a tensor copy needs a map among the parameters, and an aligned box",
     Fault.REGISTER_IN_FLIGHT: "it uses a register of a wgmma that it has not waited for",
+    Fault.NO_SUCH_BLOCK: "it reaches for a block that has exited, or that its cluster lacks",
     Fault.PARTIAL_BARRIER: "not all threads reach this barrier: this one has exited",
     Fault.SPLIT_BARRIER: "not all threads reach this barrier: others wait at a different one",
 }
@@ -45,10 +46,11 @@ def _access(worker: Worker, launch: Launch) -> str:
         case Fault.READ_ONLY:
             return f"{moved} at address {address:#x}, which is read-only"
         case Fault.RACE if not access & Access.SHARED:
-            block = _coordinates(worker.other_block, launch.nctaid)
+            block = _coordinates(worker.other_block, launch.nclusterid)
+            kind = "block" if launch.cluster_nctarank == 1 else "cluster"
             return (
                 f"global-memory race at address {address:#x}: nothing orders this {verb} "
-                f"and a {earlier} by block {block}, {other}"
+                f"and a {earlier} by {kind} {block}, {other}"
             )
         case Fault.UNINITIALISED if not access & Access.SHARED:
             return f"read of uninitialised global memory at address {address:#x}"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
@@ -13,6 +14,7 @@ from .compiler.flatten import Flattener
 from .compiler.variables import ModuleData, lay_out
 from .ir import Unit
 from .jit import fingerprint, host, machine_code
+from .native.layout import MOST_CLUSTER
 
 MAX_STATIC_SHARED_BYTES = 48 << 10
 
@@ -41,8 +43,8 @@ def translate(ptx: str, counts: bool = False) -> tuple[Image, dict[str, Unit]]:
                 f"{entry.name} has more than {MAX_STATIC_SHARED_BYTES:,} bytes of static .shared"
             )
             raise PtxError(cause, entry.line)
-        if any("cluster" in directive for directive in entry.directives):
-            raise PtxError(f"{entry.name}: the CPU device does not support clusters", entry.line)
+        if math.prod(signature.cluster) not in range(1, MOST_CLUSTER + 1):
+            raise PtxError(f"{entry.name}: a cluster has 1 to {MOST_CLUSTER} blocks", entry.line)
         image.signatures.append(signature)
         image.kernels[entry.name] = emit_kernel(units[entry.name], kernel, signature.size, counts)
         called |= flattener.inlined
@@ -75,6 +77,7 @@ def build_image(ptx: str, counts: bool, is_quick: bool) -> tuple[Image, Callable
             tuple(Parameter(**parameter) for parameter in found["parameters"]),
             found["max_threads"],
             tuple(found["required_block"]),
+            tuple(found["cluster"]),
         )
         for found in fields["signatures"]
     ]

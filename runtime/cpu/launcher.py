@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import operator
 import threading
 import time
 from array import array as array_of
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import DeviceArray
-from ..errors import TimeLimitError, Triple
+from ..errors import LaunchError, TimeLimitError, Triple
 from ..parameters import MAX_PARAMETER_BYTES
 from .codegen import CompiledKernel
 from .faults import explain
@@ -54,6 +55,7 @@ class Program:
     compiled: CompiledKernel
     code: int
     data: int
+    cluster: tuple[int, ...]
 
 
 class _Plan(NamedTuple):
@@ -68,7 +70,12 @@ def _plan(
     """The part of a launch that does not depend on its arguments."""
     compiled, launch = program.compiled, Launch(code=program.code, data=program.data)
     launch.nctaid[:], launch.ntid[:] = grid, block
-    launch.blocks, launch.threads = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
+    if any(map(operator.mod, grid, program.cluster)):
+        raise LaunchError(f"{program.name}: the grid {grid} is no multiple of {program.cluster}")
+    launch.cluster_nctaid[:], launch.cluster_nctarank = program.cluster, math.prod(program.cluster)
+    launch.nclusterid[:] = list(map(operator.floordiv, grid, program.cluster))
+    # The scheduler hands out whole clusters.
+    launch.blocks, launch.threads = math.prod(launch.nclusterid), math.prod(block)
     launch.warps, launch.warp_bytes = -(-launch.threads // WARP_SIZE), compiled.warp_bytes
     launch.batch = max(1, min(64, launch.blocks // (32 * threads)))
     launch.sites, launch.checking, launch.local_bytes = compiled.sites, check, compiled.local_bytes
@@ -81,7 +88,8 @@ def _plan(
     shadows = check * launch.shared_bytes // compiled.shared_grain
     launch.chunks_at = launch.shadow_at + padded(shadows * ctypes.sizeof(Shadow))
     chunks = check * padded(launch.shared_bytes) // CHUNK
-    launch.slot_bytes = launch.chunks_at + padded(chunks * ctypes.sizeof(ChunkShadow))
+    launch.block_bytes = launch.chunks_at + padded(chunks * ctypes.sizeof(ChunkShadow))
+    launch.slot_bytes = launch.cluster_nctarank * launch.block_bytes
     index = np.arange(launch.warps * WARP_SIZE, dtype=np.uint32).reshape(-1, WARP_SIZE)
     axes = [index % block[0], index // block[0] % block[1], index // (block[0] * block[1])]
     thread_ids = np.stack(axes, axis=1)
@@ -151,7 +159,7 @@ class Launcher:
 
     @contextlib.contextmanager
     def running_only(self, block: int | None, races_only: bool = False) -> Iterator[None]:
-        """Within it, a launch runs this block of its grid alone, or else all.
+        """Within it, a launch runs only this block of its grid, with its cluster, or else all.
 
         With `races_only`, the checker lets reads of uninitialised memory pass.
         """
@@ -186,7 +194,8 @@ class Launcher:
         plan = _plan(program, grid, block, shared, self._threads, self._check)
         launch = Launch.from_buffer_copy(plan.launch)
         if self._only_block is not None:
-            launch.next_block, launch.blocks = self._only_block, self._only_block + 1
+            launch.next_block = self._only_block // launch.cluster_nctarank
+            launch.blocks = launch.next_block + 1
         regions = [0, len(packed), 0]
         for array in arrays:
             # Writable ones go first, in case a read-only argument is a view of the same memory.

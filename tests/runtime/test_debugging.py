@@ -229,7 +229,7 @@ def test_ctrl_c_stops_an_endless_kernel(threads):
         ("add.u32 %r2, %r99, 1;", "%r99 is not declared"),
         ("add.u32 %r2, %rd0, 1;", "64 bits"),
         ("add.f32 %r2, %r2, 1;", "not a .f32"),
-        ("mov.u32 %r2, %clusterid.x;", "%clusterid.x"),
+        ("mov.u32 %r2, %envreg3;", "%envreg3"),
         ("bra nowhere;", "not a label"),
         ("call missing;", "missing is not a function"),
         ("@%r2 ret;", "guard"),

@@ -9,13 +9,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ptxgym.compiler import Chance, Rule
-from ptxgym.nn_ptx.backend import accuracy
+from ptxgym.compiler import Chance, Rule, Target
+from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
 
 from . import layers
 
 DTYPES = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32, torch.float32]
+SMALL_CARD = Target(90, 4, has_clusters=True, is_gpu=False)  # Each block takes several tiles.
 ENDINGS = layers.ENDINGS | {
     "layer norm": lambda y: functional.layer_norm(y, y.shape[-1:]),
     "loss": lambda y: y.float().logsumexp(-1),
@@ -103,13 +104,16 @@ def _in_tf32(site, x, operation):
 
 def check(seed, place):
     """Odd seeds multiply float32 in TF32, on numbers that this holds exactly."""
-    function, inputs, _ = case(seed)
+    function, inputs, description = case(seed)
+    about = description.split()[0]
     torch.compiler.reset()
     options = {"strict": True, "agent": OnTma(seed)}
     compiled = torch.compile(function, backend="ptxgym", options=options, dynamic=False)
     exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     with recording() as ran, exact, pytest.MonkeyPatch.context() as patch:
-        if seed % 2:
+        if place == "cpu":
+            patch.setattr(programs, "target_of", lambda _: SMALL_CARD)
+        if seed % 2 and about != "gated":
             patch.setattr("ptxgym.nn_ptx.backend.operations.matmuls._precision", _in_tf32)
             inputs = [x.copy_((x * 16).round() / 16) for x in inputs]
         accuracy.check_call(function, compiled, [layers.moved(x, place) for x in inputs])

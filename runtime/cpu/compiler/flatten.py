@@ -201,6 +201,8 @@ class Flattener:
             if instruction.operands:
                 raise step.error("takes no operands")
             self._add("bra", line, self._stack[-1 if opcode == "ret" else 0].exit)
+        elif opcode == "barrier" and "cluster" in step.modifiers and not instruction.operands:
+            self._cluster_barrier(step)
         elif opcode == "brx" and len(instruction.operands) == 2:
             index, table = instruction.operands
             labels = names.targets(table.name if isinstance(table, Name) else "", line)
@@ -212,6 +214,17 @@ class Flattener:
                 self._append(part)
         if guard:
             self.kernel.body.append(skipped)
+
+    def _cluster_barrier(self, step: Step) -> None:
+        """Its wait polls, so that the other blocks get their turns."""
+        words = tuple(word for word in step.modifiers if word not in ("cluster", "arrive", "wait"))
+        if "arrive" in step.modifiers:
+            self._append(Step("cluster.arrive", words, (), step.line))
+            return
+        again, is_complete = self._place(), self._temporary(1)
+        self.kernel.body.append(again)
+        self._append(Step("cluster.test", words, (is_complete,), step.line))
+        self._add("bra", step.line, again, guard=replace(is_complete, negated=True))
 
     def _call(self, instruction: Instruction, names: Names, step: Step) -> None:
         operands, line = list(instruction.operands), step.line

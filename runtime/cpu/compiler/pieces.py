@@ -106,6 +106,8 @@ def _order(root: Piece, inside: set[Piece], depth: int) -> list[Piece]:
 def _watches(step: Step) -> bool:
     if step.opcode == "ld":
         return not WATCHING.isdisjoint(step.modifiers)
+    if step.opcode == "cluster.test":
+        return True
     if step.opcode == "mbarrier":
         return not {"try_wait", "test_wait"}.isdisjoint(step.modifiers)
     return step.opcode in ("atom", "membar", "fence", "nanosleep") and "proxy" not in step.modifiers

@@ -5,6 +5,8 @@ from ..native.context import Context
 from ..native.layout import WARP_SIZE
 
 _AXES = {"x": 0, "y": 1, "z": 2}
+_OF_BLOCK = {"%ctaid", "%clusterid", "%cluster_ctaid", "%cluster_ctarank"}
+_OF_LAUNCH = {"%ntid", "%nctaid", "%nclusterid", "%cluster_nctaid", "%cluster_nctarank"}
 _CONSTANTS = {"%nwarpid": 64, "%smid": 0, "%nsmid": 1}
 _CLOCKS = {"%clock", "%clock64", "%clock_hi", "%globaltimer", "%globaltimer_lo", "%globaltimer_hi"}
 _TICK = 1000  # A clock moves on by this much each time that it is read.
@@ -23,8 +25,9 @@ def special_register(c: Context, name: str) -> Value | None:
     if stem == "%tid" and axis is not None:
         row = c.launch["thread_ids"].at((c.warp["index"] * 3 + axis) * (4 * WARP_SIZE))
         return row.load(I32.times(WARP_SIZE))
-    if stem in ("%ntid", "%nctaid", "%ctaid") and axis is not None:
-        return (c.block if stem == "%ctaid" else c.launch)[stem[1:], axis]
+    if stem in _OF_BLOCK | _OF_LAUNCH and (axis is None) == stem.endswith("rank"):
+        record = c.block if stem in _OF_BLOCK else c.launch
+        return record[stem[1:] if axis is None else (stem[1:], axis)]
     if name in _LANE_MASKS:
         return c.b.vector(I32, map(_LANE_MASKS[name], range(WARP_SIZE)))
     if name in _CONSTANTS:

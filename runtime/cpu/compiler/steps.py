@@ -58,7 +58,7 @@ Operand = Register | Number | Symbol | Special | Memory | Several | Place
 # Every other instruction writes its first operand.
 _NO_RESULT = {"st", "red", "cp", "bra", "brx", "exit", "trap", "bar", "membar", "fence"}
 _NO_RESULT |= {"nanosleep", "prefetch", "prefetchu", "warp.meet", "warp.synced", "assert", "brkpt"}
-_NO_RESULT |= {"stmatrix", "setmaxnreg"}
+_NO_RESULT |= {"stmatrix", "setmaxnreg", "cluster.arrive"}
 _ACTIONS_WITHOUT_RESULT = {"store", "init", "inval", "wait_group"}
 _READS_CARRY = {"addc", "subc", "madc"}
 

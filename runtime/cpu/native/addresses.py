@@ -12,7 +12,9 @@ from .layout import (
     FOLDED,
     FOLDED_ARRAY_BITS,
     LOCAL_WINDOW,
+    MOST_CLUSTER,
     MOST_FOLDED,
+    RANK_SHIFT,
     SHARED_WINDOW,
     WARP_SIZE,
     Access,
@@ -111,6 +113,17 @@ def _resolve(c: Context) -> None:
             array = addresses >> FOLDED_ARRAY_BITS & MOST_FOLDED - 1
             host = launch["folds"].as_int() + array * FOLD_BYTES + (addresses & FOLD_BYTES - 1)
             buffer.store_lanes(host, addresses.ge(FOLDED).to_mask() & in_global)
+    may_be_remote = has(access, Access.CLUSTER) | ~has(access, Access.SHARED)
+    ranks = offsets >> RANK_SHIFT
+    remote = may_be_remote.select((ranks - 1).lt(MOST_CLUSTER).to_mask() & shared.get(), 0)
+    with b.each_lane(remote) as lane:
+        rank, flags = ranks.lane(lane) - 1, access & ~int(Access.CLUSTER) | Access.SHARED
+        refuse(rank.ge(launch["cluster_nctarank"]).select(1 << lane, 0), Fault.NO_SUCH_BLOCK)
+        other = c.of_rank(rank)
+        refuse(other.block["live_warps"].eq(0).select(1 << lane, 0), Fault.NO_SUCH_BLOCK)
+        buffer.at(lane * 8).store((offsets.lane(lane) & (1 << RANK_SHIFT) - 1).resize(64))
+        other.call_or_fault("resolve", buffer, data, 1 << lane, line, flags, cache, size)
+    shared.set(shared.get() & ~remote)
     with b.when(shared.get().ne(0)):
         beyond = outside(offsets, launch["shared_bytes"])
         refuse(beyond & shared.get(), Fault.OUT_OF_BOUNDS, Access.SHARED)

@@ -52,7 +52,7 @@ def follow(c: Context, offset: Value, access: Value, line: Value, thread: Value)
 
     refuse(chunk["phase"].ne(0), Fault.LOAD_IN_FLIGHT)
     with b.when(has(access, Access.WRITE)):
-        seen = c.lane_ids.eq(warp["index"]).select(_IN_FLIGHT - 1, warp["seen"])
+        seen = c.lane_ids.eq(warp["entry"]).select(_IN_FLIGHT - 1, warp["seen"])
         refuse(chunk["readers"].gt(seen).to_mask().ne(0), Fault.READ_IN_FLIGHT)
     with b.when(has(access, Access.TMA | Access.WGMMA)):
         chunk["line"] = line
@@ -60,7 +60,7 @@ def follow(c: Context, offset: Value, access: Value, line: Value, thread: Value)
             chunk["phase"] = warp["loading_phase"]
         with b.when(~has(access, Access.WRITE)):
             queue = has(access, Access.TMA).resize(32)
-            chunk["readers", warp["index"]] = _reader(queue, warp["groups", queue])
+            chunk["readers", warp["entry"]] = _reader(queue, warp["groups", queue])
 
 
 def _reader(queue: Value, group: Value) -> Value:
@@ -96,6 +96,6 @@ def _end_reads(c: Context) -> None:
     oldest = _reader(queue, b.constant(I32, 0))
     with b.count(_chunks(c)) as number:
         chunk = _chunk(c, number)
-        with b.when((chunk["readers", warp["index"]] - oldest).lt(finished)):
-            chunk["readers", warp["index"]] = c.worker["time"]
+        with b.when((chunk["readers", warp["entry"]] - oldest).lt(finished)):
+            chunk["readers", warp["entry"]] = c.worker["time"]
     b.ret(Status.DONE)

@@ -3,7 +3,8 @@
 Every shared word remembers its last write and three reads. An earlier access is ordered before the
 present one if a barrier, a `bar.warp.sync`, or a fence with a flag lies between them. Vector clocks
 keep track of that, so a race is found whichever side happens to run first. In a kernel with
-narrower accesses, every byte does.
+narrower accesses, every byte does. A clock has 32 entries, so in a cluster of more warps some share
+one, and a race between those may go unseen.
 """
 
 import ctypes
@@ -63,7 +64,7 @@ def _tick(c: Context) -> Value:
 
 
 def _own_clock(c: Context) -> Value:
-    return c.lane_ids.eq(c.warp["index"]).select(_tick(c), c.warp["seen"])
+    return c.lane_ids.eq(c.warp["entry"]).select(_tick(c), c.warp["seen"])
 
 
 def _barrier_clock(c: Context, barrier: Value) -> Value:
@@ -79,8 +80,8 @@ def is_unordered(c: Context, other: Stamp, lane: Value) -> Value:
     """Whether an earlier access by this block may just as well come after this lane's."""
     warp, its_warp = c.warp, other.thread >> 5
     in_warp = warp["lane_seen", lane * WARP_SIZE + (other.thread & 31)]
-    seen = warp["seen", its_warp].max(its_warp.eq(warp["index"]).select(in_warp, 0))
-    return other.thread.ne(c.thread(lane)) & other.time.gt(seen)
+    seen = warp["seen", its_warp].max(its_warp.eq(warp["entry"]).select(in_warp, 0))
+    return other.thread.ne(c.stamped(lane)) & other.time.gt(seen)
 
 
 def report(
@@ -93,15 +94,16 @@ def report(
     other: Stamp,
     wrote: bool | Value,
 ) -> None:
+    in_block = other.thread.binary("urem", c.launch["warps"] * WARP_SIZE)
     c.worker["fault_address"], c.worker["fault_access"] = address.resize(64), access
-    c.worker["other_line"], c.worker["other_thread"] = other.line, other.thread
+    c.worker["other_line"], c.worker["other_thread"] = other.line, in_block
     c.worker["other_wrote"] = wrote.resize(32) if isinstance(wrote, Value) else int(wrote)
     c.fault(kind, line, thread)
 
 
 def _start(c: Context) -> None:
     b, zeros = c.b, c.b.constant(_CLOCK, 0)
-    for field in ("published", "acquired", "barrier_acquired"):
+    for field in ("published", "acquired", "barrier_acquired", "cluster_clocks"):
         c.block[field] = 0
     with b.count(b.constant(I32, BARRIERS)) as barrier:
         _barrier_clock(c, barrier).store(zeros)
@@ -148,14 +150,19 @@ def _access(c: Context) -> None:
 
         last = Stamp(shadow["write"])
         refuse(reads & ~last.exists & c.minds_unwritten, Fault.UNINITIALISED, last, True)
-        refuse(last.in_flight & (~deferred | last.thread.eq(thread)), Fault.IN_FLIGHT, last, True)
+        refuse(
+            last.in_flight & (~deferred | last.thread.eq(c.stamped(lane))),
+            Fault.IN_FLIGHT,
+            last,
+            True,
+        )
         # Threads that store the same value, as when they raise one flag, give one result.
         old = c.shared.at(offset).load_unaligned(I32)
         changed = (data.at(lane * size + byte).load_unaligned(I32) ^ old) & own_bits
         harmless = ~reads & changed.eq(0)
         refuse((races(last) | last.in_flight) & ~harmless, Fault.RACE, last, True)
         time = deferred.select(warp["committed", lane], c.worker["time"])
-        stamp = Stamp.pack(time, flags, line, thread)
+        stamp = Stamp.pack(time, flags, line, c.stamped(lane))
         with b.when(writes):
             for index in range(3):
                 reader = Stamp(shadow["reads", index])
@@ -169,7 +176,7 @@ def _access(c: Context) -> None:
         with b.when(~writes):
             # Keep the newest read, one by another lane, and one by another warp.
             newest = shadow["reads", 0]
-            apart = Stamp(newest).thread ^ thread
+            apart = Stamp(newest).thread ^ c.stamped(lane)
             with b.when(apart.ne(0) & newest.ne(0)):
                 shadow["reads", apart.lt(WARP_SIZE).select(1, 2)] = newest
             shadow["reads", 0] = stamp
@@ -233,7 +240,7 @@ def _async_wait(c: Context) -> None:
     with b.count(_grains(c, c.launch["shared_bytes"])) as grain:
         shadow = _shadow(c, grain)
         copy = Stamp(shadow["write"])
-        with b.when(copy.in_flight & (copy.thread >> 5).eq(c.warp["index"])):
+        with b.when(copy.in_flight & (copy.thread >> 5).eq(c.warp["entry"])):
             lane = copy.thread & 31
             old_enough = (copy.time + pending).lt(c.warp["committed", lane])
             with b.when(has(mask >> lane, 1) & old_enough):

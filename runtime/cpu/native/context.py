@@ -1,5 +1,7 @@
 """The view that native code has of the worker, block and warp that it is running."""
 
+import copy
+
 from ..ir import I32, PTR, Builder, Record, Type, Unit, Value
 from .layout import BLOCK_HEADER, WARP_SIZE, Block, Fault, Launch, Status, Warp, Worker
 
@@ -38,6 +40,13 @@ class Context:
         offset = index.resize(64) * self.launch["warp_bytes"] + BLOCK_HEADER
         return Record(Warp, self.block.pointer.at(offset))
 
+    def of_rank(self, rank: Value | int) -> "Context":
+        """The same warp, at work on the memory of a block of its cluster."""
+        apart = (rank - self.block["cluster_ctarank"]).resize(64, signed=True)
+        other = copy.copy(self)
+        other.block = Record(Block, self.block.pointer.at(apart * self.launch["block_bytes"]))
+        return other
+
     @property
     def checking(self) -> Value:
         return self.launch["checking"].ne(0)
@@ -65,6 +74,10 @@ class Context:
 
     def thread(self, lane: Value, warp: Record | None = None) -> Value:
         return (warp or self.warp)["index"] * WARP_SIZE + lane
+
+    def stamped(self, lane: Value) -> Value:
+        """The number by which the checker knows a thread, within its cluster."""
+        return self.warp["entry"] * WARP_SIZE + lane
 
     def fault(self, kind: Fault | Value, line: Value | int, thread: Value) -> None:
         """Records a fault and returns from the function."""

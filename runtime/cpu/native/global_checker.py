@@ -1,7 +1,7 @@
 """The checking mode in global memory: races within a launch, and reads of what nothing wrote.
 
 Every word remembers its last plain write, its last atomic one and two reads, in shadow pages.
-Within a block, accesses are ordered as in shared memory. Between blocks, the earlier access needs
+Within a cluster, accesses are ordered as in shared memory. Between two, the earlier access needs
 a fence and then an atomic or volatile write after it, and the later one such a read before it.
 """
 
@@ -102,7 +102,7 @@ def _word(c: Context, shadow: Record, lane: Value, address: Value, data: Value) 
     # Threads that store the same value give one result, as in shared memory.
     for index in (_WRITE, _STRONG_WRITE):
         look_at(index, reads | new.ne(old))
-    stamp = Stamp.pack(c.worker["time"], strong.select(STRONG, 0), line, thread)
+    stamp = Stamp.pack(c.worker["time"], strong.select(STRONG, 0), line, c.stamped(lane))
     origin = c.block["number"] << 4 | own_bytes
     with b.when(reads & old.eq(UNWRITTEN) & c.minds_unwritten, likely=False):
         report(c, Fault.UNINITIALISED, address, access, line, thread, Stamp(stamp), False)
@@ -117,7 +117,7 @@ def _word(c: Context, shadow: Record, lane: Value, address: Value, data: Value) 
         # The other read is the one that is furthest from this thread: by block, and then by warp.
         def distance(index: int) -> Value:
             its_origin = shadow["origins", index]
-            threads = Stamp(shadow["stamps", index]).thread ^ thread
+            threads = Stamp(shadow["stamps", index]).thread ^ c.stamped(lane)
             apart = (its_origin >> 4).ne(origin >> 4).select(1024, threads)
             return its_origin.eq(0).select(0, 32 - apart.intrinsic("ctlz"))
 

@@ -1,6 +1,7 @@
 """The memory that Python, the scheduler and compiled kernels share.
 
-A worker thread owns a `Worker` and an arena of equal slots, one for each resident block:
+A worker thread owns a `Worker` and an arena of equal slots, one for each resident cluster. A kernel
+without clusters has clusters of one block. A slot has this for each of its blocks:
 
     Block | Warp and its registers, for each warp | shared memory | local memory | shadows
 
@@ -14,6 +15,10 @@ from typing import Any
 
 WARP_SIZE = 32
 BARRIERS = 16
+RANK_SHIFT, MOST_CLUSTER = (
+    24,
+    16,
+)  # An address in another block has its rank plus 1 above so many bits.
 CHUNK = 16  # bytes, the least that TMA and `wgmma` move
 MOST_FRAGMENTS = 64  # that the checker follows in a kernel
 NOWHERE, START = 0xFFFFFFFF, 0xFFFFFFFE  # places that are no piece of a kernel
@@ -56,6 +61,7 @@ class Fault(IntEnum):
     LOAD_IN_FLIGHT = 17
     READ_IN_FLIGHT = 18
     REGISTER_IN_FLIGHT = 19
+    NO_SUCH_BLOCK = 20
 
 
 class Access(IntFlag):
@@ -72,6 +78,7 @@ class Access(IntFlag):
     UNCHECKED = 256  # for races in global memory
     TMA = 512
     WGMMA = 1024
+    CLUSTER = 2048  # Its address may be in another block's shared memory.
 
 
 class Queue(IntEnum):
@@ -120,8 +127,9 @@ class Launch(Structure):
         (c_void_p, "page_table shadow_pages released"),  # for checking
         (c_void_p, "traffic passes sectors folds outcomes"),  # for counting
         (c_uint64, "region_count all_region_count blocks"),
-        (c_uint64, "warp_bytes shared_at local_at shadow_at chunks_at slot_bytes"),
-        (c_uint32 * 3, "nctaid ntid"),
+        (c_uint64, "warp_bytes shared_at local_at shadow_at chunks_at block_bytes slot_bytes"),
+        (c_uint32 * 3, "nctaid ntid cluster_nctaid nclusterid"),
+        (c_uint32, "cluster_nctarank"),
         (c_uint32, "threads warps sites checking races_only counting batch"),
         (c_uint32, "shared_bytes dynamic_shared_bytes shared_grain local_bytes local_stride"),
         (ctypes.c_char * 64, "own_cache_line"),
@@ -158,7 +166,12 @@ class Seat(Structure):
 
 class Block(Structure):
     _fields_ = _fields(
-        (c_uint32 * 3, "ctaid"),
+        (c_uint32 * 3, "ctaid cluster_ctaid clusterid"),
+        (c_uint32, "cluster_ctarank next_rank"),  # The first block has the rank that runs next,
+        (
+            c_uint32 * (2 * WARP_SIZE),
+            "cluster_clocks",
+        ),  # and a clock for each parity of the barrier.
         (c_uint32, "live_warps cursor progressed yielded is_new"),
         (c_uint32 * BARRIERS, "arrived expected voted_true voters barrier_place"),
         # The checker's vector clocks, with an entry for each warp.
@@ -175,12 +188,13 @@ class Warp(Structure):
 
     _fields_ = _fields(
         (c_uint64 * WARP_SIZE, "deposit exchange"),
-        (c_uint32 * WARP_SIZE, "members place"),
+        (c_uint32 * WARP_SIZE, "members place cluster_arrivals"),
         (c_uint32, "index alive ready released yielded at_barrier at_sync"),
         (c_uint32, "mask next_place spins wait_line from_exchange counted"),
         (c_uint32, "barrier barrier_threads barrier_flags barrier_votes voted_true voters"),
         # The checker's: what this warp has seen of each warp, and each lane of each other lane.
-        (c_uint32, "acquired"),
+        # A clock has the warp's `entry`, which counts through its cluster, and wraps around.
+        (c_uint32, "acquired entry"),
         (c_uint32 * WARP_SIZE, "seen fenced committed"),
         (c_uint32 * (WARP_SIZE * WARP_SIZE), "lane_seen"),
         # Groups committed to each queue, and how many of `wgmma`'s must end to free each fragment.

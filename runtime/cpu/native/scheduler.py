@@ -25,7 +25,7 @@ _START_FUEL = 16  # for each warp, so that empty kernels pause too
 def define(unit: Unit) -> None:
     _pick(Context.define(unit, "pick"))
     _set_place(Context.define(unit, "set_place", I32, I32))
-    _start_block(Context.define(unit, "start_block", I64))
+    _start_block(Context.define(unit, "start_block", I64, I32))
     _release_collectives(Context.define(unit, "release_collectives"))
     _release_barrier(Context.define(unit, "release_barrier", I32))
     _arrive(Context.define(unit, "arrive"))
@@ -33,6 +33,7 @@ def define(unit: Unit) -> None:
     _run_warp(Context.define(unit, "run_warp"))
     _run_in_step(Context.define(unit, "run_in_step"))
     _run_block(Context.define(unit, "run_block"))
+    _run_cluster(Context.define(unit, "run_cluster"))
     _work(unit)
     for name in (
         "start_block",
@@ -66,11 +67,16 @@ def _set_place(c: Context) -> None:
 
 def _start_block(c: Context) -> None:
     b, block, launch = c.b, c.block, c.launch
-    rest = c.arguments[0]
+    cluster, rank = c.arguments
+    block["cluster_ctarank"], block["next_rank"] = rank, 0
+    for field, rest in (("clusterid", cluster), ("cluster_ctaid", rank.resize(64))):
+        for axis in range(3):
+            size = launch["nclusterid" if field == "clusterid" else "cluster_nctaid", axis]
+            block[field, axis] = rest.binary("urem", size.resize(64)).resize(32)
+            rest = rest.binary("udiv", size.resize(64))
     for axis in range(3):
-        size = launch["nctaid", axis].resize(64)
-        block["ctaid", axis] = rest.binary("urem", size).resize(32)
-        rest = rest.binary("udiv", size)
+        first = block["clusterid", axis] * launch["cluster_nctaid", axis]
+        block["ctaid", axis] = first + block["cluster_ctaid", axis]
     block["live_warps"], block["is_new"] = launch["warps"], (~c.checking).resize(32)
     for field in ("cursor", "progressed", "yielded", "arrived", "voted_true", "voters"):
         block[field] = 0
@@ -78,13 +84,14 @@ def _start_block(c: Context) -> None:
         warp = c.warp_at(index)
         missing = WARP_SIZE - (launch["threads"] - index * WARP_SIZE).min(WARP_SIZE)
         warp["alive"] = warp["released"] = b.constant(I32, -1) >> missing
-        warp["index"] = index
+        warp["index"], warp["cluster_arrivals"] = index, 0
+        warp["entry"] = rank * launch["warps"] + index & WARP_SIZE - 1
         for field in ("ready", "yielded", "at_barrier", "at_sync", "spins", "counted"):
             warp[field] = 0
         warp["barrier_votes"], warp["place", 0] = 0, START
     c.worker["fuel"] -= (launch["warps"] * _START_FUEL).resize(64)
     with b.when(c.checking):
-        block["number"] = c.arguments[0].resize(32) & (1 << 28) - 1
+        block["number"] = cluster.resize(32) & (1 << 28) - 1
         c.call("check_start")
     b.ret(Status.DONE)
 
@@ -261,10 +268,26 @@ def _run_block(c: Context) -> None:
                 c.fault(Fault.DEADLOCK, warp["wait_line"], thread)
 
 
-def _work(unit: Unit) -> None:
-    """Runs blocks until none is left or the fuel is spent.
+def _run_cluster(c: Context) -> None:
+    """Gives each block that has not ended a turn."""
+    b, ranks = c.b, c.launch["cluster_nctarank"]
+    with b.count(ranks, start=c.block["next_rank"]) as rank:
+        own = c.of_rank(rank)
+        with b.when(own.block["live_warps"].ne(0)):
+            status = own.call("run_block")
+            with b.when(status.eq(Status.PAUSED) | status.eq(Status.FAULTED), likely=False):
+                c.block["next_rank"] = rank
+                b.ret(status)
+    c.block["next_rank"] = 0
+    with b.count(ranks) as rank, b.when(c.of_rank(rank).block["live_warps"].ne(0)):
+        b.ret(Status.YIELDED)
+    b.ret(Status.DONE)
 
-    One block is resident at a time, until all the resident ones are polling. Then another joins.
+
+def _work(unit: Unit) -> None:
+    """Runs clusters until none is left or the fuel is spent.
+
+    One is resident at a time, until all the resident ones are polling. Then another joins.
     """
     b = unit.function(PREFIX + "work", I32, PTR)
     worker = Record(Worker, b.arguments[0])
@@ -300,11 +323,13 @@ def _work(unit: Unit) -> None:
             with b.when(more):
                 with b.when(worker["resident"].eq(worker["capacity"])):
                     b.ret(Status.CROWDED)
-                call("start_block", slot(worker["resident"]), worker["claimed"])
+                with b.count(launch["cluster_nctarank"]) as rank:
+                    block = slot(worker["resident"]).at(rank.resize(64) * launch["block_bytes"])
+                    call("start_block", block, worker["claimed"], rank)
                 worker["claimed"] += 1
                 worker["cursor"] = worker["resident"]
                 worker["resident"] += 1
-        status = call("run_block", slot(worker["cursor"]))
+        status = call("run_cluster", slot(worker["cursor"]))
         with b.when(status.eq(Status.PAUSED) | status.eq(Status.FAULTED)):
             b.ret(status)
         worker["idle_turns"] += 1

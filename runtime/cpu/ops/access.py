@@ -19,7 +19,7 @@ from ..native.layout import SITE_BYTES, WARP_SIZE, Access
 GENERIC = Access(0)
 SPACES = {
     **dict.fromkeys(("global", "const", "param", "param::entry", "param::func"), Access.GLOBAL),
-    **dict.fromkeys(("shared", "shared::cta", "dynamic"), Access.SHARED),
+    **dict.fromkeys(("shared", "shared::cta", "shared::cluster", "dynamic"), Access.SHARED),
     "local": Access.LOCAL,
     "": GENERIC,
 }
@@ -75,6 +75,7 @@ class Site:
             self.space = SPACES[space]
             bits = max(32, base.bits) if isinstance(base, Register) else 64
             value = op.read(base, f"u{bits}") if base else op.b.constant(I64, 0)
+        flags |= Access.CLUSTER if space == "shared::cluster" else GENERIC
         self.op, self.size, self.flags, self.offset = op, size, flags, operand.offset
         if size < 4 and self.space in (Access.SHARED, GENERIC):
             op.running.shared_grain = 1
@@ -160,7 +161,8 @@ class Site:
 
     @property
     def _plain(self) -> bool:
-        simple = self.space != Access.LOCAL and not self.flags & (Access.STRONG | Access.ASYNC)
+        special = Access.STRONG | Access.ASYNC | Access.CLUSTER
+        simple = self.space != Access.LOCAL and not self.flags & special
         return simple and all(x % self.size == 0 and abs(x) < 2**31 for x in self._offsets)
 
     @property

@@ -37,7 +37,11 @@ def _advanced(word: Value, arrivals: Value, awaited: Value) -> Value:
 
 def advance(op: Op, address: Operand, space: str, change: Callable[[Value], Value]) -> Value:
     """Changes the word for each lane in turn, and returns the words that the lanes found."""
-    site, b = _site(op, address, space, Access.WRITE | Access.UPDATE), op.b
+    return _advance_at(op, _site(op, address, space, Access.WRITE | Access.UPDATE), change)
+
+
+def _advance_at(op: Op, site: Site, change: Callable[[Value], Value]) -> Value:
+    b = op.b
     found = b.variable(b.constant(I64.times(WARP_SIZE), 0))
     release(op, "release")
     site.call("resolve", 8)
@@ -48,8 +52,10 @@ def advance(op: Op, address: Operand, space: str, change: Callable[[Value], Valu
     return found.get()
 
 
-def complete_copy(op: Op, address: Operand, size: Value) -> None:
-    advance(op, address, "shared", lambda word: _advanced(word, word.like(0), -size.resize(64)))
+def complete_copy(op: Op, address: Operand, size: Value, mapped: Value) -> None:
+    """`mapped` moves the address into a block of the cluster."""
+    site = _site(op, address, "shared::cluster", Access.WRITE | Access.UPDATE).scattered(mapped)
+    _advance_at(op, site, lambda word: _advanced(word, word.like(0), -size.resize(64)))
 
 
 def _end_loads(op: Op, barriers: Value, lanes: Value) -> None:
@@ -63,10 +69,10 @@ def _end_loads(op: Op, barriers: Value, lanes: Value) -> None:
 @handles("mbarrier")
 def barrier(op: Op) -> None:
     action = op.need("init", "inval", "arrive", "expect_tx", "try_wait", "test_wait")
-    space = op.pick("shared", "shared::cta")
+    space = op.pick("shared", "shared::cta", "shared::cluster")
     op.need("b64")
     op.pick("release", "acquire", "relaxed")
-    op.has("cta")
+    op.pick("cta", "cluster")
     zero = op.b.constant(I64, 0)
     if action == "init":
         op.expect(2)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..compiler.op import Op
 from ..compiler.steps import Memory, Operand, Several
 from ..ir import I8, I32, I64, PTR, Record, Value
-from ..native.layout import CHUNK, WARP_SIZE, Access, Fault, Queue, TensorMap
+from ..native.layout import CHUNK, RANK_SHIFT, WARP_SIZE, Access, Fault, Queue, TensorMap
 from .access import Site
 from .mbarriers import complete_copy, offsets
 from .memory import drop_cache_hints
@@ -55,7 +55,8 @@ def bulk_copy(op: Op) -> None:
     is_im2col = op.pick("tile", "im2col") == "im2col"
     drop_cache_hints(op)
     loads = op.need("mbarrier::complete_tx::bytes", "bulk_group") != "bulk_group"
-    op.expect(2 + loads + is_im2col)
+    is_multicast = loads and op.has("multicast::cluster")
+    op.expect(2 + loads + is_im2col + is_multicast)
     box, described = op.operands[:2] if loads else op.operands[1::-1]
     if not isinstance(box, Memory):
         raise op.error("expected an address in brackets")
@@ -64,22 +65,30 @@ def bulk_copy(op: Op) -> None:
     taps = [op.read(x, "u16") for x in op.items(op.operands[3], rank - 2)] if is_im2col else []
     sizes = op.b.variable(op.b.constant(I64.times(WARP_SIZE), 0))
     barriers = offsets(op, op.operands[2], "shared") if loads else None
-    with op.b.each_lane(op.lanes) as lane:
-        if barriers is not None:
-            with op.b.when(op.c.checking, likely=False):
-                op.c.call("check_load_start", barriers.lane(lane))
-        at, start = pointer.lane(lane), (site.base + site.offset).lane(lane)
-        offset = (at - op.c.launch["parameters"].as_int()).min(1 << 20)
-        wrong = (offset + _LINE).gt(op.running.parameter_bytes) | (start & _LINE - 1).ne(0)
-        op.c.fault_in(wrong.select(1 << lane, 0), Fault.BAD_TENSOR_COPY, op.step.line)
-        layout = Record(TensorMap, at.as_pointer())
-        own = [x.lane(lane) for x in corner]
-        shifts = [x.lane(lane).resize(32) for x in taps]
-        rows = functools.partial(_unfolded if is_im2col else _tiled, layout, own, shifts)
-        _move_box(op, layout, rows, start, site.cache, loads)
-        sizes.pointer.at(lane * 8).store(layout["box_rows"].resize(64) * _LINE)
-    if loads:
-        complete_copy(op, op.operands[2], sizes.get())
+    b, c = op.b, op.c
+    receivers = 1 << c.block["cluster_ctarank"]
+    if is_multicast:
+        receivers = op.read(op.operands[-1], "u16").lane(op.lanes.intrinsic("cttz") & 31).resize(32)
+    with b.when(op.lanes.ne(0)), b.each_lane(receivers) as receiver:
+        missing = receiver.ge(c.launch["cluster_nctarank"]).select(op.lanes, 0)
+        c.fault_in(missing, Fault.NO_SUCH_BLOCK, op.step.line)
+        mapped = receiver.eq(c.block["cluster_ctarank"]).select(0, receiver + 1 << RANK_SHIFT)
+        with b.each_lane(op.lanes) as lane:
+            if barriers is not None:
+                with b.when(c.checking, likely=False):
+                    c.of_rank(receiver).call("check_load_start", barriers.lane(lane))
+            at, start = pointer.lane(lane), (site.base + site.offset).lane(lane)
+            offset = (at - c.launch["parameters"].as_int()).min(1 << 20)
+            wrong = (offset + _LINE).gt(op.running.parameter_bytes) | (start & _LINE - 1).ne(0)
+            c.fault_in(wrong.select(1 << lane, 0), Fault.BAD_TENSOR_COPY, op.step.line)
+            layout = Record(TensorMap, at.as_pointer())
+            own = [x.lane(lane) for x in corner]
+            shifts = [x.lane(lane).resize(32) for x in taps]
+            rows = functools.partial(_unfolded if is_im2col else _tiled, layout, own, shifts)
+            _move_box(op, layout, rows, start + mapped, site.cache, loads)
+            sizes.pointer.at(lane * 8).store(layout["box_rows"].resize(64) * _LINE)
+        if loads:
+            complete_copy(op, op.operands[2], sizes.get(), mapped)
 
 
 def bulk_reduce(op: Op) -> None:
@@ -168,7 +177,8 @@ def _move_box(
             lanes &= wanted.ne(0).to_mask()
         addresses.store(near)
         name, flags = ("store", Access.SHARED | Access.WRITE) if loads else ("load", Access.SHARED)
-        c.call_or_fault(f"{name}{CHUNK}", addresses, data, lanes, line, flags | Access.TMA, cache)
+        flags |= Access.TMA | Access.CLUSTER
+        c.call_or_fault(f"{name}{CHUNK}", addresses, data, lanes, line, flags, cache)
         if not loads:
             with b.count(b.constant(I32, CHUNK)) as n:
                 addresses.store(far + n.resize(64))
