@@ -11,6 +11,7 @@ class Target(NamedTuple):
     has_clusters: bool = False
     shared_bytes: int = 227 << 10  # that a block can have
     is_gpu: bool = True
+    largest_cluster: int = 8  # if it has any. A MIG slice allows fewer blocks.
 
     # Every card is given an H100's figures. Only the order of the estimates depends on its rates.
     registers = 1 << 16  # of a multiprocessor

@@ -30,6 +30,7 @@ from .toolchain import assemble, assembles_for
 Launch = Callable[..., None]  # takes the stream's handle, and then the pointers
 _LOG_BYTES, _BYTE = 4096, np.dtype(np.uint8)
 _REMEMBERED_STREAMS = 4
+_EMPTY_KERNEL = ".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n"
 _CAPTURES_OVERLAPS = 12030  # the first driver whose CUDA graphs can hold such a launch
 _REMEMBERED_MAPS = 16  # for each argument. An allocator soon repeats its addresses.
 
@@ -98,6 +99,23 @@ class Card:
         self.assembled: dict[str, bytes] = {}  # by PTX: machine code that came from elsewhere
         self._kernels = weakref.WeakValueDictionary[tuple[str, str, int], _Loaded]()
         self._unused = deque[Any]()  # modules
+
+    @functools.cached_property
+    def largest_cluster(self) -> int:
+        """A power of two, for blocks that each fill a multiprocessor."""
+        if not self.has_clusters:
+            return 1
+        api, launch = self._api, self._api.CUlaunchConfig()
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = 8, 1, 1
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = 1024, 1, 1
+        launch.sharedMemBytes = self.shared_bytes
+
+        def asked() -> int:
+            kernel = self._load(_EMPTY_KERNEL, "empty", self.shared_bytes)
+            found = api.cuOccupancyMaxPotentialClusterSize(kernel.function, launch)
+            return checked(found, "asking for the largest cluster")
+
+        return 1 << max(self._in_context(asked).bit_length() - 1, 0)
 
     def _in_context(self, work: Callable[[], Any]) -> Any:
         checked(self._api.cuCtxPushCurrent(self._context), "entering the context")

@@ -79,7 +79,7 @@ def _narrow_mlp() -> Made:
 
 def _fp8() -> Made:
     def scaled(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
-        return torch._scaled_mm(a, b.T, scale, scale, out_dtype=torch.bfloat16)
+        return torch.ops.aten._scaled_mm(a, b.T, scale, scale, out_dtype=torch.bfloat16)
 
     return scaled, *(halves(4096, 4096).to(torch.float8_e4m3fn) for _ in "ab"), torch.ones(())
 
@@ -172,7 +172,10 @@ CASES: dict[str, Maker] = {
     "linear-layernorm": _linear_norm,
     "mlp-narrow": _narrow_mlp,
     "fp8-4096": _fp8,
-    "int8-4096": lambda: (lambda a, b: torch._int_mm(a, b.T), *(_bytes(4096, 4096) for _ in "ab")),
+    "int8-4096": lambda: (
+        lambda a, b: torch.ops.aten._int_mm(a, b.T),
+        *(_bytes(4096, 4096) for _ in "ab"),
+    ),
     "int8-weights-16": _int8_weights,
     "conv-3x3+": _with(_convolution, 64, 128, 28, 128, 3, 1),
     "conv-stride-2+": _with(_convolution, 64, 256, 28, 256, 3, 2),

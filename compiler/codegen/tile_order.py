@@ -90,7 +90,8 @@ class TileOrder:
         if across.high == 1:
             return number, ZERO
         if down.high <= height:
-            return _divided(number, down)[::-1]
+            left, top = _divided(number, down)
+            return top, left
         band, rest = map(out.held, _divided(number, across * height))
         own = ZERO + height
         if down.terms or down.constant % height:

@@ -69,10 +69,10 @@ class _Writer:
         self.sums = frame.declare("sum", F32, self.tiles.sums * len(self.bs), REGISTERS)
         self.uses = frame.declare("uses", S32, 1, REGISTERS)
         self.stage_bytes = self.a_tile.size + (1 + self.is_split) * self.b_tile.size
-        self.epilogue = EpilogueWriter(frame, region, self.sums, self.thread, self.group)
+        self.epilogue = EpilogueWriter(region, self.sums)
         room = target.shared_bytes - _BARRIER_BYTES
         steps = self.order.most_tiles * max(gemm.taps) * self.tiles.steps
-        most = min((room - self.epilogue.least_bytes) // self.stage_bytes, _MOST_STAGES)
+        most = min((room - self.epilogue.shared_bytes) // self.stage_bytes, _MOST_STAGES)
         stages = min(most, max(steps, 2))
         end = self.epilogue.place(stages * self.stage_bytes, room)
         self.ring = Ring(frame, "stages", stages, self.stage_bytes, 0, end)
@@ -294,7 +294,7 @@ class _Writer:
             multiply(out, use.index, first)
 
         tile = self.order.tile(out, number)
-        self.epilogue.prefetch(out, tile)
+        holder = self.epilogue.begin(out, tile, self.thread.index % GROUP, self.group.index)
         if self._starts_afresh:
             out.use(hopper.Forget("sum", self.sums.storage_size))
         else:
@@ -311,7 +311,7 @@ class _Writer:
             out.use(hopper.MmaWait(0))
             self.ring.release(out, first + steps - 1, when=below(ZERO, steps))
         self._set_uses(out, after)
-        self.epilogue.write(out)
+        self.epilogue.write(out, holder)
 
     def _consume(self, out: Statements) -> None:
         group = self.group.index

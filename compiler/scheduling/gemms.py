@@ -92,7 +92,8 @@ class Gemm:
     @property
     def is_possible(self) -> bool:
         fits = all(walk.fits(_CORNER_BITS[len(self.walks)]) for walk in self.walks)
-        return fits and self.phases <= _MOST_PHASES and max(self.rows, self.k) < 1 << 30
+        is_matrix = min(self.rows, self.columns) > 1 and max(self.rows, self.k) < 1 << 30
+        return fits and is_matrix and self.phases <= _MOST_PHASES
 
     @property
     def element_bytes(self) -> int:

@@ -39,6 +39,7 @@ class MatmulFacts(NamedTuple):
     filters_last: bool  # in the result
     epilogue_instructions: int
     unfolding: Contraction | None = None  # as a `Matmul` has it
+    reductions: int = 0  # that are likely to join its epilogue
 
     @property
     def gemm(self) -> Gemm:
@@ -48,7 +49,9 @@ class MatmulFacts(NamedTuple):
     def tma_sides(self) -> Sides:
         a_along_k = not self.unfolding if self.gemm.walks else self.a.along_k
         b_along_k = self.b.along_k or self.gemm.element_bytes > 2
-        return Sides(a_along_k, b_along_k, self.epilogue_instructions)
+        return Sides(
+            a_along_k, b_along_k, self.filters_last, self.epilogue_instructions, self.reductions
+        )
 
 
 @functools.lru_cache(maxsize=64)
@@ -191,7 +194,7 @@ def _staged(facts: MatmulFacts, unit: str) -> Layouts:
 def _streamed(facts: MatmulFacts, target: Target) -> Layouts:
     problem = facts.problem
     rows, *numbers = np.array(choices(facts.gemm, facts.tma_sides, target)).T
-    fields = dict(zip(("width", "cluster", "across", "alternates"), numbers, strict=True))
+    fields = dict[str, Any](zip(("width", "cluster", "across", "alternates"), numbers, strict=True))
     if facts.gemm.is_convolution:
         fields["stepped"] = np.full(len(rows), len(problem.windows))
     return _layouts(problem, TMA, (*[np.ones_like(rows)] * len(problem.windows), rows), **fields)

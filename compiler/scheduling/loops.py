@@ -14,7 +14,7 @@ from ..graph.indices import Variable
 from ..target import Target
 from .vectors import moves_in_vectors, row_start
 
-WARP, MOST_THREADS, MOST_CLUSTER = 32, 1024, 8
+WARP, MOST_THREADS = 32, 1024
 _MOST_INSTRUCTIONS = 6000  # in a thread's tile, beyond which assembling it takes long
 _MOST_ELEMENTS = 64  # that a thread keeps in registers
 _MOST_LOADED = 128  # elements in flight, beyond which a map's registers spill
@@ -118,7 +118,9 @@ def schedules(
     if columns > 1:
         few = min(columns, 1 << 24)
         fits &= (column_threads < 2 * few) & (vectors * unroll < 4 * few) & (tile <= _MOST_ELEMENTS)
-        fits &= (cluster == 1) | (target.has_clusters and not scans)
+        fits &= (cluster == 1) | (cluster <= target.largest_cluster) & (
+            target.has_clusters and not scans
+        )
         exchanged = Schedule(*table).exchanged_bytes
         fits &= (along == 1) | (column_threads == 1) | (exchanged <= _EXCHANGED_BYTES) & (not scans)
     return table.compress(fits, 1)
@@ -204,14 +206,16 @@ def _long_rows(work: Work, target: Target, width: int, unroll: int) -> Schedule:
     """Rows that are read twice are spread widely, so that few are open and they stay in L2."""
     rows, columns = work.row.size, work.column.size
     if target.has_clusters and work.passes > 1 and not work.scans and width == 4:
-        vectors = ceil_div(reach(work, width), width * 512 * MOST_CLUSTER)
+        vectors = ceil_div(reach(work, width), width * 512 * target.largest_cluster)
         if 4 <= vectors <= unroll // streams(work) and rows >= target.multiprocessors:
-            return Schedule(True, width, vectors, 1, 512, MOST_CLUSTER)  # in registers
-        if vectors > 16 and rows * MOST_CLUSTER > target.multiprocessors:
-            return Schedule(True, width, max(unroll // 2, 1), 1, MOST_THREADS, MOST_CLUSTER)
+            return Schedule(True, width, vectors, 1, 512, target.largest_cluster)  # in registers
+        if vectors > 16 and rows * target.largest_cluster > target.multiprocessors:
+            return Schedule(
+                True, width, max(unroll // 2, 1), 1, MOST_THREADS, target.largest_cluster
+            )
     needed = 2 * target.multiprocessors / rows if work.passes == 1 else columns / 8192
-    is_few = rows * MOST_CLUSTER <= target.multiprocessors
-    cluster = min(_power_below(needed), _power_below(columns / 4096), MOST_CLUSTER)
+    is_few = rows * target.largest_cluster <= target.multiprocessors
+    cluster = min(_power_below(needed), _power_below(columns / 4096), target.largest_cluster)
     cluster = cluster if target.has_clusters and not work.scans else 1
     threads = 512 if is_few or work.passes > 1 and cluster == 1 else 256
     # Larger blocks with shorter tiles are faster, unless a partly empty step leaves some waiting.
@@ -250,7 +254,7 @@ def parts_by_rule(work: Work, target: Target) -> int:
     """Into how many parts to cut the rows of a reduction or scan that would leave the card idle."""
     rows, columns = work.row.size, work.column.size
     if work.runs_along_columns:
-        together = MOST_CLUSTER if target.has_clusters and not work.scans else 1
+        together = target.largest_cluster if target.has_clusters and not work.scans else 1
         blocks, least = rows * together, 8192
         if blocks >= 2 * target.multiprocessors or columns <= together * 32768:
             return 1

@@ -19,7 +19,7 @@ from ..fusion.work import Work, bytes_moved, instruction_count, loads
 from ..graph.buffers import Buffer, placed_at
 from ..graph.builder import GraphBuilder
 from ..graph.graph import Graph
-from ..graph.nodes import Loop, Matmul, Node
+from ..graph.nodes import Loop, Matmul, Node, Reduce
 from ..graph.problems import PRECISIONS
 from ..target import Target, Targets
 from .epilogue_costs import EpilogueCost, EpilogueCosts
@@ -159,18 +159,21 @@ class _Tiler:
         node = self._node
         few = math.prod(node.output.shape) / 4
         far: set[Buffer] = set()
-        bodies = []  # of the maps that are likely to join
+        bodies, reductions = [], 0  # of the maps that are likely to join
+        near = {node.output}
         for follower in self._followers:
             is_near = far.isdisjoint(follower.inputs)
             loop = follower if isinstance(follower, Loop) else None
             if is_near and loop and not loop.axes and math.prod(loop.space) > few:
                 bodies.append(loop.body)
+                near.add(loop.output)
             else:
+                reductions += isinstance(loop, Reduce) and not near.isdisjoint(loop.inputs)
                 far.update(follower.outputs)
         is_batched = node.problem.b_variables[0] in node.b.variables
         a, b = _side(node, False), _side(node, True)
         flags = is_batched, self._filters_last, min(instruction_count(*bodies), 60)
-        facts = MatmulFacts(node.problem, a, b, *flags, node.unfolding)
+        facts = MatmulFacts(node.problem, a, b, *flags, node.unfolding, reductions)
         left, right = (x.as_it_lies() is not None for x in operands_of(node, facts.gemm))
         return facts._replace(a=a._replace(suits_tma=left), b=b._replace(suits_tma=right))
 

@@ -7,7 +7,7 @@ from ..graph.buffers import Buffer
 from ..graph.graph import Stage, require
 from ..graph.nodes import Node
 from ..target import Target, Targets
-from .loops import MOST_CLUSTER, MOST_THREADS, Schedule
+from .loops import MOST_THREADS, Schedule
 from .sweeps import Sweep
 from .tilings import Tiling
 from .tma_sweeps import TmaSweep
@@ -66,7 +66,7 @@ def _validate(step: ScheduledRegion, target: Target) -> None:
         "registers in a thread": (registers, _MOST_REGISTERS),
         "registers": (threads * registers, target.registers),
         "bytes of shared memory": (shared_bytes, target.shared_bytes),
-        "blocks in a cluster": (cluster, MOST_CLUSTER if target.has_clusters else 1),
+        "blocks in a cluster": (cluster, target.largest_cluster if target.has_clusters else 1),
     }
     for what, (needed, limit) in limits.items():
         require(needed <= limit, step.schedule, f"needs {needed} {what}, and the card has {limit}")

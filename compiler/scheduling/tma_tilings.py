@@ -22,7 +22,9 @@ class Sides(NamedTuple):
 
     a_along_k: bool
     b_along_k: bool
+    stores_rows: bool  # whether a row of a tile is a run in the result
     epilogue_instructions: int
+    reductions: int
 
 
 def takes_a_from_registers(gemm: Gemm, a_along_k: bool) -> bool:
@@ -48,10 +50,11 @@ def choices(gemm: Gemm, sides: Sides, target: Target) -> list[tuple[int, int, in
     clusters = [(1, 1), (2, 1), (2, 2)] if target.has_clusters else [(1, 1)]
     teams = [(64, 1, False), (128, 2, False), (192, 3, False), (256, 2, False)]
     teams += [] if is_split else [(64, 1, True), (128, 1, True)]
+    is_short = sides.epilogue_instructions <= _SHORT_EPILOGUE and not sides.reductions
     listed = []
     for (rows, sharing, alternates), width in itertools.product(teams, _widths(gemm.columns)):
         sums, most = rows // ROWS // sharing * width // 2, _MOST_SUMS[sharing + alternates]
-        if sharing < 3 and sides.epilogue_instructions <= _SHORT_EPILOGUE and not in_registers:
+        if sharing < 3 and is_short and not in_registers:
             most = _MOST_SUMS_FOR_A_SHORT_EPILOGUE
         fits = sums * (1 + is_split) <= most and not (is_split and rows > 128)
         if width == WHOLE_ROWS:
@@ -82,6 +85,9 @@ class _Costs(NamedTuple):
     tile: float = 166
     result: float = 0.018  # for each element of a tile
     stray_result: float = 0.124  # more for one that leaves in neither a box nor a whole sector
+    turned_result: float = 0.1  # more for one whose neighbours lie down the rows, times its bytes
+    reduction: float = 0.015
+    narrow_pieces: float = 0.8
     instruction: float = 0.00406
     ping_pong: float = 0.99
     alone: float = 2.27  # how much slower one warpgroup's epilogue is
@@ -140,10 +146,15 @@ def _fetching(tiles: Tiles, sides: Sides, target: Target) -> Any:
 
 
 def _epilogue(tiles: Tiles, sides: Sides) -> Any:
-    width = tiles.tiling.width
-    instructions = np.where(tiles.tiling.parts > 1, 0, sides.epilogue_instructions)
-    each_row = width * (COSTS.result + instructions * COSTS.instruction)
-    each_row += width % 64 * COSTS.stray_result * (tiles.tiling.parts == 1)
+    width, is_whole = tiles.tiling.width, tiles.tiling.parts == 1
+    each = sides.epilogue_instructions * COSTS.instruction
+    # A reduction down the columns works in pieces, whose width must divide the tile's.
+    each += sides.reductions * COSTS.reduction * (64 / np.gcd(width, 64)) ** COSTS.narrow_pieces
+    each_row = width * (COSTS.result + each * is_whole)
+    if not sides.stores_rows:
+        each_row += width * COSTS.turned_result / np.where(is_whole, tiles.gemm.element_bytes, 4)
+    elif tiles.gemm.element_bytes == 2:
+        each_row += width % 64 * COSTS.stray_result * is_whole
     return COSTS.tile + tiles.rows * each_row * np.where(tiles.sharing == 1, COSTS.alone, 1)
 
 

@@ -84,11 +84,12 @@ class Program:
 
 
 def target_of(device: str) -> Target:
-    """The CPU device gets an H100's kernels, without clusters."""
+    """The CPU device gets an H100's kernels, without clusters, which would gain nothing there."""
     if device == "cpu":
         return Target(is_gpu=False)
     card = prepared.card_at(device)
-    return Target(card.arch, card.multiprocessors, card.has_clusters, card.shared_bytes)
+    has_clusters, largest = card.largest_cluster > 1, card.largest_cluster
+    return Target(card.arch, card.multiprocessors, has_clusters, card.shared_bytes, True, largest)
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from .saved import SavedModel
 
 _REMEMBERED_SHAPES = 512
 _MOST_SHOWN = 200  # characters. A list in place of an array has a name for each element.
+_CLUSTER = re.compile(r"\.reqnctapercluster (\d+)")
 _TARGET = re.compile(r"\.target sm_(\d+)(a?)")
 
 
@@ -30,9 +31,9 @@ def _lacks(saved: SavedModel, device: Device) -> str:
             return f"sm_{arch}" if is_only else f"sm_{arch} or later"
     if saved.shared_bytes > device.max_shared:
         return f"{saved.shared_bytes:,} bytes of shared memory"
-    has_clusters = device.is_gpu and prepared.card_at(device.location).has_clusters
-    if not has_clusters and any("reqnctapercluster" in ptx for ptx in saved.texts):
-        return "clusters"
+    needed = max((int(x) for ptx in saved.texts for x in _CLUSTER.findall(ptx)), default=1)
+    if needed > 1 and device.is_gpu and needed > prepared.card_at(device.location).largest_cluster:
+        return f"clusters of {needed} blocks"
     return ""
 
 

@@ -1,6 +1,5 @@
 """Where a tile's elements lie: in a warpgroup's registers, or in swizzled shared memory."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,11 +28,6 @@ class RegisterLayout(NamedTuple):
 
     threads: tuple[Digit, ...]
     registers: tuple[Digit, ...]
-
-    @property
-    def count(self) -> int:
-        """The registers of one thread."""
-        return math.prod(digit.size for digit in self.registers)
 
     def place(self, thread: Any, register: Any) -> tuple[Any, Any]:
         """An element's row and column. The numbers may be integers, or the compiler's indices."""

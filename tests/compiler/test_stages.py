@@ -95,6 +95,15 @@ def test_an_epilogue_that_writes_half_of_its_result_is_refused(monkeypatch, size
         planned(graph, Using("wgmma", parts=1))
 
 
+def test_a_slice_of_a_card_gets_no_larger_clusters_than_it_allows():
+    builder = GraphBuilder()
+    x = builder.input(F32, (2, 1 << 17))
+    graph = builder.finish([mean(builder, x, [1], x.__getitem__)])
+    for most in (8, 2):
+        steps = planned(graph, target=H100._replace(largest_cluster=most)).schedules.steps
+        assert max(step.footprint.cluster for step in steps) in (1, most)
+
+
 def test_a_small_region_that_writes_one_element_twice_is_refused():
     builder = GraphBuilder()
     fused = planned(builder.finish([builder.then(builder.input(F32, (8,)), abs)])).regions

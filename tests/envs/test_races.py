@@ -101,14 +101,13 @@ def arrays():
 
 def test_what_only_a_gpu_takes_is_said_to_be_unchecked(verifier, monkeypatch):
     sound = broadcast(f"{STORE}\nbar.sync 0;")
-    with_clusters = sound.replace(header(80), header(90)).replace(
-        "bar.sync 0;", "barrier.cluster.arrive; barrier.cluster.wait;"
-    )
+    electing = "{ .reg .pred %elected; elect.sync _|%elected, -1; } bar.sync 0;"
+    for_hopper = sound.replace(header(80), header(90, "8.0")).replace("bar.sync 0;", electing)
     if verifier.device.arch < 90 or not verifier.device.is_gpu:  # Stand in for Hopper.
         load = verifier.worker.load
         monkeypatch.setattr(verifier.worker, "load", lambda _, entry: load(sound, entry))
-    verdict = verifier.check(with_clusters)
-    assert verdict.right and re.search("NOT checked for races.*barrier.cluster", str(verdict))
+    verdict = verifier.check(for_hopper)
+    assert verdict.right and re.search("NOT checked for races.*elect", str(verdict))
     assert verdict.as_json()["evidence_details"]["races"].startswith("NOT checked")
 
 

@@ -56,7 +56,7 @@ def hold_to(patch, arch):
     """Has every real GPU keep to an older card's instructions and shared memory."""
     held = {
         CudaDevice: {"max_shared": SHARED_KIB[arch] << 10},
-        prepared.Card: {"has_clusters": False, "shared_bytes": SHARED_KIB[arch] << 10},
+        prepared.Card: {"largest_cluster": 1, "shared_bytes": SHARED_KIB[arch] << 10},
     }
     for type_, fields in held.items():
 

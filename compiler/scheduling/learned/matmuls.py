@@ -28,7 +28,7 @@ class TilingFacts(NamedTuple):
 
     @property
     def context(self) -> list[Any]:
-        problem, a, b, *flags, _ = self.facts
+        problem, a, b, *flags, _, _ = self.facts
         last = problem.windows[-1]
         return [
             *(problem.batch, problem.groups, problem.channels, problem.filters),

@@ -12,7 +12,7 @@ from ptxgym.benchmarks.cases.fusion import CASES, int4_gemv, unpacked
 from ptxgym.compiler import Rule, Target, Tiling
 from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
-from support import layers
+from support import layers, tma_layers
 from support.agents import Using
 from support.h100 import program_of
 
@@ -32,6 +32,73 @@ def test_random_layers_under_random_tilings(place, seed):
 @pytest.mark.parametrize("seed", [*range(5, 120), 230])
 def test_more_random_layers(place, seed):
     assert layers.check(seed, place)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(x, marks=pytest.mark.long) for x in range(5, 300))]
+)
+def test_random_layers_and_gradients_in_the_tma_loop(place, hopper, seed):
+    tma_layers.check(seed, place)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_strided_convolution_and_its_gradients_each_take_one_tma_kernel(
+    agrees, hopper, channels_last
+):
+    def with_gradients(x, weight):
+        y, pull_back = torch.func.vjp(lambda *x: functional.conv2d(*x, None, 2, 1), x, weight)
+        return y, pull_back(y)
+
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    given = (
+        torch.randn(x).half().to(memory_format=layout) for x in ((2, 24, 9, 11), (40, 24, 3, 3))
+    )
+    kernels = agrees(with_gradients, *given, agent=Using("tma", parts=1), reparse=True)
+    texts = "".join(kernel.schedule for kernel in kernels)
+    assert texts.count("TMA") == 3 and ("map" in texts) != channels_last
+
+
+@pytest.mark.parametrize(
+    ("ending", "launches"),
+    [
+        (lambda y: functional.layer_norm(y, y.shape[1:]), 1),
+        (lambda y: (y, torch.var_mean(y.float(), 0)), 2),
+        (lambda y: y.max(1), 1),
+    ],
+)
+def test_reductions_join_the_tma_loop(agrees, hopper, ending, launches):
+    x, weight = torch.randn(150, 72).bfloat16(), torch.randn(56, 72).bfloat16()
+    agent = Using("tma", width=64, parts=1)
+    kernels = agrees(lambda a, b: ending(a @ b.T), x, weight, agent=agent, reparse=True)
+    assert len(kernels) == launches and max(kernels[-1].sizes) <= x.nbytes
+    assert launches == 1 or kernels[1].bytes_moved < 150 * 56
+
+
+def test_the_two_matmuls_of_a_gated_layer_share_a_kernel(agrees, hopper):
+    def gated(x, gate, up):
+        return functional.silu(x @ gate.T) * (x @ up.T)
+
+    given = (torch.randn(rows, 72).half() for rows in (70, 100, 100))
+    (kernel,) = agrees(gated, *given, agent=Using("tma", width=128, parts=1), reparse=True)
+    assert "side by side" in kernel.schedule
+
+
+def test_a_convolution_that_cuts_patches_is_a_matmul(agrees):
+    def with_gradients(x, weight):
+        y, pull_back = torch.func.vjp(lambda *x: functional.conv2d(*x, None, 4), x, weight)
+        return y, pull_back(y)
+
+    agrees(with_gradients, torch.randn(3, 3, 17, 22).half(), torch.randn(24, 3, 4, 4).half())
+
+
+def test_a_sum_over_one_hot_rows_needs_no_loop(agrees):
+    def function(labels, x):
+        marks = labels[:, None] == torch.arange(50, device=x.device)
+        return torch.where(marks, x, 0.5 * x).sum(1)
+
+    x = torch.tensor([[1.0], [math.inf], [3], [-2]])
+    (kernel,) = agrees(function, torch.tensor([0, 49, 50, -1]), x)
+    assert kernel.schedule.startswith("map")
 
 
 @pytest.mark.parametrize(
