@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...grammar.kernels import Affine, Loop, Place, Statement
 from ...grammar.kernels.opcodes import OPCODES
-from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VECTOR, Body
+from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VECTOR
 from ...grammar.kernels.writer import reciprocal
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
@@ -88,7 +88,7 @@ class Statements:
             items = (Loop(kind, x.name, Affine((), x.size), items),)
         body += items
 
-    def extend(self, other: "Statements | Body") -> None:
+    def extend(self, other: "Statements | Iterable[Loop | Statement]") -> None:
         """Adds statements that were written apart, as over other tiles."""
         self.outside += other.outside if isinstance(other, Statements) else other
         self._open = None
