@@ -111,7 +111,7 @@ class _Writer:
 
     def _slot(self, body: Body) -> Loop:
         out = Statements.over(self.frame)
-        run_once(out, self.blocks.listed, lambda inner: inner.add_body(body))
+        run_once(out, self.blocks.listed, lambda inner: inner.extend(body))
         return slot([self.blocks.step], tuple(out.outside))
 
     def body(self) -> Body:

@@ -215,7 +215,7 @@ class Steps:
         for weights in self.weights:
             tile.put(weights, where(allowed, weights.load(tile.number), neutral))
         out, is_partial = Statements.over(self.frame), TRUE if is_whole is FALSE else ~is_whole
-        run_once(out, {}, lambda inner: inner.add_body(self.in_quads(tile.out)), is_partial)
+        run_once(out, {}, lambda inner: inner.extend(self.in_quads(tile.out)), is_partial)
         return tuple(out.outside)
 
     def _softmax(self, vectors: Vectors) -> Body:

@@ -16,6 +16,11 @@ from .tma_sweeps import TmaSweep
 from .windows import Windows
 
 
+def widest_head(bits: int) -> int:
+    """Of written-out attention that is fused. Beyond 16 bits its kernels have only `mma.sync`."""
+    return 512 if bits == 16 else 128
+
+
 class Rule:
     """Makes each choice by a plain rule. Another agent overrides any of its methods."""
 
@@ -39,10 +44,11 @@ class Rule:
         """Whether its matmuls become one kernel, which does not store what lies between them."""
         problem = chain.problem
         widest = max(*problem.depths, *problem.widths)
-        if PRECISIONS[problem.precision].bits > 16:  # Those kernels have only `mma.sync`.
-            return chain.has_softmax and widest <= 128
+        bits = PRECISIONS[problem.precision].bits
+        if chain.has_softmax:
+            return widest <= widest_head(bits)
         rows = problem.heads * problem.q_len * problem.splits
-        return chain.has_softmax or widest <= min(256, problem.kv_len) and rows >= 4096
+        return bits == 16 and widest <= min(256, problem.kv_len) and rows >= 4096
 
     def dequantises(self) -> bool:
         """Whether four-bit weights become floats by the search's routine."""

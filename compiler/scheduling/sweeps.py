@@ -144,5 +144,7 @@ def sweeps(problem: AttentionProblem, target: Target) -> dict[Sweep, SweepCost]:
         steps = ceil_div(problem.kv_len, problem.splits * sweep.lines) + 1
         steps += block_m / sweep.lines if problem.skips_last else 0
         cycles = waves * steps * step
+        if not target.is_gpu:  # The CPU device takes minutes to compile a long step.
+            cycles *= max(sweep.lines // 32, 1) ** 2
         costs[sweep] = SweepCost(cycles, blocks, resident, steps, sizes.registers, sizes.pieces)
     return dict(sorted(costs.items(), key=lambda item: (units.index(item[0].unit), item[1].cycles)))

@@ -240,8 +240,8 @@ def tma_sweeps(facts: TmaFacts, target: Target, takes_twin: bool) -> dict[TmaSwe
     teams = [(1, 1, False), (1, 2, False), (1, 3, False), (2, 1, False), (3, 1, False)]
     teams += [(2, 1, True)] if takes_twin else []
     widths = [256, 128] if max(problem.widths) > 128 else [128]
-    seconds = {}
-    for team, lines, width in itertools.product(teams, range(32, 209, 16), widths):
+    seconds, most = {}, 208 if target.is_gpu else 64  # The CPU device compiles long steps slowly.
+    for team, lines, width in itertools.product(teams, range(32, most + 1, 16), widths):
         groups, resident, lags = team
         for stages in (3, 2):
             sweep = TmaSweep(groups, lines, stages, width, resident, takes_twin, lags)

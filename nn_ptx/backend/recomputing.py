@@ -16,13 +16,15 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...compiler.graph.operators.attention_gradients import FEW_KEYS
+from ...compiler.scheduling.rule import widest_head
 from . import philox
 from .running.host import FUNCTIONS
 
 aten = torch.ops.aten
 _MATMULS = aten.bmm.default, aten.mm.default, aten.baddbmm.default, aten.addmm.default
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _COPIES = aten._to_copy.default, aten.clone.default
-_WIDEST = 512
+_UNTAGGED = *_COPIES, aten.masked_fill.Scalar  # They are elementwise too.
 
 
 @torch.library.custom_op("ptxgym::softmax_statistics", mutates_args=())
@@ -72,15 +74,24 @@ def _is_as_large(node: Node, like: Node) -> Any:
     )
 
 
+def _is_dropout(node: Any) -> bool:
+    return node.target is aten.native_dropout.default and node.args[2] is not False
+
+
 def _keeps_order(node: Any) -> bool:
     """Whether each element stays where it was in memory, at most multiplied or rounded."""
     if node.target is operator.getitem:
-        return (
-            node.args[1] == 0 and getattr(node.args[0], "target", 0) is aten.native_dropout.default
-        )
-    if node.target in (*_COPIES, aten.native_dropout.default, aten.native_dropout_backward.default):
-        return _value(node).stride() == _value(node.all_input_nodes[0]).stride()
-    return _is_view(node) and _is_as_large(node, node.all_input_nodes[0])
+        return node.args[1] == 0 and _is_dropout(node.args[0])
+    if node.target in (*_COPIES, aten.native_dropout_backward.default) or _is_dropout(node):
+        value, given = _value(node), _value(node.args[0])
+        return value.dtype in _FLOATS and value.stride() == given.stride()
+    return _is_view(node) and _is_as_large(node, node.args[0])
+
+
+def _is_narrow(matmul: Node, axis: int) -> bool:
+    """Whether attention's kernels gain on heads as wide as its second operand is along an axis."""
+    operand = _value(matmul.args[-1])
+    return statically_known_true(operand.shape[axis] <= widest_head(8 * operand.element_size()))
 
 
 def _scores_behind(logits: Node) -> list[Node]:
@@ -91,10 +102,8 @@ def _scores_behind(logits: Node) -> list[Node]:
         if node not in known and _is_as_large(node, logits):
             is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
             if node.target in _MATMULS:
-                known[node] = statically_known_true(_value(node.args[-1]).shape[-2] <= _WIDEST)
-            elif (
-                is_pointwise or _is_view(node) or node.target in (*_COPIES, aten.masked_fill.Scalar)
-            ):
+                known[node] = _is_narrow(node, -2)
+            elif is_pointwise or _is_view(node) or node.target in _UNTAGGED:
                 known[node] = any([*map(leads_to_matmul, node.all_input_nodes)])
         return known.get(node, False)
 
@@ -118,6 +127,21 @@ def _behind_views(node: Any) -> Node:
     while _is_view(node):
         node = node.args[0]
     return node
+
+
+def _sums_rows(matmul: Node, side: int, keys: Any) -> Any:
+    """Whether it sums along the rows of probabilities, which are its operand on one side."""
+    rows = _value(matmul.args[side]).mT if side else _value(matmul.args[side])
+    is_narrow = side or _is_narrow(matmul, -1)
+    return is_narrow and rows.is_contiguous() and statically_known_true(rows.shape[-1] == keys)
+
+
+def _is_gradient(node: Node, matmul: Node, side: int) -> bool:
+    """Whether it multiplies by the matmul's other operand, as the gradient of that side does."""
+    if node.target is not matmul.target:
+        return False
+    other, own = (_behind_views(x.args[1 - side]) for x in (node, matmul))
+    return other is own and own is not _behind_views(matmul.args[side])
 
 
 class _Rewrite:
@@ -171,13 +195,10 @@ class _Rewrite:
         scores, path, slopes = _scores_behind(logits), self._path_to_matmul(softmax), gradient
         while _keeps_order(slopes):
             slopes = slopes.args[0]
-        if not scores or not path or slopes.target is not path[-1].target:
+        if not scores or not path or not _value(softmax).is_contiguous():
             return
         side = path[-1].args.index(path[-2])
-        rows = _value(path[-2]).mT if side else _value(path[-2])
-        if not rows.is_contiguous() or not statically_known_true(rows.shape[-1] == shape[-1]):
-            return
-        if not _value(softmax).is_contiguous() or path[-1].args[0] is path[-1].args[1]:
+        if not _sums_rows(path[-1], side, shape[-1]) or not _is_gradient(slopes, path[-1], side):
             return
         largest, recomputed = self._split_softmax(softmax)
         self._with_mean_from_result(backward, largest, path[-1], slopes.args[side], side)

@@ -147,6 +147,9 @@ class Gradients:
         share = self._probability(problem, problem.score(0), point)
         mean = self._mean[sample, head, row, 0].to(problem.type)
         slope, slopes = share * (heads.dropped(problem.score(1), point) - mean), ()
+        if PRECISIONS[heads.precision].bits > 16 and not self.logarithm_gradient:
+            # With a row's only key, the difference would be nothing but two sums' roundings.
+            slope = where(share.eq(1), 0, slope)
         if heads.function:
             score = problem.score(0) * heads.scale
             slope, slopes = heads.function.slopes(score, (*query, key), slope)

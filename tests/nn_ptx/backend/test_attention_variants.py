@@ -60,13 +60,17 @@ def test_written_out_with_its_gradients(place, monkeypatch, name, agent):
 @pytest.mark.parametrize("name", ["gemma", "dropout", "full-bias"])
 def test_written_out_at_sizes_that_vary(place, name):
     function, inputs, count = variants.WRITTEN_OUT[name]()
-    ours = variants.with_gradients(compiled(function, dynamic=True, verify=True), count)
+    varying = compiled(function, dynamic=None, verify=True)
+
+    def marked(*given):
+        for x in given:
+            torch._dynamo.mark_dynamic(x, [2] if x.shape[3] == 24 else [2, 3])
+        return varying(*given)
+
+    ours = variants.with_gradients(marked, count)
     for rows, keys in ((70, 90), (67, 81)):
-        lengths = [(rows, None), (keys, None), (keys, None), (rows, keys)]
-        given = [
-            x[..., :a, :b].contiguous().to(place)
-            for x, (a, b) in zip(inputs, lengths, strict=False)
-        ]
+        lengths = zip(inputs, [(rows, 24), (keys, 24), (keys, 24), (rows, keys)], strict=False)
+        given = [x[..., :down, :across].contiguous().to(place) for x, (down, across) in lengths]
         with recording() as ran:
             accuracy.check_call(variants.with_gradients(function, count), ours, given)
         assert is_fused(schedules(ran))
