@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="of one step, for kernelbench (default 600) and models (900)",
     )
-    add("--seed", type=int, help="for operations: it draws the layers (default 0)")
+    add("--seed", type=int, help="for operations: it draws layers and attention (default 0)")
     add("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
     add("--tiles", action="store_true", default=None, help="for gemm: every tile, side by side")
     add("--plot", type=Path, metavar="FILE", help="for mlp-infer and learning (default SUITE.png)")

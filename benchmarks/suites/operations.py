@@ -22,9 +22,13 @@ FIXED = "fixed"
 
 
 def groups(seed: int) -> dict[str, dict[str, "Maker"]]:
-    from ..cases import layers, operations
+    from ..cases import attention, layers, operations
 
-    return {FIXED: operations.CASES, "layers": layers.drawn(seed)}
+    return {
+        FIXED: operations.CASES,
+        "layers": layers.drawn(seed),
+        "attention": attention.drawn_cases(seed),
+    }
 
 
 def _chosen(only: Sequence[str], seed: int) -> dict[str, str]:

@@ -157,6 +157,33 @@ class Convolution(DirectConvolution):
             return self._into_patches(strided)
         return self._matmul(strided, shape, channels_last, self._transposed_weight, True)
 
+    def _pointwise_gradient(self, wide: View, strided: View) -> Body:
+        """With the channels first, a matmul for each sample saves copying both sides."""
+        batch, places = wide.shape[0], math.prod(wide.shape[2:])
+        copied = places * (self.inputs + self.outputs) * wide.type.size
+        are_first = wide.strides[1] == strided.strides[1] == places and not places % 8
+        apart = batch if are_first and 4 * self.inputs * self.outputs < copied else 1
+        k = batch * places // apart
+
+        def side(image: View, count: int) -> Body:
+            def body(i: Indices) -> Expr:
+                sample, group = delinearize(i[0], (apart, self.groups))
+                return _at_row(image, sample * k + i[2], group * count + i[1])
+
+            return body
+
+        sides = side(strided, self.outputs), side(wide, self.inputs)
+        sizes = apart * self.groups, self.outputs, self.inputs, k
+        parts = batched_matmul(self._graph, *sides, sizes, self._precision)
+
+        def term(i: Indices) -> Expr:
+            return parts[i[0] * self.groups + i[1] // self.outputs, i[1] % self.outputs, i[2]]
+
+        if apart == 1:
+            return lambda i: term((ZERO, *i))
+        total = self._graph.reduce("add", (apart, *self.weight.shape[:2]), [0], term)
+        return lambda i: total[0, i[0], i[1]]
+
     def weight_gradient(self, wide: View, strided: View) -> Body:
         """A matmul for each group, whose k counts the batch and their places."""
         if not self._is_matmul(strided.shape):
@@ -166,18 +193,12 @@ class Convolution(DirectConvolution):
         over, taps = (strided.shape[0], *strided.shape[2:]), math.prod(self.taps)
         sizes = wide.shape[2:], strided.shape[2:], self.taps, *self.settings
         windows = tuple(itertools.starmap(Window, zip(*sizes, strict=True)))
-
-        def by_group(side: View, count: int) -> Body:
-            """It takes the group, the channel in that, and k."""
-
-            return lambda i: _at_row(side, i[2], i[0] * count + i[1])
-
-        gradient = by_group(strided, self.outputs)
         if all(window.is_pointwise for window in windows):
-            sizes = self.groups, self.outputs, self.inputs, math.prod(over)
-            given = by_group(wide, self.inputs)
-            result = batched_matmul(self._graph, gradient, given, sizes, self._precision)
-            return lambda i: result[i[0] // self.outputs, i[0] % self.outputs, i[1]]
+            return self._pointwise_gradient(wide, strided)
+
+        def gradient(i: Indices) -> Expr:
+            return _at_row(strided, i[2], i[0] * self.outputs + i[1])
+
         rows = taps * self.inputs
         matrix = Window(rows, rows)
         problem = Contraction(
