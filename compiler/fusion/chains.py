@@ -5,7 +5,7 @@ Attention's gradients are such chains too, from two matmuls and into three.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..graph.buffers import Buffer, indices_of, placed_at, variables_of
@@ -25,8 +25,8 @@ from .softmaxes import (
     Softmax,
     linear_part,
     mask_of,
+    quickened,
     softmaxes_in,
-    with_quick_exponentials,
 )
 
 
@@ -38,7 +38,7 @@ class _Fusion:
     ) -> None:
         self._graph, self._builder, self._stored, self._scores = graph, builder, stored, scores
         self._later: list[tuple[Buffer, Expr]] = []  # maps to add after the present node
-        self.merged: dict[Attention, set[Node]] = {}  # each new node, and the old ones in it
+        self.made: list[Attention] = []
         self.replaced: set[Node] = set()
         self.chains: list[Chain] = []
 
@@ -46,7 +46,9 @@ class _Fusion:
         weights = sorted(map(self._scores.weight, uses), key=lambda weight: -len(weight.pairs))
         teams: list[list[Weight]] = []
         for weight in weights:
-            for team in teams:
+            # A forward pass that checkpointing repeats must come before the gradients.
+            is_forward = self._scores.softmax(self._scores.problem(weight.use), weight)
+            for team in () if is_forward else teams:
                 if len(team) < len(team[0].pairs) and _are_alike(team[0], weight):
                     team.append(weight)
                     break
@@ -57,11 +59,9 @@ class _Fusion:
         # A kernel that exports something of each pair must skip none.
         self._may_skip = len(self._scores.matmuls) == 1 or not any(self._strays())
         for team in teams:
-            before = self.replaced - {weight.use.matmul for weight in team}
-            node = self._node(team, is_last=team is teams[-1])
-            self.merged[node] = self.replaced - before
+            self.made.append(self._node(team, is_last=team is teams[-1]))
         insist(not any(self._strays()))
-        insist(self._scores.passed.isdisjoint(x for node in self.merged for x in node.inputs))
+        insist(self._scores.passed.isdisjoint(x for node in self.made for x in node.inputs))
 
     def _strays(self) -> Iterator[Buffer]:
         """The arrays of scores that something else still needs."""
@@ -114,7 +114,7 @@ class _Fusion:
         coverage, unmasked = self._coverage(problem, values)
         values = map(unmasked, [softmax.logit] if softmax else values)
         is_narrow = PRECISIONS[problem.precision].bits == 16
-        fields["weights"] = tuple(map(with_quick_exponentials, values) if is_narrow else values)
+        fields["weights"] = tuple(map(quickened, values) if is_narrow else values)
         if softmax:
             after = linear_part(first.value, softmax.probability, problem.share)
             insist(after is not None and problem.score(0) not in walk(after))
@@ -204,7 +204,7 @@ class _Fusion:
         readers = (reader for buffer in self._scores.maps for reader in self._graph.readers[buffer])
         for node in dict.fromkeys(readers):
             if isinstance(node, Reduce) and node.op == "add" and node.output.type is problem.type:
-                if math.prod(node.space) != elements_of(first):
+                if math.prod(node.space) != elements_of(first) or node in self.replaced:
                     continue
                 at = delinearize(linearize(weight.at, first.strides), node.space)
                 body = placed_at(node.body, variables_of(node.space), at)
@@ -233,10 +233,8 @@ class _Fusion:
     def _twin(self, problem: AttentionProblem, fields: dict[str, Any]) -> dict[str, Any]:
         if self._graph.repeats or problem.sums_others or problem.exponent:
             return {}
-        taken = {node.twin for node in self.merged}
-        for other in (
-            x for x in self.merged if x.problem.splits == 1 and x.results[0] not in taken
-        ):
+        taken = {node.twin for node in self.made}
+        for other in (x for x in self.made if x.problem.splits == 1 and x.results[0] not in taken):
             _, head, held, streamed, _ = other.problem.variables
             _, _, own_held, own_streamed, _ = problem.variables
             if (held.size, streamed.size) != (own_streamed.size, own_held.size):
@@ -274,7 +272,7 @@ def with_chains_fused(graph: Graph, accepts: Callable[[Chain, str], bool]) -> Gr
     builder, stored = GraphBuilder(graph.next_id), stored_buffers(graph)
     positions = {node: number for number, node in enumerate(graph.steps)}
     substitutes: dict[Node, list[Node]] = {}
-    touched: set[Node] = set()
+    touched, producers = set[Node](), graph.producers
     for matmuls, uses in groups:
         try:
             scores = Scores(graph, sources, matmuls, uses)
@@ -282,12 +280,13 @@ def with_chains_fused(graph: Graph, accepts: Callable[[Chain, str], bool]) -> Gr
             fusion.fuse(uses)
             own = fusion.replaced | {graph.producers[buffer] for buffer in scores.passed}
             insist(touched.isdisjoint(own))
-            insist(not any(_needs_itself(graph, positions, *x) for x in fusion.merged.items()))
             insist(all(accepts(chain, uses[0].matmul.device) for chain in fusion.chains))
+            now = producers | {output: node for node in builder.nodes for output in node.outputs}
+            insist(not any(_needs_itself(node, now) for node in fusion.made))
         except NoChainError:
             builder.take_nodes()
             continue
-        touched |= own
+        touched, producers = touched | own, now
         substitutes |= {node: [] for node in fusion.replaced}
         substitutes[min(fusion.replaced, key=positions.__getitem__)] = builder.take_nodes()
     if not substitutes:
@@ -296,15 +295,11 @@ def with_chains_fused(graph: Graph, accepts: Callable[[Chain, str], bool]) -> Gr
     return graph.with_steps(steps).in_order().pruned()
 
 
-def _needs_itself(graph: Graph, positions: dict[Node, int], node: Node, own: set[Node]) -> bool:
-    """Whether one of a new node's inputs is made from one of the nodes that it replaces."""
-    first = min(map(positions.__getitem__, own))
+def _needs_itself(node: Node, producers: Mapping[Buffer, Node]) -> bool:
     seen, waiting = set(), [*node.inputs]
     while waiting:
-        source = graph.producers.get(waiting.pop())
-        if source in own:
-            return True
-        if source and source not in seen and positions[source] > first:
+        source = producers.get(waiting.pop())
+        if source and source not in seen:
             seen.add(source)
             waiting += source.inputs
-    return False
+    return node in seen

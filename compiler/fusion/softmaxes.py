@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..graph.expressions import Expr
 from ..graph.terms import rewriter, walk
+from ..graph.types import BF16, F16
 
 
 class Softmax(NamedTuple):
@@ -26,12 +27,16 @@ def softmaxes_in(value: Expr) -> Iterator[Softmax]:
                 yield Softmax(term, exponential, logit[0], largest, total)
 
 
-def with_quick_exponentials(value: Expr) -> Expr:
-    """For weights that will be rounded to 16 bits."""
+def quickened(value: Expr) -> Expr:
+    """With the exponentials and the divisions by constants that are exact enough for 16 bits."""
 
     def quicker(term: Any) -> Any:
         if term.op == "centred" and term.arguments[0] == "exp":
             return Expr("centred", term.type, "quick_exp", *term.arguments[1:])
+        if term.op == "cast" and term.type in (F16, BF16) and term.arguments[0].op == "div":
+            above, under = term.arguments[0].arguments
+            if under.number and 2.0**-100 < abs(under.number) < 2.0**100:
+                return (above * (1 / under.number)).to(term.type)
         return term
 
     return rewriter(quicker)(value)
@@ -39,7 +44,7 @@ def with_quick_exponentials(value: Expr) -> Expr:
 
 def unrounded(value: Expr) -> Expr:
     """Without a last rounding to 16 bits."""
-    return value.arguments[0] if value.op == "cast" and value.type.bits == 16 else value
+    return value.arguments[0] if value.op == "cast" and value.type in (F16, BF16) else value
 
 
 def mask_of(logit: Expr) -> tuple[Expr, bool] | None:

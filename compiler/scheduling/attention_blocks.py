@@ -17,6 +17,8 @@ from .schedules import Footprint, ScheduledRegion
 from .sweeps import Sweep
 from .tma_sweeps import TmaSweep
 
+_MOST_WAVES = 4
+
 
 def _largest_divisor(number: int, most: int) -> int:
     return max(n for n in range(1, max(min(number, most), 1) + 1) if not number % n)
@@ -26,7 +28,7 @@ class AttentionBlocks:
     """The `grid` counts samples, heads, splits, blocks, samples and heads again, and pieces.
 
     Where blocks differ in length, the longest must start first. That order spans as many heads as
-    half of the L2 cache can hold the streamed lines of.
+    half of the L2 cache can hold the streamed lines of, and no more than a few waves of blocks.
     """
 
     def __init__(
@@ -38,8 +40,8 @@ class AttentionBlocks:
         line *= PRECISIONS[problem.precision].size
         cached = target.l2_bytes // 2 // (problem.kv_len * line)
         blocks = ceil_div(problem.q_len, block_m)
-        if problem.batch * problem.heads * blocks <= 4 * target.multiprocessors:
-            cached = problem.batch * problem.heads  # So few blocks run nearly together anyway.
+        few = _MOST_WAVES * target.multiprocessors // blocks  # heads that run nearly together
+        cached = few if problem.batch * problem.heads <= few else min(cached, few)
         cached = cached if problem.skips_first or problem.skips_last else 0
         heads = _largest_divisor(problem.heads, cached)
         samples = _largest_divisor(problem.batch, cached // problem.heads)

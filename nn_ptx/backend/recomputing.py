@@ -186,7 +186,7 @@ class _Rewrite:
     def apply(self, backward: Any) -> None:
         gradient, saved, dim, _ = backward.args
         softmax: Any = _behind_views(saved)
-        if softmax.target is not aten._softmax.default or "recompute" in softmax.meta:
+        if softmax.target is not aten._softmax.default:
             return
         logits, shape = softmax.args[0], _value(softmax).shape
         is_last = bool(shape) and dim % len(shape) == len(shape) - 1
@@ -197,6 +197,8 @@ class _Rewrite:
             slopes = slopes.args[0]
         if not scores or not path or not _value(softmax).is_contiguous():
             return
+        if "recompute" in softmax.meta and any(map(_is_dropout, path)):
+            return  # Checkpointing would draw another seed.
         side = path[-1].args.index(path[-2])
         if not _sums_rows(path[-1], side, shape[-1]) or not _is_gradient(slopes, path[-1], side):
             return
@@ -204,7 +206,8 @@ class _Rewrite:
         self._with_mean_from_result(backward, largest, path[-1], slopes.args[side], side)
         recomputed += self._with_seeded_dropouts(path[1:-1], largest)
         for node in (*scores, *recomputed):
-            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+            node.meta.setdefault("ac_graph_id", 0)
 
     def _split_softmax(self, softmax: Node) -> tuple[Node, list[Node]]:
         """Gives the largest logits, and the nodes that now stand for the probabilities."""

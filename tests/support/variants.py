@@ -5,6 +5,7 @@ import math
 import torch
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 
 def heads(rows=70, keys=90, depth=24, counts=(2, 2), batch=2, dtype=torch.bfloat16):
@@ -57,6 +58,10 @@ def dropout(q, k, v):
     return functional.dropout((q @ k.mT / 5).softmax(-1), 0.2) @ v
 
 
+def checkpointed(q, k, v):
+    return checkpoint(soft_cap, q, k, v, use_reentrant=False)
+
+
 def full_bias(q, k, v, bias):
     return (q @ k.mT / 5 + bias).softmax(-1) @ v
 
@@ -74,6 +79,7 @@ WRITTEN_OUT = {
     "alibi": lambda: (alibi, heads(), 3),
     "window": lambda: (window, heads(150, 150), 3),
     "dropout": lambda: (dropout, heads(), 3),
+    "checkpointed": lambda: (checkpointed, heads(), 3),
     "full-bias": lambda: (full_bias, [*heads(), _half(2, 2, 70, 90)], 4),
     "float32": lambda: (soft_cap, heads(dtype=torch.float32), 3),
     "many-keys": lambda: (soft_cap, heads(20, 300, batch=1), 3),

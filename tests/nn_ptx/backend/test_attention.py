@@ -250,3 +250,17 @@ def test_gradients_with_few_keys_err_at_most_twice_as_much_as_the_formulas(place
     accuracy.check(ours, eager, exact)
     for own, theirs, right in zip(ours, eager, exact, strict=True):
         assert (own - right).norm() <= 2 * (theirs - right).norm()
+
+
+def test_both_passes_repeat_bit_for_bit_in_deterministic_mode_on_a_gpu(gpu):
+    """There the blocks draw their tiles in another order each time."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    given = [x.to(gpu.location) for x in variants.heads(3000, 3000, 64, (8, 8), batch=4)]
+    ours = torch.compile(lambda *x: attend(*x, is_causal=True), backend="ptxgym")
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (variants.with_gradients(ours, 3)(*given) for _ in range(4))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(all(map(torch.equal, first, other)) for other in others)

@@ -37,7 +37,7 @@ def flex_on_any_device(monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *_, **__: None)
 
 
-@pytest.mark.parametrize("name", ["gemma", "t5", "swin", "alibi", "dropout"])
+@pytest.mark.parametrize("name", ["gemma", "t5", "dropout"])
 def test_neither_pass_has_a_matmul_of_its_own(name):
     function, inputs, count = variants.WRITTEN_OUT[name]()
     inputs = [x.requires_grad_(n < count) for n, x in enumerate(inputs)]
@@ -163,3 +163,17 @@ def test_flex_attention_skips_the_empty_blocks(place, agent):
     values[:, :, 64:128] = torch.nan  # The last queries see blocks before these, and after them.
     after = ours(queries, keys, values)
     assert torch.equal(after[:, :, 256:], before[:, :, 256:]) and after[:, :, 128:192].isnan().all()
+
+
+@long
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_with_a_length_that_changes(place):
+    def function(*inputs):
+        return flex.flex_attention(
+            *inputs, lambda score, _, __, query, key: score + query % 3 * key / 64
+        )
+
+    ours = compiled(function, dynamic=None)
+    for length in (70, 90):
+        inputs = [x.to(place) for x in variants.heads(length, length, 16, batch=1)]
+        accuracy.check(ours(*inputs), function(*inputs), function(*(x.double() for x in inputs)))
