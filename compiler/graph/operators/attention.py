@@ -149,7 +149,7 @@ class Heads(NamedTuple):
 
     def attended(self, graph: GraphBuilder, strides: Shape) -> tuple[View | Body, ...]:
         """The result, and for each query the largest logit and the softmax's denominator."""
-        if 16 % self.group and self.queries.shape[2] >= 2 * BAND and not self.dropout:
+        if 16 % self.group and self.queries.shape[2] > BAND // 2 and not self.dropout:
             # A warp's 16 rows would end within a query, and TMA could not move those.
             return self._replace(is_grouped=False).attended(graph, strides)
         sizes = *self.sizes, self.keys.shape[3:], self.values.shape[3:], self.precision
