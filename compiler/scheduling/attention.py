@@ -16,7 +16,7 @@ from .operands import Operand, zero_unless
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion
 from .sweeps import Sweep, SweepSizes
-from .tilings import GROUP
+from .tilings import GROUP, ROWS
 from .tma_attention import add_tma_region, copied_bytes, facts_of
 from .tma_sweeps import TmaSweep, tma_sweeps
 
@@ -101,7 +101,9 @@ def _options(
         return math.hypot(arithmetic, moving) + (further if further_bytes else 0)
 
     copies = 2 * copied_bytes(node)
-    options: dict[TmaSweep | None, float] = {None: seconds(_STAGED_FACTOR * min(alone.values()))}
+    # In decoding both loops only wait for memory.
+    factor = 1 if problem.exponent and problem.q_len <= ROWS // 2 else _STAGED_FACTOR
+    options: dict[TmaSweep | None, float] = {None: seconds(factor * min(alone.values()))}
     options |= {sweep: seconds(own, copies) + _TMA_SECONDS for sweep, own in alone.items()}
     if twin:
         apart = min(_options(twin, None, target).values())
