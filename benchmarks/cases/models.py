@@ -155,7 +155,11 @@ def _vision(name: str, batch: int, is_small: bool, dtype: torch.dtype = torch.bf
 
 
 def _vision_training(name: str, batch: int, is_small: bool) -> Case:
+    """Where half of the ReLUs are off, a deep batch norm makes bfloat16's gradients mere noise."""
     model, images = _images(name, batch, is_small)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            torch.nn.init.constant_(layer.bias, 2)
     images = torch.randn(16, *images.shape[1:]).contiguous(**_LAST) if is_small else images
     return _ImageTraining(model, images, labels=torch.randint(1000, (len(images),)))
 

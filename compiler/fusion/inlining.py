@@ -1,13 +1,13 @@
 """Decides which maps are stored, and puts the others into the nodes that read them."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from ..graph.buffers import Buffer, placed_at, variables_of
 from ..graph.graph import Graph
 from ..graph.indices import linearize
-from ..graph.nodes import Loop, Map, Matmul, Node, Reduce, buffer_of
+from ..graph.nodes import Attention, Loop, Map, Matmul, Node, Reduce, buffer_of
 from ..graph.terms import rewriter
 from .choices import Agent, Cut
 from .groups import MOST_ARRAYS, loads_of
@@ -29,21 +29,45 @@ def latest_matmuls(graph: Graph) -> dict[Node, Matmul]:
     return latest
 
 
-def _epilogues(graph: Graph) -> set[Node]:
-    """The maps that follow a matmul element by element. They are kept for its kernel to do.
+def _followers(graph: Graph) -> dict[Matmul, dict[Map, bool]]:
+    """The maps that follow each matmul element by element.
 
-    One that is wider than a map before it is left out, since its readers had better read that.
+    Each comes with whether it is as narrow as those before it.
     """
     latest = latest_matmuls(graph)
+    followers = defaultdict[Matmul, dict[Map, bool]](dict)
     narrowest: dict[Node, int] = {}  # the least size of an element on the way to each map
     for node, matmul in latest.items():
         if isinstance(node, Map) and math.prod(node.space) == math.prod(matmul.output.shape):
             sources = filter(None, map(graph.producers.get, node.inputs))
             maps = [x for x in sources if latest.get(x) is matmul and x is not matmul]
             if all(source in narrowest for source in maps):
-                sizes = [narrowest[source] for source in maps]
-                narrowest[node] = min(node.output.type.size, max(sizes, default=8))
-    return {node for node, size in narrowest.items() if node.outputs[0].type.size == size}
+                size = node.output.type.size
+                narrowest[node] = min(size, max(map(narrowest.__getitem__, maps), default=size))
+                followers[matmul][node] = narrowest[node] == size
+    return followers
+
+
+def _epilogues(graph: Graph, stored: frozenset[Buffer]) -> set[Node]:
+    """The maps that are kept for a matmul's kernel to do, since it then stores no more.
+
+    Such a map takes the place of all before it, or else the tensor cores need it in memory.
+    """
+    kept: set[Node] = set()
+    for matmul, maps in _followers(graph).items():
+        # The arrays that the kernel would have to store, with the readers that are yet to come.
+        waiting = {matmul.output: set(graph.readers[matmul.output])}
+        for node, is_narrow in maps.items():
+            replaced = waiting.keys() & node.inputs
+            for buffer in replaced:
+                waiting[buffer].discard(node)
+            readers = graph.readers[node.output]
+            is_operand = any(isinstance(reader, Matmul | Attention) for reader in readers)
+            if is_narrow and (is_operand or replaced and not any(waiting.values())):
+                kept.add(node)
+            if replaced and node.output not in stored:
+                waiting[node.output] = set(readers)
+    return kept
 
 
 def _only_widens(node: Node) -> bool:
@@ -95,7 +119,7 @@ class _Uses:
 def inlined(graph: Graph, agent: Agent) -> Graph:
     """Each read of a view becomes a map's body, or a load from a buffer."""
     stored = stored_buffers(graph)
-    epilogues = _epilogues(graph)
+    epilogues = _epilogues(graph, stored)
     uses = _Uses(graph, stored)
     dequantises = agent.dequantises()
     maps: dict[Buffer, Map] = {}  # that are inlined

@@ -33,7 +33,8 @@ class Rule:
             return False
         if cut.weight > 30 or cut.loads > 8:
             return True
-        if cut.evaluations >= max(64 * cut.elements, 1 << 22) and cut.weight > 4:
+        is_repeated = cut.evaluations * cut.weight >= 50 * cut.bytes_stored  # as in a window
+        if is_repeated and cut.evaluations >= 1 << 22 and cut.weight > 4:
             return True
         is_packed = cut.bytes_read < cut.bytes_stored and cut.weight <= 12
         if cut.is_operand and cut.readers > 1 and not is_packed:
