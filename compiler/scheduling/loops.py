@@ -61,7 +61,7 @@ class Schedule(NamedTuple):
             copies = ", into copies in shared memory" if work.band else ""
             return f"map, {self.row_threads} threads, {tile}{copies}"
         steps = self.steps(work)
-        kind = "scan" if work.scans else "reduce"
+        kind = "scan" if work.scans else "reduce" if work.collectives else "map"
         facts = [f"{kind} {'along' if self.along_columns else 'across'}"]
         facts.append(f"{self.column_threads} threads a row, {self.row_threads} side by side")
         if self.cluster > 1:

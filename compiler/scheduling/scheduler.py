@@ -11,6 +11,7 @@ from .bands import private_bytes, with_private_copies
 from .matmuls import TiledMatmul
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion, Schedules
+from .vectors import by_rows
 from .windows import windows_of
 
 
@@ -27,6 +28,8 @@ def _scheduled_loops(region: LoopRegion, agent: Rule, target: Target) -> Schedul
         if sizes := [str(size) for size in (windows.phases, *block) if size > 1]:
             work = windows.in_blocks(block, order)
             note = f", in blocks of {' x '.join(sizes)}"
+    elif region.unplaced:
+        work = by_rows(region.anchor.space, region.unplaced, order) or work
     work = with_private_copies(work, target)
     schedule = (agent.band_schedule if work.band else agent.schedule)(work, target)
     shared = int(schedule.exchanged_bytes) if work.collectives else private_bytes(work)

@@ -5,14 +5,16 @@ A row that starts within a vector is counted from that vector's start, and its e
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ..fusion.work import Access, Work, bytes_moved
-from ..graph.buffers import Buffer
+from ..fusion.groups import spread
+from ..fusion.work import Access, Store, Work, bytes_moved, loads
+from ..graph.buffers import Buffer, variables_of
 from ..graph.indices import ZERO, Index, Variable
 from ..graph.terms import substitution
 
 _LEAST_VECTORS = 16  # in a row, for the masks at its ends to pay
+_WIDEST, _LONG_ROW, _MANY_ROWS = 8, 2048, 256
 
 
 def in_whole_vectors(buffer: Buffer, width: int) -> bool:
@@ -31,6 +33,28 @@ def row_start(work: Work, width: int) -> Index:
     return (
         offset - work.column.index if plain and pays and in_whole_vectors(buffer, width) else ZERO
     )
+
+
+def by_rows(space: tuple[int, ...], stores: tuple[Store, ...], order: Sequence[int]) -> Work | None:
+    """A map over long rows that no vector divides, if it loads something once for each row.
+
+    In one flat run, each element of a vector might lie in another row, and need its own load.
+    """
+    if len(space) < 2 or space[order[-1]] < _LONG_ROW or not space[order[-1]] % _WIDEST:
+        return None
+    variables = variables_of(space)
+    fastest = variables[order[-1]]
+    offsets = [offset for _, offset in loads(*(store.value for store in stores))]
+    if all(fastest in offset.variables or not offset.variables for offset in offsets):
+        return None
+    row, column = (
+        Variable("row", math.prod(space) // fastest.size),
+        Variable("column", fastest.size),
+    )
+    indices = spread(row.index, space, order[:-1]) | {order[-1]: column.index}
+    placed = substitution({variables[axis]: index for axis, index in indices.items()})
+    each = tuple(store.changed(placed)._replace(in_every_column=True) for store in stores)
+    return Work(row, column, each) if row.size >= _MANY_ROWS else None
 
 
 def aligned(offset: Index, lane: Variable, start: Index) -> Index | None:

@@ -7,6 +7,7 @@ cheaper ones to find, where our kernels can use them.
 import contextlib
 import contextvars
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -137,7 +138,38 @@ def _masks_from_inputs(module: GraphModule) -> None:
                 node.update_arg(1, given)
 
 
+def _is_returned(node: Node) -> bool:
+    """Itself, or as a view."""
+    views = (user for user in node.users if getattr(user.target, "is_view", False))
+    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))
+
+
+def _without_round_trips(module: GraphModule) -> None:
+    """Autocast narrows what a float32 layer has just widened, and that copy would be saved too."""
+    for node in module.graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        (wide,) = node.all_input_nodes
+        if wide.target is not aten._to_copy.default or _is_returned(node):
+            continue
+        (source,) = wide.all_input_nodes
+        before, between, after = (x.meta["val"] for x in (source, wide, node))
+        forms = {repr((x.dtype, x.device, x.stride(), x.storage_offset())) for x in (before, after)}
+        is_exact = (
+            before.dtype in (torch.bfloat16, torch.float16) and between.dtype is torch.float32
+        )
+        if is_exact and len(forms) == 1 and not _is_the_callers(source):
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
+
+
+def _is_the_callers(node: Node) -> bool:
+    """Then the caller could write to it before the backward pass."""
+    while getattr(node.target, "is_view", False) or node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    return node.op == "placeholder" or _is_returned(node)
+
+
 def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:
+    _without_round_trips(module)
     _masks_from_inputs(module)
     recompute_scores(module)
     return min_cut_rematerialization_partition(module, *given, **options)

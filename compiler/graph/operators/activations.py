@@ -7,15 +7,29 @@ from .. import functions as f
 from ..expressions import Expr, fma
 
 Formula = Callable[..., Expr]
+_LINEAR = (8 / math.pi) ** 0.5  # GELU's approximation is x times the sigmoid of a cubic.
+_CUBIC = 0.044715 * _LINEAR
 
 
 def _gelu(share: Formula, sigmoid: Formula) -> Formula:
     def gelu(x: Expr, approximate: str = "none") -> Expr:
         if approximate == "none":
             return x * share(x)
-        return x * sigmoid(x * fma(x * x, 0.044715 * (8 / math.pi) ** 0.5, (8 / math.pi) ** 0.5))
+        return x * sigmoid(x * fma(x * x, _CUBIC, _LINEAR))
 
     return gelu
+
+
+def _gelu_backward(exp: Formula, sigmoid: Formula) -> Formula:
+    """The slope crosses zero, so even for 16 bits it needs the exact share."""
+
+    def backward(gradient: Expr, x: Expr, approximate: str = "none") -> Expr:
+        if approximate == "none":
+            return gradient * fma(x * (2 * math.pi) ** -0.5, exp(x * x * -0.5), f.normal_share(x))
+        share = sigmoid(x * fma(x * x, _CUBIC, _LINEAR))
+        return gradient * fma(x * share * (1 - share), fma(x * x, 3 * _CUBIC, _LINEAR), share)
+
+    return backward
 
 
 def _mish(exp: Formula) -> Formula:
@@ -32,5 +46,9 @@ ACTIVATIONS: dict[str, tuple[Formula, Formula]] = {
     "sigmoid": (f.sigmoid, f.quick_sigmoid),
     "silu": (lambda x: x * f.sigmoid(x), lambda x: x * f.quick_sigmoid(x)),
     "gelu": (_gelu(f.normal_share, f.sigmoid), _gelu(f.quick_normal_share, f.quick_sigmoid)),
+    "gelu_backward": (
+        _gelu_backward(f.exp, f.sigmoid),
+        _gelu_backward(f.quick_exp, f.quick_sigmoid),
+    ),
     "mish": (_mish(lambda x: f.exp(x, flushes=True)), _mish(f.quick_exp)),
 }

@@ -118,7 +118,13 @@ class Chooser(Rule):
         scatters = any(isinstance(store.node, Scatter) for store in work.stores)
         scatters |= any(access.buffer.base for access in work.reads)
         is_double = any(access.buffer.type is F64 for access in work.accesses)
-        if scatters or is_double or self._is_small(work.row.size * work.column.size, target):
+        is_unseen = work.column.size > 1 and not work.collectives  # by the cost model
+        if (
+            scatters
+            or is_double
+            or is_unseen
+            or self._is_small(work.row.size * work.column.size, target)
+        ):
             return super().schedule(work, target)
         return Schedule.of(self._choice(work, facts_of(work, target), target))
 

@@ -111,10 +111,22 @@ def test_a_batch_norm_saves_only_its_input_for_an_activation(place, trains, acti
     assert sum(x.nbytes for x in saved) < 1.1 * inputs[0].nbytes
 
 
+def test_a_cast_there_and_back_is_not_saved(place, trains):
+    def adapter(x, weight):
+        hidden = x @ weight
+        return hidden.sin() + hidden.float().bfloat16() @ weight
+
+    inputs = randn(90, 8).bfloat16(), randn(8, 8).bfloat16()
+    trains(adapter, *inputs)
+    saved = saved_by(adapter, *(x.to(place).requires_grad_() for x in inputs))
+    assert len({x.data_ptr() for x in saved if x.numel() == 720}) == 2  # x and hidden
+
+
 POOLINGS = [
     (lambda x: functional.max_pool2d(x, 3, 2, 1), (2, 5, 14, 10)),
     (lambda x: functional.max_pool2d(x, (3, 2), (2, 3), 1, (2, 1), True), (2, 3, 11, 131)),
-    (lambda x: functional.avg_pool2d(x, 3, 2, 1, True, False), (2, 5, 12, 9)),
+    # With channels last and padding, eager's own gradient is wrong on a GPU.
+    (lambda x: functional.avg_pool2d(x.contiguous(), 3, 2, 1, True, False), (2, 5, 12, 9)),
     (lambda x: functional.adaptive_max_pool2d(x, (4, 9)), (2, 3, 11, 5)),
     long(lambda x: functional.max_pool2d(x, 7, 1, 3), (2, 3, 9, 8)),
     long(lambda x: functional.max_pool3d(x, 2, 2, 0, 2), (2, 3, 6, 8, 7)),
@@ -174,7 +186,8 @@ def test_the_gradients_of_a_depthwise_convolution(trains, taps, settings, shape,
 
 
 @pytest.mark.parametrize("way", ["plain", "deterministic", "dynamic"])
-def test_an_embeddings_gradient_writes_its_table_once(trains, way):
+def test_an_embeddings_gradient_writes_its_table_once(trains, monkeypatch, way):
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.sizes.buckets._CALL_SECONDS", -1)  # No growth.
     tokens = torch.cat([randint(3001, (3, 50)), randint(9, (3, 21))], 1)
     table = randn(3001, 24).bfloat16()
     before = torch.are_deterministic_algorithms_enabled()
@@ -189,6 +202,31 @@ def test_an_embeddings_gradient_writes_its_table_once(trains, way):
     finally:
         torch.use_deterministic_algorithms(before)
     assert max(size or 0 for kernel in kernels for size in kernel.sizes) < 2 * table.nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, long(torch.float16), long(torch.float32)])
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_a_gelus_slope_at_every_bfloat16(agrees, approximate, dtype):
+    x = torch.arange(-(1 << 15), 1 << 15).short().view(torch.bfloat16)
+    x = x[x.abs() < 1000].to(dtype)
+    slope = functools.partial(torch.ops.aten.gelu_backward, approximate=approximate)
+    agrees(lambda x: slope(torch.ones_like(x), x), x)
+
+
+def test_the_gradient_of_a_loss_sums_nothing_and_loads_once_for_each_row(trains):
+    targets = randint(2051, (257,))
+    targets[::7] = -100
+    kernels = trains(functional.cross_entropy, randn(257, 2051), targets)
+    assert not any("reduce" in kernel.schedule for kernel in kernels)
+    assert "map along" in kernels[-1].schedule
+
+
+def test_a_sum_over_one_mark_counts_the_other_terms(agrees):
+    def marked(at, value):
+        return value.new_full((70, 50), 0.25).scatter(1, at, value).square().sum(1)
+
+    (kernel,) = agrees(marked, randint(50, (70, 1)), randn(70, 1))
+    assert "reduce" not in kernel.schedule
 
 
 def test_a_few_columns_are_added_to_zeros(agrees):

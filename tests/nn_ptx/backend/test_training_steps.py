@@ -177,7 +177,7 @@ def test_the_loss_follows_eagers_for_300_steps(place, task):
             each.append(loss.detach())
         return torch.stack(each).view(3, 100).mean(1)
 
-    eager = torch.stack([losses(seed, lambda model: model) for seed in range(6)])
+    eager = torch.stack([losses(seed, lambda model: model) for seed in range(5)])
     ours = losses(0, functools.partial(replayed, fullgraph=True))
     spread = eager.amax(0) - eager.amin(0)
     assert ((ours - eager.mean(0)).abs() <= spread).all(), (ours, eager)
