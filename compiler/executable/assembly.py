@@ -1,8 +1,9 @@
 """Lowers kernels to PTX, gives them their launches and their memory, and records all that."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ...grammar.kernels.entries import Entry, Lowered, side_by_side
 from ...grammar.kernels.lowering import entry_of
@@ -57,11 +58,31 @@ def _lengths(arrays: Sequence[Buffer], first: int) -> Iterator[tuple[int, int, i
             yield number, first + arrays.index(size.buffer), factor * array.type.size
 
 
+def _is_seed(step: GeneratedKernel | Call) -> TypeGuard[Call]:
+    return isinstance(step, Call) and step.function == "seed"
+
+
 def _with_calls_gathered(steps: Sequence[GeneratedKernel | Call]) -> list[GeneratedKernel | Call]:
-    """A call without arrays, such as one for a seed, moves up to the call before it."""
+    """A call without arrays, such as one for a seed, moves up to the call before it.
+
+    Seeds that then follow each other are drawn in one call.
+    """
     gathered, waiting = [], []
     for step in steps:
-        if isinstance(step, Call) and not step.inputs:
+        if (
+            _is_seed(step)
+            and gathered
+            and _is_seed(last := gathered[-1])
+            and last.device == step.device
+        ):
+            results = last.results + step.results
+            gathered[-1] = dataclasses.replace(
+                last,
+                keywords=(("count", len(results)),),
+                results=results,
+                result_types=last.result_types + step.result_types,
+            )
+        elif isinstance(step, Call) and not step.inputs:
             gathered.append(step)
         elif isinstance(step, Call):
             gathered += [*waiting, step]

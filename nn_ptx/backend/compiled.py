@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from torch import Tensor
 from torch._C._autograd import _get_current_graph_task_keep_graph, _top_saved_tensors_default_hooks
+from torch._C._dynamo.guards import TensorGuards
 from torch._inductor.codecache import output_code_log
 
 from . import settings
@@ -34,6 +35,7 @@ from .versions import naming_versions
 Listener = Callable[[Program, Sequence[Any]], None]
 listeners: list[Listener] = []  # Each hears of every call, with its inputs.
 _saved_tensor_hooks = functools.partial(_top_saved_tensors_default_hooks, True)
+_guard_of = functools.partial(TensorGuards, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 _MOST_LAYOUTS = 512  # that a graph remembers
 
 
@@ -68,6 +70,7 @@ class Compiled(Cacheable):
         self._restores = saved if is_backward else None
         self._bucketed = Bucketed(Buckets(traced.symbolic)) if traced.symbolic else None
         self._guarded = guarded and traced.has_known_layouts
+        self._guard: Any = None  # It is made in the first call.
         self._known: dict[Any, tuple[Program, Callable[..., Any]]] = {}
 
     def __reduce__(self) -> Any:
@@ -83,7 +86,8 @@ class Compiled(Cacheable):
         if self.unguarded_writes:
             _refuse_overlaps(inputs, self.unguarded_writes)
         inputs += self._traced.constants
-        addresses = self._addresses(inputs) if self._guarded else None
+        guard = self._guarded or self._passed_guard(inputs)
+        addresses = self._addresses(inputs) if guard else None
         # Dynamo's guards let a tensor through that is zero in name only, and has no address.
         if addresses is not None and all(addresses):
             layouts = math.gcd(16, *addresses) == 16 or bytes([x % 16 == 0 for x in addresses])
@@ -94,13 +98,24 @@ class Compiled(Cacheable):
             inputs.append(sizes := self._bucketed.buckets.read(inputs))
             addresses = addresses and [*addresses, 0]
         mode = settings.current_values(), self._restores and self._restores.may_be_needed_again
-        key = layouts, sizes, mode
+        key = guard, layouts, sizes, mode
         program, run = self._known.get(key) or self._first_call(key, inputs)
         for listener in listeners:
             listener(program, inputs)
         if self._saves and _saved_tensor_hooks():
             self._saves.were_hooked = True
         return run(inputs, addresses)
+
+    def _passed_guard(self, inputs: list[Any]) -> object:
+        """Returns a guard of the first call's layouts, if the inputs still have them.
+
+        A backward pass has hundreds of inputs, and Python would take a millisecond to read them.
+        """
+        if self._guard is None:
+            is_static = self._is_backward and not self._bucketed and not self._traced.in_storages
+            self._guard = is_static and all(map(is_plain, inputs)) and _guard_of(*inputs)
+        guard = self._guard
+        return guard if guard and guard.check(*inputs) else False
 
     def _addresses(self, inputs: list[Any]) -> list[int]:
         """Returns the inputs' addresses. An integer gets 16, so that it counts as aligned."""

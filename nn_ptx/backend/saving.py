@@ -59,6 +59,18 @@ def _normalised_apart(op: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) ->
     return y if y.stride() == whole.stride() else whole, mean, inverse, *more
 
 
+def _without_running_statistics(
+    op: Any, gradient: Tensor, x: Tensor, weight: Any, *rest: Any
+) -> Any:
+    """In training, a batch norm's gradient takes them and does not read them."""
+    _, _, mean, inverse, is_training, *more = rest
+    return (
+        op(gradient, x, weight, None, None, mean, inverse, True, *more)
+        if is_training
+        else NotImplemented
+    )
+
+
 def _from_offsets(rank: int, op: Any, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
     """A maximum's place in its window takes a byte or two, and x is needed only for its layout."""
     *settings, chosen = rest
@@ -83,6 +95,7 @@ def _from_offsets(rank: int, op: Any, gradient: Tensor, x: Tensor, *rest: Any) -
 _REWRITES: dict[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit_functional.default: _normalised_apart,
     aten._native_batch_norm_legit.no_stats: _normalised_apart,
+    aten.native_batch_norm_backward.default: _without_running_statistics,
     aten.max_pool2d_with_indices_backward.default: functools.partial(_from_offsets, 2),
     aten.max_pool3d_with_indices_backward.default: functools.partial(_from_offsets, 3),
 }

@@ -76,8 +76,9 @@ class DeviceHost:
     def is_capturing(self) -> bool:
         return False
 
-    def _seed(self, _device: Any) -> Tensor:
-        return self.copied(np.frombuffer(os.urandom(8), np.int64).reshape(()), Type.S64)
+    def _seed(self, _device: Any, count: int = 1) -> list[Tensor]:
+        seeds = np.frombuffer(os.urandom(8 * count), np.int64)
+        return [self.copied(np.array(seed), Type.S64) for seed in seeds]
 
     def function(self, name: str) -> Callable[..., Any]:
         return {"seed": self._seed, "unchanged": lambda tensor: tensor}[name]

@@ -20,14 +20,16 @@ def _gelu(share: Formula, sigmoid: Formula) -> Formula:
     return gelu
 
 
-def _gelu_backward(exp: Formula, sigmoid: Formula) -> Formula:
+def _gelu_backward(exp: Formula, sigmoid: Formula, is_exact: bool) -> Formula:
     """The slope crosses zero, so even for 16 bits it needs the exact share."""
 
     def backward(gradient: Expr, x: Expr, approximate: str = "none") -> Expr:
         if approximate == "none":
             return gradient * fma(x * (2 * math.pi) ** -0.5, exp(x * x * -0.5), f.normal_share(x))
-        share = sigmoid(x * fma(x * x, _CUBIC, _LINEAR))
-        return gradient * fma(x * share * (1 - share), fma(x * x, 3 * _CUBIC, _LINEAR), share)
+        cubic = x * fma(x * x, _CUBIC, _LINEAR)
+        share = sigmoid(cubic)
+        rest = sigmoid(-cubic) if is_exact else 1 - share
+        return gradient * fma(x * share * rest, fma(x * x, 3 * _CUBIC, _LINEAR), share)
 
     return backward
 
@@ -47,8 +49,8 @@ ACTIVATIONS: dict[str, tuple[Formula, Formula]] = {
     "silu": (lambda x: x * f.sigmoid(x), lambda x: x * f.quick_sigmoid(x)),
     "gelu": (_gelu(f.normal_share, f.sigmoid), _gelu(f.quick_normal_share, f.quick_sigmoid)),
     "gelu_backward": (
-        _gelu_backward(f.exp, f.sigmoid),
-        _gelu_backward(f.quick_exp, f.quick_sigmoid),
+        _gelu_backward(f.exp, f.sigmoid, is_exact=True),
+        _gelu_backward(f.quick_exp, f.quick_sigmoid, is_exact=False),
     ),
     "mish": (_mish(lambda x: f.exp(x, flushes=True)), _mish(f.quick_exp)),
 }

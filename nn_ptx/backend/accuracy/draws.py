@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from ..operations import decomposition_of, rule_of
 from ..options import Options
 from ..programs import program_for
+from ..running.host import draws_one_by_one
 from ..settings import without_modes
 from ..tracing.listing import Listing
 from ..tracing.tracer import Layout
@@ -49,9 +50,11 @@ class RandomState:
         """Within it numbers are drawn from this state, and afterwards none has been."""
         before = self.now()
         self.restore()
+        token = draws_one_by_one.set(True)
         try:
             yield
         finally:
+            draws_one_by_one.reset(token)
             before.restore()
 
 

@@ -1,5 +1,6 @@
 """PyTorch as the host of an executable: its memory, its streams and the functions that it calls."""
 
+import contextvars
 import functools
 import operator
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from .capturing import capturing
 Tensor = torch.Tensor
 view_of = guards._reinterpret_tensor  # pyright: ignore[reportAttributeAccessIssue]
 HAND_WRITTEN = "ptxgym.conv2d.default"
+# The accuracy check sets it, since its eager side draws each operator's seed by itself.
+draws_one_by_one = contextvars.ContextVar("whether each seed is a draw of its own", default=False)
 _MOST_KEPT_BYTES = 64 << 20
 _NAMED = torch.dtype | torch.layout | torch.memory_format
 
@@ -39,6 +42,16 @@ def _lstm_layer(*arguments: Any) -> Any:
         return torch.ops.aten.mkldnn_rnn_layer(*arguments)
 
 
+def _seeds(device: torch.device, count: int = 1) -> Any:
+    """Returns one seed, or a sequence of several, each aligned to 16 bytes."""
+    draw = functools.partial(torch.randint, -(2**63), 2**63 - 1, device=device)
+    if count == 1:
+        return draw(())
+    if draws_one_by_one.get():
+        return [draw(()) for _ in range(count)]
+    return draw((count, 2))[:, 0].unbind()
+
+
 # By name. Any other call is to one of PyTorch's operators.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "aten.mkldnn_rnn_layer.default": _lstm_layer,
@@ -46,7 +59,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     # A copy from the host would wait for the card.
     "filled": lambda x, device: torch.full((), x.item(), dtype=x.dtype, device=device),
     "unchanged": lambda tensor: tensor,
-    "seed": lambda device: torch.randint(-(2**63), 2**63 - 1, (), device=device),
+    "seed": _seeds,
 }
 
 

@@ -132,6 +132,34 @@ def test_a_backward_pass_works_in_the_saved_tensors_that_it_is_done_with(
     assert any(x and x.host is not None for x in ran[-1][0].executable.arrays) != retains
 
 
+def test_several_dropouts_take_one_draw_and_differ(agrees, place):
+    def masks(x):
+        return torch.stack([nn.functional.dropout(x, 0.5) for _ in range(3)])
+
+    agrees(masks, x := torch.ones(500, device=place))
+    results = []
+    with recording() as ran:
+        for seed in (1, 1, 2):
+            torch.manual_seed(seed)
+            results.append(strictly(masks)(x))
+    assert str(ran[0][0].executable).count("call seed") == 1
+    assert results[0].equal(results[1])
+    assert len(torch.cat(results).unique(dim=0)) == 6
+
+
+def test_a_backward_pass_notices_a_saved_tensor_that_lies_otherwise(place):
+    x, ours = randn(6, 6, device=place, requires_grad=True), strictly(lambda x: x.sin())
+    for unpack in (
+        torch.clone,
+        lambda y: y.T.contiguous().T,
+        lambda y: (-y)._neg_view(),
+        torch.clone,
+    ):
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, unpack):
+            y = ours(x)
+        torch.testing.assert_close(torch.autograd.grad(y, x, torch.ones_like(y))[0], x.cos())
+
+
 def gpt2(transformers):
     """It learns that each token exceeds the one before by 1 to 4."""
     config = transformers.GPT2Config(vocab_size=211, n_embd=256, n_head=4, n_layer=3)
