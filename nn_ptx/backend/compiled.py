@@ -98,7 +98,7 @@ class Compiled(Cacheable):
             inputs.append(sizes := self._bucketed.buckets.read(inputs))
             addresses = addresses and [*addresses, 0]
         mode = settings.current_values(), self._restores and self._restores.may_be_needed_again
-        key = guard, layouts, sizes, mode
+        key = layouts, sizes, (*mode, guard)
         program, run = self._known.get(key) or self._first_call(key, inputs)
         for listener in listeners:
             listener(program, inputs)
