@@ -3,7 +3,7 @@
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops.staged import CHUNK, plane_bytes
@@ -28,8 +28,23 @@ class Sweep(NamedTuple):
         return f"{tiles}, {self.stages} stages{splits}"
 
 
+class BlockSizes:
+    """What a block takes of a problem, in either loop."""
+
+    problem: Any
+    sweep: Any
+
+    @property
+    def block_m(self) -> int:
+        return self.sweep.groups * ROWS
+
+    @functools.cached_property
+    def pieces(self) -> int:
+        return ceil_div(max(self.problem.widths), self.sweep.width)
+
+
 @dataclass(frozen=True)
-class SweepSizes:
+class SweepSizes(BlockSizes):
     problem: AttentionProblem
     sweep: Sweep
 
@@ -44,14 +59,6 @@ class SweepSizes:
     @property
     def is_narrow(self) -> bool:
         return self.type.bits == 16
-
-    @property
-    def block_m(self) -> int:
-        return self.sweep.groups * ROWS
-
-    @functools.cached_property
-    def pieces(self) -> int:
-        return ceil_div(max(self.problem.widths), self.sweep.width)
 
     @functools.cached_property
     def widths(self) -> list[int]:

@@ -9,6 +9,7 @@ from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops.staged import LINE
 from ..graph.problems import PRECISIONS, AttentionProblem
 from ..target import Target
+from .sweeps import BlockSizes
 from .tilings import GROUP, ROWS
 
 BOX = 64  # the coordinates in a row of TMA's box
@@ -44,7 +45,7 @@ class TmaSweep(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TmaSizes:
+class TmaSizes(BlockSizes):
     facts: TmaFacts
     sweep: TmaSweep
     target: Target
@@ -52,14 +53,6 @@ class TmaSizes:
     @property
     def problem(self) -> AttentionProblem:
         return self.facts.problem
-
-    @property
-    def block_m(self) -> int:
-        return self.sweep.groups * ROWS
-
-    @functools.cached_property
-    def pieces(self) -> int:
-        return ceil_div(max(self.problem.widths), self.sweep.width)
 
     @functools.cached_property
     def widths(self) -> list[int]:
