@@ -17,6 +17,8 @@ from .jit import fingerprint, host, machine_code
 from .native.layout import MOST_CLUSTER
 
 MAX_STATIC_SHARED_BYTES = 48 << 10
+# Quick code takes up to 28 bytes of a thread's 8 MB of stack for each character of PTX.
+_LONGEST_QUICK = 200_000
 
 
 @dataclass
@@ -61,7 +63,7 @@ def build_image(ptx: str, counts: bool, is_quick: bool) -> tuple[Image, Callable
 
     def code(name: str) -> bytes:
         optimised = name.encode() + key
-        quickly = is_quick and not is_cached("cpu", optimised)
+        quickly = is_quick and len(ptx) <= _LONGEST_QUICK and not is_cached("cpu", optimised)
         return cached_bytes(
             "cpu",
             b"quick " + optimised if quickly else optimised,
