@@ -27,7 +27,8 @@ def _with_gradients(function: Function, incoming: Tensor, *inputs: Tensor) -> li
     leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     result = function(*leaves)
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
-    return [result.detach(), *torch.autograd.grad(result, wanted, incoming)]
+    with torch.autograd.set_multithreading_enabled(False):  # cuDNN keeps its choices by thread.
+        return [result.detach(), *torch.autograd.grad(result, wanted, incoming)]
 
 
 class _Call(NamedTuple):
@@ -127,5 +128,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.cuda.set_device(sys.argv[1])
     torch.backends.cudnn.benchmark = True
-    torch.autograd.set_multithreading_enabled(False)  # A graph is recorded on one thread.
     serve(_Cases(torch.device(sys.argv[1])).steps_of)

@@ -11,7 +11,7 @@ from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VEC
 from ...grammar.kernels.writer import reciprocal
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
-from ..graph.expressions import TRUE, Expr, and_then, constant, identity
+from ..graph.expressions import TRUE, Expr, and_then, constant, identity, within
 from ..graph.functions import by_reciprocal
 from ..graph.indices import ZERO, Atom, Gathered, Index, Quotient, Remainder, Size, Variable
 from ..graph.terms import Term, walk
@@ -248,7 +248,15 @@ class Statements:
         return self.compute("SHR.U32" if type is S32 else "LSHR", type, number, Value(shift))
 
     def _key(self, term: Term, mask: Expr) -> tuple[Term, Expr]:
+        if isinstance(term, Expr) and term.op == "load" and self._vector in mask.variables:
+            return term, self._shared_by_lanes(*term.arguments, mask=mask)
         return term, mask if self._reads_memory(term) else TRUE
+
+    def _shared_by_lanes(self, buffer: Buffer, offset: Index, *, mask: Expr) -> Expr:
+        """A vector's lanes load a common element once, so only its array's bounds mask it."""
+        is_common = self._vector not in offset.variables and not offset.is_from_data
+        is_constant = self.frame.space_of(buffer) != ONCHIP and not self.frame.is_written(buffer)
+        return within(offset, buffer.memory.storage_size) if is_common and is_constant else mask
 
     def _reads_memory(self, term: Term) -> bool:
         """Or checks an index. A collective's own reads do not depend on where it is used."""
@@ -313,6 +321,7 @@ class Statements:
             inner = and_then(mask, arguments[0]) if op == "masked" else mask
             first = self.value(arguments[1], inner)
             is_load = arguments[1].op == "load" and (arguments[1], TRUE) not in self.known
+            is_load = is_load and self._key(arguments[1], inner)[1] is inner
             if op == "masked" and is_load and arguments[2] is constant(0, type):
                 return first  # The load itself gives 0.
             return self.compute(

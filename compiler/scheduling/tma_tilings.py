@@ -15,6 +15,7 @@ from .tilings import ROWS
 _USUAL_WIDTHS, _WIDEST, WHOLE_ROWS = (64, 128, 192, 256), 256, 384
 _MOST_SUMS = {1: 128, 2: 128, 3: 96}  # in a thread, by the consumers. The epilogue needs the rest.
 _MOST_SUMS_FOR_A_SHORT_EPILOGUE, _SHORT_EPILOGUE = 160, 6
+_MOST_SUMS_FOR_A_LONG_EPILOGUE, _LONG_EPILOGUE = 64, 16  # that reduces too. More would spill.
 
 
 class Sides(NamedTuple):
@@ -51,11 +52,13 @@ def choices(gemm: Gemm, sides: Sides, target: Target) -> list[tuple[int, int, in
     teams = [(64, 1, False), (128, 2, False), (192, 3, False), (256, 2, False)]
     teams += [] if is_split else [(64, 1, True), (128, 1, True)]
     is_short = sides.epilogue_instructions <= _SHORT_EPILOGUE and not sides.reductions
+    is_long = sides.epilogue_instructions >= _LONG_EPILOGUE and sides.reductions
     listed = []
     for (rows, sharing, alternates), width in itertools.product(teams, _widths(gemm.columns)):
         sums, most = rows // ROWS // sharing * width // 2, _MOST_SUMS[sharing + alternates]
         if sharing < 3 and is_short and not in_registers:
             most = _MOST_SUMS_FOR_A_SHORT_EPILOGUE
+        most = _MOST_SUMS_FOR_A_LONG_EPILOGUE if is_long else most
         fits = sums * (1 + is_split) <= most and not (is_split and rows > 128)
         if width == WHOLE_ROWS:
             fits = (rows, alternates, in_registers) == (128, False, False)
