@@ -12,6 +12,7 @@ from .fusion.grouping import coefficients_first, grouped
 from .fusion.in_place import with_scatters_in_place
 from .fusion.inlining import inlined
 from .fusion.layouts import with_layouts
+from .fusion.shifted_scans import with_scans_shifted
 from .fusion.splitting import with_rows_split
 from .fusion.work import Work
 from .graph import graph as graphs
@@ -54,6 +55,7 @@ def fuse(graph: Graph, agent: Rule, targets: Targets) -> regions.Regions:
     graph = with_scatters_in_place(graph)
     graph = with_chains_fused(graph, chains)
     graph = inlined(graph, agent)
+    graph = with_scans_shifted(graph)
     graph = with_layouts(graph, agent)
     graph = with_tiled_attention(graph, agent, targets)
     graph = with_tiled_matmuls(graph, agent, targets)

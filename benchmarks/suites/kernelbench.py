@@ -17,6 +17,7 @@ from ..harness.workers import Outcome, Workers
 
 _MOST_WORKERS = 16  # Each keeps a context on the card.
 _HELPED = "level3"  # A whole network that cannot be compiled strictly may get PyTorch's help.
+_CONSTANT = {"level2-23", "level2-80", "level2-83"}  # Their results do not depend on their inputs.
 
 
 def level_and_number(case: str) -> tuple[int, ...]:
@@ -33,9 +34,8 @@ def problems_in(folder: Path, only: Sequence[str] = ()) -> dict[str, Path]:
     names = {case: {case, case.partition("-")[0]} for case in found}
     if unknown := set(only).difference(*names.values()):
         raise ValueError(f"{folder} has no {min(unknown)}: name cases as in {min(found)}")
-    return {
-        x: found[x] for x in sorted(found, key=level_and_number) if not only or names[x] & set(only)
-    }
+    cases = sorted(found.keys() - _CONSTANT, key=level_and_number)
+    return {x: found[x] for x in cases if not only or names[x] & set(only)}
 
 
 def _outcome(workers: Workers, card: threading.Lock, case: str, path: Path) -> Outcome:
@@ -75,7 +75,8 @@ def run(
 
     with workers:
         workers.map(solve, progress.pending, count)
-    return progress.finish()
+    name, rows, more = progress.finish()
+    return name, rows, more | {"tf32": True}
 
 
 def summary(results: dict[str, Any]) -> str:

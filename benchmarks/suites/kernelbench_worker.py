@@ -79,4 +79,5 @@ if __name__ == "__main__":
     keep_to(_timing_cores(torch.device(sys.argv[1])))
     torch.ones(1, device=sys.argv[1])
     allow_warnings()
+    torch.backends.cuda.matmul.allow_tf32 = True  # for both sides, as in convolutions
     serve(functools.partial(_steps, torch.device(sys.argv[1])))

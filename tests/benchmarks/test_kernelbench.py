@@ -88,7 +88,8 @@ def test_a_hang_is_ended(tmp_path):
 def test_problems_are_found_in_order_and_by_name(tmp_path):
     with pytest.raises(ValueError, match="has no problems"):
         problems_in(tmp_path)
-    checkout(tmp_path, PROBLEMS)
+    checkout(tmp_path, PROBLEMS | {"level2/80_constant": ("x * 0", "")})
+    assert list(problems_in(tmp_path, ["level2"])) == ["level2-3"]
     assert list(problems_in(tmp_path, ["level1"])) == ["level1-1", "level1-2", "level1-10"]
     assert list(problems_in(tmp_path / "KernelBench", ["level2-3"])) == ["level2-3"]
     with pytest.raises(ValueError, match="has no level2-4"):

@@ -18,6 +18,8 @@ COSTS_FILE, POLICY_FILE = "costs.npz", "policy.npz"
 SHIPPED = Path(__file__).parent
 SCORERS = "mlp_extractor.scorers."  # as Stable-Baselines3 names the policy's weights
 _LAYERS, _ALL = 3, slice(None)
+# Beside a plain estimate, as a logarithm. The staged loop's are typically a third too long.
+_LEAST_CORRECTION = -0.3
 _pools = functools.cache(ThreadpoolController)
 
 
@@ -73,8 +75,11 @@ class CostModel:
         plain = menu.seconds[rows] * (menu.kind in KERNEL_KINDS)
         if menu.kind not in self._networks:
             return np.tile(plain, (self.members, 1))[members]
-        is_known = menu.revisions[rows] <= self._revision
-        return plain * np.exp(self._networks[menu.kind](menu.inputs(rows), members) * is_known)
+        is_known = menu.revisions <= self._revision
+        corrections = self._networks[menu.kind](menu.inputs(rows), members) * is_known[rows]
+        if not is_known[menu.rule]:
+            corrections = np.maximum(corrections, _LEAST_CORRECTION)
+        return plain * np.exp(corrections)
 
 
 class PolicyNetwork:

@@ -114,3 +114,18 @@ def test_a_cache_is_changed_where_it_lies_only_if_nothing_can_tell(agrees, funct
     kernels = agrees(function, cache, torch.randn(1, 3, 2, 8), torch.tensor([2, 31]))
     if function in (cached, accumulated) and not has_gaps:
         assert sum(x.bytes_moved for x in kernels) < cache.nbytes * ((function is cached) + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("function", "launches"),
+    [
+        (lambda x: functional.pad(x[:, :-1].cumsum(1), (1, 0)), 1),
+        (lambda x: torch.cat([x[:2] * 3, x.cumprod(0), x[:1]]), 1),
+        (lambda x: functional.pad(x.cumsum(1), (0, 5), value=7) + 1, 1),
+        (lambda x: functional.pad(x.cumsum(1), (-1, 3)), 2),
+        (lambda x: functional.pad(x.cumsum(1), (1, 0, 1, 0)), 2),
+        (lambda x: functional.pad(x.cumsum(1).flip(0), (1, 0)), 2),
+    ],
+)
+def test_a_scan_and_its_padding_are_one_kernel_if_it_only_shifts(agrees, function, launches):
+    assert len(agrees(function, torch.randn(9, 70))) == launches
