@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from ..grammar.kernels.routines import ALONE
+from .mma import opcode
 
 # Jinja's usual delimiters collide with PTX's `{%r1, %r2}`.
 _ENVIRONMENT = jinja2.Environment(
@@ -44,6 +45,7 @@ _EXP2_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(
 _NAMES = {"exact": _exact, "listed": _listed, "vector": _vector, "EXP2_SERIES": _EXP2_SERIES}
 _NAMES |= {
     "BYTES": {"s8": 1, "f16": 2, "f32": 4, "f64": 8},
+    "mma_opcode": opcode,
     "ALONE": ALONE,
     "INFINITY": math.inf,
     "LOG2_E": 1 / math.log(2),

@@ -4,6 +4,7 @@ import math
 
 from ...grammar.kernels import Statement
 from ...grammar.kernels.program import BARRIER, GRID, ONCHIP, REGISTERS, THREAD, Body
+from ...ptx_kernels.loops.layouts import accumulators
 from ..graph.buffers import Buffer
 from ..graph.expressions import TRUE
 from ..graph.indices import ZERO, Variable, delinearize, linearize
@@ -44,19 +45,20 @@ def _main_loop(frame: Frame, region: StagedMatmul, thread: Variable, target: Tar
 
 def _into_tile(frame: Frame, layout: Layout, sums: Buffer, tile: Buffer, thread: Variable) -> Body:
     tiling, multiply = layout.tiling, layout.multiply
-    across, down, warp, row, pair = delinearize(thread.index, (tiling.across, tiling.down, 4, 8, 4))
+    across, down, in_group = delinearize(thread.index, (tiling.across, tiling.down, GROUP))
     own = Variable("I4", multiply.width // 8), Variable("I5", 2), Variable("I6", 2)
-    eighth, half, lane = (variable.index for variable in own)
-    column = across * multiply.width + eighth * 8 + pair * 2 + lane
+    register = linearize([variable.index for variable in own], (4, 2, 1))
+    row, column = accumulators(multiply.width).place(in_group, register)
+    column += across * multiply.width
     out = Statements.over(frame, *own)
     for part in range(math.prod(layout.phases)):
         phases = delinearize(ZERO + part, layout.phases)
         for block in range(layout.row_blocks):
-            sample, *places = layout.places(down * layout.row_blocks + block, warp * 2 + half, row)
+            sample, *places = layout.places(down * layout.row_blocks + block, row // 8, row % 8)
             axes = zip(places, layout.phases, phases, strict=True)
             places = (place * count + phase for place, count, phase in axes)
             offset = linearize([sample, column, *places], tile.strides)
-            number = eighth * 4 + half * 2 + lane + multiply.first(part, block)
+            number = register + multiply.first(part, block)
             out.put(tile, offset, sums.load(number), TRUE, frozenset(own))
     return tuple(out.outside)
 

@@ -92,7 +92,6 @@ class _Costs(NamedTuple):
     reduction: float = 0.015
     narrow_pieces: float = 0.8
     instruction: float = 0.00406
-    ping_pong: float = 0.99
     alone: float = 2.27  # how much slower one warpgroup's epilogue is
     start: float = 1390
     cluster: float = 755
@@ -174,7 +173,7 @@ def cycles(tiles: Tiles, sides: Sides, target: Target) -> TileCycles:
         rounds = ceil_div(number * in_phase, target.multiprocessors)
         main = taps * tiles.steps * step
         in_turn = in_turn + (rounds - before) * (main + epilogue)
-        hidden = np.maximum(main * COSTS.ping_pong, (main + epilogue) / 2)
+        hidden = np.maximum(main, (main + epilogue) / 2)
         side_by_side = side_by_side + (rounds - before) * hidden
         before = rounds
     total = total + np.where(tiling.alternates, side_by_side + epilogue, in_turn)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from ..loops import Multiply, Pipeline, Term
+from ..loops.layouts import accumulators
 from ..loops.staged import ATOM, LINE, swizzled_pairs
 
 LOOP_TYPES = {"fp64": "f64", "split": "split", "tf32": "tf32", "fp16": "f16"}
@@ -103,8 +104,8 @@ class RegisterTile(Tile):
 
 def _fragments(down: int, across: int) -> Places:
     """A lane's sums in tensor-core tiles of 16 x 8."""
-    corners = itertools.product(range(0, 16 * down, 16), range(0, 8 * across, 8))
-    return [(row + i, column + j) for row, column in corners for i in (0, 8) for j in (0, 1)]
+    layout = accumulators(8 * across, down, block_rows=16)
+    return [layout.place(0, number) for number in range(4 * down * across)]
 
 
 @dataclass(frozen=True)

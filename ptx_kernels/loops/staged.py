@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...grammar.kernels.routines import Placement, Routine, Slots
+from ..mma import INSTRUCTIONS
 from ..templates import macro
 
 CHUNK, LINE, ATOM = 16, 128, 1024  # bytes. An atom is eight swizzled lines.
 SIZES = {"f16": 2, "bf16": 2, "tf32": 4, "split": 4, "f32": 4, "f64": 8}
-UNITS = {
-    "wgmma": ("f16", "bf16", "tf32"),
-    "mma": ("f16", "bf16", "tf32", "split", "f64"),
-    "fma": ("f32", "f64"),
-}
+_FORMS = {*INSTRUCTIONS, ("mma", "split"), ("fma", "f32"), ("fma", "f64")}  # units and types
 _TEMPLATE = Path(__file__).with_name("staged.ptx.jinja")
 
 
@@ -100,7 +97,7 @@ class Multiply(Routine):
     def __post_init__(self) -> None:
         object.__setattr__(self, "terms", tuple(Term(*term) for term in self.terms))
         object.__setattr__(self, "blocks", tuple(self.blocks))
-        if self.type not in UNITS.get(self.unit, ()):
+        if (self.unit, self.type) not in _FORMS:
             raise ValueError(f"the unit {self.unit!r} cannot multiply in {self.type!r}")
         if self.width % 8 or not 0 < self.width <= 256:
             raise ValueError(f"B is {self.width} wide, which is no multiple of 8 up to 256")
