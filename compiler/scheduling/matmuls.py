@@ -134,8 +134,26 @@ def _side(node: Matmul, is_b: bool) -> Side:
     )
 
 
+def _outline(graph: Graph, matmul: Matmul, followers: Sequence[Node]) -> tuple[Any, ...]:
+    """What the costs of its epilogues depend on. A model's equal layers agree on it."""
+    numbers = {node: number for number, node in enumerate((matmul, *followers))}
+
+    def outlined(node: Node) -> tuple[Any, ...]:
+        loop = (node.space, node.axes, node.op) if isinstance(node, Loop) else ()
+        outputs = (
+            (x.type, x.strides, x in graph.results, *map(numbers.get, graph.readers[x]))
+            for x in node.outputs
+        )
+        return type(node), *loop, *outputs, *(origin.name for origin in node.origins)
+
+    return matmul.device, *map(outlined, numbers)
+
+
 class _Tiler:
-    """For one matmul. Its `followers` are the nodes that depend on no later one."""
+    """For one matmul. Its `followers` are the nodes that depend on no later one.
+
+    A graph's tilers share `known_costs`.
+    """
 
     def __init__(
         self,
@@ -144,6 +162,7 @@ class _Tiler:
         node: Matmul,
         followers: list[Node],
         target: Target,
+        known_costs: dict[Any, dict[Tiling, EpilogueCost]],
     ) -> None:
         self._graph, self._builder, self._node = graph, builder, node
         self._followers, self._target = followers, target
@@ -153,7 +172,9 @@ class _Tiler:
             not isinstance(follower, Loop) or follower.axes or math.prod(follower.space) < elements
             for follower in followers
         )
-        self.costs = EpilogueCosts(tilings(self._facts(), target), combines, work_out=self._cost)
+        facts = self._facts()
+        self._known_costs = known_costs.setdefault((facts, _outline(graph, node, followers)), {})
+        self.costs = EpilogueCosts(tilings(facts, target), combines, work_out=self._cost)
 
     def _facts(self) -> MatmulFacts:
         node = self._node
@@ -208,6 +229,8 @@ class _Tiler:
 
     def _cost(self, tiling: Tiling) -> EpilogueCost:
         """Of what its epilogue stores, and of reading that again."""
+        if tiling in self._known_costs:
+            return self._known_costs[tiling]
         epilogue = self._epilogue(tiling, self._followers)
         outside = set(self._followers) - {member.node for member in epilogue.members.values()}
         stored = seconds = later_seconds = 0
@@ -219,7 +242,9 @@ class _Tiler:
             stored += buffer.nbytes
             seconds += once if buffer in epilogue.members else once + again
             later_seconds += (again if readers else 0) + (once / 2 if reduces else 0)
-        return EpilogueCost(stored, seconds, later_seconds, len(epilogue.absorbed))
+        cost = EpilogueCost(stored, seconds, later_seconds, len(epilogue.absorbed))
+        self._known_costs[tiling] = cost
+        return cost
 
     def _fitting_epilogue(self, layout: Layout) -> tuple[Epilogue, tuple[Work, ...]]:
         """It halves the followers until what the epilogue keeps beside the tile fits."""
@@ -308,10 +333,11 @@ def with_tiled_matmuls(graph: Graph, agent: Rule, targets: Targets) -> Graph:
     builder = GraphBuilder(graph.next_id)
     new: dict[Node, Node | None] = {}
     waiting: tuple[_Tiler, Tiling] | None = None  # It may still pair with the next one.
+    known_costs: dict[Any, dict[Tiling, EpilogueCost]] = {}
     for matmul, later in followers.items():
         builder.device = matmul.device
         later = later if agent.fuses() else []
-        tiler = _Tiler(graph, builder, matmul, later, targets[matmul.device])
+        tiler = _Tiler(graph, builder, matmul, later, targets[matmul.device], known_costs)
         tiling = agent.tiling(tiler.costs)
         if waiting and tiler.pairs_with(waiting[0], tiling):
             new |= tiler.replacements(tiling, waiting[0])

@@ -263,7 +263,7 @@ def test_tma_stops_at_the_last_row(programs_for):
     calls = [[randn(rows, 64).half(), weight(64, 64, dtype=torch.half)] for rows in (130, 192, 129)]
     each = programs_for(functional.linear, calls, agent=ByTma())
     (kernel,) = (x for x in each[0][0].kernels if x.maps)
-    assert re.search(r"USE.range .*, I0, R\d+", kernel.sass)  # Its count of tiles varies.
+    assert re.search(r"USE.range .*, I0, \S*R\d+", kernel.sass)  # Its count of tiles varies.
     assert is_one_program(each) and {x for x, _ in kernel.maps} & {x[0] for x in kernel.lengths}
 
 
