@@ -56,7 +56,7 @@ def rms_norm(x, scale, _):
     return scale * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-@pytest.mark.parametrize("norm", [layer_norm, rms_norm])
+@pytest.mark.parametrize("norm", [layer_norm, long(rms_norm)])
 def test_a_norms_gradients_read_their_inputs_once(trains, norm):
     x, scale, shift = (randn(shape).bfloat16() for shape in ((3, 367, 72), (72,), (72,)))
     kernels = trains(norm, x, scale, shift)
@@ -75,7 +75,8 @@ class AnyBands(Chance):
         return self._random.choice([5, 16, 37])
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(long, range(2, 30))])
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(30))
 def test_both_axes_are_reduced_under_any_schedule(trains, seed):
     dtype = [torch.float32, torch.bfloat16, torch.float64][seed % 3]
     columns = [131, 40, 1000, 12, 2304][seed % 5]
@@ -85,6 +86,7 @@ def test_both_axes_are_reduced_under_any_schedule(trains, seed):
     assert any("down bands" in kernel.schedule for kernel in kernels)
 
 
+@pytest.mark.long
 def test_the_extremes_of_rows_and_columns_share_a_kernel(agrees):
     def extremes(x):
         return x.amax(0), x.amin(1), (x - x.amin(1, keepdim=True)).amin(0)
@@ -93,14 +95,14 @@ def test_the_extremes_of_rows_and_columns_share_a_kernel(agrees):
     assert "down bands" in kernels[0].schedule
 
 
-@pytest.mark.parametrize("rows", [1200, 1201])
+@pytest.mark.parametrize("rows", [long(1200), 1201])
 def test_a_long_variance_reads_its_input_once(agrees, rows):
     x = randn(rows, 40) + 1000
     kernels = agrees(lambda x: torch.var_mean(x, 0), x)
     assert sum(kernel.bytes_moved for kernel in kernels) < 1.5 * x.nbytes
 
 
-@pytest.mark.parametrize("activation", [functional.relu, functional.relu6])
+@pytest.mark.parametrize("activation", [functional.relu, long(functional.relu6)])
 def test_a_batch_norm_saves_only_its_input_for_an_activation(place, trains, activation):
     def layer(x, scale, shift):
         return activation(functional.batch_norm(x, None, None, scale, shift, True)) * 2
@@ -111,6 +113,7 @@ def test_a_batch_norm_saves_only_its_input_for_an_activation(place, trains, acti
     assert sum(x.nbytes for x in saved) < 1.1 * inputs[0].nbytes
 
 
+@pytest.mark.long
 def test_a_cast_there_and_back_is_not_saved(place, trains):
     def adapter(x, weight):
         hidden = x @ weight
@@ -124,10 +127,10 @@ def test_a_cast_there_and_back_is_not_saved(place, trains):
 
 POOLINGS = [
     (lambda x: functional.max_pool2d(x, 3, 2, 1), (2, 5, 14, 10)),
-    (lambda x: functional.max_pool2d(x, (3, 2), (2, 3), 1, (2, 1), True), (2, 3, 11, 131)),
+    long(lambda x: functional.max_pool2d(x, (3, 2), (2, 3), 1, (2, 1), True), (2, 3, 11, 131)),
     # With channels last and padding, eager's own gradient is wrong on a GPU.
-    (lambda x: functional.avg_pool2d(x.contiguous(), 3, 2, 1, True, False), (2, 5, 12, 9)),
-    (lambda x: functional.adaptive_max_pool2d(x, (4, 9)), (2, 3, 11, 5)),
+    long(lambda x: functional.avg_pool2d(x.contiguous(), 3, 2, 1, True, False), (2, 5, 12, 9)),
+    long(lambda x: functional.adaptive_max_pool2d(x, (4, 9)), (2, 3, 11, 5)),
     long(lambda x: functional.max_pool2d(x, 7, 1, 3), (2, 3, 9, 8)),
     long(lambda x: functional.max_pool3d(x, 2, 2, 0, 2), (2, 3, 6, 8, 7)),
     long(lambda x: functional.avg_pool3d(x, 3, 2, 1), (2, 3, 6, 8, 7)),
@@ -140,6 +143,7 @@ def test_a_poolings_gradient_is_a_gather(trains, pool, shape):
     assert not has_atomics(trains(pool, last(randn(shape).round())))  # It has ties.
 
 
+@pytest.mark.long
 def test_a_max_pooling_saves_a_byte_for_each_result(place):
     x = randn(2, 8, 20, 20, device=place, requires_grad=True)
     saved = saved_by(lambda x: functional.max_pool2d(x.sin(), 3, 2, 1), x)
@@ -148,8 +152,8 @@ def test_a_max_pooling_saves_a_byte_for_each_result(place):
 
 INTERPOLATIONS = [
     ("bilinear", (2, 3, 7, 9), {"scale_factor": 2}),
-    ("bicubic", (1, 2, 9, 5), {"size": (4, 17), "align_corners": True}),
-    ("nearest", (2, 3, 7, 9), {"size": (16, 5)}),
+    long("bicubic", (1, 2, 9, 5), {"size": (4, 17), "align_corners": True}),
+    long("nearest", (2, 3, 7, 9), {"size": (16, 5)}),
     long("bilinear", (2, 3, 7, 9), {"scale_factor": (1.7, 0.6)}),
     long("bilinear", (2, 3, 1, 4), {"size": (5, 64), "align_corners": True}),
     long("bicubic", (1, 2, 9, 5), {"scale_factor": 3}),
@@ -185,7 +189,7 @@ def test_the_gradients_of_a_depthwise_convolution(trains, taps, settings, shape,
         trains(convolution, layout(randn(shape)), randn(6, 1, *taps))
 
 
-@pytest.mark.parametrize("way", ["plain", "deterministic", "dynamic"])
+@pytest.mark.parametrize("way", ["plain", long("deterministic"), long("dynamic")])
 def test_an_embeddings_gradient_writes_its_table_once(trains, monkeypatch, way):
     monkeypatch.setattr("ptxgym.nn_ptx.backend.sizes.buckets._CALL_SECONDS", -1)  # No growth.
     tokens = torch.cat([randint(3001, (3, 50)), randint(9, (3, 21))], 1)
@@ -205,7 +209,7 @@ def test_an_embeddings_gradient_writes_its_table_once(trains, monkeypatch, way):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, long(torch.float16), long(torch.float32)])
-@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize("approximate", ["none", long("tanh")])
 def test_a_gelus_slope_at_every_bfloat16(agrees, approximate, dtype):
     x = torch.arange(-(1 << 15), 1 << 15).short().view(torch.bfloat16)
     x = x[x.abs() < 1000].to(dtype)
@@ -213,6 +217,7 @@ def test_a_gelus_slope_at_every_bfloat16(agrees, approximate, dtype):
     agrees(lambda x: slope(torch.ones_like(x), x), x)
 
 
+@pytest.mark.long
 def test_the_gradient_of_a_loss_sums_nothing_and_loads_once_for_each_row(trains):
     targets = randint(2051, (257,))
     targets[::7] = -100
@@ -229,6 +234,7 @@ def test_a_sum_over_one_mark_counts_the_other_terms(agrees):
     assert "reduce" not in kernel.schedule
 
 
+@pytest.mark.long
 def test_a_few_columns_are_added_to_zeros(agrees):
     def added(index, values):
         return values.new_zeros(3, 2001, 11).index_add(1, index, values)
@@ -245,7 +251,8 @@ def test_rows_are_added_in_vectors(agrees, hopper):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "how"), [(torch.int64, "sum"), (torch.float32, "amax"), long(torch.float32, "sum")]
+    ("dtype", "how"),
+    [(torch.int64, "sum"), long(torch.float32, "amax"), long(torch.float32, "sum")],
 )
 def test_a_histogram_has_a_copy_in_shared_memory(agrees, dtype, how):
     def histogram(start, bins, values):

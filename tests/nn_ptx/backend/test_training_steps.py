@@ -56,8 +56,9 @@ def test_a_changing_learning_rate_compiles_nothing_after_the_second_step(place, 
     torch.testing.assert_close(ours, trained(lambda step: step))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ptxgym.nn_ptx.backend.FallbackWarning")  # for the generator
-@pytest.mark.parametrize("share", [0, pytest.param(0.3, marks=pytest.mark.long)])
+@pytest.mark.parametrize("share", [0, 0.3])
 def test_a_checkpoint_saves_only_its_input_and_draws_the_same_mask_again(place, share):
     layers, x = block().to(place), randn(33, 12, device=place, requires_grad=True)
 
@@ -112,7 +113,7 @@ def test_fully_sharded_data_parallel(mesh):
     torch.testing.assert_close(found, list(eager.parameters()))
 
 
-@pytest.mark.parametrize("retains", [False, True])
+@pytest.mark.parametrize("retains", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_backward_pass_works_in_the_saved_tensors_that_it_is_done_with(
     place, monkeypatch, retains
 ):
