@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...nn_ptx.backend import accuracy, compile_graph
 from ...nn_ptx.backend.explaining import recording
@@ -41,6 +42,15 @@ def call_times(case: Case, ways: dict[str, Callable[..., Any]]) -> dict[str, flo
         case, rounds=rounds, calls=2, sample_seconds=_ROUND_SECONDS, most_calls=_MOST_CALLS
     )
     return timer.in_turns({way: functools.partial(case.call, x) for way, x in ways.items()})
+
+
+def check(ours: list[Tensor], eager: list[Tensor], exact: list[Tensor]) -> None:
+    """Element by element, a noisy gradient may leave the check in doubt. As a whole it does not."""
+    accuracy.check(ours, eager, exact)
+    error, allowed = (float((x[0] - exact[0]).norm() / exact[0].norm()) for x in (ours, eager))
+    if not error <= 2 * allowed + torch.finfo(ours[0].dtype).eps / 4:
+        message = f"the result's error is {error:.1e} of its norm, and eager's is {allowed:.1e}"
+        raise accuracy.WrongResultError(message)
 
 
 def _host_bytes() -> int:
@@ -90,7 +100,7 @@ def _steps(device: torch.device, name: str, core: int, only: str = "") -> Iterat
         exact = wide.results(wide.forward)
     torch.backends.cudnn.benchmark, ways["eager"] = True, case.forward
     ours, eager = (case.results(ways[x]) for x in ("ours", "eager"))
-    accuracy.check(ours, eager, exact)
+    check(ours, eager, exact)
     error, eager_error = (accuracy.relative_error(x[0], exact[0]) for x in (ours, eager))
     times = call_times(case, ways)
     seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)

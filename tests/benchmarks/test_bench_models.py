@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 
 from ptxgym.benchmarks.cases import models as model_cases
-from ptxgym.benchmarks.suites import models
+from ptxgym.benchmarks.suites import models, models_worker
 from ptxgym.nn_ptx.backend import accuracy
 
 pytest.importorskip("transformers")
@@ -48,7 +49,9 @@ def test_the_check_sees_a_wrong_early_layer(name):
     case = skip_without_its_library(name)
     wide = model_cases.case_of(name, torch.device("cpu"), is_wide=True)
     eager, exact = case.results(case.forward), wide.results(wide.forward)
-    accuracy.check(case.results(case.forward), eager, exact)
-    [x for x in case.model.parameters() if x.dim() > 1][3].data.neg_()
+    models_worker.check(case.results(case.forward), eager, exact)
+    matrices = [(key, x) for key, x in case.model.named_parameters() if x.dim() > 1][3:]
+    # In an untrained model, the queries and keys of attention change next to nothing.
+    next(x for key, x in matrices if not re.search(r"query|key|[qk]_proj", key)).data.neg_()
     with pytest.raises(accuracy.WrongResultError):
-        accuracy.check(case.results(case.forward), eager, exact)
+        models_worker.check(case.results(case.forward), eager, exact)
