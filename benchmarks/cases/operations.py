@@ -49,7 +49,12 @@ def _window() -> Made:
         return (query >= key) & (query - key < 1024)
 
     mask = create_block_mask(is_near, None, None, 8192, 8192)
-    return functools.partial(flex_attention, block_mask=mask), *_heads(1, 16, 8192, 128, 16, 8192)
+    function: Any = functools.partial(flex_attention, block_mask=mask)
+    places = torch.arange(8192)
+    dense = is_near(places, places, places[:, None], places)
+    # Its own eager form would store every score.
+    function.reference = functools.partial(functional.scaled_dot_product_attention, attn_mask=dense)
+    return function, *_heads(1, 16, 8192, 128, 16, 8192)
 
 
 def _linear(m: int, n: int, k: int, has_bias: bool = False) -> Made:

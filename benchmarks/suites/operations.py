@@ -17,7 +17,7 @@ from ..harness.workers import Outcome, Workers
 if TYPE_CHECKING:
     from ..cases.operations import Maker
 
-_MOST_WORKERS, _MOST_CHECKS = 16, 2  # A reference in float64 may take a third of the card.
+_MOST_WORKERS, _MOST_CHECKS = 16, 2  # A reference in float64 may take a fifth of the card.
 FIXED = "fixed"
 
 

@@ -62,7 +62,7 @@ def _untuned() -> Any:
 
 def _error(call: _Call, ours: Function) -> float:
     """Raises `WrongResultError` unless ours keeps to the rule of accuracy."""
-    reference = call.step(call.function)
+    reference = call.step(getattr(call.function, "reference", call.function))
     got = ours(*call.inputs)
     with _untuned():
         with AsFlagsAllow():

@@ -60,6 +60,10 @@ class Contraction(NamedTuple):
         return tuple(Variable(f"b{axis}", size) for axis, size in enumerate(sizes))
 
     @property
+    def is_pointwise(self) -> bool:
+        return all(window.is_pointwise for window in self.windows)
+
+    @property
     def is_plain_matmul(self) -> bool:
         return len(self.windows) == 1 and self.groups == 1 and self.windows[0].is_pointwise
 

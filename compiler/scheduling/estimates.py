@@ -47,7 +47,7 @@ class _Costs(NamedTuple):
     leave: float = 0.18  # for each result
     ragged: float = 12  # elements that each run of results costs besides
     instruction: float = 0.0052
-    reduction: float = 0.25  # for each result
+    reduction: float = 0.25  # for each result. With taps, the main loop hides it.
     fill_share: float = 0.83  # of filling, that holds up the matmuls
     epilogue_share: float = 0.69
     wait: float = 500  # for the loads of a step
@@ -204,7 +204,8 @@ def _staged_cycles(layout: Layout, facts: MatmulFacts, target: Target) -> Cycles
     run = tiling.width if facts.filters_last else layout.tile_shape[-1]
     apart = 1 if facts.filters_last else layout.patches[-1].spacing
     each = _COSTS.leave * apart * (1 + _COSTS.ragged / run)
-    each += facts.epilogue_instructions * _COSTS.instruction + facts.reductions * _COSTS.reduction
+    each += facts.epilogue_instructions * _COSTS.instruction
+    each += facts.reductions * _COSTS.reduction * facts.problem.is_pointwise
     epilogue = math.prod(layout.tile_shape) * each
     busy = steps * (multiplying + filling * _COSTS.fill_share) + epilogue * _COSTS.epilogue_share
     busy = np.maximum(busy, np.maximum(steps * fetching, steps * filling + epilogue))

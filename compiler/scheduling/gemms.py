@@ -81,7 +81,7 @@ class Gemm:
     def walks(self) -> list[Walk]:
         """None if A is a plain matrix."""
         problem = self.unfolding or self.problem
-        if all(window.is_pointwise for window in problem.windows):
+        if problem.is_pointwise:
             return []
         return [Walk.of(window, problem.transposed) for window in problem.windows]
 

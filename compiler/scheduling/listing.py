@@ -59,8 +59,7 @@ def gemm_of(
     problem: Contraction, b_is_batched: bool, a_along_k: bool, unfolding: Contraction | None
 ) -> Gemm:
     """A's samples stay apart if each has a B of its own, or if merging them would need a copy."""
-    is_pointwise = all(window.is_pointwise for window in problem.windows)
-    stays_apart = b_is_batched or unfolding or is_pointwise and not a_along_k
+    stays_apart = b_is_batched or unfolding or problem.is_pointwise and not a_along_k
     return Gemm(problem, not stays_apart, unfolding)
 
 

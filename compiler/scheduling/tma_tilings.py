@@ -65,6 +65,8 @@ def choices(gemm: Gemm, sides: Sides, target: Target) -> list[tuple[int, int, in
         if fits and (rows <= 128 or gemm.rows > 128):
             for cluster, across in clusters:
                 shares_b = cluster > across
+                if width == WHOLE_ROWS and target.has_clusters and not shares_b:
+                    continue  # Alone, a block would wait for the L2 cache.
                 if across <= ceil_div(gemm.columns, width) and not (shares_b and width % 16):
                     listed.append((rows, width, cluster, across, alternates))
     return listed

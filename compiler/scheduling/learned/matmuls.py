@@ -19,6 +19,7 @@ from .menus import REVISION, Menu, menu_of, stacked
 _UNITS = ("fma", "mma", "wgmma", TMA)
 _AXES = 4  # of a box, at most
 _SLOWEST, _MORE_EPILOGUES = 3, 3
+_LEAST_CORRECTION = -0.3  # Without taps, the staged loop's estimates are about a third too long.
 
 
 class TilingFacts(NamedTuple):
@@ -179,7 +180,8 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
         "later_seconds": later,
         "branches": np.int64(epilogue_cost.absorbed * facts.combines),
     }  # pyright: ignore
-    return menu_of("product", facts, columns, rule, order[total[order].argsort()])
+    menu = menu_of("product", facts, columns, rule, order[total[order].argsort()])
+    return menu._replace(least_correction=_LEAST_CORRECTION) if problem.is_pointwise else menu
 
 
 def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False) -> Menu:

@@ -28,6 +28,7 @@ class Menu(NamedTuple):
     branches: np.ndarray  # Rows with the same number lead to the same later choices.
     revisions: np.ndarray  # of each row's estimate. An older cost model cannot correct it.
     rule: int  # the rule's row
+    least_correction: float = -np.inf  # as a logarithm, where the rule's row cannot be corrected
 
     @property
     def size(self) -> int:

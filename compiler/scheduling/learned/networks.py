@@ -18,8 +18,6 @@ COSTS_FILE, POLICY_FILE = "costs.npz", "policy.npz"
 SHIPPED = Path(__file__).parent
 SCORERS = "mlp_extractor.scorers."  # as Stable-Baselines3 names the policy's weights
 _LAYERS, _ALL = 3, slice(None)
-# Beside a plain estimate, as a logarithm. The staged loop's are typically a third too long.
-_LEAST_CORRECTION = -0.3
 _pools = functools.cache(ThreadpoolController)
 
 
@@ -78,7 +76,7 @@ class CostModel:
         is_known = menu.revisions <= self._revision
         corrections = self._networks[menu.kind](menu.inputs(rows), members) * is_known[rows]
         if not is_known[menu.rule]:
-            corrections = np.maximum(corrections, _LEAST_CORRECTION)
+            corrections = np.maximum(corrections, menu.least_correction)
         return plain * np.exp(corrections)
 
 

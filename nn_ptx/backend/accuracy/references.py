@@ -1,5 +1,6 @@
 """Runs of eager PyTorch that results are compared with: in float64, in TF32, and with noise."""
 
+import functools
 import itertools
 import re
 import weakref
@@ -8,8 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 from .. import settings
 from ..trees import copies, flattened, is_plain, tensors_in, whole_storage
@@ -23,6 +27,7 @@ _SUMS = re.compile("sum|mean|mm|conv|norm|softmax|attention|var|std")  # in oper
 # Eager adds 1 to an erf or a tanh, so in the tail its error is a last bit of its first argument.
 _CANCELLING = ("gelu", "gelu_backward")
 _PIECE = 1 << 24  # elements that are changed at once
+_MOST_SCORES = 1 << 26
 
 
 class _InFloat64(TorchDispatchMode):
@@ -48,6 +53,38 @@ class _InFloat64(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+class _AttentionInPieces(TorchFunctionMode):
+    """In float64 PyTorch stores every score, so the samples and the heads take turns."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not functional.scaled_dot_product_attention or len(args) != 3:
+            return func(*args, **kwargs)
+        if kwargs.get("dropout_p") or any(x.ndim != 4 or x.is_nested for x in args):
+            return func(*args, **kwargs)
+        return _attention(*args, **kwargs)
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **more: Any
+) -> Any:
+    batch, heads, length, width = query.shape
+    if batch * heads == 1 or batch * heads * (length + width) * key.shape[2] <= _MOST_SCORES:
+        return functional.scaled_dot_product_attention(query, key, value, attn_mask, **more)
+    axis = -4 if batch > 1 else -3
+
+    def part(x: Any, number: int) -> Any:
+        if x is None or x.ndim < -axis:
+            return x
+        return x.narrow(axis, number * x.shape[axis] // query.shape[axis], 1)
+
+    one = functools.partial(_attention, **more)
+    if torch.is_grad_enabled():
+        one = functools.partial(checkpoint, one, use_reentrant=False, preserve_rng_state=False)
+    given = query, key, value, attn_mask
+    return torch.cat([one(*(part(x, n) for x in given)) for n in range(query.shape[axis])], axis)
+
+
 def in_float64(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """With every operation in float64, whatever types the function names. None if it cannot."""
     mode = _InFloat64()
@@ -56,7 +93,7 @@ def in_float64(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         # Some layers compare types before they are dispatched.
         for x in {id(x): x for x in tensors_in((function, inputs)).values()}.values():
             x.data = mode.wide(x).detach()
-        with mode:
+        with mode, _AttentionInPieces():
             results = function(*inputs)
         return tree_map_only(Tensor, mode.wide, results)
     except RuntimeError:

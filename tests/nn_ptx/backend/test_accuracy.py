@@ -11,7 +11,7 @@ from torch import nn, randn
 from torch.nn import functional
 
 from ptxgym.nn_ptx.backend import UnverifiedWarning, trees
-from ptxgym.nn_ptx.backend.accuracy import WrongResultError, check_call
+from ptxgym.nn_ptx.backend.accuracy import WrongResultError, check_call, in_float64, references
 from ptxgym.nn_ptx.backend.operations import RULES
 
 
@@ -174,3 +174,21 @@ def test_in_float64_a_gelus_tail_may_be_better_than_eagers_and_not_worse():
     check_call(gelu, exact, [x])
     with pytest.raises(WrongResultError):
         check_call(gelu, lambda x: exact(x) + 1e-13 * (x < -6), [x])
+
+
+@pytest.mark.parametrize("mask_shape", [None, (5, 7), (2, 1, 5, 7), (1, 6, 1, 7)])
+def test_attention_in_float64_is_the_same_head_by_head(monkeypatch, mask_shape):
+    mask, calls = mask_shape and randn(mask_shape, dtype=torch.float64), []
+
+    def with_gradients(*inputs):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        result = functional.scaled_dot_product_attention(*inputs, attn_mask=mask, enable_gqa=True)
+        return result.detach(), *torch.autograd.grad(result.square().sum(), inputs)
+
+    inputs = [randn(2, 6, 5, 8), randn(2, 2, 7, 8), randn(2, 2, 7, 4)]
+    whole = references._attention
+    monkeypatch.setattr(references, "_MOST_SCORES", 1)
+    monkeypatch.setattr(references, "_attention", lambda *x, **y: calls.append(0) or whole(*x, **y))
+    expected = with_gradients(*(x.double() for x in inputs))
+    torch.testing.assert_close(in_float64(with_gradients, inputs), expected)
+    assert len(calls) > 12
