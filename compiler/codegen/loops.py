@@ -74,6 +74,7 @@ class _Builder(Statements):
         self.placed_in_band = substitution({work.row: self.block.index * band, work.column: column})
         self.of_rows = frozenset(self.tile) & row.variables
         self.of_columns = frozenset([step, *self.tile]) & column.variables
+        self._is_scalar = rows * columns == 1
         is_single = not self.tile and step.size == 1
         placed = (Access(buffer, self.placed(at)) for buffer, at in work.accesses if is_single)
         self._neighbours: dict[tuple[Buffer, Index], int] = {**shared_vectors(placed)}
@@ -93,8 +94,8 @@ class _Builder(Statements):
         return aligned(offset, self.lane, self.start) if fits else None
 
     def load(self, buffer: Buffer, offset: Index, mask: Expr) -> Value:
-        if not offset.variables and self.frame.is_written(buffer):
-            mask &= self.in_rows  # An idle thread would race with the one that changes it.
+        if self._is_scalar:
+            mask &= self.in_rows  # An idle thread would race with a store in place.
         if vector := self._as_vector(buffer, offset, mask):
             vector, wanted = self.located(buffer, vector, self.partly_inside)
             return self.loaded(buffer, self.element(buffer, vector, mask), wanted)

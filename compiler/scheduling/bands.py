@@ -13,11 +13,13 @@ from ..graph.nodes import Scatter
 from ..target import Target
 from .loops import MOST_THREADS, WARP, Schedule, streams, widest_vector
 
-_BLOCK_THREADS, _RESIDENT_THREADS, _ELEMENTS = 128, 512, 16  # The last are a thread's.
+_BLOCK_THREADS, _RESIDENT_THREADS = 128, 512  # of a block at least, and of a multiprocessor
+_ELEMENTS, _MOST_ELEMENTS = 16, 32  # of a row, that a thread keeps
 _LEAST_ROWS, _LEAST_BAND = 1024, 8
 _OWN_REGISTERS, _WANTED_REGISTERS = 32, 128  # of a thread: without its elements, and with them
 _EXCHANGED_BYTES, _PRIVATE_BYTES = 16 << 10, 32 << 10
 _UPDATES_A_COPY = 8  # for each element of a private copy, so that adding up the copies costs little
+_LEAST_COPIES, _LEAST_UPDATES = 16, 1 << 14  # With fewer, too few blocks would share the work.
 
 
 def band_by_rule(rows: int, columns: int, target: Target) -> int:
@@ -35,9 +37,8 @@ def private_stores(work: Work) -> list[Store]:
     for store in work.stores if work.column.size == 1 else ():
         memory = store.buffer.memory
         is_atomic = isinstance(store.node, Scatter) and store.node.op and not memory.layout
-        is_crowded = work.row.size >= _UPDATES_A_COPY * 16 * max(
-            memory.storage_size, MOST_THREADS // 8
-        )
+        least = max(_LEAST_COPIES * _UPDATES_A_COPY * memory.storage_size, _LEAST_UPDATES)
+        is_crowded = work.row.size >= least
         if is_atomic and is_crowded and (size := round_up(memory.nbytes, 16)) <= room:
             stores.append(store)
             room -= size
@@ -71,14 +72,13 @@ def band_schedules(work: Work) -> list[Schedule]:
         unroll = ceil_div(columns, threads * width)
         at_once = width if width > 1 else unroll
         exchanged = _BLOCK_THREADS * at_once * max(kept) if side_by_side > 1 else 0
-        is_apt = threads < 2 * columns and width * unroll <= 32 and exchanged <= _EXCHANGED_BYTES
-        if width <= widest and is_apt:
+        is_apt = threads < 2 * columns and width * unroll <= _MOST_ELEMENTS
+        if width <= widest and is_apt and exchanged <= _EXCHANGED_BYTES:
             registers = _OWN_REGISTERS + each * width * unroll
             spilled = max(registers / min(_WANTED_REGISTERS, Target.registers / threads), 1)
             # A thread's fixed work counts as a few elements, and a vector's access as one.
             instructions = threads * (unroll * (width + 1) + 2 + 2 * (threads > WARP))
-            sectors = 1 + (threads * width < min(columns, 16))
-            costs[Schedule(True, width, unroll, side_by_side, threads)] = (
-                instructions * spilled**2 * sectors
-            )
+            wastes_sectors = threads * width < min(columns, 16)
+            schedule = Schedule(True, width, unroll, side_by_side, threads)
+            costs[schedule] = instructions * spilled**2 * (2 if wastes_sectors else 1)
     return sorted(costs, key=costs.__getitem__)
