@@ -15,7 +15,7 @@ from ...files import markdown_table
 from ...runtime.children import Child
 from ..harness.workers import Outcome, Workers, with_empty_caches
 
-_AT_ONCE = 14
+_AT_ONCE = 16
 
 
 def _prepared(workers: Workers, folder: Path, name: str, core: int) -> tuple[Child, Outcome]:
