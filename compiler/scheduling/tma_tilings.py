@@ -61,7 +61,7 @@ def choices(gemm: Gemm, sides: Sides, target: Target) -> list[tuple[int, int, in
         most = _MOST_SUMS_FOR_A_LONG_EPILOGUE if is_long else most
         fits = sums * (1 + is_split) <= most and not (is_split and rows > 128)
         if width == WHOLE_ROWS:
-            fits = (rows, alternates, in_registers) == (128, False, False)
+            fits = (rows, alternates, in_registers) == (128, False, False) and sides.reductions
         if fits and (rows <= 128 or gemm.rows > 128):
             for cluster, across in clusters:
                 shares_b = cluster > across

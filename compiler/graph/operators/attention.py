@@ -197,6 +197,14 @@ def with_splits(problem: AttentionProblem, is_uneven: bool = False) -> Attention
     block_lines, wanted, shortest = (64, 256, 128) if problem.exponent else (128, 132, 512)
     blocks = problem.batch * problem.heads * -(-problem.q_len // block_lines)
     splits = min((2 if is_uneven else 1) * wanted // blocks, problem.kv_len // shortest)
+    if splits <= 1 and not (problem.exponent or is_uneven) and max(problem.widths) <= 128:
+
+        def lines_in_turn(count: int) -> float:
+            """Splitting can also fill the last wave. Partial sums cost as much as some lines do."""
+            each = problem.kv_len / count + (shortest if count > 1 else 0)
+            return -(-blocks * count // wanted) * each * (1.1 if count > 1 else 1)
+
+        splits = min(range(1, 5), key=lines_in_turn)
     return problem._replace(splits=max(splits, 1))
 
 

@@ -9,7 +9,7 @@ from ..buffers import Shape, View
 from ..builder import Body
 from ..expressions import Expr, below, masked
 from ..indices import ZERO, Index, Indices, delinearize, dense_strides, linearize
-from ..problems import Contraction, Window
+from ..problems import PRECISIONS, Contraction, Window
 from .depthwise import DirectConvolution
 from .matmul import LEAST_MULTIPLICATIONS, batched_matmul
 
@@ -196,21 +196,30 @@ class Convolution(DirectConvolution):
         if all(window.is_pointwise for window in windows):
             return self._pointwise_gradient(wide, strided)
 
-        def gradient(i: Indices) -> Expr:
-            return _at_row(strided, i[2], i[0] * self.outputs + i[1])
+        bundle = self._bundled_groups
+        groups, inputs, outputs = self.groups // bundle, self.inputs * bundle, self.outputs * bundle
 
-        rows = taps * self.inputs
-        matrix = Window(rows, rows)
-        problem = Contraction(
-            self.groups, 1, math.prod(over), self.outputs, (matrix,), self._precision
-        )
-        convolution = Contraction(
-            wide.shape[0], self.groups, self.inputs, self.outputs, windows, self._precision
-        )
+        def gradient(i: Indices) -> Expr:
+            return _at_row(strided, i[2], i[0] * outputs + i[1])
+
+        matrix = Window(taps * inputs, taps * inputs)
+        problem = Contraction(groups, 1, math.prod(over), outputs, (matrix,), self._precision)
+        convolution = Contraction(wide.shape[0], groups, inputs, outputs, windows, self._precision)
         result = self._graph.contraction(
             problem, wide.__getitem__, gradient, dense_strides(problem.shape), convolution
         )
-        steps = dense_strides((*self.taps, self.inputs))
-        return lambda i: result[
-            i[0] // self.outputs, i[0] % self.outputs, linearize((*i[2:], i[1]), steps)
-        ]
+
+        def element(i: Indices) -> Expr:
+            channel = i[0] % outputs // self.outputs * self.inputs + i[1]
+            row = linearize((*i[2:], channel), dense_strides((*self.taps, inputs)))
+            return result[i[0] // outputs, i[0] % outputs, row]
+
+        return element
+
+    @property
+    def _bundled_groups(self) -> int:
+        """Narrow groups share a weight gradient's tile, of which only the diagonal is kept."""
+        most = 128 // PRECISIONS[self._precision].size // max(self.inputs, self.outputs)
+        if self._precision in ("split", "f64"):
+            return 1
+        return max(count for count in range(1, max(most, 1) + 1) if not self.groups % count)

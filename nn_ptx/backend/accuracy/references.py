@@ -60,17 +60,26 @@ class _AttentionInPieces(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not functional.scaled_dot_product_attention or len(args) != 3:
             return func(*args, **kwargs)
-        if kwargs.get("dropout_p") or any(x.ndim != 4 or x.is_nested for x in args):
+        is_usual = all(x.ndim == 4 and not x.is_nested for x in args)
+        if not is_usual or kwargs.get("dropout_p") or _is_small(*args[:2]):
             return func(*args, **kwargs)
         return _attention(*args, **kwargs)
 
 
+def _is_small(query: Tensor, key: Tensor) -> bool:
+    """Grouped keys are repeated for each head, which counts too."""
+    batch, heads, length, width = query.shape
+    return batch * heads * (length + width) * key.shape[2] <= _MOST_SCORES
+
+
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **more: Any
-) -> Any:
-    batch, heads, length, width = query.shape
-    if batch * heads == 1 or batch * heads * (length + width) * key.shape[2] <= _MOST_SCORES:
-        return functional.scaled_dot_product_attention(query, key, value, attn_mask, **more)
+) -> Tensor:
+    batch, heads, *_ = query.shape
+    given = query, key, value, attn_mask
+    if batch * heads == 1 or _is_small(query, key):
+        whole = functools.partial(functional.scaled_dot_product_attention, **more)
+        return checkpoint(whole, *given, use_reentrant=False, preserve_rng_state=False)
     axis = -4 if batch > 1 else -3
 
     def part(x: Any, number: int) -> Any:
@@ -78,11 +87,8 @@ def _attention(
             return x
         return x.narrow(axis, number * x.shape[axis] // query.shape[axis], 1)
 
-    one = functools.partial(_attention, **more)
-    if torch.is_grad_enabled():
-        one = functools.partial(checkpoint, one, use_reentrant=False, preserve_rng_state=False)
-    given = query, key, value, attn_mask
-    return torch.cat([one(*(part(x, n) for x in given)) for n in range(query.shape[axis])], axis)
+    parts = ([part(x, number) for x in given] for number in range(query.shape[axis]))
+    return torch.cat([_attention(*each, **more) for each in parts], axis)
 
 
 def in_float64(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:

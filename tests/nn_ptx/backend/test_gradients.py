@@ -189,6 +189,19 @@ def test_the_gradients_of_a_depthwise_convolution(trains, taps, settings, shape,
         trains(convolution, layout(randn(shape)), randn(6, 1, *taps))
 
 
+@pytest.mark.parametrize(
+    ("convolution", "weight", "groups"),
+    [(functional.conv2d, (96, 4, 3, 3), 12), long(functional.conv_transpose2d, (48, 8, 2, 3), 6)],
+)
+def test_narrow_groups_share_a_tile_and_keep_their_own_gradients(
+    trains, convolution, weight, groups
+):
+    x = last(randn(2, 48, 9, 10)).bfloat16()
+    x[0, 0, 4, 4] = torch.inf
+    kernels = trains(lambda x, y: convolution(x, y, groups=groups), x, randn(weight).bfloat16())
+    assert any(kernel.multiplications for kernel in kernels)
+
+
 @pytest.mark.parametrize("way", ["plain", long("deterministic"), long("dynamic")])
 def test_an_embeddings_gradient_writes_its_table_once(trains, monkeypatch, way):
     monkeypatch.setattr("ptxgym.nn_ptx.backend.sizes.buckets._CALL_SECONDS", -1)  # No growth.
