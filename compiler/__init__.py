@@ -6,7 +6,7 @@ from .scheduling.learned.policy import Policy, Proposer, Search
 from .scheduling.loops import Schedule
 from .scheduling.rule import Chance, Rule
 from .scheduling.sweeps import Sweep
-from .scheduling.tilings import Tiling
+from .scheduling.tiling.tilings import Tiling
 from .target import Target
 
 __all__ = [

@@ -16,12 +16,12 @@ from ..scheduling.matmuls import StagedMatmul, TmaMatmul
 from ..scheduling.schedules import ScheduledRegion, Schedules
 from ..scheduling.tma_attention import TmaAttention
 from ..target import Target, Targets
-from .attention_staged import staged_attention_kernel
-from .attention_tma import tma_attention_kernel
+from .attention.staged import staged_attention_kernel
+from .attention.tma import tma_attention_kernel
 from .frames import Frame
 from .loops import loop_kernel
 from .staged_matmul import staged_kernel
-from .tma_matmul import tma_kernel
+from .tma_matmul.kernel import tma_kernel
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from ..graph.expressions import TRUE
 from ..graph.indices import ZERO, Variable, delinearize, linearize
 from ..scheduling.loops import in_one_block
 from ..scheduling.matmuls import StagedMatmul, on_chip_starts
-from ..scheduling.operands import Operand
-from ..scheduling.tilings import GROUP, Layout
+from ..scheduling.tiling.operands import Operand
+from ..scheduling.tiling.tilings import GROUP, Layout
 from ..target import Target
 from .frames import Frame, enclosed
 from .loops import within_block

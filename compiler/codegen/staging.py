@@ -8,7 +8,7 @@ from ...ptx_kernels.launching import ceil_div
 from ..graph.buffers import Buffer, placed_at
 from ..graph.expressions import TRUE, Expr, below, constant
 from ..graph.indices import Index, Variable, delinearize
-from ..scheduling.operands import Operand, as_copy, zero_unless
+from ..scheduling.tiling.operands import Operand, as_copy, zero_unless
 from .frames import Frame
 from .statements import Statements
 

@@ -12,11 +12,11 @@ from ..graph.nodes import Attention
 from ..graph.problems import coordinate
 from ..target import Target, Targets
 from .attention_blocks import AttentionBlocks, TiledAttention
-from .operands import Operand, zero_unless
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion
 from .sweeps import Sweep, SweepSizes
-from .tilings import GROUP, ROWS
+from .tiling.operands import Operand, zero_unless
+from .tiling.tilings import GROUP, ROWS
 from .tma_attention import add_tma_region, copied_bytes, facts_of
 from .tma_sweeps import TmaSweep, tma_sweeps
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from ...ptx_kernels.launching import round_up
 from ...ptx_kernels.loops.staged import CHUNK
-from ..fusion.epilogues import Epilogue
+from ..fusion.epilogues.common import Epilogue
+from ..fusion.epilogues.in_registers import RegisterEpilogue
+from ..fusion.epilogues.in_shared import SharedEpilogue
 from ..fusion.grouping import grouped
 from ..fusion.inlining import latest_matmuls
 from ..fusion.regions import Export, LoopRegion, MatmulRegion
-from ..fusion.register_epilogues import RegisterEpilogue
-from ..fusion.shared_epilogues import SharedEpilogue
 from ..fusion.work import Work, bytes_moved, instruction_count, loads
 from ..graph.buffers import Buffer, placed_at
 from ..graph.builder import GraphBuilder
@@ -22,15 +22,15 @@ from ..graph.graph import Graph
 from ..graph.nodes import Loop, Matmul, Node, Reduce
 from ..graph.problems import PRECISIONS
 from ..target import Target, Targets
-from .epilogue_costs import EpilogueCost, EpilogueCosts
-from .estimates import tilings
-from .gemms import Tiles
-from .listing import MatmulFacts, Side, is_stored, registers, resident
-from .operands import Operand, staged_operands
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion
-from .tilings import TMA, Layout, Tiling
-from .tma_operands import operands_of
+from .tiling.epilogue_costs import EpilogueCost, EpilogueCosts
+from .tiling.estimates import tilings
+from .tiling.gemms import Tiles
+from .tiling.listing import MatmulFacts, Side, is_stored, registers, resident
+from .tiling.operands import Operand, staged_operands
+from .tiling.tilings import TMA, Layout, Tiling
+from .tiling.tma_operands import operands_of
 
 _EXCHANGE_BYTES = 4096  # of shared memory, through which a reduction's warps combine
 

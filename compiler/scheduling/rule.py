@@ -8,10 +8,10 @@ from ..fusion.work import Work
 from ..graph.problems import PRECISIONS, AttentionProblem
 from ..target import Target
 from .bands import band_by_rule, band_schedules
-from .epilogue_costs import EpilogueCosts
 from .loops import Schedule, by_rule, parts_by_rule, schedules
 from .sweeps import Sweep, sweeps
-from .tilings import Tiling
+from .tiling.epilogue_costs import EpilogueCosts
+from .tiling.tilings import Tiling
 from .tma_sweeps import TmaSweep
 from .windows import Windows
 

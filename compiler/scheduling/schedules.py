@@ -9,7 +9,7 @@ from ..graph.nodes import Node
 from ..target import Target, Targets
 from .loops import MOST_THREADS, Schedule
 from .sweeps import Sweep
-from .tilings import Tiling
+from .tiling.tilings import Tiling
 from .tma_sweeps import TmaSweep
 
 _MOST_REGISTERS = 255  # of a thread

@@ -10,7 +10,7 @@ from ...ptx_kernels.loops.staged import CHUNK, plane_bytes
 from ..graph.problems import PRECISIONS, AttentionProblem, precision_on
 from ..graph.types import Type
 from ..target import Target
-from .tilings import GROUP, ROWS
+from .tiling.tilings import GROUP, ROWS
 
 
 class Sweep(NamedTuple):

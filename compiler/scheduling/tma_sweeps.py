@@ -10,7 +10,7 @@ from ...ptx_kernels.loops.staged import LINE
 from ..graph.problems import PRECISIONS, AttentionProblem
 from ..target import Target
 from .sweeps import BlockSizes
-from .tilings import GROUP, ROWS
+from .tiling.tilings import GROUP, ROWS
 
 BOX = 64  # the coordinates in a row of TMA's box
 WARP_ROWS, WARP_BOX = 16, 16 * LINE  # of a warp's sums, and the bytes of a box of those rows

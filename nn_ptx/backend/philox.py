@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.graph.operators.masks import dropout_threshold
-from ...compiler.graph.random import KEY_STEP, MULTIPLIER, ROUNDS
+from ...compiler.graph.operators.random import KEY_STEP, MULTIPLIER, ROUNDS
 
 _WORD = 0xFFFFFFFF
 

@@ -12,7 +12,8 @@ import pytest
 from ptxgym.compiler import Chance, Rule, Schedule, Target
 from ptxgym.compiler.executable import executable
 from ptxgym.compiler.executable.assembly import Usage
-from ptxgym.compiler.fusion import regions, shared_epilogues, spans
+from ptxgym.compiler.fusion import regions
+from ptxgym.compiler.fusion.epilogues import in_shared, spans
 from ptxgym.compiler.graph.builder import GraphBuilder
 from ptxgym.compiler.graph.graph import InvalidPlanError
 from ptxgym.compiler.graph.indices import ZERO
@@ -90,7 +91,7 @@ def test_an_epilogue_that_writes_half_of_its_result_is_refused(monkeypatch, size
         [builder.map((2 * size, size), concatenated(builder, [product, a], 0, F32))]
     )
     planned(graph, Using("wgmma", parts=1))
-    monkeypatch.setattr(shared_epilogues, "followed", followed_past_the_edge)
+    monkeypatch.setattr(in_shared, "followed", followed_past_the_edge)
     with pytest.raises(InvalidPlanError, match="unwritten"):
         planned(graph, Using("wgmma", parts=1))
 

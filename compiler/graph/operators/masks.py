@@ -7,9 +7,9 @@ from ..buffers import View
 from ..builder import GraphBuilder
 from ..expressions import TRUE, Expr, as_index, below, constant, masked, value_of, where
 from ..indices import Index, Indices, Variable
-from ..random import philox
 from ..terms import substitution
 from ..types import S32
+from .random import philox
 
 BAND = 64  # held lines, whose first and last speak for all of them in a coverage's stretches
 _BITS = 32

@@ -11,12 +11,12 @@ from ...graph.nodes import Scatter
 from ...graph.problems import AttentionProblem, Contraction
 from ...graph.types import F64
 from ...target import Target
-from ..epilogue_costs import EpilogueCosts
 from ..loops import Schedule
 from ..rule import Rule
 from ..schedules import ScheduledRegion, Schedules
 from ..sweeps import Sweep
-from ..tilings import Tiling
+from ..tiling.epilogue_costs import EpilogueCosts
+from ..tiling.tilings import Tiling
 from ..windows import Windows
 from . import questions
 from .matmuls import (

@@ -7,13 +7,13 @@ import numpy as np
 
 from ...graph.problems import PRECISIONS, AttentionProblem
 from ...target import Target
-from .. import listing
-from ..epilogue_costs import SPLIT_K, EpilogueCost, EpilogueCosts
-from ..estimates import Estimate, tilings
-from ..listing import WIDTHS, MatmulFacts, exponent
 from ..sweeps import Sweep, sweeps
-from ..tilings import TMA, Tiling
-from ..tma_tilings import WHOLE_ROWS
+from ..tiling import listing
+from ..tiling.epilogue_costs import SPLIT_K, EpilogueCost, EpilogueCosts
+from ..tiling.estimates import Estimate, tilings
+from ..tiling.listing import WIDTHS, MatmulFacts, exponent
+from ..tiling.tilings import TMA, Tiling
+from ..tiling.tma_tilings import WHOLE_ROWS
 from .menus import REVISION, Menu, menu_of, stacked
 
 _UNITS = ("fma", "mma", "wgmma", TMA)

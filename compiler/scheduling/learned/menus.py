@@ -56,7 +56,7 @@ def menu_of(
     """Keeps the rows in `order`. `columns` has the fields of `Menu` that have rows."""
     rest = {"later_seconds": np.zeros(1), "branches": np.zeros(1, int)}
     rest |= {"revisions": np.zeros(1, int)} | columns
-    kept = {name: np.take(x, order, -1, mode="clip") for name, x in rest.items()}
+    kept: dict[str, Any] = {name: np.take(x, order, -1, mode="clip") for name, x in rest.items()}
     kept["codes"] = kept["codes"].astype(np.int8)
     numbers = np.log2(1 + np.array(facts.context, np.float32))
     return Menu(kind, facts, numbers, **kept, rule=int((order == rule).argmax()))

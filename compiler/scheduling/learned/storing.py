@@ -7,9 +7,9 @@ from typing import Any
 
 from ....files import FileError
 from ...graph.problems import Contraction, Window
-from ..epilogue_costs import EpilogueCost
-from ..listing import MatmulFacts, Side
 from ..loops import Schedule
+from ..tiling.epilogue_costs import EpilogueCost
+from ..tiling.listing import MatmulFacts, Side
 from .matmuls import AttentionFacts, TilingFacts
 from .questions import Question
 from .works import Lie, WorkFacts

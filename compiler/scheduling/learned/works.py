@@ -10,8 +10,8 @@ from ...fusion.work import Access, Work, bytes_moved, first_step
 from ...graph.indices import Gathered, Quotient, Remainder, Variable
 from ...graph.terms import walk
 from ...target import Target
-from ..listing import exponent
 from ..loops import UNROLLS, WARP, Schedule, by_rule, reach, schedules, streams
+from ..tiling.listing import exponent
 from ..vectors import moves_in_vectors
 from .menus import Menu, menu_of, stacked
 

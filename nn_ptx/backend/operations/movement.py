@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from ....compiler.graph import random
 from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body
 from ....compiler.graph.expressions import (
@@ -20,6 +19,7 @@ from ....compiler.graph.expressions import (
     within,
 )
 from ....compiler.graph.indices import Index, Indices, with_index
+from ....compiler.graph.operators import random
 from ....compiler.graph.operators.movement import concatenated, padded
 from ....compiler.graph.types import BF16, BOOL, F16, F32, F64, S32, S64, Type
 from .table import RULES, Site, axes_of, composes, element, lowers

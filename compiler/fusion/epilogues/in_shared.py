@@ -11,11 +11,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..graph.buffers import Buffer, Shape, indices_of, placed_at, variables_of
-from ..graph.builder import GraphBuilder
-from ..graph.centred import KINDS
-from ..graph.expressions import TRUE, Expr, fma, identity, masked, where, within
-from ..graph.indices import (
+from ...graph.buffers import Buffer, Shape, indices_of, placed_at, variables_of
+from ...graph.builder import GraphBuilder
+from ...graph.centred import KINDS
+from ...graph.expressions import TRUE, Expr, fma, identity, masked, where, within
+from ...graph.indices import (
     Index,
     Indices,
     Variable,
@@ -23,12 +23,12 @@ from ..graph.indices import (
     dense_strides,
     linearize,
 )
-from ..graph.nodes import Loop, Map, Matmul, Node, Reduce
-from ..graph.terms import rewriter, substitution
-from .epilogues import Epilogue, Member, buffers_in
-from .regions import Export
+from ...graph.nodes import Loop, Map, Matmul, Node, Reduce
+from ...graph.terms import rewriter, substitution
+from ..regions import Export
+from ..work import loads
+from .common import Epilogue, Member, buffers_in
 from .spans import Axis, Span, UnfitError, followed
-from .work import loads
 
 
 def _all(conditions: Iterable[Expr]) -> Expr:

@@ -3,22 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ...grammar.kernels.program import ONCHIP, REGISTERS
-from ...ptx_kernels.loops import hopper
-from ...ptx_kernels.loops.staged import CHUNK, LINE
-from ..fusion.regions import Export
-from ..fusion.work import Access
-from ..graph.buffers import placed_at
-from ..graph.expressions import TRUE, Expr, below
-from ..graph.indices import ZERO, Index, Variable
-from ..graph.terms import substitution
-from ..graph.types import BF16, F16, F32, U8
-from ..scheduling.gemms import Tiles
-from ..scheduling.tilings import ROWS
-from ..scheduling.tma_operands import Tensor, matrices_at
-from .rings import swizzled
-from .statements import Statements
-from .tile_pieces import WIDEST, Holder, Piece, Pieces
+from ....grammar.kernels.program import ONCHIP, REGISTERS
+from ....ptx_kernels.loops import hopper
+from ....ptx_kernels.loops.staged import CHUNK, LINE
+from ...fusion.regions import Export
+from ...fusion.work import Access
+from ...graph.buffers import placed_at
+from ...graph.expressions import TRUE, Expr, below
+from ...graph.indices import ZERO, Index, Variable
+from ...graph.terms import substitution
+from ...graph.types import BF16, F16, F32, U8
+from ...scheduling.tiling.gemms import Tiles
+from ...scheduling.tiling.tilings import ROWS
+from ...scheduling.tiling.tma_operands import Tensor, matrices_at
+from ..rings import swizzled
+from ..statements import Statements
+from .pieces import WIDEST, Holder, Piece, Pieces
 
 BOX_BYTES = 16 * LINE  # of a warp's part of a piece, in 16 bits
 

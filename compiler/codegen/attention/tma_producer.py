@@ -6,22 +6,22 @@ One thread asks TMA for the operands, and a warp beside it computes each streame
 import functools
 from collections.abc import Sequence
 
-from ...ptx_kernels.launching import ceil_div
-from ...ptx_kernels.loops import hopper
-from ...ptx_kernels.loops.staged import LINE
-from ..graph.buffers import placed_at
-from ..graph.expressions import (
+from ....ptx_kernels.launching import ceil_div
+from ....ptx_kernels.loops import hopper
+from ....ptx_kernels.loops.staged import LINE
+from ...graph.buffers import placed_at
+from ...graph.expressions import (
     below,
     masked,
     value_of,
 )
-from ..graph.indices import ZERO, Index, Variable
-from ..scheduling.tilings import GROUP
-from ..scheduling.tma_attention import Lines
-from ..scheduling.tma_sweeps import BOX
-from .attention_tma_loop import TmaLoop
-from .rings import Ring, run_once
-from .statements import Statements
+from ...graph.indices import ZERO, Index, Variable
+from ...scheduling.tiling.tilings import GROUP
+from ...scheduling.tma_attention import Lines
+from ...scheduling.tma_sweeps import BOX
+from ..rings import Ring, run_once
+from ..statements import Statements
+from .tma_loop import TmaLoop
 
 
 class Producer:

@@ -9,32 +9,32 @@ one step late.
 import functools
 from collections.abc import Callable
 
-from ...grammar.kernels.program import GRID, REGISTERS, THREAD, Body
-from ...ptx_kernels.launching import ceil_div, round_up
-from ...ptx_kernels.loops import hopper
-from ...ptx_kernels.loops.layouts import SharedTile, wgmma
-from ...ptx_kernels.loops.staged import CHUNK, LINE
-from ..graph.buffers import Buffer
-from ..graph.expressions import (
+from ....grammar.kernels.program import GRID, REGISTERS, THREAD, Body
+from ....ptx_kernels.launching import ceil_div, round_up
+from ....ptx_kernels.loops import hopper
+from ....ptx_kernels.loops.layouts import SharedTile, wgmma
+from ....ptx_kernels.loops.staged import CHUNK, LINE
+from ...graph.buffers import Buffer
+from ...graph.expressions import (
     FALSE,
     TRUE,
     as_index,
     below,
     value_of,
 )
-from ..graph.indices import ZERO, Index, Variable
-from ..graph.problems import PRECISIONS
-from ..graph.types import F32, S32
-from ..scheduling.tilings import ROWS
-from ..scheduling.tma_attention import TmaAttention, as_lines
-from ..scheduling.tma_sweeps import BOX, WARP_BOX, WARP_ROWS
-from ..target import Target
-from .attention_steps import Steps
-from .attention_tma_loop import MOST_USES, TmaLoop, Write, of_first_lane
-from .attention_tma_producer import Producer
-from .frames import Frame, enclosed
-from .rings import Address, run_once, run_slot, swizzled
-from .statements import Statements
+from ...graph.indices import ZERO, Index, Variable
+from ...graph.problems import PRECISIONS
+from ...graph.types import F32, S32
+from ...scheduling.tiling.tilings import ROWS
+from ...scheduling.tma_attention import TmaAttention, as_lines
+from ...scheduling.tma_sweeps import BOX, WARP_BOX, WARP_ROWS
+from ...target import Target
+from ..frames import Frame, enclosed
+from ..rings import Address, run_once, run_slot, swizzled
+from ..statements import Statements
+from .steps import Steps
+from .tma_loop import MOST_USES, TmaLoop, Write, of_first_lane
+from .tma_producer import Producer
 
 _PIECE_BYTES = WARP_ROWS * 8 * 4  # of the twin's sums: a warp's rows of eight columns
 

@@ -9,24 +9,24 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...grammar.kernels.program import ATOMIC, REDUCE, REGISTERS, SPLIT, Body
-from ...ptx_kernels.loops import hopper
-from ...ptx_kernels.loops.layouts import accumulators
-from ..fusion.softmaxes import unrounded
-from ..graph import functions as f
-from ..graph.buffers import Buffer, placed_at
-from ..graph.expressions import FALSE, TRUE, Expr, apply, below, constant, fma, value_of, where
-from ..graph.indices import ZERO, Index, Variable, dense_strides, linearize
-from ..graph.problems import PRECISIONS, coordinate
-from ..graph.terms import replacing, substitution, walk
-from ..graph.types import F32, S32, Type
-from ..scheduling.attention_blocks import AttentionBlocks
-from ..scheduling.tilings import GROUP, ROWS
-from .frames import Frame, enclosed
-from .opcodes import opcode
-from .rings import run_once
-from .staging import cleared
-from .statements import NO_STEP, Statements, Value
+from ....grammar.kernels.program import ATOMIC, REDUCE, REGISTERS, SPLIT, Body
+from ....ptx_kernels.loops import hopper
+from ....ptx_kernels.loops.layouts import accumulators
+from ...fusion.softmaxes import unrounded
+from ...graph import functions as f
+from ...graph.buffers import Buffer, placed_at
+from ...graph.expressions import FALSE, TRUE, Expr, apply, below, constant, fma, value_of, where
+from ...graph.indices import ZERO, Index, Variable, dense_strides, linearize
+from ...graph.problems import PRECISIONS, coordinate
+from ...graph.terms import replacing, substitution, walk
+from ...graph.types import F32, S32, Type
+from ...scheduling.attention_blocks import AttentionBlocks
+from ...scheduling.tiling.tilings import GROUP, ROWS
+from ..frames import Frame, enclosed
+from ..opcodes import opcode
+from ..rings import run_once
+from ..staging import cleared
+from ..statements import NO_STEP, Statements, Value
 
 _HALF, _LANE, _QUAD = Variable("I5", 2), Variable("I6", 2), Variable("I3", 4)
 _ROW = frozenset([_HALF])

@@ -6,25 +6,25 @@ its sums in rows, through shared memory, so that a thread has four neighbours to
 
 import math
 
-from ...grammar.kernels.program import ONCHIP, REGISTERS
-from ...ptx_kernels.launching import round_up
-from ...ptx_kernels.loops import hopper
-from ...ptx_kernels.loops.layouts import accumulators, in_rows
-from ...ptx_kernels.loops.staged import CHUNK
-from ..fusion.regions import Export
-from ..fusion.register_epilogues import ACROSS, DOWN
-from ..fusion.work import Access, loads
-from ..graph.buffers import Buffer
-from ..graph.expressions import TRUE, Expr, as_index, below, value_of
-from ..graph.indices import ZERO, Index, Variable
-from ..graph.terms import substitution, walk
-from ..graph.types import F32, S32
-from ..scheduling.matmuls import TmaMatmul
-from ..scheduling.vectors import aligned
-from .statements import Statements
-from .tile_boxes import BOX_BYTES, Boxes, leaves_in_boxes, prefetch, stored_by_tma
-from .tile_order import Tile
-from .tile_pieces import EXCHANGE_BYTES, WIDEST, Holder, Piece, Pieces
+from ....grammar.kernels.program import ONCHIP, REGISTERS
+from ....ptx_kernels.launching import round_up
+from ....ptx_kernels.loops import hopper
+from ....ptx_kernels.loops.layouts import accumulators, in_rows
+from ....ptx_kernels.loops.staged import CHUNK
+from ...fusion.epilogues.in_registers import ACROSS, DOWN
+from ...fusion.regions import Export
+from ...fusion.work import Access, loads
+from ...graph.buffers import Buffer
+from ...graph.expressions import TRUE, Expr, as_index, below, value_of
+from ...graph.indices import ZERO, Index, Variable
+from ...graph.terms import substitution, walk
+from ...graph.types import F32, S32
+from ...scheduling.matmuls import TmaMatmul
+from ...scheduling.vectors import aligned
+from ..statements import Statements
+from .boxes import BOX_BYTES, Boxes, leaves_in_boxes, prefetch, stored_by_tma
+from .order import Tile
+from .pieces import EXCHANGE_BYTES, WIDEST, Holder, Piece, Pieces
 
 _PADDING = 8  # It keeps the rows that a warp writes at once in different banks.
 _MOST_COLUMN_LOADS = 2

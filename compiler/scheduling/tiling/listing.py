@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ptx_kernels.launching import ceil_div, round_up
-from ...ptx_kernels.loops.staged import CHUNK
-from ..graph.problems import PRECISIONS, Contraction, Window
-from ..target import Target
+from ....ptx_kernels.launching import ceil_div, round_up
+from ....ptx_kernels.loops.staged import CHUNK
+from ...graph.problems import PRECISIONS, Contraction, Window
+from ...target import Target
 from .gemms import Gemm, Tiles
 from .tilings import ROWS, TMA, Layout, Patch, Tiling
 from .tma_tilings import Sides, choices

@@ -13,17 +13,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..graph.buffers import Buffer, placed_at, variables_of
-from ..graph.builder import GraphBuilder
-from ..graph.centred import KINDS
-from ..graph.expressions import TRUE, Expr, identity, masked, where
-from ..graph.indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
-from ..graph.nodes import Loop, Map, Matmul, Node
-from ..graph.terms import rewriter, walk
-from .epilogues import Epilogue, Member
-from .regions import Export
+from ...graph.buffers import Buffer, placed_at, variables_of
+from ...graph.builder import GraphBuilder
+from ...graph.centred import KINDS
+from ...graph.expressions import TRUE, Expr, identity, masked, where
+from ...graph.indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
+from ...graph.nodes import Loop, Map, Matmul, Node
+from ...graph.terms import rewriter, walk
+from ..regions import Export
+from ..work import loads
+from .common import Epilogue, Member
 from .spans import UnfitError
-from .work import loads
 
 ACROSS, DOWN = "across", "down"
 _INSIDE = Expr("inside", TRUE.type, "")  # It stands for whether an element of the tile exists.

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ptx_kernels.launching import ceil_div, round_up
-from ...ptx_kernels.loops.staged import CHUNK, LINE
-from ..target import Target
+from ....ptx_kernels.launching import ceil_div, round_up
+from ....ptx_kernels.loops.staged import CHUNK, LINE
+from ...target import Target
 from .gemms import Gemm, Tiles
 from .tilings import ROWS
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ptx_kernels.launching import ceil_div
-from ...ptx_kernels.loops.staged import CHUNK
-from ..target import Target
+from ....ptx_kernels.launching import ceil_div
+from ....ptx_kernels.loops.staged import CHUNK
+from ...target import Target
 from . import tma_tilings
 from .gemms import Tiles
 from .listing import (

@@ -10,26 +10,26 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...grammar.kernels.program import GRID, ONCHIP, REGISTERS, THREAD, Body
-from ...ptx_kernels.launching import ceil_div, round_up
-from ...ptx_kernels.loops import hopper
-from ...ptx_kernels.loops.layouts import TF32_FRAGMENTS, SharedTile, wgmma
-from ..graph.buffers import placed_at
-from ..graph.expressions import TRUE, as_index, below, value_of, where
-from ..graph.indices import ZERO, Index, Variable, delinearize
-from ..graph.padding import times
-from ..graph.types import F32, S32
-from ..scheduling.matmuls import TmaMatmul
-from ..scheduling.tilings import GROUP, ROWS
-from ..scheduling.tma_operands import PLANE, Coordinates, Tensor, tf32_parts
-from ..scheduling.tma_tilings import takes_a_from_registers
-from ..target import Target
-from .frames import Frame, enclosed
-from .rings import Ring, run_slot, swizzled
-from .staging import cleared
-from .statements import Statements
-from .tile_order import Tile, TileOrder
-from .tma_epilogue import EpilogueWriter
+from ....grammar.kernels.program import GRID, ONCHIP, REGISTERS, THREAD, Body
+from ....ptx_kernels.launching import ceil_div, round_up
+from ....ptx_kernels.loops import hopper
+from ....ptx_kernels.loops.layouts import TF32_FRAGMENTS, SharedTile, wgmma
+from ...graph.buffers import placed_at
+from ...graph.expressions import TRUE, as_index, below, value_of, where
+from ...graph.indices import ZERO, Index, Variable, delinearize
+from ...graph.padding import times
+from ...graph.types import F32, S32
+from ...scheduling.matmuls import TmaMatmul
+from ...scheduling.tiling.tilings import GROUP, ROWS
+from ...scheduling.tiling.tma_operands import PLANE, Coordinates, Tensor, tf32_parts
+from ...scheduling.tiling.tma_tilings import takes_a_from_registers
+from ...target import Target
+from ..frames import Frame, enclosed
+from ..rings import Ring, run_slot, swizzled
+from ..staging import cleared
+from ..statements import Statements
+from .epilogue import EpilogueWriter
+from .order import Tile, TileOrder
 
 _REGISTERS = {1: (0, 0), 2: (232, 40), 3: (160, 32)}  # of a consumer and a producer, by consumers
 _MOST_STAGES, _MOST_BOX_ROWS, _WIDEST_MMA = 12, 256, 256

@@ -6,12 +6,12 @@ A block stays on its multiprocessor, and takes one tile of held lines after anot
 import functools
 from collections.abc import Callable
 
-from ...grammar.kernels.program import EXIT, ONCHIP, REGISTERS
-from ...ptx_kernels.launching import ceil_div
-from ...ptx_kernels.loops import hopper
-from ...ptx_kernels.loops.staged import LINE
-from ..graph.buffers import placed_at
-from ..graph.expressions import (
+from ....grammar.kernels.program import EXIT, ONCHIP, REGISTERS
+from ....ptx_kernels.launching import ceil_div
+from ....ptx_kernels.loops import hopper
+from ....ptx_kernels.loops.staged import LINE
+from ...graph.buffers import placed_at
+from ...graph.expressions import (
     FALSE,
     TRUE,
     Expr,
@@ -21,14 +21,14 @@ from ..graph.expressions import (
     value_of,
     where,
 )
-from ..graph.indices import ZERO, Index, Variable, delinearize
-from ..graph.types import BOOL, F32, S32, S64, U8
-from ..scheduling.tma_attention import TmaAttention, line_vectors
-from ..scheduling.tma_sweeps import BARRIER_BYTES, WARP_BOX
-from ..target import Target
-from .frames import Frame
-from .rings import Address, Ring, run_once, run_slot
-from .statements import Statements
+from ...graph.indices import ZERO, Index, Variable, delinearize
+from ...graph.types import BOOL, F32, S32, S64, U8
+from ...scheduling.tma_attention import TmaAttention, line_vectors
+from ...scheduling.tma_sweeps import BARRIER_BYTES, WARP_BOX
+from ...target import Target
+from ..frames import Frame
+from ..rings import Address, Ring, run_once, run_slot
+from ..statements import Statements
 
 Write = Callable[[Statements], None]
 MOST_USES = 1 << 30

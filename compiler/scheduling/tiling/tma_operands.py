@@ -4,17 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...ptx_kernels.launching import round_up
-from ...ptx_kernels.loops.staged import CHUNK
-from ...runtime.tensor_maps import MOST_AXES, TensorMap
-from ..fusion.work import bytes_moved, first_step, loads
-from ..graph.buffers import Buffer, placed_at
-from ..graph.builder import GraphBuilder
-from ..graph.expressions import Expr, below, masked, where
-from ..graph.indices import Index, Indices, Variable, delinearize, linearize
-from ..graph.nodes import Matmul
-from ..graph.problems import PRECISIONS
-from ..graph.types import F32, Type
+from ....ptx_kernels.launching import round_up
+from ....ptx_kernels.loops.staged import CHUNK
+from ....runtime.tensor_maps import MOST_AXES, TensorMap
+from ...fusion.work import bytes_moved, first_step, loads
+from ...graph.buffers import Buffer, placed_at
+from ...graph.builder import GraphBuilder
+from ...graph.expressions import Expr, below, masked, where
+from ...graph.indices import Index, Indices, Variable, delinearize, linearize
+from ...graph.nodes import Matmul
+from ...graph.problems import PRECISIONS
+from ...graph.types import F32, Type
 from .gemms import Gemm
 
 PLANE = Variable("plane", 2)  # Exact float32 takes the high and the low part of each number.

@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...ptx_kernels.launching import ceil_div, round_up
-from ...ptx_kernels.loops import Multiply, Pipeline, Term
-from ...ptx_kernels.loops.staged import CHUNK, LINE, plane_bytes, swizzled_pairs
-from ..fusion.spans import Span
-from ..graph.expressions import TRUE, Expr, below, within
-from ..graph.indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
-from ..graph.problems import PRECISIONS, Contraction, Window, precision_on
-from ..graph.types import F32, Type
+from ....ptx_kernels.launching import ceil_div, round_up
+from ....ptx_kernels.loops import Multiply, Pipeline, Term
+from ....ptx_kernels.loops.staged import CHUNK, LINE, plane_bytes, swizzled_pairs
+from ...fusion.epilogues.spans import Span
+from ...graph.expressions import TRUE, Expr, below, within
+from ...graph.indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
+from ...graph.problems import PRECISIONS, Contraction, Window, precision_on
+from ...graph.types import F32, Type
 
 GROUP, ROWS = 128, 64  # the threads of a warpgroup, and the rows that it multiplies at once
 TMA = "tma"

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...ptx_kernels.launching import ceil_div
-from ...ptx_kernels.loops import hopper
-from ..graph.expressions import as_index, value_of
-from ..graph.indices import ZERO, Index, Variable
-from ..graph.padding import times
-from ..scheduling.matmuls import TmaMatmul
-from ..target import Target
-from .frames import Frame
-from .rings import run_slot
-from .skipping import needed
-from .statements import Statements
+from ....ptx_kernels.launching import ceil_div
+from ....ptx_kernels.loops import hopper
+from ...graph.expressions import as_index, value_of
+from ...graph.indices import ZERO, Index, Variable
+from ...graph.padding import times
+from ...scheduling.matmuls import TmaMatmul
+from ...target import Target
+from ..frames import Frame
+from ..rings import run_slot
+from ..skipping import needed
+from ..statements import Statements
 
 _BAND_ROWS = 2048  # Tiles go down bands of so many, so that those in flight share their operands.
 

@@ -5,10 +5,10 @@ The generator is Philox-2x32 with ten rounds (Salmon, Moraes, Dror and Shaw, 201
 
 import math
 
-from .expressions import Expr, constant, fma, value_of, where
-from .functions import cos, log, sqrt
-from .indices import Index
-from .types import F32, F64, S32, S64, Type
+from ..expressions import Expr, constant, fma, value_of, where
+from ..functions import cos, log, sqrt
+from ..indices import Index
+from ..types import F32, F64, S32, S64, Type
 
 ROUNDS, MULTIPLIER, KEY_STEP = 10, 0xD256D193, 0x9E3779B9
 

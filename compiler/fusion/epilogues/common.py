@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..graph.buffers import Buffer, indices_of
-from ..graph.builder import GraphBuilder
-from ..graph.expressions import Expr
-from ..graph.indices import Gathered, Index, dense_strides, linearize, with_index
-from ..graph.nodes import Loop, Map, Matmul, Node, Reduce
-from .groups import MOST_ARRAYS
+from ...graph.buffers import Buffer, indices_of
+from ...graph.builder import GraphBuilder
+from ...graph.expressions import Expr
+from ...graph.indices import Gathered, Index, dense_strides, linearize, with_index
+from ...graph.nodes import Loop, Map, Matmul, Node, Reduce
+from ..groups import MOST_ARRAYS
+from ..work import instruction_count, loads
 from .spans import UnfitError
-from .work import instruction_count, loads
 
 _MOST_INSTRUCTIONS, _MOST_MEMBERS = 600, 32
 

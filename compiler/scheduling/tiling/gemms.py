@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...ptx_kernels.launching import ceil_div, round_up
-from ...ptx_kernels.loops.staged import CHUNK, LINE
-from ..fusion.register_epilogues import TileSpace
-from ..graph.expressions import TRUE, below
-from ..graph.indices import Variable, delinearize
-from ..graph.problems import PRECISIONS, Contraction, Window
+from ....ptx_kernels.launching import ceil_div, round_up
+from ....ptx_kernels.loops.staged import CHUNK, LINE
+from ...fusion.epilogues.in_registers import TileSpace
+from ...graph.expressions import TRUE, below
+from ...graph.indices import Variable, delinearize
+from ...graph.problems import PRECISIONS, Contraction, Window
 from .tilings import GROUP, ROWS, Tiling
 
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # that im2col has for a place, by the number of windows

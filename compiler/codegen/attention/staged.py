@@ -9,22 +9,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...grammar.kernels import Loop, Statement
-from ...grammar.kernels.program import BARRIER, GRID, ONCHIP, THREAD, Body
-from ...ptx_kernels.loops import Multiply, Pipeline, Term
-from ...ptx_kernels.loops.staged import ATOM, CHUNK, LINE, plane_bytes
-from ..graph.buffers import Buffer
-from ..graph.expressions import TRUE
-from ..graph.indices import ZERO, Variable
-from ..scheduling.attention import StagedAttention
-from ..scheduling.operands import Operand
-from ..scheduling.tilings import GROUP
-from ..target import Target
-from .attention_steps import Steps
-from .frames import Frame, enclosed
-from .rings import Address, run_once
-from .staging import filled, slot
-from .statements import Statements
+from ....grammar.kernels import Loop, Statement
+from ....grammar.kernels.program import BARRIER, GRID, ONCHIP, THREAD, Body
+from ....ptx_kernels.loops import Multiply, Pipeline, Term
+from ....ptx_kernels.loops.staged import ATOM, CHUNK, LINE, plane_bytes
+from ...graph.buffers import Buffer
+from ...graph.expressions import TRUE
+from ...graph.indices import ZERO, Variable
+from ...scheduling.attention import StagedAttention
+from ...scheduling.tiling.operands import Operand
+from ...scheduling.tiling.tilings import GROUP
+from ...target import Target
+from ..frames import Frame, enclosed
+from ..rings import Address, run_once
+from ..staging import filled, slot
+from ..statements import Statements
+from .steps import Steps
 
 
 class _Writer:

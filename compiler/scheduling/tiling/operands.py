@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...ptx_kernels.loops.staged import CHUNK, LINE, plane_bytes
-from ..fusion.work import Access, bytes_moved, first_step, loads
-from ..graph.buffers import Buffer, placed_at
-from ..graph.builder import GraphBuilder
-from ..graph.expressions import (
+from ....ptx_kernels.loops.staged import CHUNK, LINE, plane_bytes
+from ...fusion.work import Access, bytes_moved, first_step, loads
+from ...graph.buffers import Buffer, placed_at
+from ...graph.builder import GraphBuilder
+from ...graph.expressions import (
     TRUE,
     Expr,
     and_then,
@@ -21,11 +21,11 @@ from ..graph.expressions import (
     masked,
     value_of,
 )
-from ..graph.indices import ZERO, Index, Variable, delinearize, linearize
-from ..graph.nodes import Matmul
-from ..graph.types import Type
+from ...graph.indices import ZERO, Index, Variable, delinearize, linearize
+from ...graph.nodes import Matmul
+from ...graph.types import Type
+from ..vectors import aligned
 from .tilings import Layout
-from .vectors import aligned
 
 
 def _variables(lines: int, chunks: int, type: Type) -> tuple[Variable, ...]:

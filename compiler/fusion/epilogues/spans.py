@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from ..graph.expressions import Expr, below, value_of
-from ..graph.indices import ZERO, Index, Variable, dense_strides, linearize
+from ...graph.expressions import Expr, below, value_of
+from ...graph.indices import ZERO, Index, Variable, dense_strides, linearize
 
 
 class Span(NamedTuple):

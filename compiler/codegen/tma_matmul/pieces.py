@@ -4,19 +4,19 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ...grammar.kernels.program import ONCHIP
-from ...ptx_kernels.loops import hopper
-from ...ptx_kernels.loops.layouts import Digit, RegisterLayout
-from ..fusion.register_epilogues import ACROSS, DOWN
-from ..graph.buffers import Buffer
-from ..graph.expressions import TRUE, Expr, apply, below, value_of
-from ..graph.indices import Index, Variable, dense_strides, linearize
-from ..graph.terms import replacing, substitution, walk
-from ..graph.types import S32
-from ..scheduling.gemms import Tiles
-from ..scheduling.tilings import GROUP, ROWS
-from .frames import Frame
-from .statements import Statements
+from ....grammar.kernels.program import ONCHIP
+from ....ptx_kernels.loops import hopper
+from ....ptx_kernels.loops.layouts import Digit, RegisterLayout
+from ...fusion.epilogues.in_registers import ACROSS, DOWN
+from ...graph.buffers import Buffer
+from ...graph.expressions import TRUE, Expr, apply, below, value_of
+from ...graph.indices import Index, Variable, dense_strides, linearize
+from ...graph.terms import replacing, substitution, walk
+from ...graph.types import S32
+from ...scheduling.tiling.gemms import Tiles
+from ...scheduling.tiling.tilings import GROUP, ROWS
+from ..frames import Frame
+from ..statements import Statements
 
 WIDEST = 64  # the columns of a piece
 EXCHANGE_BYTES = 2 * 4 * WIDEST * 8  # of a warpgroup: twice a row of numbers from each warp

@@ -1,0 +1,1 @@
+"""Writes attention's kernels, in the staged loop or with TMA."""

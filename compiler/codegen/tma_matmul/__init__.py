@@ -1,0 +1,1 @@
+"""Writes a matmul or a convolution whose operands arrive by TMA."""

@@ -1,0 +1,1 @@
+"""Finds what can join a matmul's kernel, after its main loop."""
