@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ...compiler import Target
+from ...compiler.scheduling.learned.estimated import Estimates
 from ...compiler.scheduling.learned.matmuls import TilingFacts, attention_menu, matmul_menu
 from ...compiler.scheduling.learned.menus import KERNEL_KINDS, REVISION, Menu
 from ...compiler.scheduling.learned.networks import COSTS, COSTS_FILE, CostModel
@@ -46,7 +47,7 @@ def timed_menus(timings: Timings, split: str, whole_only: bool = False) -> Itera
     """A row that was timed more than once has its median."""
     tasks, found, owners = set(SPLITS[split]), defaultdict[Any, Any](lambda: defaultdict(list)), {}
     for task, facts, choice, seconds, is_whole in timings.rows:
-        if task in tasks and (is_whole or not whole_only):
+        if task in tasks and (is_whole or not whole_only) and not isinstance(facts, Estimates):
             found[facts][choice].append(seconds)
             owners[facts] = task
     for facts, times in found.items():

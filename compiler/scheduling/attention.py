@@ -18,7 +18,7 @@ from .sweeps import Sweep, SweepSizes
 from .tiling.operands import Operand, zero_unless
 from .tiling.tilings import GROUP, ROWS
 from .tma_attention import add_tma_region, copied_bytes, facts_of
-from .tma_sweeps import TmaSweep, tma_sweeps
+from .tma_sweeps import TmaOptions, TmaSweep, tma_sweeps
 
 _LEAST_READERS = 4  # of a streamed line, for packing it to pay
 _STAGED_FACTOR, _TMA_SECONDS = 1.3, 7e-7  # The staged loop is so much slower, and starts sooner.
@@ -86,13 +86,10 @@ def _add_staged_region(
     builder.nodes.append(StagedAttention(origins=node.origins, anchor=node, **fields))
 
 
-def _options(
-    node: Attention, twin: Attention | None, target: Target
-) -> dict[TmaSweep | None, float]:
-    """Estimates of seconds. Each sweep that does not take the twin in has the twin's time too."""
+def _options(node: Attention, twin: Attention | None, target: Target) -> TmaOptions:
     facts, problem = facts_of(node), node.problem
     if not (alone := tma_sweeps(facts, target, takes_twin=False)):
-        return {None: 0}
+        return TmaOptions(problem, {None: 0})
     moving = sum(x.nbytes for x in (*node.inputs, *node.outputs)) / target.bytes_a_second
 
     def seconds(arithmetic: float, further_bytes: int = 0) -> float:
@@ -105,14 +102,14 @@ def _options(
     factor = 1 if problem.exponent and problem.q_len <= ROWS // 2 else _STAGED_FACTOR
     options: dict[TmaSweep | None, float] = {None: seconds(factor * min(alone.values()))}
     options |= {sweep: seconds(own, copies) + _TMA_SECONDS for sweep, own in alone.items()}
+    apart = min(_options(twin, None, target).seconds.values()) if twin else 0
     if twin:
-        apart = min(_options(twin, None, target).values())
         options = {sweep: own + apart for sweep, own in options.items()}
         # Its float32 sums are cleared, added to, and then read.
         sums = 14 * problem.batch * problem.heads * problem.kv_len * problem.depths[0]
         for sweep, own in tma_sweeps(facts, target, takes_twin=True).items():
             options[sweep] = seconds(own, copies + sums) + _TMA_SECONDS + target.launch_seconds
-    return options
+    return TmaOptions(problem, options, apart)
 
 
 def with_tiled_attention(graph: Graph, agent: Rule, targets: Targets) -> Graph:
@@ -123,8 +120,9 @@ def with_tiled_attention(graph: Graph, agent: Rule, targets: Targets) -> Graph:
         if node not in taken_in:
             twin = graph.producers.get(node.twin) if node.twin else None
             assert twin is None or isinstance(twin, Attention)
-            options = _options(node, twin, targets[node.device])
-            chosen[node] = sweep = agent.tma_sweep(options) if len(options) > 1 else None
+            options = _options(node, twin, target := targets[node.device])
+            sweep = agent.tma_sweep(options, target) if len(options.seconds) > 1 else None
+            chosen[node] = sweep
             taken_in |= {twin} if sweep and sweep.takes_twin else set()
     builder = GraphBuilder(graph.next_id)
     for node in graph.steps:

@@ -57,11 +57,11 @@ def with_private_copies(work: Work, target: Target) -> Work:
     return dataclasses.replace(work, band=round_up(band, 4 * MOST_THREADS))
 
 
-def band_schedules(work: Work) -> list[Schedule]:
-    """The rule's is the first. A whole row is in registers."""
+def band_schedules(work: Work) -> dict[Schedule, float]:
+    """Each with its relative cost, the least first. A whole row is in registers."""
     if work.column.size == 1:
         width = min(widest_vector(work, work.row), 4)
-        return [Schedule(False, width, 4 // width, threads) for threads in (MOST_THREADS, 256)]
+        return {Schedule(False, width, 4 // width, threads): 1 for threads in (MOST_THREADS, 256)}
     columns, widest = work.column.size, widest_vector(work, work.column)
     kept = [store.buffer.type.size for store in work.stores if store.is_for_band]
     each = sum(kept) // 4 + streams(work) + 1  # the registers for an element
@@ -81,4 +81,4 @@ def band_schedules(work: Work) -> list[Schedule]:
             wastes_sectors = threads * width < min(columns, 16)
             schedule = Schedule(True, width, unroll, side_by_side, threads)
             costs[schedule] = instructions * spilled**2 * (2 if wastes_sectors else 1)
-    return sorted(costs, key=costs.__getitem__)
+    return {schedule: costs[schedule] for schedule in sorted(costs, key=costs.__getitem__)}

@@ -1,7 +1,6 @@
 """The choices that a plan is made of, and two agents that make them: the rule, and chance."""
 
 import random
-from collections.abc import Mapping
 
 from ..fusion.choices import Chain, Cut, Handover, Rows
 from ..fusion.work import Work
@@ -12,7 +11,7 @@ from .loops import Schedule, by_rule, parts_by_rule, schedules
 from .sweeps import Sweep, sweeps
 from .tiling.epilogue_costs import EpilogueCosts
 from .tiling.tilings import Tiling
-from .tma_sweeps import TmaSweep
+from .tma_sweeps import TmaOptions, TmaSweep
 from .windows import Windows
 
 
@@ -86,7 +85,7 @@ class Rule:
 
     def band_schedule(self, work: Work, target: Target) -> Schedule:
         """One of `band_schedules(work)`, for a kernel whose blocks each take a band of rows."""
-        return band_schedules(work)[0]
+        return next(iter(band_schedules(work)))
 
     def tiling(self, outcomes: EpilogueCosts) -> Tiling:
         """One of `outcomes.tilings`, which maps each to an estimate of its seconds."""
@@ -95,9 +94,9 @@ class Rule:
     def sweep(self, form: AttentionProblem, target: Target) -> Sweep:
         return next(iter(sweeps(form, target)))
 
-    def tma_sweep(self, seconds: Mapping[TmaSweep | None, float]) -> TmaSweep | None:
+    def tma_sweep(self, options: TmaOptions, target: Target) -> TmaSweep | None:
         """How attention runs on Hopper. With None it takes the staged loop, and a `sweep`."""
-        return min(seconds, key=seconds.__getitem__)
+        return min(options.seconds, key=options.seconds.__getitem__)
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
         """How many neighbours along each axis a thread computes, of a map whose loads overlap."""
@@ -126,7 +125,7 @@ class Chance(Rule):
         return self._random.choice([0, 10, 16, 37])
 
     def band_schedule(self, work: Work, target: Target) -> Schedule:
-        return self._random.choice(band_schedules(work))
+        return self._random.choice(list(band_schedules(work)))
 
     def fuses(self) -> bool:
         return self._random.random() < 0.8
@@ -142,8 +141,8 @@ class Chance(Rule):
     def sweep(self, form: AttentionProblem, target: Target) -> Sweep:
         return self._random.choice(list(sweeps(form, target)))
 
-    def tma_sweep(self, seconds: Mapping[TmaSweep | None, float]) -> TmaSweep | None:
-        return self._random.choice(list(seconds)) if self._random.random() < 0.6 else None
+    def tma_sweep(self, options: TmaOptions, target: Target) -> TmaSweep | None:
+        return self._random.choice(list(options.seconds)) if self._random.random() < 0.6 else None
 
     def block(self, windows: Windows, target: Target) -> tuple[int, ...]:
         return self._random.choice(windows.blocks)

@@ -44,6 +44,14 @@ class TmaSweep(NamedTuple):
         return f"{tiles}, {self.stages} stages{splits}{twin}"
 
 
+class TmaOptions(NamedTuple):
+    """The ways to run a node of attention. None stands for the staged loop."""
+
+    problem: AttentionProblem
+    seconds: dict[TmaSweep | None, float]  # estimates, with the twin's wherever it stays apart
+    twin_seconds: float = 0
+
+
 @dataclass(frozen=True)
 class TmaSizes(BlockSizes):
     facts: TmaFacts

@@ -27,13 +27,13 @@ class _Quick(Rule):
     def sweep(self, form, target):
         return min(schedules.sweeps(form, target), key=lambda sweep: max(sweep.lines, 32))
 
-    def tma_sweep(self, seconds):
+    def tma_sweep(self, options, target):
         return None
 
 
 class _QuickByTma(_Quick):
-    def tma_sweep(self, seconds):
-        sweeps = filter(None, seconds)
+    def tma_sweep(self, options, target):
+        sweeps = filter(None, options.seconds)
         return min(sweeps, key=lambda sweep: (not sweep.takes_twin, sweep.lines, -sweep.groups))
 
 

@@ -17,8 +17,16 @@ from ..schedules import ScheduledRegion, Schedules
 from ..sweeps import Sweep
 from ..tiling.epilogue_costs import EpilogueCosts
 from ..tiling.tilings import Tiling
+from ..tma_sweeps import TmaOptions, TmaSweep
 from ..windows import Windows
 from . import questions
+from .estimated import (
+    Estimates,
+    about_band_schedules,
+    about_tma_sweeps,
+    estimates_menu,
+    tma_sweep_of,
+)
 from .matmuls import (
     AttentionFacts,
     TilingFacts,
@@ -32,12 +40,14 @@ from .menus import Menu
 from .questions import Question, question_menu
 from .works import WorkFacts, facts_of, work_menu
 
-Facts = WorkFacts | TilingFacts | AttentionFacts | Question
+Facts = WorkFacts | TilingFacts | AttentionFacts | Estimates | Question
 
 
 def menu_for(facts: Facts, target: Target) -> Menu:
     if isinstance(facts, Question):
         return question_menu(facts)
+    if isinstance(facts, Estimates):
+        return estimates_menu(facts)
     if isinstance(facts, WorkFacts):
         return work_menu(facts, target)
     make = matmul_menu if isinstance(facts, TilingFacts) else attention_menu
@@ -118,15 +128,14 @@ class Chooser(Rule):
         scatters = any(isinstance(store.node, Scatter) for store in work.stores)
         scatters |= any(access.buffer.base for access in work.reads)
         is_double = any(access.buffer.type is F64 for access in work.accesses)
-        is_unseen = work.column.size > 1 and not work.collectives  # by the cost model
-        if (
-            scatters
-            or is_double
-            or is_unseen
-            or self._is_small(work.row.size * work.column.size, target)
-        ):
+        if scatters or is_double or self._is_small(work.row.size * work.column.size, target):
             return super().schedule(work, target)
         return Schedule.of(self._choice(work, facts_of(work, target), target))
+
+    def band_schedule(self, work: Work, target: Target) -> Schedule:
+        if any(isinstance(store.node, Scatter) for store in work.stores):
+            return super().band_schedule(work, target)
+        return Schedule.of(self._choice(work, about_band_schedules(work, target), target))
 
     def tiling(self, outcomes: EpilogueCosts) -> Tiling:
         problem, target = outcomes.tilings.facts.problem, outcomes.tilings.target
@@ -139,6 +148,11 @@ class Chooser(Rule):
         if self._is_left_to_rule(form, target) or form.granule or form.sums_others:
             return super().sweep(form, target)
         return sweep_of(self._choice(form, AttentionFacts.of(form), target))
+
+    def tma_sweep(self, options: TmaOptions, target: Target) -> TmaSweep | None:
+        if self._is_left_to_rule(options.problem, target):
+            return super().tma_sweep(options, target)
+        return tma_sweep_of(self._choice(options.problem, about_tma_sweeps(options), target))
 
     def _is_left_to_rule(self, problem: Contraction | AttentionProblem, target: Target) -> bool:
         """For exact float32, the rule gives the CPU device the kernels that it runs fastest."""

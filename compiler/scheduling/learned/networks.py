@@ -68,10 +68,14 @@ class CostModel:
             self.members = int(self.fields["members"])
             self._networks = {x: Ensemble(arrays, f"{x}.") for x in self.fields["kinds"]}
 
+    def knows(self, menu: Menu) -> bool:
+        """Whether it was fitted to kernels like any of the menu's."""
+        return bool((menu.revisions <= self._revision).any())
+
     def seconds(self, menu: Menu, rows: Any, members: slice = _ALL) -> np.ndarray:
         """By member, and then by row. A kind that had no timings keeps its plain estimate."""
         plain = menu.seconds[rows] * (menu.kind in KERNEL_KINDS)
-        if menu.kind not in self._networks:
+        if menu.kind not in self._networks or not self.knows(menu):
             return np.tile(plain, (self.members, 1))[members]
         is_known = menu.revisions <= self._revision
         corrections = self._networks[menu.kind](menu.inputs(rows), members) * is_known[rows]

@@ -19,6 +19,7 @@ _SURE = 2  # the log-odds against the rule's cut or layout at which the policy's
 _FIELD_ERROR, _ROW_ERROR = 0.025, 0.03  # about what the validation split shows
 _CANDIDATES, _DRAWS = 256, 1024
 _CAUTION, _RULE_BONUS = 0.5, 0.01  # standard deviations of the members, and a share of the time
+_UNKNOWN_BONUS = 1  # where the cost model has only the plain estimates
 
 
 class Proposer(Chooser):
@@ -54,7 +55,8 @@ def ranked(costs: CostModel, menu: Menu, rows: Iterable[int], count: int = 1) ->
     candidates = np.array([*dict.fromkeys([menu.rule, *rows])])
     times = np.log(costs.seconds(menu, candidates) + menu.later_seconds[candidates])
     gains = times - times[:, :1]
-    scores = gains.mean(0) + _CAUTION * gains.std(0) + _RULE_BONUS * (candidates != menu.rule)
+    bonus = _RULE_BONUS if costs.knows(menu) else _UNKNOWN_BONUS
+    scores = gains.mean(0) + _CAUTION * gains.std(0) + bonus * (candidates != menu.rule)
     best = scores.argsort(kind="stable")[: max(_CANDIDATES, count) if count > 1 else 1]
     candidates, chosen = candidates[best], [0]
     if len(candidates) > 1:

@@ -10,6 +10,7 @@ from ...graph.problems import Contraction, Window
 from ..loops import Schedule
 from ..tiling.epilogue_costs import EpilogueCost
 from ..tiling.listing import MatmulFacts, Side
+from .estimated import Estimates
 from .matmuls import AttentionFacts, TilingFacts
 from .questions import Question
 from .works import Lie, WorkFacts
@@ -18,6 +19,7 @@ _TAGS = {
     "work": WorkFacts,
     "product": TilingFacts,
     "attention": AttentionFacts,
+    "estimates": Estimates,
     "question": Question,
 }
 

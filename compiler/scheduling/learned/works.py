@@ -13,7 +13,7 @@ from ...target import Target
 from ..loops import UNROLLS, WARP, Schedule, by_rule, reach, schedules, streams
 from ..tiling.listing import exponent
 from ..vectors import moves_in_vectors
-from .menus import Menu, menu_of, stacked
+from .menus import REVISION, Menu, menu_of, stacked
 
 _SLOWEST, _LONGEST_TILE = 6, 2500  # times the least estimate, and instructions
 _TRIP_SECONDS, _BLOCK_SECONDS = 6e-7, 6e-10  # to memory, and for the card to start a block
@@ -157,4 +157,6 @@ def work_menu(facts: WorkFacts, target: Target, only: Sequence[Sequence[int]] = 
     powers = exponent(table)
     codes = [table[0], powers[1], powers[4], powers[5], _UNROLL_CODES[table[2]], powers[3]]
     columns = {"figures": figures, "choices": table, "codes": np.array(codes), "seconds": seconds}
+    is_map_by_rows = facts.columns > 1 and not facts.collectives
+    columns["revisions"] = np.array([REVISION * is_map_by_rows])
     return menu_of("reduce" if facts.columns > 1 else "map", facts, columns, 0, order)
