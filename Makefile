@@ -99,7 +99,7 @@ docs: .venv/installed
 	$(BIN)/python -m ptxgym.benchmarks.pictures docs/images
 	cd tests && ../$(BIN)/python -m support.api
 
-# The choices in each of Compile-v0's graphs. It takes about 7 minutes.
+# The choices in each of Compile-v0's graphs. It takes about 4 minutes.
 outlines: .venv/installed
 	$(BIN)/python -c 'import ptxgym.envs.compiling.outlines as x; x.renew_shipped()'
 

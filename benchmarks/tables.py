@@ -20,7 +20,10 @@ _LAYOUTS = {  # where the manual does not show what the suite's command prints
     "kernelbench": kernelbench.summary,
     "kernelbench-level3": kernelbench.summary,
     "learning": learning.summary,
+    "models-inference": partial(report, "models"),
+    "models-training": partial(report, "models"),
     "operations": operations.without_drawn_rows,
+    "operations-attention": operations.without_drawn_rows,
     "reward": reward.summary,
 }
 
