@@ -134,11 +134,11 @@ def _side(node: Matmul, is_b: bool) -> Side:
     )
 
 
-def _outline(graph: Graph, matmul: Matmul, followers: Sequence[Node]) -> tuple[Any, ...]:
+def _signature(graph: Graph, matmul: Matmul, followers: Sequence[Node]) -> tuple[Any, ...]:
     """What the costs of its epilogues depend on. A model's equal layers agree on it."""
     numbers = {node: number for number, node in enumerate((matmul, *followers))}
 
-    def outlined(node: Node) -> tuple[Any, ...]:
+    def described(node: Node) -> tuple[Any, ...]:
         loop = (node.space, node.axes, node.op) if isinstance(node, Loop) else ()
         outputs = (
             (x.type, x.strides, x in graph.results, *map(numbers.get, graph.readers[x]))
@@ -146,7 +146,7 @@ def _outline(graph: Graph, matmul: Matmul, followers: Sequence[Node]) -> tuple[A
         )
         return type(node), *loop, *outputs, *(origin.name for origin in node.origins)
 
-    return matmul.device, *map(outlined, numbers)
+    return matmul.device, *map(described, numbers)
 
 
 class _Tiler:
@@ -173,7 +173,7 @@ class _Tiler:
             for follower in followers
         )
         facts = self._facts()
-        self._known_costs = known_costs.setdefault((facts, _outline(graph, node, followers)), {})
+        self._known_costs = known_costs.setdefault((facts, _signature(graph, node, followers)), {})
         self.costs = EpilogueCosts(tilings(facts, target), combines, work_out=self._cost)
 
     def _facts(self) -> MatmulFacts:

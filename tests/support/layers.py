@@ -74,12 +74,19 @@ def convolution(rng, dtype):
     ]
     x = torch.randn(rng.randint(2, 3), groups * channels, *sizes).to(dtype)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if rng.random() < 0.35 else x
-    pair = (groups * channels, filters) if transposed else (groups * filters, channels)
-    weight = (torch.randn(*pair, *taps) / channels**0.5).to(dtype)
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    settings |= {"output_padding": [rng.randrange(x) for x in stride]} if transposed else {}
-    function = getattr(functional, f"conv{'_transpose' * transposed}{rank}d")
-    inputs = [x, weight, torch.randn(groups * filters).to(dtype)]
+    return convolving(rng, x, filters, taps, transposed, settings)
+
+
+def convolving(rng, x, filters, taps, transposed, settings):
+    """The function, its inputs and its description. It draws the weight and the bias."""
+    groups, channels = settings["groups"], x.shape[1] // settings["groups"]
+    pair = (groups * channels, filters) if transposed else (groups * filters, channels)
+    weight = (torch.randn(*pair, *taps) / channels**0.5).to(x.dtype)
+    if transposed:
+        settings = settings | {"output_padding": [rng.randrange(n) for n in settings["stride"]]}
+    function = getattr(functional, f"conv{'_transpose' * transposed}{len(taps)}d")
+    inputs = [x, weight, torch.randn(groups * filters).to(x.dtype)]
     return lambda *given: function(*given, **settings), inputs, f"{function.__name__} {settings}"
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from ptxgym.compiler import Chance, Rule, Target
 from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
+from support.layers import convolving
 
 from . import layers
 
@@ -59,13 +60,9 @@ def convolution(rng, dtype):
         return x.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else x
 
     x = laid_out(torch.randn(rng.randint(1, 3), groups * channels, *sizes).to(dtype))
-    pair = (groups * channels, filters) if transposed else (groups * filters, channels)
-    weight = laid_out((torch.randn(*pair, *taps) / channels**0.5).to(dtype))
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    settings |= {"output_padding": [rng.randrange(x) for x in stride]} if transposed else {}
-    function = getattr(functional, f"conv{'_transpose' * transposed}{rank}d")
-    inputs = [x, weight, torch.randn(groups * filters).to(dtype)]
-    return lambda *given: function(*given, **settings), inputs, f"{function.__name__} {settings}"
+    function, (x, weight, bias), about = convolving(rng, x, filters, taps, transposed, settings)
+    return function, [x, laid_out(weight), bias], about
 
 
 def gated(rng, dtype):
