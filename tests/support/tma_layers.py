@@ -65,6 +65,32 @@ def convolution(rng, dtype):
     return function, [x, laid_out(weight), bias], about
 
 
+def round_convolution(rng, dtype):
+    """Whole tiles fill a line or a sample of its result, so an index there ignores a tile's row."""
+    sizes = rng.choice([(64,), (192,), (3, 64), (2, 128), (8, 8), (8, 24), (2, 4, 16), (2, 2, 64)])
+    groups, transposed = rng.choice([1, 1, 2]), rng.random() < 0.25
+    x = torch.randn(rng.choice([1, 3, 3]), *sizes, groups * 16).to(dtype).movedim(-1, 1)
+    taps = 2 if transposed else rng.choice([1, 3])
+    steps = {"stride": 1 + transposed, "padding": (taps - 1) // 2, "dilation": 1}
+    settings = {name: [step] * len(sizes) for name, step in steps.items()} | {"groups": groups}
+    return convolving(rng, x, rng.choice([24, 64]), [taps] * len(sizes), transposed, settings)
+
+
+def reductions_case(seed):
+    """Sums, maxima and variances of a round convolution, each over some of its axes."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    layer, inputs, about = round_convolution(rng, torch.bfloat16)
+    rank = inputs[0].ndim
+    axes = [rng.sample(range(rank), rng.randint(1, rank - 1)) for _ in range(3)]
+
+    def function(*given):
+        y = layer(*given).float()
+        return y.mean(list(range(2, rank))), y.sum(axes[0]), y.amax(axes[1]), y.var(axes[2], False)
+
+    return function, inputs, f"{about} {inputs[0].shape} {axes}"
+
+
 def gated(rng, dtype):
     m, n, k = rng.choice([70, 200]), rng.choice([40, 136]), rng.choice([64, 104])
     inputs = [torch.randn(m, k).to(dtype), *((torch.randn(n, k) / 8).to(dtype) for _ in "gu")]
@@ -99,7 +125,7 @@ def _in_tf32(site, x, operation):
     return "tf32" if x.type.name == "F32" else x.type.name.lower()
 
 
-def check(seed, place):
+def check(seed, place, case=case):
     """Odd seeds multiply float32 in TF32, on numbers that this holds exactly."""
     function, inputs, description = case(seed)
     about = description.split()[0]

@@ -16,8 +16,17 @@ from typing import Any, NamedTuple
 from ...graph.buffers import Buffer, placed_at, variables_of
 from ...graph.builder import GraphBuilder
 from ...graph.centred import KINDS
-from ...graph.expressions import TRUE, Expr, identity, masked, where
-from ...graph.indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
+from ...graph.expressions import TRUE, Expr, below, identity, masked, where
+from ...graph.indices import (
+    ZERO,
+    Index,
+    Indices,
+    Quotient,
+    Variable,
+    delinearize,
+    dense_strides,
+    linearize,
+)
 from ...graph.nodes import Loop, Map, Matmul, Node
 from ...graph.terms import rewriter, walk
 from ..regions import Export
@@ -49,6 +58,15 @@ def _all(conditions: Iterable[Expr]) -> Expr:
 
 def _variables_in(indices: Iterable[Index]) -> frozenset[Variable]:
     return frozenset().union(*(index.variables for index in indices))
+
+
+def _divisor(coordinate: Variable, indices: Sequence[Index]) -> int:
+    """By which the coordinate gives the one index."""
+    divisors = (x.divisor for x in walk(*indices) if isinstance(x, Quotient))
+    divisor = next(divisors, 1)
+    if list(indices) != [coordinate.index // divisor]:
+        raise UnfitError
+    return divisor
 
 
 def _is_dense(sizes: Sequence[int], steps: Sequence[int], count: int) -> bool:
@@ -151,15 +169,22 @@ class RegisterEpilogue(Epilogue):
             return ACROSS
         raise UnfitError
 
-    def _sharers(self, kept: Indices, direction: str) -> list[Variable]:
+    def _sharers(self, kept: Indices, direction: str) -> list[Index]:
         """The coordinates that tell apart the partial results for one element."""
-        space, used = self._space, _variables_in(map(self._in_tile, kept))
-        sharers = [space.matrix, space.phase, space.top, space.left]
-        sharers += [space.column] if direction == DOWN else []
-        sharers = [variable for variable in sharers if variable not in used and variable.size > 1]
-        problem = self.matmul.problem
-        if space.matrix in used and problem.groups > 1 and space.matrix.size > problem.groups:
-            raise UnfitError  # The matrix counts both the samples and the groups.
+        space, in_tile = self._space, list(map(self._in_tile, kept))
+        axes = zip(self._variables, space.indices, strict=True)
+        reduced = _variables_in(index for axis, index in axes if axis not in _variables_in(kept))
+        coordinates = [space.matrix, space.phase, space.top, space.left]
+        coordinates += [space.column] if direction == DOWN else []
+        sharers = []
+        for coordinate in (x for x in coordinates if x.size > 1):
+            users = [index for index in in_tile if coordinate in index.variables]
+            if not users:
+                sharers.append(coordinate.index)
+            elif coordinate in reduced:  # It counts, say, the samples and each one's tiles.
+                sharers.append(coordinate.index % _divisor(coordinate, users))
+        if direction == ACROSS and space.top in _variables_in(sharers):
+            raise UnfitError  # A warpgroup beyond the last row would leave no partial result.
         return sharers
 
     def _leave_partials(
@@ -167,11 +192,14 @@ class RegisterEpilogue(Epilogue):
     ) -> tuple[list[Expr], Loop]:
         """Also returns their loads, for the node that combines them."""
         sharers = self._sharers(kept, direction)
-        sizes = [variable.size for variable in sharers]
-        number = linearize([variable.index for variable in sharers], dense_strides(sizes))
-        guard = TRUE if self._space.column in sharers else self._guard(direction)
+        sizes = [sharer.high + 1 for sharer in sharers]
+        number = linearize(sharers, dense_strides(sizes))
+        guard = TRUE if self._space.column.index in sharers else self._guard(direction)
         if direction == DOWN and self._variables[1].size == 1 and guard is not TRUE:
             raise UnfitError
+        if direction == DOWN:  # The last tile may reach beyond the last sample.
+            pairs = zip(map(self._in_tile, kept), node.kept_shape, strict=True)
+            guard &= _all(below(x, size) for x, size in pairs if self._space.top in x.variables)
         read, rest = [], node
         for value in values:
             partials, rest = self._partials(node, math.prod(sizes), False, value)

@@ -41,6 +41,13 @@ def test_random_layers_and_gradients_in_the_tma_loop(place, hopper, seed):
     tma_layers.check(seed, place)
 
 
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(x, marks=pytest.mark.long) for x in range(3, 100))]
+)
+def test_reductions_of_a_convolution_whose_lines_or_samples_fill_whole_tiles(place, hopper, seed):
+    tma_layers.check(seed, place, tma_layers.reductions_case)
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_a_strided_convolution_and_its_gradients_each_take_one_tma_kernel(
     agrees, hopper, channels_last
