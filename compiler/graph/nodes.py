@@ -193,11 +193,12 @@ class Attention(Node):
     epilogues: tuple[Expr, ...] = ()  # if any, of each sum
     empty_row: float = 0  # what a softmax of no allowed pair gives
 
-    # Which pairs count. masks.Coverage explains these four.
+    # Which pairs count. masks.Coverage explains these five.
     allowed: Expr = TRUE
     bounds: tuple[Expr, ...] = ()
     interior: tuple[Expr, ...] = ()
     order: Index | None = None
+    end: Index | None = None
 
     # An array, an offset and a value, for each pair. An array with a base has the values added.
     exports: tuple[tuple[Buffer, Index, Expr], ...] = ()

@@ -2,7 +2,7 @@
 
 import functools
 
-from ...ptx_kernels.launching import ceil_div
+from ...ptx_kernels.launching import ceil_div, round_up
 from ..fusion.regions import AttentionRegion
 from ..graph.buffers import placed_at
 from ..graph.expressions import Expr, as_index, below, masked, value_of
@@ -59,7 +59,9 @@ class AttentionBlocks:
         own = {sample_of: self.sample, head_of: self.head, split_of: split}
         self.node = node.rewritten(substitution(own))
 
-        self.step = Variable("I8", ceil_div(problem.kv_len, problem.splits * lines))
+        # A mask may list its ragged block before others, which then lie past the last line.
+        positions = round_up(problem.kv_len, problem.granule[1] if problem.granule else 1)
+        self.step = Variable("I8", ceil_div(positions, problem.splits * lines))
         self._start = split * self.step.size * lines
         self.position = self.left = self._start + self.step.index * lines
         self.listed: dict[Variable, Index] = {}  # Each step must set these before it uses `left`.

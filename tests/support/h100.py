@@ -30,19 +30,28 @@ def program_of(function, tensors, agent="ppo", **options):
 
 def kernels_of(function, inputs, trains=False, **options):
     """With those of the backward pass if it `trains`."""
+    return kernels_of_calls(function, [inputs], trains, **options)[0]
+
+
+def kernels_of_calls(function, calls, trains=False, dynamic=False, **options):
+    """For each call's inputs, the kernels that run."""
     torch.compiler.reset()
     options = {"strict": True, **options}
-    compiled = torch.compile(function, backend="ptxgym", options=options, dynamic=False)
-    with pytest.MonkeyPatch.context() as patch, recording() as ran, torch.set_grad_enabled(trains):
+    compiled = torch.compile(function, backend="ptxgym", options=options, dynamic=dynamic)
+    kernels = []
+    with pytest.MonkeyPatch.context() as patch, torch.set_grad_enabled(trains):
         patch.setattr(programs, "target_of", lambda _: H100)
         patch.setattr("ptxgym.nn_ptx.backend.attention.target_of", lambda _: H100)
         patch.setattr(loading, "load", lambda _: lambda *_: None)
         patch.setattr(host.TorchHost, "allocator", _untouched)
-        result = compiled(*inputs)
-        if trains:
-            result = result if isinstance(result, torch.Tensor) else result[0]
-            result.backward(torch.empty_like(result))
-    return [kernel for program, _ in ran for kernel in program.kernels]
+        for inputs in calls:
+            with recording() as ran:
+                result = compiled(*inputs)
+                if trains:
+                    result = result if isinstance(result, torch.Tensor) else result[0]
+                    result.backward(torch.empty_like(result))
+            kernels.append([kernel for program, _ in ran for kernel in program.kernels])
+    return kernels
 
 
 def _empty(*shape, dtype=torch.bfloat16, last=False):

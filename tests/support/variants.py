@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch.nn import functional
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 
@@ -103,13 +103,14 @@ def _flex_window(device):
 
 
 def _flex_biased(_device):
-    def function(q, k, v, table):
+    def function(q, k, v, table, caps):
         def biased(score, _sample, head, query, key):
-            return 20 * torch.tanh(score / 20) + table[head, (query - key).clamp(-7, 7) + 7]
+            capped = caps[head] * torch.tanh(score / caps[head])
+            return capped + table[head, (query - key).clamp(-7, 7) + 7]
 
         return flex_attention(q, k, v, biased)
 
-    return function, [*heads(depth=16), torch.randn(2, 15)], 4
+    return function, [*heads(depth=16), torch.randn(2, 15), torch.tensor([20.0, 5.0])], 4
 
 
 def _flex_statistics(device):
@@ -125,7 +126,66 @@ def _flex_statistics(device):
     return function, [*heads(200, 200, 16, batch=1, dtype=torch.float32), torch.rand(2)], 4
 
 
+def _sinks_at(device, batch, rows, keys):
+    mask = create_block_mask(_sinks, None, None, rows, keys, device=device, BLOCK_SIZE=64)
+
+    def function(q, k, v, mask):
+        return flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+
+    return function, [*heads(rows, keys, 16, (2, 1), batch), mask], 3
+
+
+def _documents_at(device, batch, rows, keys):
+    """Each sample has its own mask, which reads a tensor of its length. Some blocks are full."""
+    documents = (
+        torch.arange(keys, device=device)
+        // (90 * torch.arange(4, 0, -1, device=device))[:batch, None]
+    )
+
+    def allowed(sample, _head, query, key):
+        return documents[sample, query] == documents[sample][key]
+
+    def function(q, k, v, mask):
+        result, logarithm = flex_attention(q, k, v, block_mask=mask, return_lse=True)
+        return result * logarithm.sigmoid()[..., None]
+
+    mask = create_block_mask(allowed, batch, None, rows, keys, device=device)
+    return function, [*heads(rows, keys, 16, (1, 1), batch), mask], 3
+
+
+def _relative_at(_device, batch, rows, keys):
+    """Its learned table has a length that varies, and half of its indices are negative."""
+
+    def function(q, k, v, table):
+        q_len, kv_len = q.shape[2], k.shape[2]
+
+        def biased(score, _sample, head, query, key):
+            last = query + (kv_len - q_len)
+            return torch.where(key <= last, score + table[head, query - key], -math.inf)
+
+        return flex_attention(q, k, v, biased)
+
+    return function, [*heads(rows, keys, 16, (5, 5), batch), torch.randn(5, rows + keys)], 4
+
+
+def _all_full_at(device, batch, rows, keys):
+    """Every block is listed as full, and the ragged one comes first."""
+    shape = 1, 1, -(-rows // 64), -(-keys // 64)
+    blocks = torch.arange(shape[3], dtype=torch.int32, device=device).flip(0).repeat(*shape[:3], 1)
+    counts = torch.full(shape[:3], shape[3], dtype=torch.int32, device=device)
+    lists = 0 * counts, 0 * blocks, counts, blocks
+    mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=64, seq_lengths=(rows, keys))
+
+    def function(q, k, v, mask):
+        return flex_attention(q, k, v, block_mask=mask)
+
+    return function, [*heads(rows, keys, 16, (1, 1), batch), mask], 3
+
+
 FLEX = {"window": _flex_window, "biased": _flex_biased, "statistics": _flex_statistics}
+# Each takes a device, a batch and two lengths.
+FLEX_AT_LENGTHS = {"sinks": _sinks_at, "documents": _documents_at, "relative": _relative_at}
+FLEX_AT_LENGTHS["all-full"] = _all_full_at
 
 
 def with_gradients(function, count):

@@ -198,7 +198,7 @@ class Steps:
         """Only the steps at an edge of the problem, or of its mask, pay for this."""
         blocks, node, problem, tile = self.blocks, self.node, self.problem, self._pairs({})
         allowed = below(blocks.left + tile.column, problem.kv_len)
-        is_whole = below(blocks.left + blocks.lines - 1, problem.kv_len)
+        is_whole = below(blocks.left + blocks.lines - 1, node.end or problem.kv_len)
         if masks_held:
             allowed = tile.inside
             is_whole &= below(blocks.top + blocks.block_m - 1, problem.q_len)

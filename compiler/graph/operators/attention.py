@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from .. import functions as f
 from ..buffers import Buffer, Shape, View
 from ..builder import Body, GraphBuilder
-from ..expressions import TRUE, Expr, below, constant, value_of, where
+from ..expressions import TRUE, Expr, below, constant, where
 from ..indices import ZERO, Index, Indices, dense_strides, linearize
 from ..nodes import Attention
 from ..padding import Digit
 from ..problems import AttentionProblem, coordinate
-from ..types import BOOL, S32, Type
+from ..types import BOOL, Type
 from .masks import BAND, BlockLists, Coverage, causal, kept_by_dropout, packed, pays_to_pack
 
 Layout = tuple[Type, Shape, Shape]  # with the strides
@@ -129,8 +129,7 @@ class Heads(NamedTuple):
         coverage = self._by_mask(graph, problem, holds_keys, exists)
         if exists is TRUE and is_needed is TRUE:
             return coverage
-        end = value_of(streamed.extent, S32)
-        return coverage.within(exists, where(is_needed, end, 0), where(is_held, end, 0))
+        return coverage.within(exists, streamed.extent, is_needed, is_held)
 
     def _by_mask(
         self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool, exists: Expr

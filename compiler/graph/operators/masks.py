@@ -23,10 +23,19 @@ class Coverage(NamedTuple):
     bounds: tuple[Expr, ...] = ()  # if any, the stretch outside which no pair is allowed
     interior: tuple[Expr, ...] = ()  # if any, a stretch in which every pair is
     order: Index | None = None  # If any, the stretches count positions, and this gives their lines.
+    end: Index | None = None  # If any, the lines from here on are no part of the interior.
 
-    def within(self, exists: Expr, end: Expr, whole_end: Expr) -> "Coverage":
-        """With the pairs that exist. None does from `end` on, and all do before `whole_end`."""
-        start = constant(0, S32)
+    def within(self, exists: Expr, lines: Index, is_needed: Expr, is_whole: Expr) -> "Coverage":
+        """With the pairs that exist, for so many streamed lines.
+
+        A held line has no pair unless it `is_needed`, and all of them if it `is_whole`.
+        """
+        start, count = constant(0, S32), value_of(lines, S32)
+        if self.order is not None:  # The last block of lines may come at any position.
+            bounds = self.bounds[0], where(is_needed, self.bounds[1], 0)
+            interior = self.interior[0], where(is_whole, self.interior[1], 0)
+            return Coverage(self.allowed & exists, bounds, interior, self.order, lines)
+        end, whole_end = where(is_needed, count, 0), where(is_whole, count, 0)
         first, last = self.bounds or (start, end)
         everything = (start, whole_end if self.allowed is TRUE else start)
         whole_first, whole_last = self.interior or everything

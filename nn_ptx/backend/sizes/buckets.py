@@ -78,7 +78,7 @@ def _multiplications(step: Step) -> Size:
         return math.prod(step.result.shape) * math.prod(tensors[1].shape[1:])
     if name == "convolution_backward":
         return 2 * math.prod(tensors[0].shape) * math.prod(tensors[2].shape[1:])
-    if name.startswith("attention") and step.op.namespace == "ptxgym":
+    if "attention" in name and step.op.namespace == "ptxgym":
         return 4 * math.prod(tensors[0].shape) * tensors[2].shape[2]
     return 0
 

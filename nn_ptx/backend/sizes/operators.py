@@ -185,7 +185,7 @@ def _matmul(pad: Padder, step: Step, *args: Any, **options: Any) -> Padded:
     return pad.as_is(step, *added, pad.cleared(a, [-1]), pad.cleared(b, [-2]), **options)
 
 
-def _fixed(*sizes: Any) -> None:
+def fixed(*sizes: Any) -> None:
     if varying := [size for size in sizes if is_symbolic(size)]:
         raise CannotPadError("one of its sizes must be a constant", *varying)
 
@@ -196,14 +196,14 @@ def _spatial(x: Padded) -> range:
 
 @pads("convolution")
 def _convolution(pad: Padder, step: Step, x: Padded, weight: Padded, *rest: Any) -> Padded:
-    _fixed(*step.args[1].shape, x.axes[1].size)
+    fixed(*step.args[1].shape, x.axes[1].size)
     x = pad.unified(x, plain=[x.axes[dim].size for dim in _spatial(x)])
     return pad.as_is(step, pad.cleared(x, _spatial(x)), weight, *rest)
 
 
 @pads("convolution_backward")
 def _convolution_gradients(pad: Padder, step: Step, gradient: Padded, x: Padded, *rest: Any) -> Any:
-    _fixed(*step.args[2].shape, x.axes[1].size)
+    fixed(*step.args[2].shape, x.axes[1].size)
     sizes = [axis.size for y in (gradient, x) for axis in y.axes[2:]]
     return pad.as_is(step, *map(pad.cleared, pad.unified((gradient, x), plain=sizes)), *rest)
 
@@ -222,7 +222,7 @@ def _average(pad: Padder, step: Step, *args: Any) -> Padded:
     )
     dims = range(-_rank_of(step), 0)
     if ceil_mode or not counts_padding and any(leaves_of(padding)):
-        _fixed(*(tensors[-1].axes[dim].size for dim in dims))
+        fixed(*(tensors[-1].axes[dim].size for dim in dims))
     first = pad.cleared(tensors[0], dims)
     return pad.as_is(step, first, *tensors[1:], *settings)
 
@@ -274,7 +274,7 @@ def _seed(pad: Padder, step: Step, like: Padded) -> Padded:
 
 @pads("ptxgym.attention")
 def _attention(pad: Padder, step: Step, *args: Any) -> Any:
-    (queries, keys, values), mask = _alike_heads(pad, args[:3], args[3], bool(args[7:]))
+    (queries, keys, values), mask = alike_heads(pad, args[:3], args[3], bool(args[7:]))
     given = queries, keys, pad.cleared(values, [2]), mask, *args[4:]
     return pad.as_is(step, *given, within=(queries.axes[2], keys.axes[2]))
 
@@ -283,7 +283,7 @@ def _attention(pad: Padder, step: Step, *args: Any) -> Any:
 def _attention_gradients(
     pad: Padder, step: Step, gradient: Padded, heads: Any, results: Any, mask: Any, *rest: Any
 ) -> Any:
-    heads, mask = _alike_heads(pad, heads, mask, rest[3] is not None)
+    heads, mask = alike_heads(pad, heads, mask, rest[3] is not None)
     learns_mask = rest[-1]  # Its gradient may be a sum over the samples and the heads too.
     dims, mask = (None, pad.cleared(mask)) if learns_mask else ([2], mask)
     of_queries = (pad.fitted(x, (*heads[0].axes[:3], x.axes[3])) for x in (gradient, *results))
@@ -292,17 +292,18 @@ def _attention_gradients(
     return pad.as_is(step, *given, within=(heads[0].axes[2], heads[1].axes[2]))
 
 
-def _alike_heads(pad: Padder, heads: Sequence[Padded], mask: Padded | None, drops: bool) -> Any:
+def alike_heads(pad: Padder, heads: Sequence[Padded], mask: Padded | None, drops: bool) -> Any:
     """The queries, keys and values, and the mask, padded alike along the axes that they share."""
     queries, keys, values = heads
-    _fixed(*(x.axes[3].size for x in heads))
+    fixed(*(x.axes[3].size for x in heads))
     if queries.axes[1].size != keys.axes[1].size:
-        _fixed(queries.axes[1].size, keys.axes[1].size)
+        fixed(queries.axes[1].size, keys.axes[1].size)
     plain = [x.axes[2].size for x in heads]
     if drops:  # Both passes must number the samples and the heads alike.
         plain += [axis.size for axis in queries.axes[:2]]
     queries, keys = pad.unified((queries, keys), plain)
-    keys = pad.fitted(keys, (queries.axes[0], *keys.axes[1:]))
+    if keys.axes[0].size != 1:  # Otherwise the samples share them.
+        keys = pad.fitted(keys, (queries.axes[0], *keys.axes[1:]))
     values = pad.fitted(values, (*keys.axes[:3], values.axes[3]))
     if mask:
         pairs = zip(mask.axes, (*queries.axes[:3], keys.axes[2]), strict=True)
@@ -327,7 +328,7 @@ def _as_indices(pad: Padder, index: Padded, axis: Axis, wraps: bool = False) -> 
 
 @pads("searchsorted.Tensor")
 def _searchsorted(pad: Padder, step: Step, edges: Padded, *rest: Any, **options: Any) -> Padded:
-    _fixed(*step.sizes if options.get("sorter") else [edges.axes[-1].size])
+    fixed(*step.sizes if options.get("sorter") else [edges.axes[-1].size])
     return _independent(pad, step, edges, *rest, **options)
 
 
@@ -341,7 +342,7 @@ def _embedding(pad: Padder, step: Step, table: Padded, index: Padded, *_: Any, *
 def _along(pad: Padder, step: Step, x: Padded, dim: int, *rest: Any, **options: Any) -> Padded:
     tensors = [y for y in (x, *rest) if isinstance(y, Padded)]
     if not all(y.axes for y in tensors):
-        _fixed(*step.sizes)
+        fixed(*step.sizes)
     plain = {x.axes[dim].size}
     if "index_select" not in step.op.__name__:  # The index may be smaller along any axis.
         for own, axes in enumerate(zip(*(y.axes for y in tensors), strict=True)):
@@ -359,7 +360,7 @@ def _advanced(pad: Padder, step: Step, x: Padded, indices: Sequence[Any], *rest:
     given = [pad.plain(indices[dim]) for dim in dims]
     if any(index.tensor.dtype in (torch.bool, torch.uint8) for index in given):
         if not rest or rest[0].tensor.numel() > 1 or given[1:]:
-            _fixed(*step.sizes)
+            fixed(*step.sizes)
         return pad.as_is(step, x, [index and given[0] for index in indices], *rest)
     indices, joint = list(indices), {}
     for dim, index in zip(dims, pad.matched(given), strict=True):

@@ -165,15 +165,30 @@ def test_flex_attention_skips_the_empty_blocks(place, agent):
     assert torch.equal(after[:, :, 256:], before[:, :, 256:]) and after[:, :, 128:192].isnan().all()
 
 
-@long
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_with_a_length_that_changes(place):
-    def function(*inputs):
-        return flex.flex_attention(
-            *inputs, lambda score, _, __, query, key: score + query % 3 * key / 64
-        )
+@pytest.mark.parametrize("agent", ["staged", pytest.param("tma", marks=long)])
+def test_flex_attention_with_a_ragged_block_before_full_ones(place, agent):
+    mask = flex.create_block_mask(flex.noop_mask, None, None, 128, 290, device=place)
+    inputs = [x.to(place) for x in variants.heads(128, 290, 16, (1, 1), 1)]
+    ours = compiled(flex.flex_attention, agent)(*inputs, block_mask=mask)
+    attend = functional.scaled_dot_product_attention
+    accuracy.check(ours, attend(*inputs), attend(*(x.double() for x in inputs)))
 
-    ours = compiled(function, dynamic=None)
-    for length in (70, 90):
-        inputs = [x.to(place) for x in variants.heads(length, length, 16, batch=1)]
-        accuracy.check(ours(*inputs), function(*inputs), function(*(x.double() for x in inputs)))
+
+@long
+@pytest.mark.parametrize(("agent", "dynamic"), [("tma", True), ("staged", None)])
+@pytest.mark.parametrize("name", variants.FLEX_AT_LENGTHS)
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+def test_flex_attention_takes_its_lengths_at_run_time(place, name, agent, dynamic):
+    ours, programs = None, []
+    for sizes in [(2, 200, 260), (3, 210, 290), (4, 255, 257), (3, 193, 319)]:
+        function, inputs, count = variants.FLEX_AT_LENGTHS[name](place, *sizes)
+        ours = ours or compiled(function, agent, dynamic=dynamic)
+        given, rest = [x.to(place) for x in inputs[:count]], inputs[count:]
+        with recording() as ran:
+            results = variants.with_gradients(ours, count)(*given, *rest)
+        eager = variants.with_gradients(function, count)
+        accuracy.check(results, eager(*given, *rest), eager(*(x.double() for x in given), *rest))
+        assert is_fused(schedules(ran))
+        programs.append([id(program) for program, _ in ran])
+    assert programs[1] == programs[2] == programs[3]
