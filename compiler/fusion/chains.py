@@ -12,9 +12,15 @@ from ..graph.buffers import Buffer, indices_of, placed_at, variables_of
 from ..graph.builder import GraphBuilder
 from ..graph.expressions import FALSE, TRUE, Expr, where
 from ..graph.graph import Graph
-from ..graph.indices import ZERO, Index, Indices, delinearize, linearize
+from ..graph.indices import ZERO, Index, Indices, delinearize, dense_strides, linearize
 from ..graph.nodes import Attention, Map, Node, Reduce, buffer_of
-from ..graph.operators.attention import results_of, whole_results, with_splits, zeros_to_add_to
+from ..graph.operators.attention import (
+    results_of,
+    row_sums,
+    whole_results,
+    with_splits,
+    zeros_to_add_to,
+)
 from ..graph.operators.masks import Coverage, packed, pays_to_pack
 from ..graph.problems import PRECISIONS, AttentionProblem, coordinate
 from ..graph.terms import replacing, rewriter, substitution, walk
@@ -56,12 +62,41 @@ class _Fusion:
                 teams.append([weight])
         teams.sort(key=len)
         self.replaced |= {weight.use.matmul for weight in weights}
+        for node in filter(self._is_row_mean, self._reductions()):
+            self._sum_rows(node)
         # A kernel that exports something of each pair must skip none.
         self._may_skip = len(self._scores.matmuls) == 1 or not any(self._strays())
         for team in teams:
             self.made.append(self._node(team, is_last=team is teams[-1]))
         insist(not any(self._strays()))
         insist(self._scores.passed.isdisjoint(x for node in self.made for x in node.inputs))
+
+    def _reductions(self) -> list[Reduce]:
+        """The sums that have a term for each score, and that no kernel has taken yet."""
+        first = self._scores.matmuls[0].output
+        readers = (reader for buffer in self._scores.maps for reader in self._graph.readers[buffer])
+        sums = (x for x in dict.fromkeys(readers) if isinstance(x, Reduce) and x.op == "add")
+        whole = (x for x in sums if math.prod(x.space) == elements_of(first))
+        return [x for x in whole if x.output.type is first.type and x not in self.replaced]
+
+    def _is_row_mean(self, node: Reduce) -> bool:
+        """Whether it sums each row's probabilities times their gradients, in 16 bits."""
+        is_narrow = PRECISIONS[self._scores.matmuls[0].problem.precision].bits == 16
+        has_both = any(len(self._scores.sources.get(x, ())) == 2 for x in node.inputs)
+        return is_narrow and has_both and node.axes == (len(node.space) - 1,)
+
+    def _sum_rows(self, node: Reduce) -> None:
+        """The weights need these sums, so a node of their own computes the scores before them."""
+        problem, term, pairs = self._scores.along_rows(node)
+        self._builder.follow(node, None)
+        made, total = row_sums(self._builder, problem, quickened(term), pairs=pairs)
+        output = node.output
+        row = linearize(indices_of(output.shape), dense_strides(output.shape))
+        body = total((ZERO, *delinearize(row, (problem.heads, problem.q_len))))
+        self._builder.add(Map, output=output, space=output.shape, body=body, place=output.place)
+        self.replaced.add(node)
+        self.made.append(made)
+        self.chains.append(Chain(made.problem, has_softmax=True))
 
     def _strays(self) -> Iterator[Buffer]:
         """The arrays of scores that something else still needs."""
@@ -201,19 +236,15 @@ class _Fusion:
     ) -> Iterator[tuple[Buffer, Index, Expr]]:
         """Exports for the reductions of a backward pass, such as a bias's gradient."""
         first = self._scores.matmuls[0].output
-        readers = (reader for buffer in self._scores.maps for reader in self._graph.readers[buffer])
-        for node in dict.fromkeys(readers):
-            if isinstance(node, Reduce) and node.op == "add" and node.output.type is problem.type:
-                if math.prod(node.space) != elements_of(first) or node in self.replaced:
-                    continue
-                at = delinearize(linearize(weight.at, first.strides), node.space)
-                body = placed_at(node.body, variables_of(node.space), at)
-                value = self._scores.with_scores(problem, body, {0: weight.at})
-                self._scores.pass_over(body)
-                self.replaced.add(node)
-                sums = zeros_to_add_to(self._builder, problem.type, node.output.shape)
-                self._later.append((node.output, sums.view[indices_of(sums.shape)]))
-                yield sums, placed_at(sums.place, variables_of(sums.shape), _kept(node, at)), value
+        for node in self._reductions():
+            at = delinearize(linearize(weight.at, first.strides), node.space)
+            body = placed_at(node.body, variables_of(node.space), at)
+            value = self._scores.with_scores(problem, body, {0: weight.at})
+            self._scores.pass_over(body)
+            self.replaced.add(node)
+            sums = zeros_to_add_to(self._builder, problem.type, node.output.shape)
+            self._later.append((node.output, sums.view[indices_of(sums.shape)]))
+            yield sums, placed_at(sums.place, variables_of(sums.shape), _kept(node, at)), value
 
     def _exports(
         self, problem: AttentionProblem, weight: Weight
@@ -235,6 +266,8 @@ class _Fusion:
             return {}
         taken = {node.twin for node in self.made}
         for other in (x for x in self.made if x.problem.splits == 1 and x.results[0] not in taken):
+            if not other.epilogues:
+                continue
             _, head, held, streamed, _ = other.problem.variables
             _, _, own_held, own_streamed, _ = problem.variables
             if (held.size, streamed.size) != (own_streamed.size, own_held.size):

@@ -8,7 +8,7 @@ from ..graph.buffers import Buffer, placed_at, variables_of
 from ..graph.expanding import expander
 from ..graph.expressions import Expr
 from ..graph.graph import Graph
-from ..graph.indices import ZERO, Index, Indices
+from ..graph.indices import ZERO, Index, Indices, delinearize, linearize
 from ..graph.nodes import Map, Matmul, Node, Reduce, buffer_of
 from ..graph.problems import PRECISIONS, AttentionProblem, coordinate
 from ..graph.terms import rewriter, walk
@@ -19,7 +19,7 @@ from .softmaxes import (
 )
 from .work import instruction_count
 
-_DEEPEST, _MOST_SCORES, _MOST_INSTRUCTIONS = 512, 2, 400
+WIDEST_HEAD, _MOST_SCORES, _MOST_INSTRUCTIONS = 512, 2, 400
 Sources = dict[Buffer, frozenset[Matmul]]
 
 
@@ -64,7 +64,7 @@ def sources_of(graph: Graph) -> Sources:
     """For each array that may be scores or an elementwise function of some, their matmuls."""
     sources: Sources = {}
     for node in graph.steps:
-        if isinstance(node, Matmul) and _is_plain(node) and node.problem.channels <= _DEEPEST:
+        if isinstance(node, Matmul) and _is_plain(node) and node.problem.channels <= WIDEST_HEAD:
             sources[node.output] = frozenset([node])
         elif isinstance(node, Map):
             alike = (
@@ -107,7 +107,7 @@ class Scores:
         self, graph: Graph, sources: Sources, matmuls: frozenset[Matmul], uses: Sequence[Use]
     ) -> None:
         insist(len(matmuls) <= _MOST_SCORES)
-        self._graph = graph
+        self._graph, self.sources = graph, sources
         members = [graph.producers[x] for x, own in sources.items() if own <= matmuls]
         self.maps = {node.output: node for node in members if isinstance(node, Map)}
         self._expand = expander(self.maps)
@@ -166,6 +166,20 @@ class Scores:
         summed = self._expand(_operand(use.matmul, not use.is_b, head, k, streamed))
         pairs = tuple(self._pair(problem, self.matmuls[n], found[n]) for n in sorted(found))
         return Weight(use, unrounded(value).to(problem.type), summed, pairs, found[0])
+
+    def along_rows(self, node: Reduce) -> tuple[AttentionProblem, Expr, Any]:
+        """Of a reduction along the scores' last axis: its problem, its term, and its pairs."""
+        first, keys = self.matmuls[0].problem, node.space[-1]
+        depths = tuple(matmul.problem.channels for matmul in self.matmuls)
+        rows = math.prod(node.space) // (first.batch * keys)
+        problem = AttentionProblem(1, first.batch, rows, keys, depths, (), first.precision)
+        point = [variable.index for variable in problem.variables[1:4]]
+        at = delinearize(linearize(point, (rows * keys, keys, 1)), node.space)
+        body, found = placed_at(node.body, variables_of(node.space), at), {}
+        self.pass_over(body)
+        term = self.with_scores(problem, body, found)
+        pairs = tuple(self._pair(problem, self.matmuls[n], found[n]) for n in sorted(found))
+        return problem, term, pairs
 
     def _put_logits_first(self, uses: Sequence[Use]) -> None:
         """One score gives a gradient its probabilities, and its operands are summed first."""

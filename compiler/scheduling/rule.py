@@ -15,11 +15,6 @@ from .tma_sweeps import TmaOptions, TmaSweep
 from .windows import Windows
 
 
-def widest_head(bits: int) -> int:
-    """Of written-out attention that is fused. Beyond 16 bits its kernels have only `mma.sync`."""
-    return 512 if bits == 16 else 128
-
-
 class Rule:
     """Makes each choice by a plain rule. Another agent overrides any of its methods."""
 
@@ -45,8 +40,8 @@ class Rule:
         problem = chain.problem
         widest = max(*problem.depths, *problem.widths)
         bits = PRECISIONS[problem.precision].bits
-        if chain.has_softmax:
-            return widest <= widest_head(bits)
+        if chain.has_softmax:  # Beyond 16 bits, attention's kernels have only `mma.sync`.
+            return widest <= (512 if bits == 16 else 128)
         rows = problem.heads * problem.q_len * problem.splits
         return bits == 16 and widest <= min(256, problem.kv_len) and rows >= 4096
 

@@ -15,9 +15,10 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ...compiler.fusion.scores import WIDEST_HEAD
 from ...compiler.graph.operators.attention_gradients import FEW_KEYS
-from ...compiler.scheduling.rule import widest_head
 from . import philox
+from .attention import fits
 from .running.host import FUNCTIONS
 
 aten = torch.ops.aten
@@ -25,6 +26,7 @@ _MATMULS = aten.bmm.default, aten.mm.default, aten.baddbmm.default, aten.addmm.d
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _COPIES = aten._to_copy.default, aten.clone.default
 _UNTAGGED = *_COPIES, aten.masked_fill.Scalar  # They are elementwise too.
+_RECOMPUTED = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 
 
 @torch.library.custom_op("ptxgym::softmax_statistics", mutates_args=())
@@ -41,21 +43,23 @@ def probabilities(logits: Tensor, largest: Tensor, total: Tensor, dtype: torch.d
 
 
 @torch.library.custom_op("ptxgym::seed", mutates_args=())
-def seed(like: Tensor) -> Tensor:
-    """The argument gives its device, and keeps two draws from being merged."""
+def seed(like: Tensor, name: str) -> Tensor:
+    """`like` gives its device. The name keeps two draws from being merged."""
     return FUNCTIONS["seed"](like.device)
 
 
 @torch.library.custom_op("ptxgym::kept", mutates_args=())
 def kept(like: Tensor, seed: Tensor, rate: float) -> Tensor:
     """The mask that a compiled dropout draws from this seed."""
-    return philox.uniform(seed, like.shape) < 1 - rate
+    return torch.empty_like(like, dtype=torch.bool).copy_(
+        philox.uniform(seed, like.shape) < 1 - rate
+    )
 
 
 softmax_statistics.register_fake(softmax_statistics._init_fn)
 probabilities.register_fake(probabilities._init_fn)
-seed.register_fake(lambda like: like.new_empty((), dtype=torch.int64))
-kept.register_fake(lambda like, *_: like.new_empty(like.shape, dtype=torch.bool))
+seed.register_fake(lambda like, _: like.new_empty((), dtype=torch.int64))
+kept.register_fake(lambda like, *_: torch.empty_like(like, dtype=torch.bool))
 
 
 def _value(node: Any) -> Any:
@@ -89,9 +93,14 @@ def _keeps_order(node: Any) -> bool:
 
 
 def _is_narrow(matmul: Node, axis: int) -> bool:
-    """Whether attention's kernels gain on heads as wide as its second operand is along an axis."""
+    """Whether attention's kernels take heads as wide as its second operand is along an axis.
+
+    A width that varies counts as what it is in this call.
+    """
     operand = _value(matmul.args[-1])
-    return statically_known_true(operand.shape[axis] <= widest_head(8 * operand.element_size()))
+    width = operand.shape[axis]
+    width = width if isinstance(width, int) else width.node.hint
+    return width is not None and width <= WIDEST_HEAD and fits(operand, width, width, trains=True)
 
 
 def _scores_behind(logits: Node) -> list[Node]:
@@ -189,22 +198,26 @@ class _Rewrite:
         if softmax.target is not aten._softmax.default:
             return
         logits, shape = softmax.args[0], _value(softmax).shape
-        is_last = bool(shape) and dim % len(shape) == len(shape) - 1
-        if not is_last or statically_known_true(shape[-1] <= FEW_KEYS):
+        if not shape or dim % len(shape) != len(shape) - 1:
             return
         scores, path, slopes = _scores_behind(logits), self._path_to_matmul(softmax), gradient
         while _keeps_order(slopes):
             slopes = slopes.args[0]
         if not scores or not path or not _value(softmax).is_contiguous():
             return
-        if "recompute" in softmax.meta and any(map(_is_dropout, path)):
-            return  # Checkpointing would draw another seed.
         side = path[-1].args.index(path[-2])
         if not _sums_rows(path[-1], side, shape[-1]) or not _is_gradient(slopes, path[-1], side):
             return
         largest, recomputed = self._split_softmax(softmax)
-        self._with_mean_from_result(backward, largest, path[-1], slopes.args[side], side)
-        recomputed += self._with_seeded_dropouts(path[1:-1], largest)
+        # With few keys the gradients cancel, and a 16-bit result's rounding would show in the rest.
+        if _value(path[-1]).element_size() > 2 or not statically_known_true(shape[-1] <= FEW_KEYS):
+            self._with_mean_from_result(backward, largest, path[-1], slopes.args[side], side)
+        else:  # A checkpoint may then never compute the result again, which gives the statistics.
+            (statistics,) = largest.all_input_nodes
+            for node in (statistics, *statistics.users):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        for node in (x for x in path[1:-1] if x.target is not operator.getitem):
+            recomputed += self.seeded(node) if _is_dropout(node) else [node]
         for node in (*scores, *recomputed):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
             node.meta.setdefault("ac_graph_id", 0)
@@ -244,30 +257,42 @@ class _Rewrite:
         )
         self._graph.erase_node(backward)
 
-    def _with_seeded_dropouts(self, path: list[Any], largest: Node) -> list[Node]:
-        """Gives the nodes of the path, in which each dropout's mask can now be drawn again."""
-        nodes = [node for node in path if node.target is not operator.getitem]
-        for dropout in (x for x in path if x.target is aten.native_dropout.default):
-            add, (x, rate, _) = self._adder(dropout), dropout.args
-            drawn = add(torch.ops.ptxgym.seed.default, largest)
-            mask = add(torch.ops.ptxgym.kept.default, x, drawn, rate)
-            result = add(
-                aten.native_dropout_backward.default, x, mask, 1 / (1 - rate) if rate < 1 else 0.0
-            )
-            for part in [*dropout.users]:
-                part.replace_all_uses_with(mask if part.args[1] else result)
-                self._graph.erase_node(part)
-            self._graph.erase_node(dropout)
-            nodes.remove(dropout)
-            nodes += [mask, result]
-        return nodes
+    def seeded(self, dropout: Any) -> list[Node]:
+        """Gives the nodes that replace it. They draw its mask from a seed, which is saved."""
+        add, (x, rate, _) = self._adder(dropout), dropout.args
+        drawn = add(torch.ops.ptxgym.seed.default, x, dropout.name)
+        drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        mask = add(torch.ops.ptxgym.kept.default, x, drawn, rate)
+        gain = 1 / (1 - rate) if rate < 1 else 0.0
+        result = add(aten.native_dropout_backward.default, x, mask, gain)
+        for part in [*dropout.users]:
+            part.replace_all_uses_with(mask if part.args[1] else result)
+            self._graph.erase_node(part)
+        self._graph.erase_node(dropout)
+        return [mask, result]
+
+
+def _draws_again(node: Node) -> bool:
+    """Whether it draws random numbers within a checkpoint."""
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random and node.meta.get("recompute") in _RECOMPUTED
 
 
 def recompute_scores(module: GraphModule) -> None:
-    """Changes a joint graph, before it is partitioned."""
+    """Changes a joint graph, before it is partitioned.
+
+    A checkpoint saves its dropouts' seeds too. PyTorch would save its generator's state for those,
+    which no kernel can draw from.
+    """
     nodes = module.graph.find_nodes(op="call_function", target=aten._softmax_backward_data.default)
-    if nodes:
-        rewrite = _Rewrite(module)
-        for node in nodes:
-            rewrite.apply(node)
-        module.recompile()
+    if not nodes and not any(map(_draws_again, module.graph.nodes)):
+        return
+    rewrite = _Rewrite(module)
+    for node in nodes:
+        rewrite.apply(node)
+    for node in [*filter(_draws_again, module.graph.nodes)]:
+        if _is_dropout(node):
+            rewrite.seeded(node)
+        elif not _value(node).ndim:  # such as the seed of `scaled_dot_product_attention`
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    module.recompile()

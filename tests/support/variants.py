@@ -62,6 +62,15 @@ def checkpointed(q, k, v):
     return checkpoint(soft_cap, q, k, v, use_reentrant=False)
 
 
+def checkpointed_dropout(q, k, v):
+    return checkpoint(lambda *x: functional.dropout(dropout(*x)), q, k, v, use_reentrant=False)
+
+
+def peaked(q, k, v):
+    """Most rows have one large probability, so their gradients cancel."""
+    return (q @ k.mT).softmax(-1) @ v
+
+
 def full_bias(q, k, v, bias):
     return (q @ k.mT / 5 + bias).softmax(-1) @ v
 
@@ -80,6 +89,12 @@ WRITTEN_OUT = {
     "window": lambda: (window, heads(150, 150), 3),
     "dropout": lambda: (dropout, heads(), 3),
     "checkpointed": lambda: (checkpointed, heads(), 3),
+    "checkpointed-dropout": lambda: (checkpointed_dropout, heads(), 3),
+    "three-keys": lambda: (peaked, heads(keys=3, batch=4), 3),
+    "few-keys": lambda: (t5, [*heads(keys=20), _half(15, 2)], 4),
+    "few-keys-dropout": lambda: (checkpointed_dropout, heads(keys=32, dtype=torch.half), 3),
+    "few-keys-float32": lambda: (soft_cap, heads(keys=7, dtype=torch.float32), 3),
+    "wide-float32": lambda: (soft_cap, heads(40, 50, 250, (1, 1), dtype=torch.float32), 3),
     "full-bias": lambda: (full_bias, [*heads(), _half(2, 2, 70, 90)], 4),
     "float32": lambda: (soft_cap, heads(dtype=torch.float32), 3),
     "many-keys": lambda: (soft_cap, heads(20, 300, batch=1), 3),

@@ -16,7 +16,7 @@ from ..expressions import TRUE, Expr, below, constant, where
 from ..indices import ZERO, Index, Indices, dense_strides, linearize
 from ..nodes import Attention
 from ..padding import Digit
-from ..problems import AttentionProblem, coordinate
+from ..problems import PRECISIONS, AttentionProblem, coordinate
 from ..types import BOOL, Type
 from .masks import BAND, BlockLists, Coverage, causal, kept_by_dropout, packed, pays_to_pack
 
@@ -243,6 +243,30 @@ def _combined(
     total = graph.reduce("add", results.shape, [0], share)
     result = graph.reduce("add", results.shape, [0], lambda i: results[i] * share(i))
     return [lambda i: result[i] * inverse_or_zero(total[i]), largest.__getitem__, total.__getitem__]
+
+
+def row_sums(
+    graph: GraphBuilder, problem: AttentionProblem, term: Expr, **fields: Any
+) -> tuple[Attention, Body]:
+    """Sums a function of two 16-bit scores over each held line's pairs, nearly as float32 would.
+
+    The tensor cores round a weight to 16 bits, so a second weight takes what that leaves.
+    The result takes a sample, a head and a line.
+    """
+    type, width = PRECISIONS[problem.precision], 8
+    problem = problem._replace(widths=(width, width), scales=(1, 1), sums_others=True)
+    shape = problem.batch, problem.heads, problem.q_len, width
+    layouts = [(problem.type, shape, dense_strides(shape))] * 2
+    node = graph.add(
+        Attention,
+        problem=problem,
+        weights=(term, term - term.to(type)),
+        summed=(constant(1, type),) * 2,
+        **results_of(graph, problem, layouts, point_of(problem, holds_keys=False)[:3]),
+        **fields,
+    )
+    rounded, rest = (buffer.view for buffer in node.results)
+    return node, lambda i: rounded[(*i[:3], 0)] + rest[(*i[:3], 0)]
 
 
 def zeros_to_add_to(graph: GraphBuilder, type: Type, shape: Shape) -> Buffer:

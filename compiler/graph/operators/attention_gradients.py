@@ -4,7 +4,7 @@ One node holds the keys, and gives their gradient and the values'. Its twin hold
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from .. import functions as f
 from ..buffers import Buffer, Shape, View, indices_of
 from ..builder import Body, GraphBuilder
-from ..expressions import TRUE, Expr, apply, fma, where
+from ..expressions import Expr, apply, fma, where
 from ..indices import ZERO, Index, Indices, dense_strides, linearize
 from ..nodes import Attention
 from ..problems import PRECISIONS, AttentionProblem
@@ -24,11 +24,11 @@ from .attention import (
     line_of,
     point_of,
     results_of,
+    row_sums,
     whole_results,
     with_splits,
     zeros_to_add_to,
 )
-from .matmul import batched_matmul
 
 FEW_KEYS = 32
 
@@ -97,31 +97,13 @@ class Gradients:
         return self.graph.map(mean.shape, lambda i: mean[i] - self._of_row(extra, i))
 
     def _exact_mean(self) -> View:
-        """With few keys the gradients cancel, and the result's rounding would show in what is left.
-
-        Those few scores take no more memory than the result does.
-        """
-        heads = self.heads
-        batch, count, rows, keys = heads.sizes
-
-        def scores(left: View, right: View) -> View:
-            def side(x: View, line: Callable[..., Indices]) -> Body:
-                return lambda i: x[(*line(i[0] // count, i[0] % count, i[1]), i[2])]
-
-            sizes = batch * count, rows, keys, left.shape[3]
-            sides = side(left, heads.query), side(right, heads.key)
-            return batched_matmul(self.graph, *sides, sizes, heads.precision)
-
-        first, second = scores(heads.queries, heads.keys), scores(self.gradient, heads.values)
-
-        def term(i: Indices) -> Expr:
-            at = i[0] * count + i[1], i[2], i[3]
-            share = self._probability(self._problem(holds_keys=False), first[at], i)
-            exists = heads.key_lines.holds(i[3]) if heads.key_lines else TRUE
-            allowed = exists & heads.allows((*heads.query(*i[:3]), i[3]))
-            return where(allowed, share * heads.dropped(second[at], i), 0)
-
-        return self.graph.reduce("add", heads.sizes, [3], term)
+        """With few keys the gradients cancel, and the result's rounding would show in the rest."""
+        heads, problem = self.heads, self._problem(holds_keys=False)
+        point = point_of(problem, holds_keys=False)
+        share = self._probability(problem, problem.score(0), point)
+        term = share * heads.dropped(problem.score(1), point)
+        _, total = row_sums(self.graph, term=term, **self._scoring(problem, holds_keys=False))
+        return self.graph.map((*heads.sizes[:3], 1), total)
 
     def _problem(self, holds_keys: bool) -> AttentionProblem:
         heads = self.heads
@@ -136,6 +118,21 @@ class Gradients:
         if lists := heads.blocks_by_keys if holds_keys else heads.blocks:
             return problem._replace(granule=lists.granule)
         return with_splits(problem, heads.is_causal) if holds_keys else problem
+
+    def _scoring(self, problem: AttentionProblem, holds_keys: bool) -> dict[str, Any]:
+        """The fields that give a node its two scores, for the pairs that count."""
+        heads = self.heads
+        sample, head, row, key = point_of(problem, holds_keys)
+        query = heads.query(sample, head, row)
+        lines = [[line_of(x, query) for x in (heads.queries, self.gradient)]]
+        lines += [[line_of(x, heads.key(sample, head, key)) for x in (heads.keys, heads.values)]]
+        coverage = heads.coverage(self.graph, problem, holds_keys)
+        skips = {"skips_first" if holds_keys else "skips_last": bool(coverage.bounds)}
+        return coverage._asdict() | {
+            "problem": problem._replace(**skips),
+            "pairs": tuple(zip(*lines[:: -1 if holds_keys else 1], strict=True)),
+            "statistics": tuple(view.buffer for view in self._statistics),
+        }
 
     def _fields(
         self, problem: AttentionProblem, holds_keys: bool
@@ -153,20 +150,10 @@ class Gradients:
         if heads.function:
             score = problem.score(0) * heads.scale
             slope, slopes = heads.function.slopes(score, (*query, key), slope)
-        lines = [[line_of(x, query) for x in (heads.queries, self.gradient)]]
-        lines += [[line_of(x, heads.key(sample, head, key)) for x in (heads.keys, heads.values)]]
-        held, streamed = lines[::-1] if holds_keys else lines
-        coverage = heads.coverage(self.graph, problem, holds_keys)
-        skips = {"skips_first" if holds_keys else "skips_last": bool(coverage.bounds)}
-        count = len(problem.widths)
-        fields = {
-            "problem": problem._replace(**skips),
-            "pairs": tuple(zip(held, streamed, strict=True)),
-            "weights": (slope, heads.dropped(share, point))[:count],
-            "summed": tuple(streamed[:count]),
-            "statistics": tuple(view.buffer for view in self._statistics),
-        }
-        return fields | coverage._asdict(), slopes
+        fields, count = self._scoring(problem, holds_keys), len(problem.widths)
+        fields["weights"] = (slope, heads.dropped(share, point))[:count]
+        fields["summed"] = tuple(streamed for _, streamed in fields["pairs"][:count])
+        return fields, slopes
 
     def _export(
         self, like: tuple[Type, Shape], slope: Slope, node: dict[str, Any]

@@ -4,16 +4,30 @@ import math
 from collections.abc import Sequence
 
 from .. import functions as f
-from ..buffers import View
-from ..builder import Body, GraphBuilder
+from ..buffers import Buffer, View
+from ..builder import UNROLLED_TERMS, Body, GraphBuilder
 from ..centred import centred
 from ..expressions import Expr, fma, value_of
 from ..indices import Indices, dense_strides, linearize
+from ..nodes import Map, Matmul
 from ..types import BOOL, U8
 
 
 def count_of(x: View, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
+
+
+def _may_be_scores(graph: GraphBuilder, x: Buffer) -> bool:
+    """Whether it follows from a batch of matmuls, element by element."""
+    seen, waiting = {x}, [x]
+    while waiting:
+        node = graph.producers.get(waiting.pop())
+        if isinstance(node, Matmul) and node.problem.is_plain_matmul and node.problem.batch > 1:
+            return True
+        given = node.inputs if isinstance(node, Map) else ()
+        waiting += (alike := {y for y in given if y.storage_size == x.storage_size} - seen)
+        seen |= alike
+    return False
 
 
 def reduced(graph: GraphBuilder, op: str, x: View, axes: Sequence[int], term: Body) -> View:
@@ -23,7 +37,10 @@ def reduced(graph: GraphBuilder, op: str, x: View, axes: Sequence[int], term: Bo
         value = term(i)
         return value.to(U8) if value.type is BOOL else value
 
-    return graph.reduce(op, x.shape, axes, number)
+    # A short row of scores stays a reduction, since fusion finds attention by those.
+    is_short_row = [*axes] == [len(x.shape) - 1] and 1 < x.shape[-1] <= UNROLLED_TERMS
+    unrolled = 0 if is_short_row and _may_be_scores(graph, x.buffer) else UNROLLED_TERMS
+    return graph.reduce(op, x.shape, axes, number, unrolled)
 
 
 def mean(graph: GraphBuilder, x: View, axes: Sequence[int], term: Body) -> View:

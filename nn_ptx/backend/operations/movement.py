@@ -188,7 +188,7 @@ def _bernoulli(site: Site, x: View, p: Any = None, generator: Any = None) -> Bod
 
 
 @lowers("ptxgym.seed")
-def _seed(site: Site, _: View) -> View:
+def _seed(site: Site, *_: Any) -> View:
     return site.call("seed", (), S64, site.result.device)
 
 
@@ -202,7 +202,13 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
-    return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+    return _dropped(x, kept, 1 / (1 - p) if p < 1 else 0), kept
+
+
+@composes("native_dropout_backward")
+def _dropped(x: torch.Tensor, kept: torch.Tensor, gain: float) -> torch.Tensor:
+    """PyTorch's decomposition would round the gain to 16 bits."""
+    return x * kept * gain
 
 
 @composes("uniform")

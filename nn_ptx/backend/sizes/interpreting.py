@@ -100,6 +100,7 @@ class Interpreter:
         pinned = {x: sympy.Integer(ends[0]) for x, ends in ranges if ends and ends[0] == ends[1]}
         graph = self._bucket.graph
         graph = graph.changed(lambda size: plainest(size.xreplace(pinned))) if pinned else graph
+        self._pad.unflattened = graph.unflattened
         builder, step = self._tracer.builder, None
         builder.num_inputs = len(inputs)
         try:

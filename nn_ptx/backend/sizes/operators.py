@@ -13,7 +13,7 @@ from ....compiler.graph.indices import Indices, delinearize, dense_strides, line
 from ....compiler.graph.types import S64
 from ..operations import TYPES, rule_of
 from .movement import at_run_time
-from .padded import Axis, Padded, Padder
+from .padded import Axis, Padded, Padder, with_more_holes
 from .symbolic import CannotPadError, Step, Value, is_symbolic, leaves_of
 from .table import composes, pads
 
@@ -60,9 +60,13 @@ def _limit(x: Padded, is_highest: bool) -> float:
 def _reduced(fill: Any, pad: Padder, step: Step, x: Padded, *rest: Any, **options: Any) -> Any:
     """`fill` is a number that changes nothing, or else says which of the type's limits does."""
     dims = _dims(x, rest[0] if rest else options.get("dim"))
-    x = pad.unified(x)
     fill = _limit(x, fill == "highest") if isinstance(fill, str) else fill
-    return pad.as_is(step, pad.cleared(x, dims, fill), *rest, **options)
+    result = pad.run(step.op, pad.cleared(x, dims, fill), *rest, **options)
+    if result.ndim < len(x.axes):
+        combined = {dim % len(x.axes) for dim in dims}
+        return Padded(result, tuple(axis for n, axis in enumerate(x.axes) if n not in combined))
+    pairs = zip(x.axes, step.result.shape, strict=True)
+    return Padded(result, tuple(pad.axis(1) if size == 1 else axis for axis, size in pairs))
 
 
 _NEUTRAL = {"sum any": 0, "prod all": 1, "amin min.default": "highest"}
@@ -180,9 +184,15 @@ def _group_norm(
 @pads("mm bmm addmm baddbmm")
 def _matmul(pad: Padder, step: Step, *args: Any, **options: Any) -> Padded:
     """Both operands are cleared along k, since zero times NaN is NaN."""
-    *added, a, b = pad.unified(args)
-    b = pad.fitted(b, (*a.axes[:-2], a.axes[-1], b.axes[-1]))
-    return pad.as_is(step, *added, pad.cleared(a, [-1]), pad.cleared(b, [-2]), **options)
+    *added, a, b = args
+    *batch, k = map(with_more_holes, (*a.axes[:-2], a.axes[-1]), b.axes[:-1])
+    batch = list(map(pad.splittable, batch))  # Moving the operands costs less than moving scores.
+    a, b = pad.fitted(a, (*batch, a.axes[-2], k)), pad.fitted(b, (*batch, k, b.axes[-1]))
+    axes = *a.axes[:-1], b.axes[-1]
+    added = [pad.broadcast_like(x, axes) for x in added]
+    return Padded(
+        pad.run(step.op, *added, pad.cleared(a, [-1]), pad.cleared(b, [-2]), **options), axes
+    )
 
 
 def fixed(*sizes: Any) -> None:
@@ -268,8 +278,8 @@ def _probabilities(pad: Padder, step: Step, x: Padded, *rest: Any) -> Padded:
 
 
 @pads("ptxgym.seed")
-def _seed(pad: Padder, step: Step, like: Padded) -> Padded:
-    return Padded.whole(pad.run(step.op, like))
+def _seed(pad: Padder, step: Step, like: Padded, name: str) -> Padded:
+    return Padded.whole(pad.run(step.op, like, name))
 
 
 @pads("ptxgym.attention")
@@ -306,8 +316,7 @@ def alike_heads(pad: Padder, heads: Sequence[Padded], mask: Padded | None, drops
         keys = pad.fitted(keys, (queries.axes[0], *keys.axes[1:]))
     values = pad.fitted(values, (*keys.axes[:3], values.axes[3]))
     if mask:
-        pairs = zip(mask.axes, (*queries.axes[:3], keys.axes[2]), strict=True)
-        mask = pad.fitted(mask, [own if own.size == 1 else axis for own, axis in pairs])
+        mask = pad.broadcast_like(mask, (*queries.axes[:3], keys.axes[2]))
     return (queries, keys, values), mask
 
 

@@ -1,9 +1,8 @@
 """Tensors with room to spare along the axes whose sizes vary, and how their elements move."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -19,7 +18,16 @@ from ....compiler.graph.padding import Padding, RuntimeLayout
 from ..operations import TYPES
 from ..tracing.tracer import Tracer
 from .arguments import Arguments
-from .symbolic import CannotPadError, Size, Step, Value, is_symbolic, leaves_of, plainest
+from .symbolic import (
+    CannotPadError,
+    Size,
+    Step,
+    Value,
+    exact_quotient,
+    is_symbolic,
+    leaves_of,
+    plainest,
+)
 
 
 class Digit(NamedTuple):
@@ -71,12 +79,9 @@ def merged(digits: Iterable[Digit]) -> list[Digit]:
     return result
 
 
-@functools.lru_cache(maxsize=4096)
-def _quotient(size: Size, divisor: Size) -> Size | None:
-    """None unless it is whole for any value of the symbols."""
-    ratio = sympy.sympify(size) / divisor
-    above, under = (ratio if ratio.is_integer else sympy.cancel(ratio)).as_numer_denom()
-    return plainest(above) if under == 1 else None
+def with_more_holes(first: Axis, second: Axis) -> Axis:
+    """Holes win, since an index skips them by multiplying, and finds them only by dividing."""
+    return second if len(second.digits) > len(first.digits) else first
 
 
 def _regrouped(axes: Sequence[Axis], sizes: Sequence[Size]) -> tuple[Axis, ...] | None:
@@ -87,10 +92,12 @@ def _regrouped(axes: Sequence[Axis], sizes: Sequence[Size]) -> tuple[Axis, ...] 
         own, left = [], size
         while left != 1 and digits:
             extent, room = digit = digits.pop()
-            if (rest := _quotient(left, extent)) is not None:
+            if (rest := exact_quotient(left, extent)) is not None:
                 own.append(digit)
                 left = rest
-            elif not is_symbolic(left) and not room % left and (rest := _quotient(extent, left)):
+            elif (
+                not is_symbolic(left) and not room % left and (rest := exact_quotient(extent, left))
+            ):
                 digits.append(Digit(rest, room // left))
                 own.append(Digit(left, left))
                 left = 1
@@ -107,12 +114,19 @@ class Padder:
 
     def __init__(self, tracer: Tracer, arguments: Arguments) -> None:
         self.tracer, self.arguments = tracer, arguments
+        self.unflattened: Mapping[Size, Sequence[Size]] = {}  # as the graph has it
 
     def axis(self, size: Size) -> Axis:
         """With all its padding at its end."""
         if is_symbolic(size):
             self.arguments.require(sympy.Gt(size, 0, evaluate=False))
         return Axis(size, (Digit(size, self.arguments.room(size)),))
+
+    def splittable(self, axis: Axis) -> Axis:
+        """With the holes that let the graph's views split it without moving an element."""
+        parts = self.unflattened.get(axis.size, [axis.size])
+        digits = merged(self.axis(size).digits[0] for size in parts)
+        return with_more_holes(axis, Axis(axis.size, tuple(digits)))
 
     def digit(self, digit: Digit) -> padding.Digit:
         return padding.Digit(digit.room, self.arguments.index(digit.extent))
@@ -197,16 +211,18 @@ class Padder:
 
         return self.mapped(axes, x.tensor, body, is_clean=True)
 
-    def matched(self, tensors: Sequence[Padded], skipped: int | None = None) -> list[Padded]:
-        """Alike along the axes that broadcasting pairs, but for one.
+    def broadcast_like(self, x: Padded, axes: Sequence[Axis]) -> Padded:
+        """Padded like the last of these axes, except where its size is 1."""
+        pairs = zip(x.axes, axes[len(axes) - len(x.axes) :], strict=True)
+        return self.fitted(x, [own if own.size == 1 else axis for own, axis in pairs])
 
-        Holes win, since an index skips them by multiplying, and finds them only by dividing.
-        """
+    def matched(self, tensors: Sequence[Padded], skipped: int | None = None) -> list[Padded]:
+        """Alike along the axes that broadcasting pairs, but for one."""
         chosen: dict[int, Axis] = {}
         for x in tensors:
             for dim, axis in enumerate(x.axes, -len(x.axes)):
-                if axis.size != 1 and len(axis.digits) > len(chosen.get(dim, Axis(0, ())).digits):
-                    chosen[dim] = axis
+                if axis.size != 1:
+                    chosen[dim] = with_more_holes(chosen.get(dim, axis), axis)
 
         def axes_of(x: Padded) -> list[Axis]:
             own = enumerate(x.axes, -len(x.axes))
@@ -219,8 +235,7 @@ class Padder:
         chosen: dict[Size, Axis] = {}
         for x in (x for x in leaves_of(tree) if isinstance(x, Padded)):
             for axis in x.axes:
-                if len(axis.digits) > len(chosen.get(axis.size, Axis(0, ())).digits):
-                    chosen[axis.size] = axis
+                chosen[axis.size] = with_more_holes(chosen.get(axis.size, axis), axis)
         # Two sizes may be equal for a reason that only Dynamo's guards know.
         values = list(map(self.arguments.value, chosen))
         twins = [

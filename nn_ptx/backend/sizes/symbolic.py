@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
+from torch.utils._sympy.functions import FloorDiv
 
 from ....compiler.executable.formulas import Formula
 from ..operations import TYPES
@@ -20,6 +22,7 @@ from ..tracing.listing import calls_in
 
 Size = Any  # an int, or a sympy expression
 SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_VIEWS = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
 _NAMES = {
     "add": "Add",
     "mul": "Mul",
@@ -57,9 +60,28 @@ def is_symbolic(x: Any) -> bool:
     return isinstance(x, sympy.Basic)
 
 
+@functools.lru_cache(maxsize=4096)
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """None unless it is whole for any value of the symbols."""
+    ratio = sympy.sympify(size) / divisor
+    above, under = (ratio if ratio.is_integer else sympy.cancel(ratio)).as_numer_denom()
+    return plainest(above) if under == 1 else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _cancelled(size: Size) -> Size:
+    """PyTorch leaves `s**2 // s` as it is, as when a batch has as many samples as heads."""
+
+    def divided(above: Size, under: Size) -> Size:
+        whole = exact_quotient(above, under) if under.free_symbols else None
+        return FloorDiv(above, under) if whole is None else sympy.sympify(whole)
+
+    return size.replace(FloorDiv, divided)
+
+
 def plainest(x: Any) -> Size:
     """A Python number, if it is constant."""
-    x = x.node.expr if isinstance(x, SYMBOLIC) else x
+    x = _cancelled(x.node.expr) if isinstance(x, SYMBOLIC) else x
     if not is_symbolic(x) or x.free_symbols:
         return x
     return int(x) if x.is_integer else float(x) if x.is_number else bool(x)
@@ -168,6 +190,13 @@ class SymbolicGraph:
     conditions: tuple[Size, ...] = ()  # It computes the right thing only if they hold.
     # The largest value that Dynamo's guards let a symbol have.
     limits: Mapping[sympy.Symbol, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def unflattened(self) -> dict[Size, tuple[Size, ...]]:
+        """The sizes of the first axes that its views split, each with its parts."""
+        views = (x for x in self.steps if x.sizes and x.op in _VIEWS and x.args[0].shape)
+        splits = ((x.args[0].shape[0], x.result.shape[:n]) for x in views for n in (2, 3))
+        return {size: parts for size, parts in splits if size == math.prod(parts)}
 
     def changed(self, change: Callable[[Size], Size]) -> "SymbolicGraph":
         ends = self.inputs, self.outputs, self.conditions

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint
 
 from ptxgym.nn_ptx.backend import accuracy
 from ptxgym.nn_ptx.backend.explaining import recording
@@ -37,7 +38,7 @@ def flex_on_any_device(monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *_, **__: None)
 
 
-@pytest.mark.parametrize("name", ["gemma", "t5", "dropout"])
+@pytest.mark.parametrize("name", ["gemma", "t5", "checkpointed-dropout", "three-keys"])
 def test_neither_pass_has_a_matmul_of_its_own(name):
     function, inputs, count = variants.WRITTEN_OUT[name]()
     inputs = [x.requires_grad_(n < count) for n, x in enumerate(inputs)]
@@ -77,6 +78,18 @@ def test_written_out_at_sizes_that_vary(place, name):
 
 
 @long
+@pytest.mark.parametrize("shape", [(2, 2, 70, 90), (3, 2, 70, 90), (3, 11, 33, 33)])
+def test_written_out_with_every_size_dynamic(place, shape):
+    """Dynamo gives equal sizes one symbol."""
+    batch, count, rows, keys = shape
+    inputs = [x.to(place) for x in variants.heads(rows, keys, 24, (count, count), batch)]
+    ways = variants.soft_cap, compiled(variants.soft_cap, dynamic=True)
+    with recording() as ran:
+        accuracy.check_call(*(variants.with_gradients(x, 3) for x in ways), inputs)
+    assert is_fused(schedules(ran))
+
+
+@long
 @pytest.mark.parametrize("keys", [90, 300])
 def test_a_written_out_row_of_no_keys_gives_nan_as_in_eager(place, keys):
     def function(q, k, v, mask):
@@ -88,6 +101,19 @@ def test_a_written_out_row_of_no_keys_gives_nan_as_in_eager(place, keys):
     with recording() as ran:
         assert torch.equal(compiled(function)(*inputs).isnan(), function(*inputs).isnan())
     assert is_fused(schedules(ran))
+
+
+@long
+def test_a_checkpoint_drops_the_same_pairs_in_both_passes(place):
+    def attend(*inputs):
+        return functional.scaled_dot_product_attention(*inputs, dropout_p=0.5)
+
+    queries, keys, _ = (x.to(place) for x in variants.heads(keys=48, dtype=torch.float32))
+    values = torch.eye(48, device=place).repeat(2, 2, 1, 1).requires_grad_()
+    shares = compiled(lambda *x: checkpoint(attend, *x, use_reentrant=False))(queries, keys, values)
+    (gradient,) = torch.autograd.grad(shares.sum(), values)
+    assert 0.45 < (shares == 0).float().mean() < 0.55
+    torch.testing.assert_close(gradient[..., 0], shares.sum(2))
 
 
 def _keeps_probabilities(q, k, v):
