@@ -23,6 +23,7 @@ from .scheduling.attention import with_tiled_attention
 from .scheduling.matmuls import with_tiled_matmuls
 from .scheduling.rule import Rule
 from .scheduling.scheduler import agent_for, scheduled
+from .scheduling.side_jobs import with_side_jobs
 from .scheduling.sweeps import sweeps
 from .target import Targets
 
@@ -77,11 +78,14 @@ class Compiler:
 
     def __init__(self, targets: Targets, usage: Usage = Usage()) -> None:  # noqa: B008
         self.targets = targets
+        self._is_timed = usage.is_timed
         self._assembler = Assembler(targets, usage)
 
     def plan(self, graph: Graph, agent: Rule) -> Plan:
         fused = fuse(graph, agent, self.targets)
         chosen = schedule(fused, agent, self.targets)
+        if not self._is_timed and not graph.formulas:
+            chosen = with_side_jobs(chosen, agent)
         kernels = generated(chosen, self.targets, graph.extents)
         assembled = self._assembler.assembled(kernels, graph.formulas)
         executable.validate(assembled)

@@ -21,12 +21,12 @@ from ..fusion.work import Access, Store, Work, depth
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
 from ..graph.expressions import TRUE, Expr, below, identity, where, within
-from ..graph.indices import Index, Variable, dense_strides, linearize
+from ..graph.indices import ZERO, Index, Variable, dense_strides, linearize
 from ..graph.nodes import Scatter
 from ..graph.terms import Term, substitution
 from ..scheduling.bands import private_stores
 from ..scheduling.loops import Schedule
-from ..scheduling.vectors import aligned, in_whole_vectors, row_start, shared_vectors
+from ..scheduling.vectors import aligned, holds_vectors, in_whole_vectors, row_start, shared_vectors
 from .frames import Frame, enclosed
 from .opcodes import opcode
 from .private_copies import PrivateCopies
@@ -40,7 +40,7 @@ def _number(*digits: Variable) -> Index:
 
 
 class _Builder(Statements):
-    def __init__(self, frame: Frame, work: Work, schedule: Schedule) -> None:
+    def __init__(self, frame: Frame, work: Work, schedule: Schedule, block: str = "I0") -> None:
         along, rows, columns = schedule.along_columns, work.row.size, work.column.size
         self.rank = Variable("I1", schedule.cluster)
         self.row_thread = Variable("I2" if along else "I3", schedule.row_threads)
@@ -52,7 +52,7 @@ class _Builder(Statements):
         (down if columns == 1 else across).insert(0, self.unroll)
         at_once = _number(*down).high + 1
         band = work.band or at_once
-        self.block = Variable("I0", -(-rows // band))
+        self.block = Variable(block, -(-rows // band))
         self.round = Variable("I8", -(-band // at_once))
         in_band = _number(self.round, *down)
         row = self.block.index * band + in_band
@@ -90,18 +90,30 @@ class _Builder(Statements):
         """Of an access that a row's ragged ends would otherwise cut into single elements."""
         if not self.is_ragged or mask is not TRUE or offset.is_from_data:
             return None
-        fits = in_whole_vectors(buffer, self.lane.size)
+        fits = holds_vectors(buffer, self.lane.size)
         return aligned(offset, self.lane, self.start) if fits else None
 
     def load(self, buffer: Buffer, offset: Index, mask: Expr) -> Value:
         if self._is_scalar:
             mask &= self.in_rows  # An idle thread would race with a store in place.
         if vector := self._as_vector(buffer, offset, mask):
-            vector, wanted = self.located(buffer, vector, self.partly_inside)
-            return self.loaded(buffer, self.element(buffer, vector, mask), wanted)
+            return self._in_ragged_row(buffer, vector)
         if (width := self._neighbours.get((buffer, offset), 1)) > 1:
             return self._one_of_vector(buffer, offset, mask, width)
         return super().load(buffer, offset, mask)
+
+    def _in_ragged_row(self, buffer: Buffer, offset: Index) -> Value:
+        """If the array ends within a vector, a row's ends are loaded element by element."""
+
+        def loaded(mask: Expr) -> Value:
+            real, wanted = self.located(buffer, offset, mask)
+            return self.loaded(buffer, self.element(buffer, real, TRUE), wanted)
+
+        if in_whole_vectors(buffer, self.lane.size):
+            return loaded(self.partly_inside)
+        is_whole = self.wholly_inside
+        masks = self.in_rows & is_whole, self.in_rows & self.in_columns & ~is_whole
+        return self.value(where(is_whole, *(self.named(loaded(x), buffer.type) for x in masks)))
 
     def _one_of_vector(self, buffer: Buffer, offset: Index, mask: Expr, width: int) -> Value:
         lane = Variable("I7", width)
@@ -287,14 +299,40 @@ def _band_body(builder: _Builder, work: Work) -> Body:
     return *copies.cleared(), *start, *rounds, *builder.take_body(), *copies.merged()
 
 
+def _columns_of(work: Work, first: int, count: int) -> Work:
+    column = Variable(work.column.name, count)
+    placed = substitution({work.column: column.index + first})
+    return Work(work.row, column, tuple(store.changed(placed) for store in work.stores))
+
+
+def _parts(work: Work, schedule: Schedule) -> list[tuple[Work, Schedule]]:
+    """A map takes the ragged ends of aligned rows apart, so that its vectors need no masks."""
+    columns, width = work.column.size, schedule.width
+    is_map = not work.collectives and not work.band and all(x.in_every_column for x in work.stores)
+    is_aligned = schedule.along_columns and row_start(work, width) % width is ZERO
+    if not is_map or not is_aligned or not columns % width or columns < 2 * width:
+        return [(work, schedule)]
+    whole = columns - columns % width
+    tail = _columns_of(work, whole, columns - whole)
+    return [(_columns_of(work, 0, whole), schedule), (tail, schedule._replace(width=1, unroll=1))]
+
+
 def loop_kernel(frame: Frame, work: Work, schedule: Schedule) -> Body:
     frame.write_to(store.buffer for store in work.stores)
-    builder = _Builder(frame, work, schedule)
-    body = _band_body(builder, work)
+    builders = {_Builder(frame, part, own): part for part, own in _parts(work, schedule)}
+    body = [item for pair in builders.items() for item in _band_body(*pair)]
+    builder, work = next(iter(builders.items()))
     loops = [(GRID, builder.block), (CLUSTER, builder.rank), *builder.threads(THREAD)]
     stores = (store.changed(builder.placed) for store in work.stores)
     writes = ((store.buffer, store.offset, store.guard) for store in stores)
     return enclosed(loops, (*exit_if_idle(frame, [builder.block], writes), *body))
+
+
+def in_one_warp(frame: Frame, work: Work, schedule: Schedule) -> tuple[Variable, Variable, Body]:
+    """For a warp of another kernel: the number of a block, the lane, and what that block does."""
+    builder = _Builder(frame, work, schedule, "I1")
+    _write(builder, work, {})
+    return builder.block, builder.row_thread, builder.take_body()
 
 
 def within_block(frame: Frame, work: Work, schedule: Schedule) -> Body:

@@ -1,9 +1,8 @@
 """Lowers kernels to PTX, gives them their launches and their memory, and records all that."""
 
-import dataclasses
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from ...grammar.kernels.entries import Entry, Lowered, side_by_side
 from ...grammar.kernels.lowering import entry_of
@@ -13,6 +12,7 @@ from ..codegen.kernels import GeneratedKernel, Kernels
 from ..graph.buffers import Buffer, View
 from ..graph.indices import Size
 from ..graph.nodes import Call, views_in, with_views
+from ..scheduling.calls import with_calls_gathered
 from ..target import Targets
 from .executable import Array, ArrayView, CallResult, CompiledKernel, Executable, HostCall, Launch
 from .formulas import Formula
@@ -56,40 +56,6 @@ def _lengths(arrays: Sequence[Buffer], first: int) -> Iterator[tuple[int, int, i
         for size, factor in array.layout.length.terms if array.layout else ():
             assert isinstance(size, Size)
             yield number, first + arrays.index(size.buffer), factor * array.type.size
-
-
-def _is_seed(step: GeneratedKernel | Call) -> TypeGuard[Call]:
-    return isinstance(step, Call) and step.function == "seed"
-
-
-def _with_calls_gathered(steps: Sequence[GeneratedKernel | Call]) -> list[GeneratedKernel | Call]:
-    """A call without arrays, such as one for a seed, moves up to the call before it.
-
-    Seeds that then follow each other are drawn in one call.
-    """
-    gathered, waiting = [], []
-    for step in steps:
-        if (
-            _is_seed(step)
-            and gathered
-            and _is_seed(last := gathered[-1])
-            and last.device == step.device
-        ):
-            results = last.results + step.results
-            gathered[-1] = dataclasses.replace(
-                last,
-                keywords=(("count", len(results)),),
-                results=results,
-                result_types=last.result_types + step.result_types,
-            )
-        elif isinstance(step, Call) and not step.inputs:
-            gathered.append(step)
-        elif isinstance(step, Call):
-            gathered += [*waiting, step]
-            waiting.clear()
-        else:
-            waiting.append(step)
-    return gathered + waiting
 
 
 class Assembler:
@@ -154,7 +120,7 @@ class Assembler:
     def _steps(self, kernels: Kernels) -> list[Step]:
         if self._usage.is_timed:
             return [step if isinstance(step, Call) else [step] for step in kernels.steps]
-        kernels = kernels.with_steps(_with_calls_gathered(kernels.steps))
+        kernels = kernels.with_steps(with_calls_gathered(kernels.steps))
         return fused_horizontally(kernels, self._entry, self._targets, self._usage.in_cuda_graph)
 
     def _may_overwrite(self, buffer: Buffer) -> bool:
@@ -175,7 +141,7 @@ class Assembler:
             if isinstance(step, Call):
                 records.append(table.call(step))
             else:
-                kernel = self._compiled(step, overwrites=step[0].arrays[-1] in aliases)
+                kernel = self._compiled(step, overwrites=not step[0].written.isdisjoint(aliases))
                 written = (x for part in step for x in part.arrays if x in part.written)
                 arguments = tuple(map(table.number, arrays_of(step)))
                 records.append(Launch(kernel, arguments, tuple(map(table.number, written))))

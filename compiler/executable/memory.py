@@ -46,13 +46,20 @@ def aliases_for(
     aliases = {}
     for step in steps:
         region = step[0].scheduled.region if isinstance(step, list) and len(step) == 1 else None
-        if not isinstance(region, LoopRegion) or region.serves or region.work.collectives:
+        if not isinstance(region, LoopRegion) or region.serves or region.work.passes > 1:
             continue
-        store, *others = region.work.stores
+        store, *others = sorted(region.work.stores, key=lambda store: -store.buffer.nbytes)
         made = store.buffer
         # Timing repeats a kernel, which in place would drive indices out of range.
         is_large = made.nbytes >= _LEAST_DONATED_BYTES and made.type.is_float
-        if others or not isinstance(store.node, Map) or made in results or not is_large:
+        is_alone = not any(other.in_every_column or not other.node.axes for other in others)
+        if (
+            not is_alone
+            or region.work.scans
+            or not isinstance(store.node, Map)
+            or made in results
+            or not is_large
+        ):
             continue
         for old in (buffer for buffer, _ in region.work.reads if buffer in donated):
             is_alike = old.type is made.type and old.nbytes == made.nbytes and old.aligned

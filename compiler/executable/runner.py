@@ -165,7 +165,7 @@ class Runner:
         self, row: Sequence[Launch], action: Callable[..., None]
     ) -> Callable[..., None]:
         """An array that takes over a tensor's memory becomes a view of that tensor."""
-        made = ((step.arrays[-1], self._executable.array(step.arrays[-1])) for step in row)
+        made = ((n, self._executable.array(n)) for step in row for n in step.writes)
         aliases = [(number, x) for number, x in made if x.alias is not None and x.offset is None]
 
         def in_place(tensors: list[Tensor], pointers: list[int], streams: list[int]) -> None:

@@ -7,7 +7,7 @@ from ..graph.buffers import Buffer
 from ..graph.graph import Graph
 from ..graph.nodes import Empty, Loop, Map, Node, Reduce, Scan, Write
 from .choices import Agent, Rows
-from .groups import Group, alone, loads_of, reading_order
+from .groups import Group, alone, loads_of, reading_order, writing_order
 from .regions import Regions
 from .work import bytes_moved, families_of, instruction_count
 
@@ -46,6 +46,14 @@ def _has_wide_window(node: Loop) -> bool:
     return isinstance(node, Map) and max(map(len, families), default=0) >= _WIDE_WINDOW
 
 
+def _is_transposing_pack(node: Loop) -> bool:
+    if not isinstance(node, Map) or not node.serves:
+        return False
+    orders = reading_order(node), writing_order(node)
+    read, written = ([axis for axis in order if node.space[axis] > 1][-1:] for order in orders)
+    return read != written
+
+
 def _may_join(node: Loop, group: Group, agent: Agent) -> bool:
     anchor = group.anchor
     if not agent.fuses():
@@ -54,6 +62,8 @@ def _may_join(node: Loop, group: Group, agent: Agent) -> bool:
         return False  # Only in a kernel of maps do a thread's elements share their loads.
     if anchor.axes and _has_wide_window(node):
         return False
+    if (node.axes or anchor.axes) and any(map(_is_transposing_pack, (node, *group.members))):
+        return False  # On a reduction's grid, its stores would lie far apart.
     is_whole = not node.axes and math.prod(node.space) == math.prod(anchor.space)
     if not is_whole or not anchor.axes or isinstance(anchor, Scan) or anchor.serves:
         return True

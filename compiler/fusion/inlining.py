@@ -116,6 +116,13 @@ class _Uses:
         )
 
 
+def _may_be_inlined(node: Map, cut: Cut) -> bool:
+    """A main loop that waited for many arrays, as for those of a `cat`, would spill registers."""
+    large = sum(16 * bytes_moved(access) >= cut.bytes_stored for access in loads_of(node))
+    is_crowded = cut.is_operand and large > 2 and cut.bytes_read >= cut.bytes_stored
+    return cut.weight <= _MOST_INSTRUCTIONS and not is_crowded
+
+
 def inlined(graph: Graph, agent: Agent) -> Graph:
     """Each read of a view becomes a map's body, or a load from a buffer."""
     stored = stored_buffers(graph)
@@ -149,7 +156,7 @@ def inlined(graph: Graph, agent: Agent) -> Graph:
             node = with_loads(old)
         if isinstance(node, Map) and node.output not in stored and old not in epilogues:
             cut = uses.cut(node)
-            if cut.weight <= _MOST_INSTRUCTIONS and not agent.stores(cut):
+            if _may_be_inlined(node, cut) and not agent.stores(cut):
                 maps[node.output] = node
                 steps.append(node)  # It is pruned, unless a reader with many arrays needs it.
                 continue

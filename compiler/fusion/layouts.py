@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..graph.buffers import Buffer, indices_of, placed_at, variables_of
+from ..graph.buffers import Buffer, indices_of, placed_at, storage_size_of, variables_of
 from ..graph.expressions import below, masked
 from ..graph.graph import Graph
 from ..graph.indices import delinearize, dense_strides, linearize
@@ -14,7 +14,8 @@ from ..graph.terms import rewriter
 from .choices import Agent, Handover
 from .inlining import stored_buffers
 
-_CHUNK, _LEAST_PADDED = 16, 64
+_CHUNK, _LINE = 16, 128  # bytes
+_LEAST_PADDED, _LONG_ROW = 64, 2048  # elements
 
 
 def _is_last(buffer: Buffer) -> bool:
@@ -69,8 +70,14 @@ def _may_join(node: Map, source: Node | None) -> bool:
     return isinstance(source, Loop) and math.prod(source.space) == math.prod(node.space)
 
 
+def padded_length(length: int, element_size: int) -> int:
+    """TMA needs rows that start at multiples of 16 bytes, and is fastest at multiples of 128."""
+    if length < _LEAST_PADDED or not length * element_size % _CHUNK:
+        return length
+    return length + -length % ((_LINE if length >= _LONG_ROW else _CHUNK) // element_size)
+
+
 def _padded_matrices(graph: Graph) -> Iterator[tuple[Buffer, Buffer]]:
-    """A matmul loads rows fastest if they start at multiples of 16 bytes."""
     fixed = stored_buffers(graph)
     for node in graph.steps:
         if not isinstance(node, Map) or (buffer := node.output) in fixed or len(buffer.shape) < 2:
@@ -78,14 +85,17 @@ def _padded_matrices(graph: Graph) -> Iterator[tuple[Buffer, Buffer]]:
         *outer, length = buffer.shape
         readers = (x for x in graph.readers[buffer] if isinstance(x, Matmul))
         is_operand = any(reader.problem.is_plain_matmul for reader in readers)
-        is_ragged = length * buffer.type.size % _CHUNK and length >= _LEAST_PADDED
+        pitch = padded_length(length, buffer.type.size)
         is_plain = buffer.strides == dense_strides(buffer.shape) and buffer not in graph.extents
-        if is_operand and is_ragged and is_plain:
-            pitch = length + -length % (_CHUNK // buffer.type.size)
+        if is_operand and pitch > length and is_plain:
             # A kernel of its own stores whole vectors if it fills the padding too.
             sources = (graph.producers.get(given) for given in node.inputs)
             padded = *outer, pitch
-            shape = buffer.shape if any(_may_join(node, x) for x in sources) else padded
+            # With the layout of an input, it may take over that one's memory.
+            layout = buffer.type, storage_size_of(buffer.shape, dense_strides(padded))
+            is_like_input = any((x.type, x.storage_size) == layout for x in node.inputs)
+            keeps_shape = is_like_input or any(_may_join(node, x) for x in sources)
+            shape = buffer.shape if keeps_shape else padded
             yield buffer, dataclasses.replace(buffer, shape=shape, strides=dense_strides(padded))
 
 

@@ -180,6 +180,8 @@ def by_rule(work: Work, target: Target) -> Schedule:
     if width == 1 and rows >= 512 * target.multiprocessors and columns >= 256:
         return Schedule(False, 1, min(unroll, 4), 128, 4)  # Wide, since the lines are not aligned.
     row_threads = min(_power_above(rows / width), WARP)
+    if rows * columns >= 1 << 20 and row_threads == WARP:  # Narrower blocks fill more of the card.
+        row_threads = min(max(_power_above(rows / width / target.multiprocessors), 8), WARP)
     column_threads = min(_power_above(columns / unroll), 256 // row_threads)
     if rows >= target.multiprocessors * MOST_THREADS * width:
         column_threads = 1

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...ptx_kernels.launching import round_up
 from ...ptx_kernels.loops.staged import CHUNK
@@ -14,14 +14,18 @@ from ..fusion.epilogues.in_registers import RegisterEpilogue
 from ..fusion.epilogues.in_shared import SharedEpilogue
 from ..fusion.grouping import grouped
 from ..fusion.inlining import latest_matmuls
+from ..fusion.operand_sums import OperandSum, operand_sums
 from ..fusion.regions import Export, LoopRegion, MatmulRegion
 from ..fusion.work import Work, bytes_moved, instruction_count, loads
-from ..graph.buffers import Buffer, placed_at
+from ..graph.buffers import Buffer, indices_of, placed_at
 from ..graph.builder import GraphBuilder
+from ..graph.expressions import TRUE, Expr
 from ..graph.graph import Graph
+from ..graph.indices import Index, linearize, with_index
 from ..graph.nodes import Loop, Matmul, Node, Reduce
 from ..graph.problems import PRECISIONS
 from ..target import Target, Targets
+from .loops import Schedule
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion
 from .tiling.epilogue_costs import EpilogueCost, EpilogueCosts
@@ -31,8 +35,12 @@ from .tiling.listing import MatmulFacts, Side, is_stored, registers, resident
 from .tiling.operands import Operand, staged_operands
 from .tiling.tilings import TMA, Layout, Tiling
 from .tiling.tma_operands import operands_of
+from .tiling.tma_tilings import cycles
 
 _EXCHANGE_BYTES = 4096  # of shared memory, through which a reduction's warps combine
+SPARE_WARPS = 3  # in the producer's warpgroup of the TMA loop
+_MOST_SUMMED_LINES = 256  # Each lane of a spare warp reads up to 16 bytes of them.
+_GAPPED_STORES = 7  # the further time of stores that leave gaps, as a multiple of their usual time
 
 
 def on_chip_starts(tile: Buffer, works: Sequence[Work]) -> tuple[dict[Buffer, int], int]:
@@ -101,10 +109,44 @@ class StagedMatmul(TiledMatmul):
         return Footprint(self.layout.threads, needed, shared_bytes)
 
 
+class SideJob(NamedTuple):
+    work: Work
+    schedule: Schedule  # Each of its blocks is one warp.
+
+
+class PartialSums(NamedTuple):
+    """Of an operand along k. Each spare warp of the tiles that share it leaves a row."""
+
+    buffer: Buffer
+    is_b: bool
+
+
 class TmaMatmul(TiledMatmul):
     """Its operands are A, and a B for each matmul in its tile."""
 
     tiles: Tiles  # of one matmul
+    sums: PartialSums | None = None  # Its spare warps compute these, or else do the side jobs.
+    side_jobs: tuple[SideJob, ...] = ()
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        read = (buffer for job in self.side_jobs for buffer, _ in job.work.reads)
+        return tuple(dict.fromkeys([*super().inputs, *read]))
+
+    def writes(self) -> Iterator[tuple[Buffer, Index, Expr]]:
+        yield from super().writes()
+        if self.sums:
+            yield self.sums.buffer, self.sums.buffer.place, TRUE
+        for job in self.side_jobs:
+            yield from ((store.buffer, store.offset, store.guard) for store in job.work.stores)
+
+    @property
+    def seconds(self) -> float:
+        """An estimate, without the kernels that pack its operands."""
+        facts, target = self.costs.tilings.facts, self.costs.tilings.target
+        return (
+            self.matmuls * float(cycles(self.tiles, facts.tma_sides, target).total) / target.hertz
+        )
 
     @property
     def footprint(self) -> Footprint:
@@ -163,7 +205,9 @@ class _Tiler:
         followers: list[Node],
         target: Target,
         known_costs: dict[Any, dict[Tiling, EpilogueCost]],
+        operand_sum: OperandSum | None,
     ) -> None:
+        self._operand_sum = operand_sum
         self._graph, self._builder, self._node = graph, builder, node
         self._followers, self._target = followers, target
         self._filters_last = node.output.strides[1] == 1 and node.output.shape[1] > 1
@@ -227,6 +271,11 @@ class _Tiler:
         """Of each of the matmuls that share a tile."""
         return Tiles(self.costs.tilings.facts.gemm, tiling._replace(width=tiling.width // matmuls))
 
+    def _leaves_gaps(self, tiling: Tiling) -> bool:
+        """With channels first, one phase of a transposed stride stores only parts of sectors."""
+        phase_shape = self.costs.tilings.facts.gemm.phase_shape if tiling.unit == TMA else ()
+        return math.prod(phase_shape[-1:]) > 1 and not self._filters_last
+
     def _cost(self, tiling: Tiling) -> EpilogueCost:
         """Of what its epilogue stores, and of reading that again."""
         if tiling in self._known_costs:
@@ -234,6 +283,7 @@ class _Tiler:
         epilogue = self._epilogue(tiling, self._followers)
         outside = set(self._followers) - {member.node for member in epilogue.members.values()}
         stored = seconds = later_seconds = 0
+        elements = math.prod(self._node.output.shape)
         for buffer in (node.output for node in epilogue.nodes if isinstance(node, Export)):
             once = buffer.nbytes / self._target.bytes_a_second
             again = once + self._target.launch_seconds
@@ -241,6 +291,8 @@ class _Tiler:
             reduces = any(isinstance(reader, Loop) and reader.axes for reader in readers)
             stored += buffer.nbytes
             seconds += once if buffer in epilogue.members else once + again
+            if self._leaves_gaps(tiling) and buffer.storage_size >= elements:
+                seconds += once * _GAPPED_STORES
             later_seconds += (again if readers else 0) + (once / 2 if reduces else 0)
         cost = EpilogueCost(stored, seconds, later_seconds, len(epilogue.absorbed))
         self._known_costs[tiling] = cost
@@ -281,23 +333,58 @@ class _Tiler:
         operands = tuple(x.as_it_lies() or x.packed(self._builder) for x in (a, *right))
         return epilogue, functools.partial(TmaMatmul, tiles=tiles, operands=operands)
 
-    def pairs_with(self, earlier: "_Tiler", tiling: Tiling) -> bool:
-        """Whether a map joins the two results, as in a gated MLP, and a tile can hold both."""
+    def _holding_two(self, chosen: Tiling) -> Tiling | None:
+        """That tiling, or else the quickest whose tiles can be halved, if that loses little."""
+        listed = self.costs.tilings
+        multiple = 32 if listed.facts.tma_sides.b_along_k else 128
+
+        def fits(tiling: Tiling) -> bool:
+            return tiling.unit == TMA and tiling.parts == 1 and not tiling.width % multiple
+
+        if fits(chosen) or chosen.unit != TMA:
+            return chosen if fits(chosen) else None
+        size = math.prod(self._node.output.shape) * listed.facts.gemm.element_bytes
+        most = listed[chosen] + size / self._target.bytes_a_second
+        quick = (tiling for tiling in listed if fits(tiling) and listed[tiling] <= most)
+        return min(quick, key=listed.__getitem__, default=None)
+
+    def paired_with(self, earlier: "_Tiler", chosen: Tiling) -> Tiling | None:
+        """A tiling that holds both results, if a map joins them, as in a gated MLP."""
         node, other = self._node, earlier._node
         own, theirs = self.costs.tilings.facts, earlier.costs.tilings.facts
         if other.a is not node.a or (own.problem, own.b) != (theirs.problem, theirs.b):
-            return False
-        multiple = 32 if own.tma_sides.b_along_k else 128
-        fits = tiling.unit == TMA and tiling.parts == 1 and not tiling.width % multiple
+            return None
         results = {x for step in (other, *earlier._followers) for x in step.outputs}
-        if not fits or own.problem.precision == "split" or results & {*node.inputs}:
-            return False
+        is_joined = any(results.intersection(x.inputs) for x in self._followers)
+        if not is_joined or own.problem.precision == "split" or results & {*node.inputs}:
+            return None
         sides = (operands_of(x, own.gemm)[1].as_it_lies() for x in (node, other))
         if len({side.along_k if side else None for side in sides} - {None}) != 1:
-            return False
+            return None
+        if not own.b.suits_tma or not (tiling := self._holding_two(chosen)):
+            return None
         epilogue = self._epilogue(tiling, earlier._followers + self._followers, other)
         joined = (x for x in epilogue.members.values() if x.node in self._followers)
-        return own.b.suits_tma and any(results.intersection(x.node.inputs) for x in joined)
+        return tiling if any(results.intersection(x.node.inputs) for x in joined) else None
+
+    def _with_sums(self, region: TmaMatmul, wanted: OperandSum) -> dict[Node, Node]:
+        """Returns what takes the places of the region and of the sum, if its stages can serve."""
+        node, tiles = wanted.node, region.tiles
+        lines = tiles.tiling.width if wanted.is_b else tiles.rows
+        if region.operands[wanted.is_b].along_k or region.matmuls > 1 or lines > _MOST_SUMMED_LINES:
+            return {}
+        count = tiles.tiling.parts * tiles.grid[not wanted.is_b] * SPARE_WARPS
+        partials = self._builder.buffer(node.output.type, (count, node.output.storage_size))
+        first = node.axes[0]
+        space = with_index(node.kept_shape, first, count)
+        body = partials.load(linearize((indices_of(space)[first], wanted.line), partials.strides))
+        origins = tuple(dict.fromkeys(region.origins + node.origins))
+        return {
+            region: dataclasses.replace(
+                region, sums=PartialSums(partials, wanted.is_b), origins=origins
+            ),
+            node: dataclasses.replace(node, space=space, axes=(first,), body=body),
+        }
 
     def replacements(self, tiling: Tiling, partner: "_Tiler | None") -> dict[Node, Node | None]:
         """What becomes of the nodes that it absorbs. The builder gets its region and packs."""
@@ -317,8 +404,12 @@ class _Tiler:
             tiling=tiling,
             costs=self.costs,
         )
-        self._builder.nodes.append(region)
         new: dict[Node, Node | None] = {}
+        if self._operand_sum and isinstance(region, TmaMatmul):
+            summed = self._with_sums(region, self._operand_sum)
+            region = summed.pop(region, region)
+            new |= summed
+        self._builder.nodes.append(region)
         for buffer, member in epilogue.members.items():
             new[member.node] = region if buffer in region.outputs else None
         for node, rest in epilogue.rests.items():
@@ -328,8 +419,11 @@ class _Tiler:
 
 def with_tiled_matmuls(graph: Graph, agent: Rule, targets: Targets) -> Graph:
     followers = defaultdict[Matmul, list[Node]](list)
+    sums = operand_sums(graph) if agent.sums_operands() else {}
+    sums = {x: each for x, each in sums.items() if targets[x.device].arch == 90}
+    waiting_for_sums = frozenset().union(*(each.dependents for each in sums.values()))
     for node, matmul in latest_matmuls(graph).items():
-        followers[matmul] += [] if node is matmul else [node]
+        followers[matmul] += [] if node is matmul or node in waiting_for_sums else [node]
     builder = GraphBuilder(graph.next_id)
     new: dict[Node, Node | None] = {}
     waiting: tuple[_Tiler, Tiling] | None = None  # It may still pair with the next one.
@@ -337,10 +431,12 @@ def with_tiled_matmuls(graph: Graph, agent: Rule, targets: Targets) -> Graph:
     for matmul, later in followers.items():
         builder.device = matmul.device
         later = later if agent.fuses() else []
-        tiler = _Tiler(graph, builder, matmul, later, targets[matmul.device], known_costs)
+        tiler = _Tiler(
+            graph, builder, matmul, later, targets[matmul.device], known_costs, sums.get(matmul)
+        )
         tiling = agent.tiling(tiler.costs)
-        if waiting and tiler.pairs_with(waiting[0], tiling):
-            new |= tiler.replacements(tiling, waiting[0])
+        if waiting and (paired := tiler.paired_with(waiting[0], tiling)):
+            new |= tiler.replacements(paired, waiting[0])
             waiting = None
             continue
         if waiting:

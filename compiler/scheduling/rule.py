@@ -71,6 +71,14 @@ class Rule:
         """Whether a node joins a kernel that it could join."""
         return True
 
+    def sums_operands(self) -> bool:
+        """Whether a bias gradient is summed in the weight gradient's kernel, from its stages."""
+        return True
+
+    def adopts(self, seconds: float, spare_seconds: float) -> bool:
+        """Whether a matmul's spare warps, which have so much time left, do a small kernel's job."""
+        return seconds <= 0.8 * spare_seconds
+
     def finishes(self, rows: Rows) -> bool:
         """Whether a reduction's kernel goes on to a map over its whole rows."""
         return True

@@ -25,6 +25,16 @@ def in_whole_vectors(buffer: Buffer, width: int) -> bool:
     return memory.aligned and not memory.storage_size % width
 
 
+def holds_vectors(buffer: Buffer, width: int) -> bool:
+    """Whether its ragged rows can move in vectors, but for their ends."""
+    return (
+        in_whole_vectors(buffer, width)
+        or buffer.memory.aligned
+        and not buffer.is_dense
+        and not buffer.memory.layout
+    )
+
+
 def row_start(work: Work, width: int) -> Index:
     """In the largest array, if its rows may be shifted to the vectors' edges. Otherwise zero."""
     buffer, offset = max(work.accesses, key=bytes_moved)
@@ -40,7 +50,9 @@ def by_rows(space: tuple[int, ...], stores: tuple[Store, ...], order: Sequence[i
 
     In one flat run, each element of a vector might lie in another row, and need its own load.
     """
-    if len(space) < 2 or space[order[-1]] < _LONG_ROW or not space[order[-1]] % _WIDEST:
+    is_padded = not all(store.buffer.is_dense for store in stores)
+    least = _LEAST_VECTORS * _WIDEST if is_padded else _LONG_ROW
+    if len(space) < 2 or space[order[-1]] < least or not space[order[-1]] % _WIDEST:
         return None
     variables = variables_of(space)
     fastest = variables[order[-1]]
@@ -89,5 +101,5 @@ def moves_in_vectors(access: Access, work: Work, variable: Variable, width: int)
     placed = substitution({variable: rest.index * width + lane.index - start % width})
     buffer = access.buffer
     offset, _ = buffer.located(placed(access.offset))
-    fits = in_whole_vectors(buffer, width) if is_ragged else buffer.memory.aligned
+    fits = holds_vectors(buffer, width) if is_ragged else buffer.memory.aligned
     return offset.step(lane) == 0 or fits and aligned(offset, lane, start) is not None

@@ -17,6 +17,7 @@ from torch._decomp import get_decompositions
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
+from ...compiler.fusion.layouts import padded_length
 from ...compiler.graph.indices import dense_strides
 from ...compiler.graph.operators.pooling import each_axis
 from .operations.windows import INTERPOLATIONS
@@ -181,8 +182,62 @@ def _is_the_callers(node: Node) -> bool:
     return node.op == "placeholder" or _is_returned(node)
 
 
+def _inserted(after: Node, op: Any, *arguments: Any, **keywords: Any) -> Node:
+    with after.graph.inserting_after(after):
+        node = after.graph.call_function(op, (after, *arguments), keywords)
+    value = after.meta["val"]
+    with value.fake_mode:
+        node.meta = after.meta | {"val": op(value, *arguments, **keywords)}
+    return node
+
+
+def _dense_copy(source: Node) -> Node:
+    """Views count on dense strides. No kernel ever stores this copy."""
+    return _inserted(source, aten.clone.default, memory_format=torch.contiguous_format)
+
+
+def _padded_strides(node: Node) -> tuple[int, ...] | None:
+    """For a matmul's result whose rows do not start at multiples of 16 bytes."""
+    value, source = node.meta.get("val"), node
+    while source.target in (aten.view.default, aten._unsafe_view.default):
+        (source,) = source.all_input_nodes
+        if len(source.users) > 1:
+            return None
+    if source.target not in (aten.mm.default, aten.addmm.default) or not isinstance(value, Tensor):
+        return None
+    if not all(type(size) is int for size in value.shape) or value.ndim < 2:
+        return None
+    *outer, length = value.shape
+    pitch = padded_length(length, value.element_size())
+    has_its_rows = length == source.meta["val"].shape[-1] and value.is_contiguous()
+    return dense_strides((*outer, pitch)) if has_its_rows and pitch > length else None
+
+
+def _with_padded_rows(forward: GraphModule, backward: GraphModule, num_user_outputs: int) -> None:
+    """TMA can then store saved logits, and their gradient can overwrite them for its matmuls."""
+    output = forward.graph.output_node()
+    results: Any = output.args[0]
+    inputs = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    for node in results[num_user_outputs:]:
+        views = (user for user in node.users if getattr(user.target, "is_view", False))
+        is_private = results.count(node) == 1 and not any(map(_is_returned, views))
+        if not is_private or not (strides := _padded_strides(node)):
+            continue
+        padded = _inserted(node, torch.ops.prims.copy_strided.default, strides)
+        output.replace_input_with(node, padded)
+        node.replace_all_uses_with(_dense_copy(padded), lambda user: user is not padded)  # noqa: B023
+        saved = inputs[node.name]
+        saved.meta = saved.meta | {"val": padded.meta["val"]}
+        copy = _dense_copy(saved)
+        saved.replace_all_uses_with(copy, lambda user: user is not copy)  # noqa: B023
+    forward.recompile()
+    backward.recompile()
+
+
 def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:
     _without_round_trips(module)
     _masks_from_inputs(module)
     recompute_scores(module)
-    return min_cut_rematerialization_partition(module, *given, **options)
+    passes = min_cut_rematerialization_partition(module, *given, **options)
+    _with_padded_rows(*passes, options["num_fwd_outputs"])
+    return passes

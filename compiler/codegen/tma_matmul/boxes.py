@@ -1,6 +1,6 @@
 """Moves an epilogue's arrays in boxes: it stores 16-bit results, and prefetches what it loads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ....grammar.kernels.program import ONCHIP, REGISTERS
@@ -9,13 +9,14 @@ from ....ptx_kernels.loops.staged import CHUNK, LINE
 from ...fusion.regions import Export
 from ...fusion.work import Access
 from ...graph.buffers import placed_at
-from ...graph.expressions import TRUE, Expr, below
+from ...graph.expressions import TRUE, Expr
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.terms import substitution
 from ...graph.types import BF16, F16, F32, U8
 from ...scheduling.tiling.gemms import Tiles
 from ...scheduling.tiling.tilings import ROWS
 from ...scheduling.tiling.tma_operands import Tensor, matrices_at
+from ...scheduling.vectors import aligned
 from ..rings import swizzled
 from ..statements import Statements
 from .pieces import WIDEST, Holder, Piece, Pieces
@@ -27,51 +28,66 @@ def _matrix_variables(tiles: Tiles) -> tuple[Variable, Variable]:
     return Variable("line", tiles.gemm.rows), Variable("k", tiles.gemm.columns)
 
 
-def _in_matrix(tiles: Tiles, term: Any) -> Any:
+def in_matrix(tiles: Tiles, term: Any) -> Any:
     """In a matrix's own rows and columns, none of which lies beyond its edge."""
     space, (line, column) = tiles.space, _matrix_variables(tiles)
     places = {space.top: ZERO, space.row: line.index, space.left: ZERO, space.column: column.index}
     return substitution(places)(term)
 
 
-def _as_matrices(tiles: Tiles, access: Access) -> Tensor | None:
-    offset, variables = _in_matrix(tiles, access.offset), _matrix_variables(tiles)
+def as_matrices(tiles: Tiles, access: Access) -> Tensor | None:
+    offset, variables = in_matrix(tiles, access.offset), _matrix_variables(tiles)
+    if tiles.space.column.size * access.buffer.type.size % CHUNK:
+        return None  # A box must start at a multiple of 16 bytes.
     tensor = matrices_at(access.buffer, offset, *variables)
     return tensor if tensor and tensor.along_k and offset.variables >= {*variables} else None
 
 
+def _is_turned(tiles: Tiles, export: Export) -> bool:
+    """Whether eight of its rows make an aligned vector, as where the channels are first."""
+    space, lane = tiles.space, Variable("lane", 8)
+    rows = Variable("rest", space.row.size // lane.size).index * lane.size + lane.index
+    offset, exists = export.output.located(substitution({space.row: rows})(export.place))
+    guard = substitution({space.row: rows})(export.guard) & exists
+    is_vector = export.output.memory.aligned and aligned(offset, lane, ZERO) is offset
+    return is_vector and lane not in guard.variables and space.column in offset.variables
+
+
 def leaves_in_boxes(tiles: Tiles, export: Export) -> bool:
-    """Whether it is a 16-bit result whose rows are runs in memory."""
+    """Whether it is a 16-bit result whose rows or columns are runs in memory."""
     space, is_narrow = tiles.space, export.output.type in (F16, BF16)
-    is_whole = space.row in export.place.variables and export.place.step(space.column) == 1
-    return is_narrow and is_whole and space.column.size >= WIDEST
+    if not is_narrow or space.row not in export.place.variables or space.column.size < WIDEST:
+        return False
+    return export.place.step(space.column) == 1 or _is_turned(tiles, export)
 
 
 def stored_by_tma(tiles: Tiles, export: Export) -> Tensor | None:
     """TMA clips a box at the matrix's edges, so the result must end there too."""
-    if not leaves_in_boxes(tiles, export) or _in_matrix(tiles, export.guard) is not TRUE:
+    if not leaves_in_boxes(tiles, export) or in_matrix(tiles, export.guard) is not TRUE:
         return None
-    return _as_matrices(tiles, Access(export.output, export.place))
+    return as_matrices(tiles, Access(export.output, export.place))
 
 
-def _coordinates(
-    tiles: Tiles, holder: Holder, tensor: Tensor, top: Index, left: int
+def coordinates(
+    tiles: Tiles, corner: Mapping[Variable, Index], tensor: Tensor, top: Index, left: int
 ) -> list[Index]:
     """Of a box that starts at a place in the warpgroup's part."""
-    space, corner = tiles.space, holder.corner
+    space = tiles.space
     row = corner[space.top] * space.row.size + top
     column = corner[space.left] * space.column.size + left
     outer = [placed_at(axis.coordinate, corner, corner.values()) for axis in tensor.axes[:-2]]
     return [column, row, *outer[::-1]]
 
 
-def prefetch(out: Statements, tiles: Tiles, holder: Holder, accesses: Iterable[Access]) -> None:
-    """Brings the warpgroup's part of each array that is a matrix into the L2 cache."""
-    for tensor in filter(None, (_as_matrices(tiles, access) for access in accesses)):
-        name = out.frame.add_map(tensor.buffer, tensor.tensor_map(tiles.space.row.size))
+def prefetch(
+    out: Statements, tiles: Tiles, corner: Mapping[Variable, Index], accesses: Iterable[Access]
+) -> None:
+    """Brings a tile's part of each array that is a matrix into the L2 cache."""
+    for tensor in filter(None, (as_matrices(tiles, access) for access in accesses)):
+        name = out.frame.add_map(tensor.buffer, tensor.tensor_map(tiles.rows))
         for left in range(0, tiles.space.column.size, LINE // tensor.buffer.type.size):
-            box = _coordinates(tiles, holder, tensor, ZERO, left)
-            out.use(hopper.Prefetch(name), *box, when=below(holder.thread, 1))
+            box = coordinates(tiles, corner, tensor, ZERO, left)
+            out.use(hopper.Prefetch(name), *box)
 
 
 class Boxes:
@@ -106,29 +122,39 @@ class Boxes:
         self.uses += 1
         self._pack(export, piece)
         out.use(hopper.TmaWait(self._count - 1))
-        lane = holder.thread % 32
+        lane, is_turned = holder.thread % 32, _is_turned(self._tiles, export)
         for step in range(4):
-            offset = swizzled(lane % 16 * LINE + (lane // 16 + 2 * step) * CHUNK)
-            out.use(hopper.MoveMatrices("pairs", 4 * step, stores=True), (boxes, box + offset))
+            offset = lane % 16 * LINE + (lane // 16 + 2 * step) * CHUNK
+            if is_turned:  # Each column has two chunks.
+                offset = ((step * 16 + lane // 16 * 8 + lane % 8) * 2 + lane // 8 % 2) * CHUNK
+            move = hopper.MoveMatrices("pairs", 4 * step, stores=True, transposed=is_turned)
+            out.use(move, (boxes, box + swizzled(offset)))
         out.use(hopper.SyncWarp(for_async=bool(tensor)))
         top = holder.warp % 4 * 16 + piece.block * ROWS
         if tensor:
             name = out.frame.add_map(tensor.buffer, tensor.tensor_map(16))
-            corner = _coordinates(self._tiles, holder, tensor, top, piece.left)
+            corner = coordinates(self._tiles, holder.corner, tensor, top, piece.left)
             out.use(hopper.TmaStore(name), (boxes, box), *corner)
         else:
-            self._copy(export, box, top, piece.left)
+            self._copy(export, box, top, piece.left, is_turned)
 
-    def _copy(self, export: Export, box: Index, top: Index, left: int) -> None:
-        """For rows that start anywhere. Neighbouring lanes store neighbouring elements."""
+    def _copy(self, export: Export, box: Index, top: Index, left: int, is_turned: bool) -> None:
+        """For what TMA cannot store. Neighbouring lanes store neighbouring elements, or vectors."""
         frame, type, space = self._out.frame, export.output.type, self._tiles.space
         halves = frame.declare(f"left{type.name}", type, self._size // 2, ONCHIP, self._start)
-        row, half = Variable("I5", 16), Variable("I6", 2)
-        column = half.index * 32 + self._holder.thread % 32
-        own = {space.row: top + row.index, space.column: column + left}
+        lane = self._holder.thread % 32
+        if is_turned:
+            outer, inner = Variable("I5", 4), Variable("I6", 8)
+            row, column = lane % 2 * 8 + inner.index, outer.index * 16 + lane // 2
+            offset = (column * 16 + row) * 2
+        else:
+            outer, inner = Variable("I5", 16), Variable("I6", 2)
+            row, column = outer.index, inner.index * 32 + lane
+            offset = row * LINE + column * 2
+        own = {space.row: top + row, space.column: column + left}
         placing = substitution({**self._holder.corner, **own})
-        value = halves.load((box + swizzled(row.index * LINE + column * 2)) // 2)
-        copying = Statements.over(frame, row, half)
+        value = halves.load((box + swizzled(offset)) // 2)
+        copying = Statements.over(frame, outer, inner)
         place, guard = placing(export.place), placing(export.guard)
         copying.put(export.output, place, value, guard, frozenset(copying.tile))
         self._out.extend(copying)

@@ -21,8 +21,10 @@ from ...graph.terms import substitution, walk
 from ...graph.types import F32, S32
 from ...scheduling.matmuls import TmaMatmul
 from ...scheduling.vectors import aligned
+from ..rings import Ring
 from ..statements import Statements
 from .boxes import BOX_BYTES, Boxes, leaves_in_boxes, prefetch, stored_by_tma
+from .inputs import InputReader, RingInputs
 from .order import Tile
 from .pieces import EXCHANGE_BYTES, WIDEST, Holder, Piece, Pieces
 
@@ -31,17 +33,27 @@ _MOST_COLUMN_LOADS = 2
 
 
 class EpilogueWriter:
-    def __init__(self, region: TmaMatmul, sums: Buffer) -> None:
+    def __init__(self, region: TmaMatmul, sums: Buffer, stage_bytes: int, room: int) -> None:
+        """`room` is the shared memory for its own use and the ring's stages."""
         self._tiles, self._space, self._exports = region.tiles, region.tiles.space, region.exports
         self._sums = sums
         bodies = [export.body for export in self._exports]
         self._loads = [access for access in loads(*bodies) if not access.buffer.is_on_chip]
         self._reduces_down = any(term.op == DOWN for term in walk(*bodies))
+        self._boxes, self._start = 1, 0
+        # In ping-pong, the stages that an epilogue held would stop the other warpgroup.
+        self._plan(
+            RingInputs(self._tiles, () if region.tiling.alternates else self._loads, stage_bytes)
+        )
+        if self.inputs.stages >= (room - self.shared_bytes) // stage_bytes:
+            self._plan(RingInputs(self._tiles, (), stage_bytes))
+
+    def _plan(self, inputs: RingInputs) -> None:
+        self.inputs = inputs
         self._in_rows = self._reduces_down or self._gains_in_rows()
         boxed = (export for export in self._exports if leaves_in_boxes(self._tiles, export))
         self._boxed = [] if self._in_rows else list(boxed)
         self._width = math.gcd(self._space.column.size, WIDEST) if self._in_rows else WIDEST
-        self._boxes, self._start = 1, 0
 
     def _direction(self, export: Export) -> str:
         """That of the reductions that it stores, if it does not store each element."""
@@ -54,6 +66,7 @@ class EpilogueWriter:
         """As the MMAs leave them, a thread's narrow elements would move four bytes at a time."""
         space, tiles = self._space, self._tiles
         read = [access for access in self._loads if space.column in access.offset.variables]
+        read = [access for access in read if access not in self.inputs.tensors]
         written = {x: Access(x.output, x.place) for x in self._exports if not self._direction(x)}
         by_threads = [x for export, x in written.items() if not stored_by_tma(tiles, export)]
         if tiles.tiling.alternates and not by_threads:
@@ -92,17 +105,23 @@ class EpilogueWriter:
         self._start = start
         return start + self.shared_bytes
 
-    def begin(self, out: Statements, tile: Tile, thread: Index, group: Index) -> Holder:
-        """Comes before a tile's MMAs. `thread` counts within its warpgroup."""
+    def corner(self, tile: Tile, group: Index) -> dict[Variable, Index]:
+        """Of a warpgroup's part of the tile."""
         space, tiles = self._space, self._tiles
         top = tile.top * tiles.sharing + (0 if tiles.tiling.alternates else group)
         corner = {space.matrix: tile.matrix, space.phase: tile.phase, space.part: tile.part}
-        corner |= {space.top: top, space.left: tile.left}
+        return corner | {space.top: top, space.left: tile.left}
+
+    def begin(self, out: Statements, tile: Tile, thread: Index, group: Index) -> Holder:
+        """Comes before a tile's MMAs. `thread` counts within its warpgroup."""
+        corner = self.corner(tile, group)
         # The shuffle tells ptxas that the lanes agree on their warp.
         warp = Expr("SHFL.IDX", S32, value_of(thread // 32), value_of(0))
-        holder = Holder(thread, group, group * 4 + out.held(as_index(warp, 4)), corner)
-        prefetch(out, tiles, holder, self._loads)
-        return holder
+        return Holder(thread, group, group * 4 + out.held(as_index(warp, 4)), corner)
+
+    def prefetch(self, out: Statements, tile: Tile) -> None:
+        """For the producer."""
+        prefetch(out, self._tiles, self.corner(tile, ZERO), self._loads)
 
     def _put_in_rows(self, out: Statements, holder: Holder) -> Buffer:
         frame, width, rows = out.frame, self._width, self._rows_at_once
@@ -145,12 +164,14 @@ class EpilogueWriter:
             export.output, place, value, guard, pieces.variables(piece) & place.variables
         )
 
-    def write(self, out: Statements, holder: Holder) -> None:
+    def write(self, out: Statements, holder: Holder, ring: Ring, use: Index) -> None:
+        """Its `inputs` are in the ring from this use on."""
         sums, layout = self._sums, accumulators
         if self._in_rows:
             sums, layout = self._put_in_rows(out, holder), in_rows
         exchange = self._start + self._warps_bytes
-        pieces = Pieces(out.frame, self._tiles, holder, sums, layout, self._width, exchange)
+        given = InputReader(self.inputs, ring, use, holder)
+        pieces = Pieces(out.frame, self._tiles, holder, sums, layout, self._width, exchange, given)
         boxes, last = Boxes(pieces, self._tiles, holder, self._start, self._boxes), pieces.all[-1]
         for piece in pieces.all:
             is_due = {"": True, ACROSS: piece.left == last.left, DOWN: piece.block == last.block}

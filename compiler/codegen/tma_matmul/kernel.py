@@ -19,23 +19,26 @@ from ...graph.expressions import TRUE, as_index, below, value_of, where
 from ...graph.indices import ZERO, Index, Variable, delinearize
 from ...graph.padding import times
 from ...graph.types import F32, S32
-from ...scheduling.matmuls import TmaMatmul
+from ...scheduling.loops import WARP
+from ...scheduling.matmuls import SPARE_WARPS, TmaMatmul
 from ...scheduling.tiling.tilings import GROUP, ROWS
 from ...scheduling.tiling.tma_operands import PLANE, Coordinates, Tensor, tf32_parts
 from ...scheduling.tiling.tma_tilings import takes_a_from_registers
 from ...target import Target
 from ..frames import Frame, enclosed
-from ..rings import Ring, run_slot, swizzled
+from ..rings import Ring, run_once, run_slot, swizzled
 from ..staging import cleared
 from ..statements import Statements
 from .epilogue import EpilogueWriter
 from .order import Tile, TileOrder
+from .spare_warps import OperandSummer, write_side_jobs
 
 _REGISTERS = {1: (0, 0), 2: (232, 40), 3: (160, 32)}  # of a consumer and a producer, by consumers
 _MOST_STAGES, _MOST_BOX_ROWS, _WIDEST_MMA = 12, 256, 256
 _BARRIER_BYTES = 16 * _MOST_STAGES
 _MOST_USES = 1 << 30  # of the ring, by one block
 _TURN = 1  # The named barrier of this number plus g tells warpgroup g to multiply, in ping-pong.
+_PREFETCHED_STEPS = 8  # before a tile ends. Any earlier, and its operands would evict that data.
 _ONE = ZERO + 1
 
 
@@ -54,6 +57,7 @@ def _looked_up(values: Sequence[int], position: Index) -> Index:
 class _Writer:
     def __init__(self, frame: Frame, region: TmaMatmul, target: Target) -> None:
         self.frame, self.tiles, self.tiling = frame, region.tiles, region.tiling
+        self.region = region
         self.gemm = gemm = region.tiles.gemm
         self.a, *self.bs = region.operands
         self.is_split = gemm.problem.precision == "split"
@@ -69,9 +73,10 @@ class _Writer:
         self.sums = frame.declare("sum", F32, self.tiles.sums * len(self.bs), REGISTERS)
         self.uses = frame.declare("uses", S32, 1, REGISTERS)
         self.stage_bytes = self.a_tile.size + (1 + self.is_split) * self.b_tile.size
-        self.epilogue = EpilogueWriter(region, self.sums)
         room = target.shared_bytes - _BARRIER_BYTES
-        steps = self.order.most_tiles * max(gemm.taps) * self.tiles.steps
+        self.epilogue = EpilogueWriter(region, self.sums, self.stage_bytes, room)
+        self.inputs = self.epilogue.inputs
+        steps = self.order.most_tiles * (max(gemm.taps) * self.tiles.steps + self.inputs.stages)
         most = min((room - self.epilogue.shared_bytes) // self.stage_bytes, _MOST_STAGES)
         stages = min(most, max(steps, 2))
         end = self.epilogue.place(stages * self.stage_bytes, room)
@@ -178,12 +183,20 @@ class _Writer:
                 start += self._own_b_tile.size
         self._set_uses(out, use + 1)
 
-    def _load_taps(self, out: Statements, tile: Tile, taps: Sequence[_Tap]) -> None:
-        """A loop for each window that is not in `taps` yet, and within those one over k."""
+    def _load_taps(self, out: Statements, tile: Tile, taps: Sequence[_Tap], due: Index) -> None:
+        """A loop for each window that is not in `taps` yet, and within those one over k.
+
+        At the ring's use that is `due`, it prefetches what the epilogue will load.
+        """
         axis, walks = len(taps), self.gemm.walks if self.gemm.is_convolution else []
         if axis == len(walks):
             step = Variable("I8", self.tiles.steps)
-            write = functools.partial(self._load_step, tile=tile, taps=taps, step=step.index)
+
+            def write(out: Statements) -> None:
+                is_due = self.uses.load(ZERO).eq(value_of(due))
+                run_once(out, {}, functools.partial(self.epilogue.prefetch, tile=tile), is_due)
+                self._load_step(out, tile, taps, step.index)
+
             run_slot(out, hopper.Range(), step, write, ZERO, ZERO + step.size, _ONE)
             return
         walk, phase = walks[axis], delinearize(tile.phase, self.gemm.phase_shape)[axis]
@@ -193,16 +206,53 @@ class _Writer:
         own = Variable(f"I{10 + axis}", max(x.taps for x in walk.phases))
         offset = shift + own.index * walk.shift_step - walk.im2col[0]
         tap = _Tap(first + own.index * walk.tap_step, offset)
-        write = functools.partial(self._load_taps, tile=tile, taps=[*taps, tap])
-        run_slot(out, hopper.Range(), own, write, ZERO, count, _ONE)
+        inner = functools.partial(self._load_taps, tile=tile, taps=[*taps, tap], due=due)
+        run_slot(out, hopper.Range(), own, inner, ZERO, count, _ONE)
+
+    def _load_inputs(self, out: Statements, tile: Tile) -> None:
+        use = self._next_use
+        self.inputs.load(out, self.ring, use, self.epilogue.corner(tile, ZERO))
+        self._set_uses(out, use + self.inputs.stages)
 
     def _produce(self, out: Statements) -> None:
         def load_tile(out: Statements, number: Index) -> None:
-            self._load_taps(out, self.order.tile(out, number), [])
+            tile = self.order.tile(out, number)
+            ahead = value_of(self._steps(out, number) - _PREFETCHED_STEPS).max(0)
+            due = out.held(as_index(self.uses.load(ZERO) + ahead, _MOST_USES))
+            self._load_taps(out, tile, [], due)
+            if self.inputs.stages:  # In statements of their own, they read the count again.
+                run_once(out, {}, functools.partial(self._load_inputs, tile=tile))
 
         self._set_uses(out, ZERO)
         self.order.for_each(out, load_tile)
         self.ring.drain(out, self._next_use)
+
+    def _sum_operand(self, out: Statements, warp: Index) -> None:
+        assert self.region.sums
+        is_b, uses = self.region.sums.is_b, self.tiles.steps + self.inputs.stages
+        operand = (self.b_tile, self.a_tile.size) if is_b else (self.a_tile, 0)
+        summer = OperandSummer(self.region, self.ring, *operand, self.thread.index % WARP)
+
+        def sum_tile(out: Statements, number: Index) -> None:
+            first = out.held(self._next_use)
+            summer.sum_tile(out, self.order.tile(out, number), warp, first, uses)
+            self._set_uses(out, first + uses)
+
+        self._set_uses(out, ZERO)
+        self.order.for_each(out, sum_tile)
+
+    def _use_spare_warps(self, out: Statements) -> None:
+        warp = out.held(as_index(value_of(self.thread.index % GROUP // WARP - 1), SPARE_WARPS))
+        if self.region.sums:
+            self._sum_operand(out, warp)
+        else:
+            lane = self.thread.index % WARP
+            write_side_jobs(out, self.region.side_jobs, self.order.block, warp, lane)
+
+    def _produce_with_spare_warps(self, out: Statements) -> None:
+        own = value_of(self.thread.index % GROUP)
+        run_once(out, {}, self._produce, own.eq(0))
+        run_once(out, {}, self._use_spare_warps, own >= WARP)
 
     # The consumers
 
@@ -303,7 +353,7 @@ class _Writer:
             out.use(hopper.Sync(2 * GROUP), self.group.index + _TURN)
         loop = hopper.Range(may_be_empty=not all(self.gemm.taps))
         run_slot(out, loop, use, multiply_step, first, first + steps, _ONE)
-        after = first + steps
+        after = first + steps + self.inputs.stages
         if self.tiling.alternates:
             out.use(hopper.Sync(2 * GROUP, waits=False), _TURN + 1 - self.group.index)
             after += self._steps(out, number + self.order.stride)
@@ -311,7 +361,7 @@ class _Writer:
             out.use(hopper.MmaWait(0))
             self.ring.release(out, first + steps - 1, when=below(ZERO, steps))
         self._set_uses(out, after)
-        self.epilogue.write(out, holder)
+        self.epilogue.write(out, holder, self.ring, first + steps)
 
     def _consume(self, out: Statements) -> None:
         group = self.group.index
@@ -329,11 +379,14 @@ class _Writer:
         is_last = below(self.tiles.threads - 2 - self.thread.index, 0)
         for name in dict.fromkeys(self._maps):
             out.use(hopper.Prefetch(name), when=is_last)
-        self.ring.init(out, 4 * self.tiles.sharing, self.tiling.cluster)
+        readers = 4 * self.tiles.sharing + (SPARE_WARPS if self.region.sums else 0)
+        self.ring.init(out, readers, self.tiling.cluster)
         out.use(hopper.Start(self.tiling.cluster))
         most, fewest = _REGISTERS[consumers]
-        producer = hopper.Role(consumers, 1, fewest, grows=False, alone=True)
-        run_slot(out, producer, Variable("I2", 1), self._produce)
+        is_alone = not self.region.sums and not self.region.side_jobs
+        producer = hopper.Role(consumers, 1, fewest, grows=False, alone=is_alone)
+        produce = self._produce if is_alone else self._produce_with_spare_warps
+        run_slot(out, producer, Variable("I2", 1), produce)
         run_slot(out, hopper.Role(0, consumers, most), self.group, self._consume)
         return enclosed([(GRID, self.order.block), (THREAD, self.thread)], tuple(out.outside))
 

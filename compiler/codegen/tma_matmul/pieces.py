@@ -9,6 +9,7 @@ from ....ptx_kernels.loops import hopper
 from ....ptx_kernels.loops.layouts import Digit, RegisterLayout
 from ...fusion.epilogues.in_registers import ACROSS, DOWN
 from ...graph.buffers import Buffer
+from ...graph.centred import KINDS
 from ...graph.expressions import TRUE, Expr, apply, below, value_of
 from ...graph.indices import Index, Variable, dense_strides, linearize
 from ...graph.terms import replacing, substitution, walk
@@ -64,10 +65,12 @@ class Pieces:
         layout: Callable[[int], RegisterLayout],
         width: int,
         exchange_start: int,
+        given: Callable[["Pieces", Any, Piece], Expr | None],
     ) -> None:
         self._tiles, self._space, self._holder = tiles, tiles.space, holder
         self._sums, self._layout, self._width = sums, layout, width
         self._exchange_start, self._exchanges = exchange_start, 0
+        self._given = given  # It has some of the epilogue's loads in registers.
         self._totals: dict[tuple[Expr, int], Expr] = {}
         columns = self._space.column.size
         self.all = [
@@ -114,11 +117,15 @@ class Pieces:
                 block = term.arguments[1].constant * self._tiles.blocks + piece.block
                 first = (block * self._space.column.size + piece.left) // 2
                 known[term] = self._sums.load(self.register(piece) + first)
+            elif (given := self._given(self, term, piece)) is not None:
+                known[term] = given
         return self.placing(piece)(replacing(known)(value))
 
     def _reduced(self, term: Expr, piece: Piece) -> Expr:
         """A reduction's result for a piece's rows, or for its columns."""
         direction, (op, operand) = term.op, term.arguments
+        if operand.op == "centred":  # Then a square and its sum become one FMA.
+            operand = KINDS[operand.arguments[0]].term(*operand.arguments[1:])
         if op == "add" and operand.number is not None:
             return operand * (self._space.column if direction == ACROSS else self._space.row).size
 

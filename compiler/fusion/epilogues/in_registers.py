@@ -35,7 +35,8 @@ from .common import Epilogue, Member
 from .spans import UnfitError
 
 ACROSS, DOWN = "across", "down"
-_INSIDE = Expr("inside", TRUE.type, "")  # It stands for whether an element of the tile exists.
+# Whether an element counts in a reduction. A row beyond the edge is reduced, but never stored.
+_INSIDE = {direction: Expr("inside", TRUE.type, direction) for direction in (ACROSS, DOWN)}
 
 
 class TileSpace(NamedTuple):
@@ -134,7 +135,9 @@ class RegisterEpilogue(Epilogue):
         def guarded(term: Any) -> Any:
             if term.op == "load" and term.arguments[0] is not self.tile:
                 return masked(self._inside(term.variables), term)
-            return _all(self._space.inside) if term is _INSIDE else term
+            if term.op == "inside":
+                return self._space.inside[1] if term is _INSIDE[ACROSS] else self._guard()
+            return term
 
         return placed_at(guarded(term), self._variables, self._space.indices)
 
@@ -229,7 +232,7 @@ class RegisterEpilogue(Epilogue):
             return Expr(direction, x.type, op, x)
 
         values = [self._in_block(node, value, indices) for value in values]
-        state = kind.step(kind.start(*values), _INSIDE, local, *values)
+        state = kind.step(kind.start(*values), _INSIDE[direction], local, *values)
         marks = [Expr("state", x.type, number) for number, x in enumerate(state)]
         share = kind.share(marks, centre)
         wanted = [mark for mark in marks if mark in walk(share)]
@@ -249,7 +252,7 @@ class RegisterEpilogue(Epilogue):
             return
         kept = tuple(ZERO if axis in node.axes else x for axis, x in enumerate(indices))
         direction = self._direction(node, kept)
-        term = where(_INSIDE, value, identity(node.op, value.type))
+        term = where(_INSIDE[direction], value, identity(node.op, value.type))
         total = Expr(direction, value.type, node.op, term)
         if direction == ACROSS and not self._sharers(kept, direction):
             self.members[node.output] = Member(node, kept, total)

@@ -27,7 +27,7 @@ from .table import RULES, Site, axes_of, composes, element, lowers
 _WIDEST_RANGE = (1 << 63) - 1
 
 
-@lowers("clone _to_copy lift_fresh_copy prims.convert_element_type")
+@lowers("clone _to_copy lift_fresh_copy prims.convert_element_type prims.copy_strided")
 def _copy(site: Site, x: View, *_: Any, **__: Any) -> Body:
     return x.__getitem__
 

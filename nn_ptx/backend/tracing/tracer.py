@@ -22,7 +22,7 @@ from ....compiler.graph.indices import delinearize, dense_strides, linearize
 from ....compiler.graph.nodes import Attention, Call, Map, Origin, Reduce, Symbol
 from ....compiler.graph.padding import Padding
 from ....compiler.graph.terms import rewriter
-from ....compiler.graph.types import U8, Type
+from ....compiler.graph.types import BOOL, U8, Type
 from ..operations import (
     DTYPES,
     TYPES,
@@ -253,6 +253,7 @@ class Tracer(TorchDispatchMode):
         """Whether no other result can have it. Its id is `first` or a later one."""
         is_last = buffer.id == self.builder.next_id - 1
         has_siblings = isinstance(self.builder.producers.get(buffer), Attention | Reduce)
+        has_siblings |= buffer.type is BOOL  # as dropout's mask has, which its other result reads
         return buffer.id >= first and (is_last or has_siblings)
 
     def _laid_out(self, made: Any, results: Any, first: int) -> Any:

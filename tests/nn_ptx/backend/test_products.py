@@ -132,7 +132,7 @@ def test_each_unit_with_an_ending(agrees, hopper, unit, dtype, instruction):
     ("columns", "alternates", "store"),
     [
         (136, True, "bulk.tensor.2d.global"),
-        (72, False, "st.global.v2"),
+        (68, False, "st.global.v2"),
         (67, False, "st.global.u16"),
     ],
 )
