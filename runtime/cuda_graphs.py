@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,6 +22,14 @@ def destroy_dropped(api: Any) -> None:
             api.cuGraphDestroy(graph)
 
 
+class Words:
+    """32-bit words that a kernel takes by value, in the form that cuda-bindings reads."""
+
+    def __init__(self, words: Sequence[int]) -> None:
+        self.memory = (ctypes.c_uint32 * len(words))(*words)
+        self.getPtr = functools.partial(ctypes.addressof, self.memory)
+
+
 class KernelNode(NamedTuple):
     kernel: Any  # It has the `function`, and keeps that loaded.
     grid: int
@@ -28,6 +37,7 @@ class KernelNode(NamedTuple):
     shared: int
     overlaps: bool  # the end of the node before it
     maps: Sequence[tuple[Callable[[int, int], Any], int, int]]  # encoders, with what they take
+    last: Sequence[Words]  # the arguments after those that each call gives
 
 
 class _Parameters:
@@ -38,6 +48,7 @@ class _Parameters:
         self._words = (ctypes.c_uint64 * count)()
         start = ctypes.addressof(self._words)
         places = *[0] * len(node.maps), *range(start, start + 8 * count, 8)
+        places += tuple(words.getPtr() for words in node.last)
         self._places = (ctypes.c_void_p * len(places))(*places)
         self._fields = fields = api.CUDA_KERNEL_NODE_PARAMS()
         fields.func, fields.sharedMemBytes = node.kernel.function, node.shared

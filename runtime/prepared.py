@@ -20,7 +20,7 @@ from ..grammar.ptx import PtxError
 from .arrays import DeviceArray
 from .cards import fitted
 from .cuda import checked, import_bindings
-from .cuda_graphs import CudaGraph, KernelNode, destroy_dropped
+from .cuda_graphs import CudaGraph, KernelNode, Words, destroy_dropped
 from .device import Device
 from .errors import LaunchError
 from .modules import Module
@@ -43,6 +43,11 @@ class Shape(NamedTuple):
     overlaps: bool = False  # It may start early, and waits with `griddepcontrol.wait`.
     # For each array whose size varies: its argument, one that counts its parts, and a part's bytes.
     lengths: Sequence[tuple[int, int, int]] = ()
+    numbers: Sequence[int] = ()  # If any, the last argument: 32-bit words that no call changes.
+
+    @property
+    def last(self) -> list[Words]:
+        return [Words(self.numbers)] if self.numbers else []
 
 
 def on_device(device: Device, module: Module, shape: Shape, sizes: Sequence[int | None]) -> Launch:
@@ -50,7 +55,7 @@ def on_device(device: Device, module: Module, shape: Shape, sizes: Sequence[int 
 
     An argument without a size is a number.
     """
-    kernel = module.kernel(*module.signatures)
+    kernel, last = module.kernel(*module.signatures), [bytes(x.memory) for x in shape.last]
 
     def launch(_stream: int, *words: int) -> None:
         lengths = {array: words[count] * each for array, count, each in shape.lengths}
@@ -64,7 +69,7 @@ def on_device(device: Device, module: Module, shape: Shape, sizes: Sequence[int 
             device.encode_map(described.within(lengths.get(array)), words[array])
             for array, described in shape.maps
         )
-        kernel(*maps, *arguments, grid=shape.grid, block=shape.block, shared=shape.shared)
+        kernel(*maps, *arguments, *last, grid=shape.grid, block=shape.block, shared=shape.shared)
 
     return launch
 
@@ -223,14 +228,15 @@ class Card:
         for ptx, entry, shape in kernels:
             overlaps = shape.overlaps and self.driver >= _CAPTURES_OVERLAPS
             launch = shape.grid, shape.block, shape.shared, overlaps
-            nodes.append(KernelNode(self._loaded(ptx, entry, shape), *launch, self._maps(shape)))
+            kernel = self._loaded(ptx, entry, shape)
+            nodes.append(KernelNode(kernel, *launch, self._maps(shape), shape.last))
         return CudaGraph(self._api, self._in_context, nodes, arguments)
 
     def prepare(self, ptx: str, entry: str, shape: Shape, arrays: int) -> Launch:
         kernel = self._loaded(ptx, entry, shape)
         start = self._starter(kernel.function, shape)
-        types = (None,) * len(shape.maps) + (ctypes.c_void_p,) * arrays
-        maps = self._maps(shape)
+        maps, last = self._maps(shape), tuple(shape.last)
+        types = (None,) * len(maps) + (ctypes.c_void_p,) * arrays + (None,) * len(last)
 
         def launch(stream: int, *values: Any) -> None:
             if maps:
@@ -238,6 +244,7 @@ class Card:
                     *[encoded(values[n], values[count]) for encoded, n, count in maps],
                     *values,
                 )
+            values += last
             if start(stream, (values, types), 0)[0]:
                 # This thread may have no context yet, or another card's.
                 (status,) = self._in_context(lambda: start(stream, (values, types), 0))

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from ...grammar.kernels import Affine, Kernel, Loop
+from ...grammar.kernels.numbers import Resizing
 from ...grammar.kernels.program import GLOBAL, THREAD, Array, Body
 from ...runtime.tensor_maps import TensorMap
 from ..graph.buffers import Buffer
@@ -15,8 +16,9 @@ from ..graph.types import Type
 class Frame:
     """Names go by position, so that equal kernels have one text."""
 
-    def __init__(self, extents: Extents) -> None:
-        self._extents = extents
+    def __init__(self, extents: Extents, is_padded: bool) -> None:
+        """If it `is_padded` to a bucket, the kernel should have the same form in other buckets."""
+        self._extents, self.is_padded = extents, is_padded
         self.numbers = itertools.count(1)  # for registers
         self.maps: list[tuple[Buffer, TensorMap]] = []  # the kernel's first arguments
         self._inputs: dict[Buffer, str] = {}
@@ -27,6 +29,18 @@ class Frame:
         """They say which of its elements anybody needs, if not all."""
         layout = buffer.memory.layout
         return layout.digits if layout else self._extents.get(buffer, ())
+
+    @property
+    def resizing(self) -> Resizing | None:
+        """Of the whole kernel. Strides stay as they are where only the slowest axis varies."""
+
+        def has_fixed_strides(buffer: Buffer) -> bool:
+            digits = self.digits_of(buffer)
+            return len(digits) == 1 if digits else buffer.position is not None
+
+        names = (self._inputs | self._outputs).items()
+        strided = frozenset(name for buffer, name in names if not has_fixed_strides(buffer))
+        return Resizing(strided) if self.is_padded else None
 
     def write_to(self, buffers: Iterable[Buffer]) -> None:
         self._outputs |= {buffer.memory: f"y{n}" for n, buffer in enumerate(buffers)}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...grammar.kernels import Kernel
+from ...grammar.kernels.numbers import Resizing
 from ...grammar.kernels.program import Body
 from ...runtime.tensor_maps import TensorMap
 from ..fusion.regions import LoopRegion
@@ -31,6 +32,7 @@ class GeneratedKernel:
     text: str  # of the program
     arrays: tuple[Buffer, ...]  # its arguments: those that it reads, and then those that it writes
     maps: tuple[tuple[Buffer, TensorMap], ...]  # come before them
+    resizing: Resizing | None  # if it is padded to a bucket
 
     @property
     def device(self) -> str:
@@ -68,11 +70,12 @@ def _generated(step: Node, targets: Targets, extents: Extents) -> GeneratedKerne
     if isinstance(step, Call):
         return step
     assert isinstance(step, ScheduledRegion)
-    frame = Frame(extents)
+    has_padding = any(x.memory.layout or x in extents for x in (*step.inputs, *step.outputs))
+    frame = Frame(extents, has_padding or any(origin.is_padded for origin in step.origins))
     program, arrays = frame.kernel(_body(frame, step, targets[step.device]))
     fits = program.shared_bytes <= step.footprint.shared_bytes
     require(fits, repr(step), "takes more shared memory than its schedule said")
-    return GeneratedKernel(step, program, str(program), arrays, tuple(frame.maps))
+    return GeneratedKernel(step, program, str(program), arrays, tuple(frame.maps), frame.resizing)
 
 
 def generated(schedules: Schedules, targets: Targets, extents: Extents) -> Kernels:

@@ -33,6 +33,12 @@ class Value(NamedTuple):
     varies: Varying = frozenset()  # with the step, and with the tile's indices
 
 
+def _form(atom: Atom) -> tuple[str, list[str], int, int]:
+    """It says nothing of the sizes."""
+    names = sorted(variable.name for variable in atom.variables)
+    return type(atom).__name__, names, atom.height, atom.buffer.id if isinstance(atom, Size) else 0
+
+
 class Statements:
     """`guards` hold for the threads inside the work, and keep the others out of memory.
 
@@ -162,7 +168,11 @@ class Statements:
         return mask
 
     def affine(self, index: Index, mask: Expr) -> Value:
-        atoms = [(self._atom(atom, mask), factor) for atom, factor in index.terms]
+        # An index sorts its terms by their factors, and those differ between buckets.
+        terms = (
+            sorted(index.terms, key=lambda x: _form(x[0])) if self.frame.is_padded else index.terms
+        )
+        atoms = [(self._atom(atom, mask), factor) for atom, factor in terms]
         total = Affine.of(((str(x.operand), factor) for x, factor in atoms), index.constant)
         return Value(total, frozenset().union(*(x.varies for x, _ in atoms)))
 
@@ -230,7 +240,9 @@ class Statements:
         return self.known[key]
 
     def _divided(self, atom: Quotient | Remainder, mask: Expr) -> Value:
-        if isinstance(atom, Remainder) and atom.divisor & atom.divisor - 1:
+        # A divisor that is a power of two in this bucket may not be in the next.
+        is_any = self.frame.is_padded and atom.of.high < 1 << 31
+        if isinstance(atom, Remainder) and (is_any or atom.divisor & atom.divisor - 1):
             whole = self._atom(Quotient(atom.of, atom.divisor), mask)
             total, varies = self.affine(atom.of, mask)
             assert isinstance(total, Affine)
@@ -241,6 +253,8 @@ class Statements:
         number, type = self._number(atom.of, mask)
         if isinstance(atom, Remainder):
             return self.compute(opcode("and", type), type, number, Value(atom.divisor - 1))
+        if is_any:
+            return self.compute("IQUO", type, number, Value(atom.divisor))
         shift = atom.divisor.bit_length() - 1
         if atom.divisor & atom.divisor - 1:
             factor, shift = reciprocal(atom.divisor, type.bits)

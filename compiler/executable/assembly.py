@@ -63,8 +63,8 @@ class Assembler:
 
     def __init__(self, targets: Targets, usage: Usage) -> None:
         self._targets, self._usage = targets, usage
-        self._entries: dict[tuple[str, str], Entry] = {}
-        self._lowered: dict[Any, Lowered] = {}
+        self._entries: dict[Any, Entry] = {}
+        self._lowered: dict[Any, tuple[Lowered, tuple[int, ...]]] = {}
 
     def _may_start_early(self, kernel: GeneratedKernel) -> bool:
         target = self._targets[kernel.device]
@@ -72,10 +72,12 @@ class Assembler:
         return is_possible and kernel.scheduled.is_short
 
     def _entry(self, kernel: GeneratedKernel) -> Entry:
-        if (key := (kernel.text, kernel.device)) not in self._entries:
+        if (key := (kernel.text, kernel.resizing, kernel.device)) not in self._entries:
             arch = self._targets[kernel.device].arch
             likely = Placement(is_coherent=self._may_start_early(kernel))
-            self._entries[key] = entry_of(kernel.program, arch=arch, routines=ROUTINES, at=likely)
+            self._entries[key] = entry_of(
+                kernel.program, arch=arch, routines=ROUTINES, at=likely, resizing=kernel.resizing
+            )
         return self._entries[key]
 
     def _compiled(self, parts: list[GeneratedKernel], overwrites: bool) -> CompiledKernel:
@@ -88,11 +90,20 @@ class Assembler:
         anchors = [x for part in parts for x in part.scheduled.region.anchor.origins[-1:]]
         operations = tuple(dict.fromkeys(origin.name for origin in origins))
         name = _entry_name(operations)
-        if (key := (name, text, device, overlaps, overwrites, prefetched)) not in self._lowered:
+        key = (
+            name,
+            text,
+            *(part.resizing for part in parts),
+            device,
+            overlaps,
+            overwrites,
+            prefetched,
+        )
+        if key not in self._lowered:
             whole = side_by_side(entries, is_coherent=overlaps or overwrites)
-            self._lowered[key] = (whole.overlapping(prefetched) if overlaps else whole).lowered(
-                name
-            )
+            whole = whole.overlapping(prefetched) if overlaps else whole
+            self._lowered[key] = whole.lowered(name), whole.numbers
+        lowered, numbers = self._lowered[key]
         sizes, maps, lengths = [], [], []
         for part in parts:
             maps += [(len(sizes) + part.arrays.index(array), map) for array, map in part.maps]
@@ -105,7 +116,7 @@ class Assembler:
             steps=tuple(dict.fromkeys(origin.step for origin in (*anchors, *origins))),
             schedule="; beside ".join(step.description for step in steps),
             sass=text,
-            **self._lowered[key]._asdict(),
+            **lowered._asdict(),
             device=device,
             sizes=tuple(sizes),
             bytes_moved=sum(step.bytes_moved for step in steps),
@@ -115,6 +126,7 @@ class Assembler:
             precision=max(step.precision for step in steps),
             overlaps=overlaps,
             lengths=tuple(lengths),
+            numbers=numbers,
         )
 
     def _steps(self, kernels: Kernels) -> list[Step]:

@@ -36,11 +36,13 @@ class CompiledKernel:
     precision: str = ""
     overlaps: bool = False  # the end of the launch before it
     lengths: Sequence[tuple[int, int, int]] = ()  # as in `prepared.Shape`
+    numbers: Sequence[int] = ()  # likewise
 
     @property
     def shape(self) -> prepared.Shape:
         maps = [(array, TensorMap(*fields)) for array, fields in self.maps]
-        return prepared.Shape(self.grid, self.block, self.shared, maps, self.overlaps, self.lengths)
+        launch = self.grid, self.block, self.shared, maps, self.overlaps
+        return prepared.Shape(*launch, self.lengths, self.numbers)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Origin(NamedTuple):
 
     name: str
     step: int = 0  # its number among them
+    is_padded: bool = False  # whether it has sizes that vary, and so differs between buckets
 
 
 class Node(_Record):

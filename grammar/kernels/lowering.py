@@ -3,8 +3,9 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..lowering import SCRATCH
 from ..program import SassError
@@ -14,6 +15,7 @@ from .declared import check_declared, nested
 from .entries import ENTRY as ENTRY
 from .entries import FAILURE, MAX_STATIC_BYTES, Entry, Lowered
 from .memory import Memory
+from .numbers import Resizing
 from .opcodes import MORE_SCRATCH, OPCODES
 from .program import (
     ADDRESSES,
@@ -37,6 +39,7 @@ from .program import (
     Body,
     Kernel,
     Loop,
+    Place,
     Shapes,
     Statement,
 )
@@ -45,6 +48,9 @@ from .writer import Scope, Writer
 
 Routines = Mapping[str, Callable[..., Routine]]
 _PLAIN_BLOCK = 256
+_ON_SIZES = {x + y for x in "IL" for y in "ADD SUB MUL DIV REM MIN MAX SETP MOV SEL".split()} | {
+    "SEL"
+}
 
 
 class _Lowering(Writer):
@@ -56,8 +62,9 @@ class _Lowering(Writer):
         arch: int | None,
         routines: Routines,
         at: Placement,
+        resizing: Resizing | None,
     ) -> None:
-        super().__init__(kernel, sizes, arch, at)
+        super().__init__(kernel, sizes, arch, at, resizing)
         self.memory, self.collectives = Memory(self, shapes.arrays), Collectives(self)
         self._routines, self._card, self.used = routines, arch or 90, list[Routine]()
         self.is_for_hopper = False
@@ -86,7 +93,7 @@ class _Lowering(Writer):
                 self.lines += [f"mov.u32 {index}, 0;", f"{label}:"]
                 self.body(item.body, scope.within({item.index: count}))
                 self.lines.append(f"add.u32 {index}, {index}, 1;")
-                more = self.new("p", "setp.lt.u32", index, count)
+                more = self.new("p", "setp.lt.u32", index, self.numbers.operand(count))
                 self.lines.append(f"@{more} bra.uni {label};")
         if slots:
             raise SassError(f"no USE follows the slot over {slots[0].index}")
@@ -97,7 +104,10 @@ class _Lowering(Writer):
         if statement.operation not in self._routines:
             raise SassError(f"there is no routine {statement.operation!r}")
         operands = []
-        for total in (x.given(scope.fixed) for x in sums if isinstance(x, Affine)):
+        for number, total in enumerate(x for x in sums if isinstance(x, Affine)):
+            if self.resizing and not self.is_on_chip(total):
+                total = self.resized(total, scope, (id(statement), number))
+            total = total.given(scope.fixed)
             operands.append(self.new("t", "add.u32", self.value(total, scope), total.constant))
         fillers = [functools.partial(self._filled, nested(x), scope) for x in slots]
         try:
@@ -143,19 +153,34 @@ class _Lowering(Writer):
                 predicate = self.below(number, total, scope.predicate)
             self.body(loops[-1].body, scope.within(self.decode(number, loops), predicate))
 
+    def _operand(self, operand: Any, scope: Scope, type: str, place: Hashable) -> str:
+        """With a `place`, a whole number may be a size."""
+        if place and type in "il" and not isinstance(operand, Place) and 0 < abs(operand) < 2**31:
+            if (number := self.numbers.operand(operand, place)).startswith("%"):
+                return self.in_width(number, type == "l")
+        return self.register(operand, scope, type)
+
     def statement(self, statement: Statement, scope: Scope, *more: Scope) -> None:
         opcode, operands = statement.opcode, statement.operands
         if written := statement.written:
             self.writes[written.name] += 1
-        if opcode in OPCODES:
+        grows = bool(written) and written.name in self.growing
+        if opcode == "IQUO" and isinstance(divisor := operands[2], int) and not statement.predicate:
+            result, number = (self.register(x, scope, "i") for x in operands[:2])
+            self.quotient(result, number, divisor, grows, written)
+        elif opcode in OPCODES:
             guard, types = self.guard(statement, scope), OPCODES[opcode].types
-            names = [self.register(x, scope, y) for x, y in zip(operands, types, strict=True)]
+            place = grows and statement.family in _ON_SIZES and written
+            names = [
+                self._operand(x, scope, y, place) for x, y in zip(operands, types, strict=True)
+            ]
             self.instruction(opcode, *names, guard=guard)
         elif opcode == BARRIER:
             self.lines.append(self.at.barrier)
         elif opcode in ADDRESSES:
             assert isinstance(operands[1], Affine)
-            total, wide = operands[1].given(scope.fixed), opcode != "LEA"
+            total = self.resized(operands[1], scope, written) if grows else operands[1]
+            total, wide = total.given(scope.fixed), opcode != "LEA"
             result, bits = self.register(operands[0], scope, "il"[wide]), 32 << wide
             value, guard = self.value(total, scope, wide), self.guard(statement, scope)
             self.lines.append(f"{guard}add.u{bits} {result}, {value}, {total.constant % 2**bits};")
@@ -196,7 +221,9 @@ def entry_of(
     arch: int | None = None,
     routines: Routines | None = None,
     at: Placement = ALONE,
+    resizing: Resizing | None = None,
 ) -> Entry:
+    """With `resizing`, the entry takes the kernel's sizes as a parameter."""
     sizes = sizes or {}
     if shapes is None:
         check_declared(kernel)
@@ -205,7 +232,8 @@ def entry_of(
 
     @functools.cache
     def placed(at: Placement) -> Entry:
-        writer = _Lowering(kernel, shapes or Shapes({}, {}), sizes, arch, routines or {}, at)
+        own = shapes or Shapes({}, {})
+        writer = _Lowering(kernel, own, sizes, arch, routines or {}, at, resizing)
         return _entry(writer, shapes)._replace(placed=placed)
 
     return placed(at)
@@ -263,4 +291,6 @@ def _entry(writer: _Lowering, shapes: Shapes | None) -> Entry:
         is_for_hopper=writer.is_for_hopper,
         asserts=asserts,
         about=", ".join(f"{name} = {size}" for name, size in sizes.items()),
+        is_resizable=bool(writer.resizing),
+        numbers=tuple(writer.numbers.values),
     )

@@ -23,6 +23,7 @@ from .program import (
 from .writer import KINDS, ONCHIP_START, Scope, Writer
 
 _VECTOR_BYTES, _NARROW_ELEMENTS = 16, 1 << 27  # Offsets and their constants then fit in 32 bits.
+_LEAST_STRIDE = 64  # A smaller offset is taken for a step within a tile, which no size changes.
 _NATIVE_ATOMICS = {"FADD": "add.f32", "DADD": "add.f64", "IADD": "add.s32", "LADD": "add.u64"}
 _NATIVE_ATOMICS |= {"IMIN": "min.s32", "IMAX": "max.s32", "LMIN": "min.s64", "LMAX": "max.s64"}
 
@@ -83,7 +84,12 @@ class Memory:
         wide = (
             bool(self._declared) and max(array.size, abs(offset.constant)) >= 4 * _NARROW_ELEMENTS
         )
-        key = (shared, array.name, offset.terms, wide, writer.version(offset, scope))
+        version = writer.version(offset, scope)
+        if writer.resizing and not shared:
+            least = _LEAST_STRIDE if array.name in writer.resizing.strided else math.inf
+            names = tuple(name for name, _ in offset.terms)  # Equal addresses share their numbers.
+            offset = writer.resized(element.subscripts[0], scope, names, least)
+        key = (shared, array.name, offset.terms, wide, version)
         if key not in scope.computed:
             index, start = writer.value(offset, scope, wide), f"%array_{array.name}"
             if shared:

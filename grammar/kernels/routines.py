@@ -14,9 +14,7 @@ class Placement(NamedTuple):
     suffix: str = ""  # of its parameters' names
     barrier: str = "bar.sync 0;"
     block: str = "%ctaid.x"
-    blocks: str = "%nctaid.x"
-    cluster: str = "%clusterid.x"
-    clusters: str = "%nclusterid.x"
+    numbers: tuple[int, ...] = ()  # that the parts before it take as a parameter
 
 
 ALONE = Placement()

@@ -3,12 +3,13 @@
 import math
 import struct
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from ..table import OLDEST_ARCH
 from .checks import block_size, largest
 from .declared import WIDTHS
+from .numbers import Numbers, Resizing, reaching_sizes
 from .opcodes import OPCODES
 from .program import ONCHIP, Affine, Kernel, Loop, Place, Statement
 from .routines import Placement
@@ -37,9 +38,15 @@ class Scope:
 
 class Writer:
     def __init__(
-        self, kernel: Kernel, sizes: Mapping[str, int], arch: int | None, at: Placement
+        self,
+        kernel: Kernel,
+        sizes: Mapping[str, int],
+        arch: int | None,
+        at: Placement,
+        resizing: Resizing | None = None,
     ) -> None:
-        self.at = at
+        self.at, self.resizing, self.numbers = at, resizing, Numbers(bool(resizing), at.numbers)
+        self.growing = reaching_sizes(kernel) if resizing else set[str]()
         self.kernel, self.sizes, self.threads = kernel, sizes, block_size(kernel, sizes)
         self.lines: list[str] = []
         self.made = dict.fromkeys("tapl", 0)  # words, 64-bit values, predicates and labels
@@ -72,6 +79,21 @@ class Writer:
         self.lines += parts if guard else [text]
         return operands[0]
 
+    def quotient(
+        self, result: str, number: str, divisor: int, grows: bool, place: Hashable = None
+    ) -> str:
+        """Of a number that is not negative. If that `grows`, any divisor gives the same lines."""
+        factor, shift = reciprocal(divisor, 32)
+        if grows:
+            factor = self.numbers.operand(factor, place and (place, "factor"))
+            shift = self.numbers.operand(shift, place and (place, "shift"))
+        if grows or divisor.bit_count() > 1:
+            number = self.new("t", "mul.hi.u32", number, factor)
+        else:
+            shift = divisor.bit_length() - 1
+        self.lines.append(f"shr.u32 {result}, {number}, {shift};")
+        return result
+
     def decode(self, number: str, loops: list[Loop]) -> dict[str, int]:
         """Sets the loops' indices from one number, the innermost fastest."""
         for loop in reversed(loops):
@@ -79,18 +101,17 @@ class Writer:
                 self.lines.append(f"mov.u32 %{loop.index}, {number};")
                 break
             whole, count = number, loop.count(self.sizes)
-            if count.bit_count() == 1:  # ptxas would divide even by a power of two.
+            if loop.index in self.growing and count > 1:
+                number = self.quotient(self.new("t"), whole, count, grows=True)
+                back = self.numbers.operand(-count)
+                self.lines.append(f"mad.lo.s32 %{loop.index}, {number}, {back}, {whole};")
+            elif count.bit_count() == 1:  # ptxas would divide even by a power of two.
                 self.lines.append(f"and.b32 %{loop.index}, {whole}, {count - 1};")
                 number = self.new("t", "shr.u32", whole, count.bit_length() - 1)
             elif self.kernel.arrays:
                 factor, shift = reciprocal(count, 32)
                 number = self.new("t", "shr.u32", self.new("t", "mul.hi.u32", whole, factor), shift)
                 self.lines.append(f"mad.lo.s32 %{loop.index}, {number}, {-count}, {whole};")
-            elif (
-                self.kernel.arrays
-            ):  # Given both the quotient and the remainder, ptxas would divide.
-                self.lines.append(f"and.b32 %{loop.index}, {whole}, {count - 1};")
-                number = self.new("t", "shr.u32", whole, count.bit_length() - 1)
             else:
                 self.lines.append(f"rem.u32 %{loop.index}, {whole}, {count};")
                 number = self.new("t", "div.u32", whole, count)
@@ -111,7 +132,7 @@ class Writer:
 
     def value(self, affine: Affine, scope: Scope, wide: bool = False) -> str:
         """Without its constant. The name of an array on the chip stands for its address."""
-        indices = tuple(x for x in affine.terms if x[0] in scope.counts)
+        indices = tuple(x for x in affine.terms if x[0].partition("*")[0] in scope.counts)
         if (indices, wide) not in scope.computed:
             total = self.new("a", "mov.u64", 0) if wide else self.new("t", "mov.u32", 0)
             for name, factor in indices:
@@ -123,9 +144,41 @@ class Writer:
                 start = self.new("t", "mov.u32", ONCHIP_START)
                 start = self.new("t", "add.u32", start, self._onchip[name])
                 total = self._added(total, start, factor, wide)
-            elif name not in scope.counts:
-                total = self._added(total, self.register(Place.of_term(name), scope), factor, wide)
+            elif name.startswith("%"):
+                total = self._added(total, name, factor, wide)
+            elif (name, factor) not in indices:
+                own, times, number = name.partition("*")
+                term = self.register(Place.of_term(own), scope) + times + number
+                total = self._added(total, term, factor, wide)
         return total
+
+    def is_on_chip(self, affine: Affine) -> bool:
+        """Whether it is an address in shared memory."""
+        return any(name in self._onchip for name, _ in affine.terms)
+
+    def resized(
+        self, affine: Affine, scope: Scope, place: Hashable, least_offset: float = 2
+    ) -> Affine:
+        """The sum for this round of the unrolled loops, with its factors taken from the parameter.
+
+        A term may then be such a number, or a name times one, as in "I0*%number_3". The constant
+        and the unrolled indices' factors stay immediates if they are below `least_offset`.
+        """
+        terms, constant = [], 0
+        counts_back = any(factor < 0 for _, factor in affine.terms)  # from a size, however small
+        for name, factor in (*affine.terms, ("", affine.constant)):
+            count = scope.fixed.get(name) if name else 1
+            least = 2 if count is None else 1 if counts_back and not name else least_offset
+            is_size = least <= abs(factor) < 2**31
+            number = self.numbers.operand(factor, (place, name)) if is_size else ""
+            if not number.startswith("%"):
+                terms += [(name, factor)] if count is None else []
+                constant += factor * (count or 0)
+            elif count is None:
+                terms.append((f"{name}*{number}", 1))
+            elif count:
+                terms.append((number, count))
+        return Affine(tuple(terms), constant)
 
     def version(self, affine: Affine, scope: Scope) -> object:
         """Equal for two uses only if the sum's registers cannot have changed between them."""
@@ -135,11 +188,15 @@ class Writer:
         return tuple((self.register(x, scope), self.writes[x.name]) for x in registers)
 
     def _added(self, total: str, term: str, factor: int, wide: bool) -> str:
-        if term.startswith("%a_") != wide:
-            term = self.new(*(("a", "cvt.s64.s32") if wide else ("t", "cvt.u32.u64")), term)
-        if wide:
-            return self.new("a", "mad.lo.u64", term, factor % 2**64, total)
-        return self.new("t", "mad.lo.u32", term, factor % 2**32, total)
+        """The term is a register, or a product of two."""
+        operands = [self.in_width(register, wide) for register in term.split("*")]
+        kind, bits = ("a", 64) if wide else ("t", 32)
+        return self.new(kind, f"mad.lo.u{bits}", *[*operands, factor % 2**bits][:2], total)
+
+    def in_width(self, register: str, wide: bool) -> str:
+        if register.startswith("%a_") == wide:
+            return register
+        return self.new(*(("a", "cvt.s64.s32") if wide else ("t", "cvt.u32.u64")), register)
 
     def below(self, value: str, limit: int, also: str) -> str:
         return self.new(

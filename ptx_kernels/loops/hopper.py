@@ -70,7 +70,10 @@ class Ticket(_Operation):
     """Draws the next number from a counter in global memory, and runs the slot with it."""
 
     array: str
-    count: int  # After so many draws the counter is 0 again.
+    count: int  # After so many draws the counter is 0 again. With 0, an operand gives the last.
+
+    def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
+        return macro(_TEMPLATE, "ticket", *slots, self.array, *operands or [self.count - 1])
 
 
 @dataclass(frozen=True)

@@ -122,8 +122,13 @@ class TmaLoop:
             out.put(self.numbers, place, value_of(number, S32), TRUE, frozenset())
 
         def draw(out: Statements) -> None:
-            drawing = hopper.Ticket(self.frame.name_of(self.region.counter), tiles)  # pyright: ignore[reportArgumentType]
-            run_slot(out, drawing, ticket, lambda out: tell(out, ticket.index + self.block.size))
+            counter = self.frame.name_of(self.region.counter)  # pyright: ignore[reportArgumentType]
+            last = [ZERO + tiles - 1] if self.frame.is_padded else []
+            drawing, number = (
+                hopper.Ticket(counter, 0 if last else tiles),
+                ticket.index + self.block.size,
+            )
+            run_slot(out, drawing, ticket, lambda out: tell(out, number), *last)
 
         self.tickets.wait_until_empty(out, now)
         run_once(out, {}, lambda out: tell(out, self.block.index), below(now, 1))

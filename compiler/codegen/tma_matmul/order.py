@@ -16,6 +16,7 @@ from ..skipping import needed
 from ..statements import Statements
 
 _BAND_ROWS = 2048  # Tiles go down bands of so many, so that those in flight share their operands.
+_ANY_COUNT = 1 << 20
 
 
 class Tile(NamedTuple):
@@ -45,6 +46,7 @@ class TileOrder:
 
     def __init__(self, frame: Frame, region: TmaMatmul, target: Target) -> None:
         self._tiles = tiles = region.tiles
+        self._is_padded = frame.is_padded  # Then it takes no shortcut that depends on the sizes.
         gemm, space, cluster = tiles.gemm, tiles.space, tiles.tiling.cluster
 
         def extent(coordinate: Index, most: int) -> Index:
@@ -75,7 +77,8 @@ class TileOrder:
         every: int = 1,
     ) -> None:
         """`write` gets the number of every so many of the block's tiles, after it skips some."""
-        number = Variable("I1", self._tiles.count // self._tiles.tiling.cluster)
+        count = self._tiles.count // self._tiles.tiling.cluster
+        number = Variable("I1", max(count, _ANY_COUNT) if self._is_padded else count)
         loop = self.first + skipped * self.stride, self._count, ZERO + every * self.stride
         run_slot(out, hopper.Range(), number, lambda out: write(out, number.index), *loop)
 
@@ -89,12 +92,12 @@ class TileOrder:
         height = max(_BAND_ROWS // self._tiles.rows // self._tiles.cluster_shape[0], 1)
         if across.high == 1:
             return number, ZERO
-        if down.high <= height:
+        if down.high <= height and not self._is_padded:
             left, top = _divided(number, down)
             return top, left
         band, rest = map(out.held, _divided(number, across * height))
         own = ZERO + height
-        if down.terms or down.constant % height:
+        if self._is_padded or down.terms or down.constant % height:
             own = as_index(value_of(down - band * height).min(height), height + 1)
         left, top = _divided(rest, own)
         return band * height + top, left

@@ -114,22 +114,26 @@ class Heads(NamedTuple):
             return self.mask[pair]
         return self.mask_function(pair) if self.mask_function else TRUE
 
-    def coverage(
+    def covering(
         self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool
-    ) -> Coverage:
-        if not self.query_lines or not self.key_lines:
-            return self._by_mask(graph, problem, holds_keys, TRUE)
-        rows = Digit(self.sizes[2], self.query_lines.extent * self.group)
-        held, streamed = (self.key_lines, rows) if holds_keys else (rows, self.key_lines)
-        held_line, streamed_line = (variable.index for variable in problem.variables[2:4])
-        # No sum goes over the held queries, so those need no mask.
-        is_held = held.holds(held_line) if holds_keys else TRUE
-        exists = is_held & streamed.holds(streamed_line)
-        is_needed = held.holds(held_line // BAND * BAND)
+    ) -> dict[str, Any]:
+        """A node's problem, and its fields that say which pairs count."""
+        exists = is_held = is_needed = TRUE
+        streamed = None
+        if self.query_lines and self.key_lines:
+            rows = Digit(self.sizes[2], self.query_lines.extent * self.group)
+            held, streamed = (self.key_lines, rows) if holds_keys else (rows, self.key_lines)
+            held_line, streamed_line = (variable.index for variable in problem.variables[2:4])
+            # No sum goes over the held queries, so those need no mask.
+            is_held = held.holds(held_line) if holds_keys else TRUE
+            exists = is_held & streamed.holds(streamed_line)
+            is_needed = held.holds(held_line // BAND * BAND)
         coverage = self._by_mask(graph, problem, holds_keys, exists)
-        if exists is TRUE and is_needed is TRUE:
-            return coverage
-        return coverage.within(exists, streamed.extent, is_needed, is_held)
+        # Only a mask makes blocks differ in length. Padding shortens them all alike.
+        skips = {"skips_first" if holds_keys else "skips_last": bool(coverage.bounds)}
+        if streamed and (exists is not TRUE or is_needed is not TRUE):
+            coverage = coverage.within(exists, streamed.extent, is_needed, is_held)
+        return {"problem": problem._replace(**skips), **coverage._asdict()}
 
     def _by_mask(
         self, graph: GraphBuilder, problem: AttentionProblem, holds_keys: bool, exists: Expr
@@ -157,7 +161,7 @@ class Heads(NamedTuple):
             problem = problem._replace(granule=self.blocks.granule)
         elif not self.is_causal:
             problem = with_splits(problem)
-        coverage = self.coverage(graph, problem, holds_keys=False)
+        covering = self.covering(graph, problem, holds_keys=False)
         point = sample, head, row, key = point_of(problem, holds_keys=False)
         query, own_key = self.query(sample, head, row), self.key(sample, head, key)
         shape = self.queries.shape[:3]
@@ -165,12 +169,11 @@ class Heads(NamedTuple):
         layouts += [(problem.type, (*shape, 1), dense_strides((*shape, 1)))] * 2
         node = graph.add(
             Attention,
-            problem=problem._replace(skips_last=bool(coverage.bounds)),
             pairs=((line_of(self.queries, query), line_of(self.keys, own_key)),),
             weights=(self.logit(problem.score(0), (*query, key)),),
             after_softmax=self.dropped(problem.share, point),
             summed=(line_of(self.values, own_key),),
-            **coverage._asdict(),
+            **covering,
             **results_of(graph, problem, layouts, query),
         )
         return whole_results(graph, node)

@@ -126,10 +126,7 @@ class Gradients:
         query = heads.query(sample, head, row)
         lines = [[line_of(x, query) for x in (heads.queries, self.gradient)]]
         lines += [[line_of(x, heads.key(sample, head, key)) for x in (heads.keys, heads.values)]]
-        coverage = heads.coverage(self.graph, problem, holds_keys)
-        skips = {"skips_first" if holds_keys else "skips_last": bool(coverage.bounds)}
-        return coverage._asdict() | {
-            "problem": problem._replace(**skips),
+        return heads.covering(self.graph, problem, holds_keys) | {
             "pairs": tuple(zip(*lines[:: -1 if holds_keys else 1], strict=True)),
             "statistics": tuple(view.buffer for view in self._statistics),
         }

@@ -151,7 +151,7 @@ class Interpreter:
             return self._step(step, self._values, 0)
         start = len(builder.nodes)
         try:
-            with self._tracer.within(step.op):
+            with self._tracer.within(step.op, is_padded=True):
                 return self._step(step, self._values, 0)
         except NotImplementedError as error:
             if is_alias(step.op) or not (fallbacks := self._fallbacks_at_fixed_sizes(step)):

@@ -165,10 +165,10 @@ class Tracer(TorchDispatchMode):
             return self.call(str(func), func(*args, **kwargs), *args, **kwargs)
 
     @contextlib.contextmanager
-    def within(self, op: Any) -> Iterator[None]:
+    def within(self, op: Any, is_padded: bool = False) -> Iterator[None]:
         """All that is traced meanwhile is a part of this operator."""
         if not self._depth:
-            self.builder.origins = (Origin(op.overloadpacket.__name__, self.step),)
+            self.builder.origins = (Origin(op.overloadpacket.__name__, self.step, is_padded),)
         self._depth += 1
         try:
             yield

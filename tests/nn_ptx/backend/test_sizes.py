@@ -11,9 +11,11 @@ from torch import nn, randn
 from torch.nn import functional
 
 from ptxgym.compiler import Chance, Rule
+from ptxgym.compiler.scheduling.loops import Schedule
 from ptxgym.nn_ptx.backend import FallbackWarning, RecompileWarning, accuracy, compiled
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.sizes.buckets import bucket_of
+from support import buckets
 from support.gradients import with_gradients
 from support.layers import moved
 from support.marks import long_except
@@ -196,10 +198,35 @@ def test_one_program_is_right_throughout_its_bucket(programs_for, name):
 
 
 def test_there_are_two_buckets_for_each_doubling():
-    buckets = sorted({bucket_of(size) for size in range(2, 4097)})
+    ends = sorted({bucket_of(size) for size in range(2, 4097)})
     assert all(low <= size <= high for size in range(5000) for low, high in [bucket_of(size)])
-    assert all(a[1] + 1 == b[0] for a, b in itertools.pairwise(buckets))
-    assert all(c[1] >= 2 * a[1] for a, c in zip(buckets, buckets[2:], strict=False))
+    assert all(a[1] + 1 == b[0] for a, b in itertools.pairwise(ends))
+    assert all(c[1] >= 2 * a[1] for a, c in zip(ends, ends[2:], strict=False))
+
+
+class _SameSchedules(Rule):
+    def schedule(self, work, target):
+        return Schedule(True, 1, 2, 2, 16) if work.column.size > 1 else Schedule(False, 1, 2, 32)
+
+
+def test_a_new_bucket_runs_the_same_ptx_if_its_schedules_are_the_same(programs_for):
+    def function(x, at):
+        return x.softmax(1), x[:, at] * 2
+
+    calls = [[randn(5, n, 64), torch.randint(-n, n, (n + 1,))] for n in (120, 180, 250, 370)]
+    for x, _ in calls:
+        torch._dynamo.mark_static(x, (0, 2))
+    each = [program.kernels for (program,) in programs_for(function, calls, agent=_SameSchedules())]
+    assert len({tuple(kernel.numbers for kernel in kernels) for kernels in each}) == 4
+    assert len({tuple(kernel.ptx for kernel in kernels) for kernels in each}) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", buckets.MODELS)
+def test_a_models_new_buckets_reuse_its_kernels(name):
+    """A kernel's form still changes where a tile divides one bucket and not the next."""
+    counts = buckets.reuse(buckets.kernels_by_bucket(name, agent="rule"))
+    assert counts["unchanged and reused"] > counts["unchanged"] / 2 > 4
 
 
 def _steps(rng):
@@ -244,8 +271,8 @@ def test_a_random_graph_on_both_sides_of_a_buckets_edge(programs_for, seed):
             values.append(step(values[-1], values[number // 2]))
         return values[-1], values[len(values) // 2]
 
-    buckets = rng.sample([(5, 6), (7, 8), (9, 12), (13, 16), (25, 32), (49, 64)], 3)
-    shapes = [[rng.randint(*x) for x in buckets], *map(list, zip(*buckets, strict=True))]
+    ends = rng.sample([(5, 6), (7, 8), (9, 12), (13, 16), (25, 32), (49, 64)], 3)
+    shapes = [[rng.randint(*x) for x in ends], *map(list, zip(*ends, strict=True))]
     shapes.append([*shapes[-1]])
     shapes[-1][rng.randrange(3)] += 1
     calls = [[randn(shape)] for shape in shapes]
