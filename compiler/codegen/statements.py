@@ -1,6 +1,7 @@
 """Turns expressions into statements, each inside the loops that its value varies with."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -33,10 +34,12 @@ class Value(NamedTuple):
     varies: Varying = frozenset()  # with the step, and with the tile's indices
 
 
-def _form(atom: Atom) -> tuple[str, list[str], int, int]:
-    """It says nothing of the sizes."""
-    names = sorted(variable.name for variable in atom.variables)
-    return type(atom).__name__, names, atom.height, atom.buffer.id if isinstance(atom, Size) else 0
+@functools.lru_cache(maxsize=4096)
+def _form(atom: Atom) -> list[str]:
+    """What it is made of, without any of its numbers."""
+    return sorted(
+        repr(x) if isinstance(x, Variable | Size) else x.op or type(x).__name__ for x in walk(atom)
+    )
 
 
 class Statements:

@@ -1,5 +1,7 @@
 """Attention and its gradients, in kernels that never store the scores."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -250,6 +252,20 @@ def test_gradients_with_few_keys_err_at_most_twice_as_much_as_the_formulas(place
     accuracy.check(ours, eager, exact)
     for own, theirs, right in zip(ours, eager, exact, strict=True):
         assert (own - right).norm() <= 2 * (theirs - right).norm()
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("depth", [320, 512])
+def test_gradients_of_the_widest_heads_on_a_gpu(gpu, depth, is_causal):
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    given = [x.to(gpu.location) for x in variants.heads(1100, 1100, depth, (8, 8))]
+    function = functools.partial(attend, is_causal=is_causal)
+    ours = torch.compile(lambda *x: function(*x), backend="ptxgym", options={"strict": True})
+    formula = variants.with_gradients(function, 3)
+    with sdpa_kernel(SDPBackend.MATH):
+        eager, exact = formula(*given), formula(*(x.double() for x in given))
+    accuracy.check(variants.with_gradients(ours, 3)(*given), eager, exact)
 
 
 def test_both_passes_repeat_bit_for_bit_in_deterministic_mode_on_a_gpu(gpu):

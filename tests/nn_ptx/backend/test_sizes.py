@@ -214,8 +214,6 @@ def test_a_new_bucket_runs_the_same_ptx_if_its_schedules_are_the_same(programs_f
         return x.softmax(1), x[:, at] * 2
 
     calls = [[randn(5, n, 64), torch.randint(-n, n, (n + 1,))] for n in (120, 180, 250, 370)]
-    for x, _ in calls:
-        torch._dynamo.mark_static(x, (0, 2))
     each = [program.kernels for (program,) in programs_for(function, calls, agent=_SameSchedules())]
     assert len({tuple(kernel.numbers for kernel in kernels) for kernels in each}) == 4
     assert len({tuple(kernel.ptx for kernel in kernels) for kernels in each}) == 1
