@@ -200,7 +200,7 @@ def _padded_strides(node: Node) -> tuple[int, ...] | None:
     """For a matmul's result whose rows do not start at multiples of 16 bytes."""
     value, source = node.meta.get("val"), node
     while source.target in (aten.view.default, aten._unsafe_view.default):
-        (source,) = source.all_input_nodes
+        source = source.all_input_nodes[0]  # Sizes that vary come after it.
         if len(source.users) > 1:
             return None
     if source.target not in (aten.mm.default, aten.addmm.default) or not isinstance(value, Tensor):
