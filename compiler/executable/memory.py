@@ -46,7 +46,7 @@ def aliases_for(
     aliases = {}
     for step in steps:
         region = step[0].scheduled.region if isinstance(step, list) and len(step) == 1 else None
-        if not isinstance(region, LoopRegion) or region.serves or region.work.passes > 1:
+        if not isinstance(region, LoopRegion) or region.work.passes > 1:
             continue
         store, *others = sorted(region.work.stores, key=lambda store: -store.buffer.nbytes)
         made = store.buffer

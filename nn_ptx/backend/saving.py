@@ -17,11 +17,11 @@ from torch._decomp import get_decompositions
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
-from ...compiler.fusion.layouts import padded_length
 from ...compiler.graph.indices import dense_strides
 from ...compiler.graph.operators.pooling import each_axis
 from .operations.windows import INTERPOLATIONS
 from .recomputing import recompute_scores
+from .saved_layouts import lay_out_saved_tensors, times_returned
 
 aten = torch.ops.aten
 # Whole, these would keep log-probabilities of twice the logits' size for the backward pass.
@@ -152,17 +152,11 @@ def _masks_from_inputs(module: GraphModule) -> None:
                 node.update_arg(1, given)
 
 
-def _is_returned(node: Node) -> bool:
-    """Itself, or as a view."""
-    views = (user for user in node.users if getattr(user.target, "is_view", False))
-    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))
-
-
 def _without_round_trips(module: GraphModule) -> None:
     """Autocast narrows what a float32 layer has just widened, and that copy would be saved too."""
     for node in module.graph.find_nodes(op="call_function", target=aten._to_copy.default):
         (wide,) = node.all_input_nodes
-        if wide.target is not aten._to_copy.default or _is_returned(node):
+        if wide.target is not aten._to_copy.default or times_returned(node):
             continue
         (source,) = wide.all_input_nodes
         before, between, after = (x.meta["val"] for x in (source, wide, node))
@@ -179,59 +173,7 @@ def _is_the_callers(node: Node) -> bool:
     """Then the caller could write to it before the backward pass."""
     while getattr(node.target, "is_view", False) or node.target is operator.getitem:
         node = node.all_input_nodes[0]
-    return node.op == "placeholder" or _is_returned(node)
-
-
-def _inserted(after: Node, op: Any, *arguments: Any, **keywords: Any) -> Node:
-    with after.graph.inserting_after(after):
-        node = after.graph.call_function(op, (after, *arguments), keywords)
-    value = after.meta["val"]
-    with value.fake_mode:
-        node.meta = after.meta | {"val": op(value, *arguments, **keywords)}
-    return node
-
-
-def _dense_copy(source: Node) -> Node:
-    """Views count on dense strides. No kernel ever stores this copy."""
-    return _inserted(source, aten.clone.default, memory_format=torch.contiguous_format)
-
-
-def _padded_strides(node: Node) -> tuple[int, ...] | None:
-    """For a matmul's result whose rows do not start at multiples of 16 bytes."""
-    value, source = node.meta.get("val"), node
-    while source.target in (aten.view.default, aten._unsafe_view.default):
-        source = source.all_input_nodes[0]  # Sizes that vary come after it.
-        if len(source.users) > 1:
-            return None
-    if source.target not in (aten.mm.default, aten.addmm.default) or not isinstance(value, Tensor):
-        return None
-    if not all(type(size) is int for size in value.shape) or value.ndim < 2:
-        return None
-    *outer, length = value.shape
-    pitch = padded_length(length, value.element_size())
-    has_its_rows = length == source.meta["val"].shape[-1] and value.is_contiguous()
-    return dense_strides((*outer, pitch)) if has_its_rows and pitch > length else None
-
-
-def _with_padded_rows(forward: GraphModule, backward: GraphModule, num_user_outputs: int) -> None:
-    """TMA can then store saved logits, and their gradient can overwrite them for its matmuls."""
-    output = forward.graph.output_node()
-    results: Any = output.args[0]
-    inputs = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    for node in results[num_user_outputs:]:
-        views = (user for user in node.users if getattr(user.target, "is_view", False))
-        is_private = results.count(node) == 1 and not any(map(_is_returned, views))
-        if not is_private or not (strides := _padded_strides(node)):
-            continue
-        padded = _inserted(node, torch.ops.prims.copy_strided.default, strides)
-        output.replace_input_with(node, padded)
-        node.replace_all_uses_with(_dense_copy(padded), lambda user: user is not padded)  # noqa: B023
-        saved = inputs[node.name]
-        saved.meta = saved.meta | {"val": padded.meta["val"]}
-        copy = _dense_copy(saved)
-        saved.replace_all_uses_with(copy, lambda user: user is not copy)  # noqa: B023
-    forward.recompile()
-    backward.recompile()
+    return node.op == "placeholder" or bool(times_returned(node))
 
 
 def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:
@@ -239,5 +181,5 @@ def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:
     _masks_from_inputs(module)
     recompute_scores(module)
     passes = min_cut_rematerialization_partition(module, *given, **options)
-    _with_padded_rows(*passes, options["num_fwd_outputs"])
+    lay_out_saved_tensors(*passes, options["num_fwd_outputs"])
     return passes

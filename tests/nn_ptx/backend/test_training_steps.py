@@ -211,3 +211,14 @@ def test_the_loss_follows_eagers_for_300_steps(place, task):
     spread = eager.amax(0) - eager.amin(0)
     assert ((ours - eager.mean(0)).abs() <= spread).all(), (ours, eager)
     assert (spread < 0.25 * (eager[:, 0] - eager[:, 2]).mean())[1:].all(), eager  # So it can fail.
+
+
+def test_small_saved_tensors_cross_to_the_backward_pass_as_one(place):
+    layers = (x for _ in range(4) for x in (nn.Linear(12, 12), nn.LayerNorm(12)))
+    model, x = nn.Sequential(*layers).to(place), randn(20, 12, device=place)
+    with recording() as ran:
+        found = torch.autograd.grad(strictly(model)(x).sin().sum(), [*model.parameters()])
+    wanted = torch.autograd.grad(model(x).sin().sum(), [*model.parameters()])
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    forward = ran[0][0].executable
+    assert len({view.array for view in forward.outputs if view.array >= forward.num_inputs}) == 2
