@@ -171,13 +171,26 @@ class Executable:
 
 
 _RECORDS = Array, ArrayView, CallResult, CompiledKernel, Executable, HostCall, Launch, Symbol
+_TEXTS, _LONG_TEXT = ("sass", "ptx"), 64
 
 
 def to_json(value: Any) -> str:
-    """Of an executable, or of lists that hold some."""
+    """Of an executable, or of lists that hold some.
+
+    A model's layers repeat their kernels, so a long text that comes again is only a number.
+    """
+    numbers: dict[str, int] = {}
+
+    def once(text: str) -> str | int:
+        if text in numbers:
+            return numbers[text]
+        if len(text) >= _LONG_TEXT:
+            numbers[text] = len(numbers)
+        return text
 
     def fields(record: Any) -> dict[str, Any]:
         own = {name: getattr(record, name) for name in record.__dataclass_fields__}
+        own |= {name: once(own[name]) for name in _TEXTS if name in own}
         return {"record": type(record).__name__, **own}
 
     return json.dumps(value, default=fields)
@@ -185,11 +198,17 @@ def to_json(value: Any) -> str:
 
 def from_json(text: str | bytes) -> Any:
     kinds = {kind.__name__: kind for kind in _RECORDS}
+    texts: list[str] = []
 
     def frozen(value: Any) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
     def record(fields: dict[str, Any]) -> Any:
+        for name in (name for name in _TEXTS if name in fields):
+            if isinstance(fields[name], int):
+                fields[name] = texts[fields[name]]
+            elif len(fields[name]) >= _LONG_TEXT:
+                texts.append(fields[name])
         return kinds[fields.pop("record")](**{name: frozen(x) for name, x in fields.items()})
 
     return frozen(json.loads(text, object_hook=record))

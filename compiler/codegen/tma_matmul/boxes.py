@@ -9,7 +9,7 @@ from ....ptx_kernels.loops.staged import CHUNK, LINE
 from ...fusion.regions import Export
 from ...fusion.work import Access
 from ...graph.buffers import placed_at
-from ...graph.expressions import TRUE, Expr
+from ...graph.expressions import TRUE, Expr, below
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.terms import substitution
 from ...graph.types import BF16, F16, F32, U8
@@ -79,15 +79,13 @@ def coordinates(
     return [column, row, *outer[::-1]]
 
 
-def prefetch(
-    out: Statements, tiles: Tiles, corner: Mapping[Variable, Index], accesses: Iterable[Access]
-) -> None:
-    """Brings a tile's part of each array that is a matrix into the L2 cache."""
+def prefetch(out: Statements, tiles: Tiles, holder: Holder, accesses: Iterable[Access]) -> None:
+    """Brings the warpgroup's part of each array that is a matrix into the L2 cache."""
     for tensor in filter(None, (as_matrices(tiles, access) for access in accesses)):
-        name = out.frame.add_map(tensor.buffer, tensor.tensor_map(tiles.rows))
+        name = out.frame.add_map(tensor.buffer, tensor.tensor_map(tiles.space.row.size))
         for left in range(0, tiles.space.column.size, LINE // tensor.buffer.type.size):
-            box = coordinates(tiles, corner, tensor, ZERO, left)
-            out.use(hopper.Prefetch(name), *box)
+            box = coordinates(tiles, holder.corner, tensor, ZERO, left)
+            out.use(hopper.Prefetch(name), *box, when=below(holder.thread, 1))
 
 
 class Boxes:

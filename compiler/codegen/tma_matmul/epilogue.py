@@ -117,11 +117,10 @@ class EpilogueWriter:
         corner = self.corner(tile, group)
         # The shuffle tells ptxas that the lanes agree on their warp.
         warp = Expr("SHFL.IDX", S32, value_of(thread // 32), value_of(0))
-        return Holder(thread, group, group * 4 + out.held(as_index(warp, 4)), corner)
-
-    def prefetch(self, out: Statements, tile: Tile) -> None:
-        """For the producer."""
-        prefetch(out, self._tiles, self.corner(tile, ZERO), self._loads)
+        holder = Holder(thread, group, group * 4 + out.held(as_index(warp, 4)), corner)
+        direct = [access for access in self._loads if access not in self.inputs.tensors]
+        prefetch(out, self._tiles, holder, direct)
+        return holder
 
     def _put_in_rows(self, out: Statements, holder: Holder) -> Buffer:
         frame, width, rows = out.frame, self._width, self._rows_at_once

@@ -38,7 +38,6 @@ _MOST_STAGES, _MOST_BOX_ROWS, _WIDEST_MMA = 12, 256, 256
 _BARRIER_BYTES = 16 * _MOST_STAGES
 _MOST_USES = 1 << 30  # of the ring, by one block
 _TURN = 1  # The named barrier of this number plus g tells warpgroup g to multiply, in ping-pong.
-_PREFETCHED_STEPS = 8  # before a tile ends. Any earlier, and its operands would evict that data.
 _ONE = ZERO + 1
 
 
@@ -183,20 +182,12 @@ class _Writer:
                 start += self._own_b_tile.size
         self._set_uses(out, use + 1)
 
-    def _load_taps(self, out: Statements, tile: Tile, taps: Sequence[_Tap], due: Index) -> None:
-        """A loop for each window that is not in `taps` yet, and within those one over k.
-
-        At the ring's use that is `due`, it prefetches what the epilogue will load.
-        """
+    def _load_taps(self, out: Statements, tile: Tile, taps: Sequence[_Tap]) -> None:
+        """A loop for each window that is not in `taps` yet, and within those one over k."""
         axis, walks = len(taps), self.gemm.walks if self.gemm.is_convolution else []
         if axis == len(walks):
             step = Variable("I8", self.tiles.steps)
-
-            def write(out: Statements) -> None:
-                is_due = self.uses.load(ZERO).eq(value_of(due))
-                run_once(out, {}, functools.partial(self.epilogue.prefetch, tile=tile), is_due)
-                self._load_step(out, tile, taps, step.index)
-
+            write = functools.partial(self._load_step, tile=tile, taps=taps, step=step.index)
             run_slot(out, hopper.Range(), step, write, ZERO, ZERO + step.size, _ONE)
             return
         walk, phase = walks[axis], delinearize(tile.phase, self.gemm.phase_shape)[axis]
@@ -206,22 +197,17 @@ class _Writer:
         own = Variable(f"I{10 + axis}", max(x.taps for x in walk.phases))
         offset = shift + own.index * walk.shift_step - walk.im2col[0]
         tap = _Tap(first + own.index * walk.tap_step, offset)
-        inner = functools.partial(self._load_taps, tile=tile, taps=[*taps, tap], due=due)
-        run_slot(out, hopper.Range(), own, inner, ZERO, count, _ONE)
-
-    def _load_inputs(self, out: Statements, tile: Tile) -> None:
-        use = self._next_use
-        self.inputs.load(out, self.ring, use, self.epilogue.corner(tile, ZERO))
-        self._set_uses(out, use + self.inputs.stages)
+        write = functools.partial(self._load_taps, tile=tile, taps=[*taps, tap])
+        run_slot(out, hopper.Range(), own, write, ZERO, count, _ONE)
 
     def _produce(self, out: Statements) -> None:
         def load_tile(out: Statements, number: Index) -> None:
             tile = self.order.tile(out, number)
-            ahead = value_of(self._steps(out, number) - _PREFETCHED_STEPS).max(0)
-            due = out.held(as_index(self.uses.load(ZERO) + ahead, _MOST_USES))
-            self._load_taps(out, tile, [], due)
-            if self.inputs.stages:  # In statements of their own, they read the count again.
-                run_once(out, {}, functools.partial(self._load_inputs, tile=tile))
+            self._load_taps(out, tile, [])
+            if self.inputs.stages:
+                use = out.held(self._next_use)
+                self.inputs.load(out, self.ring, use, self.epilogue.corner(tile, ZERO))
+                self._set_uses(out, use + self.inputs.stages)
 
         self._set_uses(out, ZERO)
         self.order.for_each(out, load_tile)
