@@ -76,9 +76,8 @@ def _is_small(node: Node) -> bool:
     """It must also be dense, and keep the one after it aligned."""
     value = _value(node)
     size = value.numel() * value.element_size()
-    return (
-        0 < size <= _SMALL_BYTES and not size % 16 and value.permute(_order(node)).is_contiguous()
-    )
+    is_dense = value.permute(_order(node)).is_contiguous()
+    return 0 < size <= _SMALL_BYTES and not size % 16 and is_dense
 
 
 def _flattened(after: Node, node: Node) -> Node:
@@ -103,10 +102,8 @@ def _bundle(output: Node, nodes: Sequence[Node], saved: Sequence[Node]) -> None:
         value, order = _value(old), _order(old)
         part = _inserted(first_call.prev, aten.slice.Tensor, given, 0, start, start + value.numel())
         part = _inserted(part, aten.view.default, part, [value.shape[axis] for axis in order])
-        part = _inserted(
-            part, aten.permute.default, part, list(map(order.index, range(value.ndim)))
-        )
-        old.replace_all_uses_with(part)
+        back = list(map(order.index, range(value.ndim)))
+        old.replace_all_uses_with(_inserted(part, aten.permute.default, part, back))
         graph.erase_node(old)
         start += value.numel()
 
@@ -115,9 +112,8 @@ def _is_private(node: Node) -> bool:
     """Whether it has fixed sizes, and memory of its own that only the backward pass gets."""
     value = node.meta.get("val")
     is_plain = isinstance(value, Tensor) and value.layout is torch.strided and value.dtype in _TYPES
-    if not is_plain or node.meta.get(
-        "saved_tensor_with_no_vc_check"
-    ):  # Those have their own order.
+    # AOTAutograd counts the tensors whose versions it does not check, so those must stay apart.
+    if not is_plain or node.meta.get("saved_tensor_with_no_vc_check"):
         return False
     if not all(type(size) is int for size in (*_value(node).shape, *_value(node).stride())):
         return False

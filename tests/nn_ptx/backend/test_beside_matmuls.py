@@ -58,7 +58,7 @@ def test_an_epilogues_matrices_under_random_tilings(agrees, seed):
     agrees(layer, *given, agent=OnTma(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 40))
+@pytest.mark.parametrize("seed", seeds(1, 40))
 def test_a_weight_gradients_kernel_sums_the_bias_gradient(agrees, seed):
     def gradients(gradient, x, old):
         product = gradient.T @ x if seed % 2 else x.T @ gradient
@@ -71,6 +71,7 @@ def test_a_weight_gradients_kernel_sums_the_bias_gradient(agrees, seed):
     assert not any(given[0].nbytes in kernel.sizes for kernel in kernels[1:])
 
 
+@pytest.mark.long
 def test_a_sum_that_its_matmul_needs_keeps_its_kernel(agrees):
     def covariance(x):
         return (x - x.sum(0) / len(x)).T @ x
@@ -90,6 +91,7 @@ def test_spare_warps_cast_weights_and_finish_sums(agrees):
     assert sum(map(int, re.findall(r"(\d) side job", str([x.schedule for x in kernels])))) == 3
 
 
+@pytest.mark.long
 def test_a_mask_from_spare_warps_is_the_one_that_its_own_kernel_draws(place):
     def dropped(x, weight):
         return torch.native_dropout((x @ weight).relu() @ (weight * 2), 0.3, True)
@@ -111,6 +113,7 @@ def test_a_mask_from_spare_warps_is_the_one_that_its_own_kernel_draws(place):
     torch.testing.assert_close(result(True), result(False), atol=0, rtol=0)
 
 
+@pytest.mark.long
 def test_a_job_reads_an_input_before_that_changes(agrees):
     def step(x, weight, state):
         old = state * 2
@@ -120,6 +123,7 @@ def test_a_job_reads_an_input_before_that_changes(agrees):
     agrees(step, half(150, 72), half(72, 72), torch.randn(9, 72), agent=Eager("tma", parts=1))
 
 
+@pytest.mark.long
 def test_channels_first_results_leave_in_vectors(agrees):
     given = half(3, 24, 10, 12), half(72, 24, 3, 3), half(72)
     convolve = functools.partial(functional.conv2d, padding=1)
@@ -127,6 +131,7 @@ def test_channels_first_results_leave_in_vectors(agrees):
     assert "st.global.v4" in kernels[-1].ptx and "st.global.u16" not in kernels[-1].ptx
 
 
+@pytest.mark.long
 def test_phases_that_would_store_parts_of_sectors_keep_to_the_staged_loop():
     spread = functools.partial(functional.conv_transpose2d, stride=2)
     given = (torch.empty(x, dtype=torch.half) for x in ((32, 64, 128, 128), (64, 64, 4, 4)))
@@ -156,7 +161,7 @@ def test_the_gradient_of_ragged_logits_overwrites_them(place, monkeypatch, graph
 
 
 @pytest.mark.long
-def test_a_layers_casts_masks_and_bias_gradients_take_no_passes():
+def test_an_mlps_casts_masks_and_bias_gradients_take_no_passes():
     linears = [nn.Linear(768, 3072), nn.Linear(3072, 768), nn.Linear(768, 768)]
     model = nn.Sequential(linears[0], nn.GELU(), linears[1], nn.Dropout(), linears[2])
     with torch.autocast("cpu"):

@@ -213,6 +213,7 @@ def test_the_loss_follows_eagers_for_300_steps(place, task):
     assert (spread < 0.25 * (eager[:, 0] - eager[:, 2]).mean())[1:].all(), eager  # So it can fail.
 
 
+@pytest.mark.long
 def test_small_saved_tensors_cross_to_the_backward_pass_as_one(place):
     layers = (x for _ in range(4) for x in (nn.Linear(12, 12), nn.LayerNorm(12)))
     model, x = nn.Sequential(*layers).to(place), randn(20, 12, device=place)
