@@ -3,9 +3,10 @@
 import functools
 import json
 import math
+import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from ..lowering import SCRATCH
 from ..program import SassError
@@ -48,9 +49,12 @@ from .writer import Scope, Writer
 
 Routines = Mapping[str, Callable[..., Routine]]
 _PLAIN_BLOCK = 256
-_ON_SIZES = {x + y for x in "IL" for y in "ADD SUB MUL DIV REM MIN MAX SETP MOV SEL".split()} | {
-    "SEL"
-}
+_ON_SIZES = re.compile("[IL]?(ADD|SUB|MUL|DIV|REM|MIN|MAX|SETP|MOV|SEL)")  # and not on bits
+
+
+def _is_divisor(operand: object) -> TypeGuard[int]:
+    """Whether a multiplication and a shift can divide by it."""
+    return isinstance(operand, int) and 1 < operand < 2**31
 
 
 class _Lowering(Writer):
@@ -165,12 +169,12 @@ class _Lowering(Writer):
         if written := statement.written:
             self.writes[written.name] += 1
         grows = bool(written) and written.name in self.growing
-        if opcode == "IQUO" and isinstance(divisor := operands[2], int) and not statement.predicate:
+        if opcode == "IQUO" and _is_divisor(divisor := operands[2]) and not statement.predicate:
             result, number = (self.register(x, scope, "i") for x in operands[:2])
             self.quotient(result, number, divisor, grows, written)
         elif opcode in OPCODES:
             guard, types = self.guard(statement, scope), OPCODES[opcode].types
-            place = grows and statement.family in _ON_SIZES and written
+            place = grows and _ON_SIZES.fullmatch(statement.family) and written
             names = [
                 self._operand(x, scope, y, place) for x, y in zip(operands, types, strict=True)
             ]

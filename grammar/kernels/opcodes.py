@@ -75,7 +75,7 @@ _WIDER = (
     _plain("LOP3.AND.XOR", "iiii", "lop3.b32 $d, $a, $b, $c, 0x6a;"),
     _plain("SHFL.BFLY", "ffi", "shfl.sync.bfly.b32 $d, $a, $b, 31, -1;"),
     _plain("SHFL.IDX", "iii", "shfl.sync.idx.b32 $d, $a, $b, 31, -1;"),
-    _plain("IQUO", "iii", "div.u32"),  # of a number that is not negative, by a constant above 1
+    _plain("IQUO", "iii", "div.u32"),  # of a number that is not negative, and quick for a constant
     # Float32
     *(
         _plain(f"F{x.upper()}.NAN", "fff", f"{x}.NaN.f32", 80, _keeping_nan(x, 32))

@@ -103,11 +103,11 @@ def fingerprint() -> str:
 def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any]) -> PlanTimer:
     """Returns a timer that runs each plan with a new kernel, on copies of the inputs."""
     planner = Compiler(targets, Usage(is_timed=True))
-    seconds: dict[tuple[str, int], float] = {}
+    seconds: dict[tuple[str, int, Sequence[int]], float] = {}
 
     def around(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
         def measure(stream: int, *pointers: int) -> None:
-            key = kernel.ptx, kernel.grid
+            key = kernel.ptx, kernel.grid, kernel.numbers
             if key in seconds or f"{ATOMIC}." in kernel.sass:  # Atomics must run only once.
                 seconds.setdefault(key, 0)
                 launch(stream, *pointers)
@@ -117,7 +117,7 @@ def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any])
         return measure
 
     def timed(executable: Executable) -> list[float]:
-        keys = [(kernel.ptx, kernel.grid) for kernel in executable.kernels]
+        keys = [(kernel.ptx, kernel.grid, kernel.numbers) for kernel in executable.kernels]
         if set(keys) - seconds.keys():
             with torch.random.fork_rng([device for device in targets if device != "cpu"]):
                 Program(executable, tracer.fallbacks).load(around)(copies(given))

@@ -110,4 +110,4 @@ def reuse(buckets):
 
 if __name__ == "__main__":
     for model in MODELS:
-        print(model, dict(reuse(kernels_by_bucket(model))))
+        print(model, dict(reuse(kernels_by_bucket(model, agent="rule"))))

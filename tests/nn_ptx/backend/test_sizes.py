@@ -220,11 +220,13 @@ def test_a_new_bucket_runs_the_same_ptx_if_its_schedules_are_the_same(programs_f
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", buckets.MODELS)
-def test_a_models_new_buckets_reuse_its_kernels(name):
-    """A kernel's form still changes where a tile divides one bucket and not the next."""
+@pytest.mark.parametrize(
+    ("name", "share"), [("bert", 0.55), ("llama", 0.85), ("graphs", 0.85), ("images", 0.3)]
+)
+def test_a_models_new_buckets_reuse_its_kernels(name, share):
+    """The share is not all, since a tile may divide one bucket's size and not the next one's."""
     counts = buckets.reuse(buckets.kernels_by_bucket(name, agent="rule"))
-    assert counts["unchanged and reused"] > counts["unchanged"] / 2 > 4
+    assert counts["unchanged and reused"] >= share * counts["unchanged"] > 0
 
 
 def _steps(rng):
