@@ -5,6 +5,7 @@ from typing import NamedTuple
 from .codegen.kernels import Kernels, generated
 from .executable import executable
 from .executable.assembly import Assembler, Usage
+from .executable.side_jobs import with_side_jobs
 from .fusion import regions
 from .fusion.chains import with_chains_fused
 from .fusion.choices import Chain
@@ -23,7 +24,6 @@ from .scheduling.attention import with_tiled_attention
 from .scheduling.matmuls import with_tiled_matmuls
 from .scheduling.rule import Rule
 from .scheduling.scheduler import agent_for, scheduled
-from .scheduling.side_jobs import with_side_jobs
 from .scheduling.sweeps import sweeps
 from .target import Targets
 

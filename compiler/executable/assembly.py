@@ -12,8 +12,8 @@ from ..codegen.kernels import GeneratedKernel, Kernels
 from ..graph.buffers import Buffer, View
 from ..graph.indices import Size
 from ..graph.nodes import Call, views_in, with_views
-from ..scheduling.calls import with_calls_gathered
 from ..target import Targets
+from .calls import with_calls_gathered
 from .executable import Array, ArrayView, CallResult, CompiledKernel, Executable, HostCall, Launch
 from .formulas import Formula
 from .horizontal import fused_horizontally

@@ -12,9 +12,9 @@ from ...ptx_kernels.loops.staged import CHUNK
 from ..fusion.epilogues.common import Epilogue
 from ..fusion.epilogues.in_registers import RegisterEpilogue
 from ..fusion.epilogues.in_shared import SharedEpilogue
+from ..fusion.epilogues.operand_sums import OperandSum, operand_sums
 from ..fusion.grouping import grouped
 from ..fusion.inlining import latest_matmuls
-from ..fusion.operand_sums import OperandSum, operand_sums
 from ..fusion.regions import Export, LoopRegion, MatmulRegion
 from ..fusion.work import Work, bytes_moved, instruction_count, loads
 from ..graph.buffers import Buffer, indices_of, placed_at

@@ -17,12 +17,12 @@ from ..graph.buffers import Buffer
 from ..graph.indices import Gathered
 from ..graph.nodes import Map, Node, Reduce
 from ..graph.terms import walk
+from ..scheduling.loops import WARP, Schedule, widest_vector
+from ..scheduling.matmuls import SPARE_WARPS, SideJob, TmaMatmul
+from ..scheduling.rule import Rule
+from ..scheduling.schedules import ScheduledRegion, Schedules
 from ..target import Target
 from .calls import with_calls_gathered
-from .loops import WARP, Schedule, widest_vector
-from .matmuls import SPARE_WARPS, SideJob, TmaMatmul
-from .rule import Rule
-from .schedules import ScheduledRegion, Schedules
 
 _MOST_JOBS, _MOST_ACCESSES, _FARTHEST = 4, 8, 6  # The last counts the matmuls that a job may pass.
 _REGISTERS, _MOST_INSTRUCTIONS = 16, 400  # for a thread's elements. A spare warp has 32 in all.

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..graph.buffers import placed_at, variables_of
-from ..graph.expressions import Expr
-from ..graph.graph import Graph
-from ..graph.indices import Index, Variable, dense_strides, linearize
-from ..graph.nodes import Loop, Matmul, Node, Reduce
-from .groups import grid_of, reading_order, spread
+from ...graph.buffers import placed_at, variables_of
+from ...graph.expressions import Expr
+from ...graph.graph import Graph
+from ...graph.indices import Index, Variable, dense_strides, linearize
+from ...graph.nodes import Loop, Matmul, Node, Reduce
+from ..groups import grid_of, reading_order, spread
 
 
 class OperandSum(NamedTuple):
