@@ -8,7 +8,7 @@ HAS_DRIVER := $(BIN)/python -c "import sys, ptxgym.runtime.cuda as c; sys.exit(n
 # Without bytecode, each of the many processes that the tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo grpo test test-short test-long test-models test-operators test-oldest test-newest lint docs outlines replay sanitize
+.PHONY: demo grpo test test-short test-long test-models test-operators test-oldest test-newest lint docs graphs outlines model-outlines replay sanitize
 
 # The budget is in episodes, so that a slow machine shows the same rise.
 demo: .venv/installed
@@ -102,6 +102,14 @@ docs: .venv/installed
 # The choices in each of Compile-v0's graphs. It takes about 4 minutes.
 outlines: .venv/installed
 	$(BIN)/python -c 'import ptxgym.envs.compiling.outlines as x; x.renew_shipped()'
+
+# What each action gains in CompileModel-v0's tasks. It takes about an hour.
+model-outlines: .venv/installed
+	$(BIN)/python -c 'import ptxgym.agents.scheduling.train_models as x; x.renew_shipped_outlines()'
+
+# Traces CompileModel-v0's tasks. It needs a GPU, since autocast and layouts differ on the CPU.
+graphs: build/models/installed
+	build/models/bin/python -m ptxgym.benchmarks.cases.families
 
 # PyCUDA builds from source. If that fails, everything still runs on the CPU device.
 define install

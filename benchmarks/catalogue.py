@@ -33,6 +33,7 @@ SUITES = {
     "sizes": Suite(("only", "limit"), has_summary=True),
     "export": Suite(("limit",), has_summary=True),
     "learning": Suite(("folder", "only"), has_summary=True, has_plot=True),
+    "agents": Suite(("only", "limit"), has_summary=True),
     "reward": Suite(("only",), has_summary=True),
     "particles": Suite(),
     "slice": Suite(),

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="defines Model, get_inputs and get_init_inputs")
     add("--out", type=Path, metavar="DIR", help="for the kernels and a page (default runs/NAME)")
-    add("--agent", default="search", help="search (the default), ppo, rule, random or module:name")
+    add("--agent", default="ppo", help="ppo (the default), search, rule, random or module:name")
     add("--measurements", type=int, default=0, metavar="N", help="proposals timed for a kernel")
     add("--atol", type=float, default=0.0, help="an absolute error that cheaper routines may make")
     add("--strict", action="store_true", help="an operation left to PyTorch is an error")

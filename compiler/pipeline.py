@@ -38,7 +38,23 @@ class Plan(NamedTuple):
     executable: executable.Executable
 
 
+def prepared(graph: Graph, agent: Rule, targets: Targets) -> Graph:
+    """The graph that an agent studies: scatters are in place, and attention is one node."""
+
+    def chains(chain: Chain, device: str) -> bool:
+        return bool(sweeps(chain.problem, targets[device])) and agent.chains(chain)
+
+    graph = graph.pruned()
+    graphs.validate(graph)
+    return with_chains_fused(with_scatters_in_place(graph), chains)
+
+
 def fuse(graph: Graph, agent: Rule, targets: Targets) -> regions.Regions:
+    agent.begin()
+    return fuse_prepared(prepared(graph, agent, targets), agent, targets)
+
+
+def fuse_prepared(graph: Graph, agent: Rule, targets: Targets) -> regions.Regions:
     """Matmuls and attention get their tiles here, since those decide what else fits beside them."""
 
     def parts_for(node: Loop, work: Work, is_spread: bool) -> int:
@@ -47,14 +63,7 @@ def fuse(graph: Graph, agent: Rule, targets: Targets) -> regions.Regions:
     def band_for(node: Loop, rows: int, columns: int) -> int:
         return agent_for(node, agent).band(rows, columns, targets[node.device])
 
-    def chains(chain: Chain, device: str) -> bool:
-        return bool(sweeps(chain.problem, targets[device])) and agent.chains(chain)
-
-    agent.begin()
-    graph = graph.pruned()
-    graphs.validate(graph)
-    graph = with_scatters_in_place(graph)
-    graph = with_chains_fused(graph, chains)
+    agent.study(graph)
     graph = inlined(graph, agent)
     graph = with_scans_shifted(graph)
     graph = with_layouts(graph, agent)

@@ -6,6 +6,8 @@ from .checking.kernel_verifier import KernelVerifier
 from .checking.verdict import Evidence, Verdict
 from .checking.verifier import Verifier
 from .compiling.episodes import CompileEnv
+from .compiling.models.episodes import CompileModelEnv
+from .compiling.timings import Timings, load_timings
 from .elementwise.batch import Outcome, SynthesisBatch
 from .elementwise.observations import observe
 from .elementwise.scorer import Scorer
@@ -25,6 +27,7 @@ gymnasium.register("Synthesis-v1", entry_point="ptxgym.envs:SynthesisEnv")
 gymnasium.register("Kernel-v1", entry_point="ptxgym.envs:KernelEnv")
 gymnasium.register("Schedule-v0", entry_point="ptxgym.envs:ScheduleEnv", nondeterministic=True)
 gymnasium.register("Compile-v0", entry_point="ptxgym.envs:CompileEnv")
+gymnasium.register("CompileModel-v0", entry_point="ptxgym.envs:CompileModelEnv")
 gymnasium.register("KernelChat-v0", entry_point="ptxgym.envs:KernelChatEnv", nondeterministic=True)
 
 __all__ = [
@@ -37,6 +40,7 @@ __all__ = [
     "U32",
     "BF16x2",
     "CompileEnv",
+    "CompileModelEnv",
     "Evidence",
     "F16x2",
     "KernelChatEnv",
@@ -50,10 +54,12 @@ __all__ = [
     "SynthesisEnv",
     "Task",
     "TaskError",
+    "Timings",
     "Verdict",
     "Verifier",
     "find_task",
     "load_problem",
+    "load_timings",
     "observe",
     "score",
 ]

@@ -23,7 +23,7 @@ PRINTED = {
     "07": "T = 1.073959217",
     "08": "FFMA",
     "09": "REDUCE.FADD",
-    "10": "model-search: 0.",
+    "10": "PPO over greedy: ",
     "11": "no barrier is wrong",
 }
 LONG = {"05", "09", "11"}

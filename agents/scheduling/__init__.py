@@ -12,7 +12,10 @@ __all__ = ["load_policy"]
 
 
 def load_policy(folder: str | os.PathLike[str] = SHIPPED, env: Any = None) -> "MaskablePPO":
-    """A stored policy as a `MaskablePPO`, to use or to train further. Nothing is unpickled."""
+    """A stored policy as a `MaskablePPO`, to use or to train further. Nothing is unpickled.
+
+    It is the one for `env`, which is `Compile-v0` by default, or else `CompileModel-v0`.
+    """
     from .train import stored_model  # The workers that collect timings need no PyTorch.
 
     return stored_model(folder, env)

@@ -1,4 +1,4 @@
-"""Times the plans of many generated graphs, on all the GPUs that it is given."""
+"""Times the kernels of generated graphs and real models, on all the GPUs that it is given."""
 
 import math
 import sys
@@ -6,7 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ...compiler.deciding.network import MODEL_POLICY_FILE
 from ...compiler.scheduling.learned.networks import COSTS_FILE, POLICY_FILE
+from ...envs.compiling.models.library import load_tasks
 from ...envs.compiling.tasks import SPLITS
 from ...envs.compiling.timings import TIMINGS_FILE, Timings
 from ...envs.tasks.base import digest
@@ -28,6 +30,12 @@ def _tasks(count: int | None) -> list[str]:
     return [task for _, task in sorted(both)][:count]
 
 
+def _models(count: int | None) -> list[str]:
+    """Any stretch of them has many families."""
+    names = (task.name for task in load_tasks().values() if task.split != "test")
+    return sorted(names, key=lambda name: digest(name.encode()))[:count]
+
+
 def collect(
     out: Path,
     device: str = "auto",
@@ -37,36 +45,35 @@ def collect(
     ray: str | None = None,
     workers: int | None = None,
     sharing: int = 4,
+    model_seconds: float = 60,
 ) -> dict[str, Any]:
     """Adds a round to `out`, or goes on with one. If `out` has a policy, it times its proposals.
 
-    `sharing` workers compile for each GPU, and take turns on it.
+    `sharing` workers compile for each GPU, and take turns on it. It takes `tasks` generated
+    graphs, and then as many real models, each for `model_seconds`.
     """
-    limits = {
-        "tasks": tasks,
-        "plans": plans,
-        "seconds": seconds,
-        "workers": workers,
-        "sharing": sharing,
-    }
-    for name, x in limits.items():
-        if x is not None and not 0 < x <= (math.inf if name in ("tasks", "seconds") else 4096):
+    limits = {"plans": plans, "workers": workers, "sharing": sharing}
+    for name, x in (
+        limits | {"tasks": tasks, "seconds": seconds, "model-seconds": model_seconds}
+    ).items():
+        if x is not None and not 0 < x <= (4096 if name in limits else math.inf):
             raise ValueError(f"{name} must be above 0{' and at most 4,096' * (x > 0)}, not {x}")
     check_writable(out / TIMINGS_FILE)
-    learned = [out.absolute() / x for x in (POLICY_FILE, COSTS_FILE)] * (out / POLICY_FILE).exists()
+    learned = [out.absolute() / x for x in (POLICY_FILE, COSTS_FILE, MODEL_POLICY_FILE)]
+    learned = [path for path in learned if path.exists()] if learned[0].exists() else []
     name = f"policy-{digest(learned[0].read_bytes())[:8]}" if learned else "first"
     until, names = time.time() + (seconds or 1e9), _tasks(tasks)
     names = names[::-1] if learned else names  # A first round that was cut short lacks the last.
-    batches = [
-        Batch(
-            str(out.absolute() / "rounds" / name / f"{n}-{len(own)}"),
-            own,
-            plans,
-            until,
-            [*map(str, learned)],
-        )
+    shares = {
+        f"{n}-{len(own)}": own
         for n in range(0, len(names), _BATCH)
         if (own := names[n : n + _BATCH])
+    }
+    shares |= {model: [model] for model in _models(tasks)}
+    files, rounds = [*map(str, learned)], out.absolute() / "rounds" / name
+    batches = [
+        Batch(str(rounds / folder), own, plans, until, files, model_seconds)
+        for folder, own in shares.items()
     ]
     pending, faults = [x for x in batches if not Path(x.folder, TIMINGS_FILE).exists()], []
 

@@ -1,12 +1,27 @@
 """Agents whose plans are worth timing, to learn from."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
-from ...compiler.scheduling.learned.chooser import Chooser
+from ...compiler import Rule, Target
+from ...compiler.deciding.agents import Policy
+from ...compiler.deciding.estimates import Estimator
+from ...compiler.deciding.excerpts import Excerpts
+from ...compiler.deciding.survey import Survey
+from ...compiler.graph.graph import Graph
+from ...compiler.pipeline import prepared
+from ...compiler.scheduling.learned.chooser import Chooser, Fusion
+from ...compiler.scheduling.learned.estimated import Estimates
 from ...compiler.scheduling.learned.menus import KERNEL_KINDS, Menu, Narrowing
-from ...compiler.scheduling.learned.policy import Policy
+from ...compiler.scheduling.learned.networks import CostModel
+from ...compiler.scheduling.learned.policy import SchedulingPolicy
+from ...envs.compiling.models.library import ModelTask
 
 _TRIES = 6
+_MATMUL_WEIGHT, _CHANGED_SHARE = 6, 0.2  # A matmul's menu has far more to learn than a loop's.
 
 
 class Explorer(Chooser):
@@ -48,7 +63,7 @@ class Explorer(Chooser):
 class Follower(Explorer):
     """Takes what a policy proposes, and the rows that the cost model may be too hopeful about."""
 
-    def __init__(self, rng: np.random.Generator, policy: Policy) -> None:
+    def __init__(self, rng: np.random.Generator, policy: SchedulingPolicy) -> None:
         super().__init__(rng)
         self._policy, self._predicted = policy, {}
 
@@ -68,3 +83,43 @@ class Follower(Explorer):
         return int(
             (costs - self.rng.choice([0.01, 0.04]) * self.rng.gumbel(size=menu.size)).argmin()
         )
+
+
+def _kernels(excerpts: Excerpts) -> Iterator[tuple[float, set[int]]]:
+    """Each different kernel of the rule's plan, with those that serve it, and its weight."""
+    parts, firsts = defaultdict[int, set[int]](set), dict[Any, Any]()
+    for number, (_, pick) in enumerate(excerpts.kernels):
+        if pick and not isinstance(pick.menu.facts, Estimates):
+            parts[id(pick)].add(number)
+            firsts.setdefault(pick.menu.facts, pick)
+    for pick in firsts.values():
+        weight = _MATMUL_WEIGHT if pick.menu.kind == "product" else 1
+        yield weight * pick.menu.seconds[pick.row] ** 0.5, parts[id(pick)]
+
+
+def drawn_excerpts(
+    task: ModelTask, target: Target, rng: np.random.Generator, policy: Policy | None
+) -> Iterator[tuple[Graph, Fusion]]:
+    """Single kernels, the slow ones first, and decisions' surroundings with an action taken.
+
+    With a policy, the actions are those that it proposes.
+    """
+    targets, estimator = {"cpu": target}, Estimator(CostModel())
+    kernels, changed = [], []
+    for graph in task.graphs("cpu"):
+        survey = Survey(prepared(graph, Rule(), targets))
+        excerpts = Excerpts(survey, Chooser(), estimator, targets)
+        kernels += [(weight, excerpts, numbers) for weight, numbers in _kernels(excerpts)]
+        drawn = [rng.choice(decision.actions[1:]) for decision in survey.decisions]
+        actions = policy.actions(survey.decisions) if policy else drawn
+        changed += [
+            (excerpts, own[0], x) for own, x in zip(survey.places, actions, strict=True) if x
+        ]
+    kernels.sort(key=lambda kernel: np.log(kernel[0]) + rng.gumbel())
+    while kernels:
+        if changed and rng.random() < _CHANGED_SHARE:
+            excerpts, place, action = changed.pop(rng.integers(len(changed)))
+            yield excerpts.around(place.touched), excerpts.survey.changed([place.changes[action]])
+        else:
+            _, excerpts, numbers = kernels.pop()
+            yield excerpts.of_kernels(numbers), excerpts.survey.changed([])

@@ -16,9 +16,10 @@ from ...compiler.scheduling.learned.menus import KERNEL_KINDS, REVISION, Menu
 from ...compiler.scheduling.learned.networks import COSTS, COSTS_FILE, CostModel
 from ...compiler.scheduling.learned.policy import ranked
 from ...compiler.scheduling.learned.works import WorkFacts, work_menu
+from ...envs.compiling.models.library import load_tasks
 from ...envs.compiling.tasks import SPLITS
-from ...envs.compiling.timings import TIMINGS_FILE, Timings
-from ...files import FileError, announced, check_writable
+from ...envs.compiling.timings import TIMINGS_FILE, Timings, load_timings
+from ...files import announced, check_writable
 from ..common.torch_tools import one_thread
 from .networks import Ensemble
 
@@ -45,7 +46,8 @@ def _menu_with(facts: Any, choices: list[tuple[int, ...]], target: Target) -> Me
 
 def timed_menus(timings: Timings, split: str, whole_only: bool = False) -> Iterator[Timed]:
     """A row that was timed more than once has its median."""
-    tasks, found, owners = set(SPLITS[split]), defaultdict[Any, Any](lambda: defaultdict(list)), {}
+    tasks = {*SPLITS[split], *(x.name for x in load_tasks().values() if x.split == split)}
+    found, owners = defaultdict[Any, Any](lambda: defaultdict(list)), {}
     for task, facts, choice, seconds, is_whole in timings.rows:
         if task in tasks and (is_whole or not whole_only) and not isinstance(facts, Estimates):
             found[facts][choice].append(seconds)
@@ -113,12 +115,6 @@ def validated(costs: CostModel, timings: Timings) -> dict[str, dict[str, float]]
     for (kind, name), x in shares.items():
         found[kind][name] = statistics.geometric_mean(x)
     return found
-
-
-def load_timings(folder: Path) -> Timings:
-    if not (folder / TIMINGS_FILE).is_file():
-        raise FileError(f"there is no {folder / TIMINGS_FILE}: `ptxgym learn collect` makes it")
-    return Timings.load(folder / TIMINGS_FILE)
 
 
 def fit(out: Path, epochs: int = EPOCHS, seed: int = 0, data: Path | None = None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from torch import Tensor, nn
 
+from ...compiler.deciding import decisions
 from ...compiler.scheduling.learned.menus import ACTIONS, KINDS, OPTION, SHARED
 
 
@@ -75,6 +76,27 @@ class _Extractor(nn.Module):
         return self.forward_actor(observations), self.forward_critic(observations)
 
 
+class _DecisionExtractor(_Extractor):
+    latent_dim_pi = decisions.ACTIONS
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+        sizes = decisions.ACTIONS - 1, decisions.OBSERVATION, 64, 64
+        self.scorers = nn.ModuleDict({kind: Ensemble(*sizes) for kind in decisions.KINDS})
+        self.critic = nn.Sequential(nn.Linear(decisions.OBSERVATION, self.latent_dim_vf), nn.Tanh())
+
+    def forward_actor(self, observations: Tensor) -> Tensor:
+        kinds = observations[:, : len(decisions.KINDS)].argmax(1)
+        logits = observations.new_zeros(len(observations), decisions.ACTIONS)
+        for kind in kinds.unique().tolist():
+            own = kinds == kind
+            logits[own, 1:] = self.scorers[decisions.KINDS[kind]](observations[own]).T
+        return logits
+
+    def forward_critic(self, observations: Tensor) -> Tensor:
+        return self.critic(observations.log1p() / 4)
+
+
 class OptionPolicy(MaskableActorCriticPolicy):
     """For `Compile-v0`. One network scores each action from that action's own figures."""
 
@@ -89,3 +111,10 @@ class OptionPolicy(MaskableActorCriticPolicy):
         self.action_net = nn.Identity()
         for weights in self.value_net.parameters():
             nn.init.zeros_(weights)
+
+
+class DecisionPolicy(OptionPolicy):
+    """For `CompileModel-v0`. Each kind of decision has a network for each action but the rule's."""
+
+    def _build_mlp_extractor(self) -> None:
+        self.mlp_extractor = _DecisionExtractor()

@@ -9,7 +9,7 @@ import numpy as np
 from ...compiler.scheduling.learned.chooser import Chooser, Pick
 from ...compiler.scheduling.learned.menus import KERNEL_KINDS, Menu, Narrowing
 from ...compiler.scheduling.learned.networks import CostModel
-from ...compiler.scheduling.learned.policy import Policy, Proposer, ranked
+from ...compiler.scheduling.learned.policy import Proposer, SchedulingPolicy, ranked
 from ...envs.compiling.outlines import Fork, Outlines
 from ...envs.compiling.tasks import SPLITS
 from ...envs.compiling.timings import Timings
@@ -45,7 +45,7 @@ class Mutant(Uniform):
         return int((distances - 0.4 * self.rng.gumbel(size=menu.size)).argmin())
 
 
-class Greedy(Policy):
+class Greedy(SchedulingPolicy):
     """The policy's likeliest action at each step, with no beam and no cost model."""
 
     def searched(self, menu: Menu, count: int) -> list[int]:

@@ -3,8 +3,6 @@
 import functools
 import math
 import os
-import statistics
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +10,21 @@ import gymnasium
 import numpy as np
 import torch
 from sb3_contrib import MaskablePPO
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from ...compiler.deciding import decisions
+from ...compiler.deciding.network import MODEL_POLICY, ModelNetwork, model_policy_in
 from ...compiler.scheduling.learned.menus import KINDS
 from ...compiler.scheduling.learned.networks import POLICY, POLICY_FILE, PolicyNetwork
 from ...envs.compiling.episodes import CompileEnv
-from ...envs.compiling.outlines import OUTLINES_FILE, Fork
-from ...files import announced, check_writable, path_for_unfinished
+from ...envs.compiling.models.library import load_tasks
+from ...envs.compiling.outlines import OUTLINES_FILE, Fork, Outlines
+from ...envs.compiling.timings import TIMINGS_FILE, load_timings
+from ...files import announced
 from ..common.torch_tools import one_thread
 from .networks import OptionPolicy, option_inputs
+from .running import Progress, prepare, saved_if_stopped
+from .train_models import model_for
 
 STEPS = 600_000
 _ENVS, _ROLLOUT, _SAMPLED_EPISODES = 64, 64, 1500
@@ -51,10 +54,11 @@ class Least:
 
     def from_here(self, fork: Fork) -> np.ndarray:
         """By member, and then by row."""
+        menu = self._env.outlines.menu(fork)
+        if not any(later for _, later in fork.after):
+            return self.own(fork) + menu.later_seconds
         rest = self.after(fork)
-        return self.own(fork) + (
-            rest if rest.shape[1] == 1 else rest[:, self._env.outlines.menu(fork).branches]
-        )
+        return self.own(fork) + (rest if rest.shape[1] == 1 else rest[:, menu.branches])
 
 
 class Shaped(gymnasium.Wrapper):
@@ -74,7 +78,7 @@ class Shaped(gymnasium.Wrapper):
         env = self.env
         assert env.fork and env.state
         if len(env.picks) != self._picked:
-            self._spent = env.predicted(env.picks)
+            self._spent = env.predicted(env.picks, is_whole=False)
             self._picked, self._times = len(env.picks), self._least.from_here(env.fork)[env.member]
         return self._spent + float(self._times[env.state.rows].min())
 
@@ -88,23 +92,6 @@ class Shaped(gymnasium.Wrapper):
         now = about["seconds"] if ended else self._reachable()
         reward, self._before = math.log2(self._before / now) if self._before else 0, now
         return observation, max(reward, -0.5), ended, cut, about
-
-
-class _Progress(BaseCallback):
-    def __init__(self, steps: int) -> None:
-        super().__init__()
-        self._steps, self._returns, self.curve = steps, list[float](), list[tuple[int, float]]()
-
-    def _on_step(self) -> bool:
-        ended = (x for x in self.locals["infos"] if x.get("seconds"))
-        self._returns += [x["rule_seconds"] / x["seconds"] for x in ended]
-        return True
-
-    def _on_rollout_end(self) -> None:
-        speedup, self._returns = statistics.geometric_mean(self._returns or [1]), []
-        self.curve.append((self.num_timesteps, round(speedup, 4)))
-        line = f"{self.num_timesteps:,} of {self._steps:,} steps, {speedup:.3f} of the rule's speed"
-        print(f"\r{line}", end="", file=sys.stderr, flush=True)
 
 
 def _model(env: Any, seed: int | None) -> MaskablePPO:
@@ -123,13 +110,20 @@ def _model(env: Any, seed: int | None) -> MaskablePPO:
     )
 
 
+def _real_kernels(out: Path, outlines: Outlines) -> list[str]:
+    """A task for each kernel that has been timed in the training split's real models."""
+    timings = load_timings(out) if (out / TIMINGS_FILE).exists() else load_timings()
+    models = {task.name for task in load_tasks().values() if task.split == "train"}
+    rows = (row for row in timings.rows if row.task in models and row.is_whole)
+    facts = dict.fromkeys(row.facts for row in rows if timings.target == outlines.target)
+    return list(map(outlines.add_kernel, facts))
+
+
 def _suit(policy: OptionPolicy, env: CompileEnv, seed: int) -> None:
     """Scales the scorers' inputs by what random episodes show."""
     rng, seen = np.random.default_rng(seed), []
-    for task in env.tasks[:: -(-len(env.tasks) // _SAMPLED_EPISODES)] * (
-        1 if len(env.tasks) > 500 else 4
-    ):
-        observation, ended = env.reset(options={"task": task})[0], False
+    for episode in range(min(4 * len(env.tasks), _SAMPLED_EPISODES)):
+        observation, ended = env.reset(seed=seed + episode)[0], False
         while not ended:
             seen.append(observation)
             observation, _, ended, *_ = env.step(rng.choice(env.action_masks().nonzero()[0]))
@@ -139,20 +133,21 @@ def _suit(policy: OptionPolicy, env: CompileEnv, seed: int) -> None:
 
 
 def train(out: Path, steps: int = STEPS, seed: int = 0, tasks: int | None = None) -> dict[str, Any]:
-    """Against the cost model in `out`, on the first `tasks` of the split.
+    """Against the cost model in `out`, on the first `tasks` of the split and of the real kernels.
 
     Ctrl-C saves the policy so far, as `policy.partial.npz` if `out` has a policy already.
     """
-    if steps < 1 or tasks is not None and tasks < 1 or not 0 <= seed < 1 << 32:
-        raise ValueError("steps and tasks must be 1 or more, and the seed from 0 to below 2^32")
+    prepare(out / POLICY_FILE, steps, seed, tasks)
     envs = [CompileEnv(folder=out) for _ in range(_ENVS)]
-    check_writable(out / POLICY_FILE)
     for env in envs:
         env.tasks = env.tasks[:tasks]
-    first, progress = envs[0], _Progress(steps)
+    first, progress = envs[0], Progress(steps)
     if not all(x in first.outlines for x in first.tasks):
         with announced("outlining the graphs for this device"):
             first.outlines.save(out / OUTLINES_FILE, first.tasks)
+    kernels = _real_kernels(out, first.outlines)[:tasks]
+    for env in envs:
+        env.tasks = (*env.tasks, *kernels, *kernels)  # There are fewer, and they matter more.
     with one_thread():
         least = Least(first)
         model = _model(DummyVecEnv([functools.partial(Shaped, x, least) for x in envs]), seed)
@@ -161,28 +156,24 @@ def train(out: Path, steps: int = STEPS, seed: int = 0, tasks: int | None = None
         def save(path: Path) -> dict[str, Any]:
             assert first.costs
             fields = {"device": first.costs.fields["device"], "seed": seed}
-            fields |= {"steps": model.num_timesteps, "tasks": len(first.tasks)}
+            fields |= {"steps": model.num_timesteps, "tasks": len(set(first.tasks))}
             fields |= {"curve": progress.curve}
             arrays = {name: x.numpy() for name, x in model.policy.state_dict().items()}
             POLICY.write_arrays(path, fields, arrays)
             return fields
 
-        try:
+        with saved_if_stopped(model, progress, save, out / POLICY_FILE):
             model.learn(steps, callback=progress)
-        except BaseException as error:
-            if progress.curve:
-                save(path := path_for_unfinished(out / POLICY_FILE))
-                error.add_note(f"the policy after {model.num_timesteps:,} steps is in {path}")
-            raise
-        finally:
-            print(file=sys.stderr)
         return save(out / POLICY_FILE)
 
 
 def stored_model(folder: str | os.PathLike[str], env: Any) -> MaskablePPO:
-    PolicyNetwork(path := Path(folder, POLICY_FILE))
-    model = _model(CompileEnv(folder=folder) if env is None else env, None)
-    model.policy.load_state_dict(
-        {name: torch.tensor(x) for name, x in POLICY.read_arrays(path)[1].items()}
-    )
+    if env is not None and env.observation_space.shape == (decisions.OBSERVATION,):
+        ModelNetwork(path := model_policy_in(folder))
+        kind, model = MODEL_POLICY, model_for(env, None)
+    else:
+        PolicyNetwork(path := Path(folder, POLICY_FILE))
+        kind, model = POLICY, _model(CompileEnv(folder=folder) if env is None else env, None)
+    arrays = kind.read_arrays(path)[1]
+    model.policy.load_state_dict({name: torch.tensor(x) for name, x in arrays.items()})
     return model

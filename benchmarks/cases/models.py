@@ -42,6 +42,11 @@ class Case:
         self.given = converted(self.given)
         self.others = {name: converted(x) for name, x in self.others.items()}
 
+    @property
+    def has_dropout(self) -> bool:
+        layers = self.model.modules()
+        return any(isinstance(x, torch.nn.Dropout) and x.training and x.p for x in layers)
+
     def widen(self) -> None:
         """Makes it the reference."""
         self.to(torch.float32)
@@ -53,9 +58,13 @@ class Case:
         found = self.model(self.given, **self.others)
         return found if isinstance(found, Tensor) else found[0]
 
-    @torch.no_grad()
+    def mode(self) -> contextlib.AbstractContextManager[Any]:
+        """What `forward` runs under."""
+        return torch.no_grad()
+
     def call(self, forward: Callable[[], Tensor]) -> Tensor:
-        return forward()
+        with self.mode():
+            return forward()
 
     def results(self, forward: Callable[[], Tensor]) -> list[Tensor]:
         self.start()
@@ -83,7 +92,7 @@ class _Decoding(Case):
         return self.model(self.token, past_key_values=self.cache).logits
 
 
-class _Training(Case):
+class Training(Case):
     """A step without the optimiser. Under autocast, the weights stay as they were made."""
 
     def __init__(self, model: Any, given: Tensor, autocast: bool = True, **others: Any) -> None:
@@ -94,9 +103,12 @@ class _Training(Case):
         super().widen()
         self._autocast = False
 
+    def mode(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.given.device.type, torch.bfloat16, enabled=self._autocast)
+
     def call(self, forward: Callable[[], Tensor]) -> Tensor:
         self.model.zero_grad()
-        with torch.autocast(self.given.device.type, torch.bfloat16, enabled=self._autocast):
+        with self.mode():
             loss = forward()
         loss.backward()
         return loss.detach()
@@ -121,7 +133,7 @@ class _Training(Case):
         return [torch.cat(trained).to(dtype), loss.to(dtype, copy=True)]
 
 
-class _ImageTraining(_Training):
+class ImageTraining(Training):
     def forward(self) -> Tensor:
         return functional.cross_entropy(self.model(self.given), self.others["labels"])
 
@@ -161,7 +173,7 @@ def _vision_training(name: str, batch: int, is_small: bool) -> Case:
         if isinstance(layer, torch.nn.BatchNorm2d):
             torch.nn.init.constant_(layer.bias, 2)
     images = torch.randn(16, *images.shape[1:]).contiguous(**_LAST) if is_small else images
-    return _ImageTraining(model, images, labels=torch.randint(1000, (len(images),)))
+    return ImageTraining(model, images, labels=torch.randint(1000, (len(images),)))
 
 
 def _transformer(kind: str, is_small: bool, small: dict[str, Any] = _SMALL, **settings: Any) -> Any:
@@ -189,7 +201,7 @@ def _bert_training(is_small: bool) -> Case:
     model = _transformer("BertForSequenceClassification", is_small)
     tokens = _tokens(model, 32, 128, is_small)
     labels = torch.randint(2, (len(tokens),))
-    return _Training(model, tokens, attention_mask=_padding_mask(tokens), labels=labels)
+    return Training(model, tokens, attention_mask=_padding_mask(tokens), labels=labels)
 
 
 def _t5(is_small: bool) -> Case:
@@ -203,7 +215,7 @@ def _language_training(
 ) -> Case:
     model = make(is_small)
     tokens = _tokens(model, *shape, is_small)
-    return _Training(model, tokens, autocast, labels=tokens, use_cache=False)
+    return Training(model, tokens, autocast, labels=tokens, use_cache=False)
 
 
 def _decoding(

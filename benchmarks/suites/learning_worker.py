@@ -15,7 +15,7 @@ import numpy as np
 from ...agents.scheduling import searches
 from ...compiler.scheduling.learned.chooser import Chooser, Pick
 from ...compiler.scheduling.learned.measuring import Kernels, Taking, measured
-from ...compiler.scheduling.learned.policy import Policy, Proposer, Search
+from ...compiler.scheduling.learned.policy import Proposer, SchedulingPolicy, Search
 from ...envs.compiling.outlines import outlines_for
 from ...envs.compiling.timings import Timings
 from ...envs.compiling.trials import Plan, Step, Trials
@@ -110,7 +110,7 @@ class _Arena:
         """Those that draw nothing at random are shared out among the seeds."""
         contest, tries = self.contest, self.contest.tries
         folder, outlines = Path(contest.costs).parent, outlines_for(self.trials.target)
-        policy = Policy(folder, Path(contest.policy))
+        policy = SchedulingPolicy(folder, Path(contest.policy))
         exhaustive = searches.Exhaustive(policy.costs, outlines, contest.task)
         yield "rule", 0, self.measured([Chooser()])[0].steps
         yield "ppo-alone", 0, self.proposed(searches.Greedy(folder, Path(contest.policy)), 0)

@@ -36,10 +36,12 @@ def _timer(case: Case, **method: Any) -> Timer:
     return Timer(clock, before_turn=case.start, warm_up=0, **method)
 
 
-def call_times(case: Case, ways: dict[str, Callable[..., Any]]) -> dict[str, float]:
+def call_times(
+    case: Case, ways: dict[str, Callable[..., Any]], round_seconds: float = _ROUND_SECONDS
+) -> dict[str, float]:
     rounds = _ROUNDS if case.given.device.type == "cuda" else 1
     timer = _timer(
-        case, rounds=rounds, calls=2, sample_seconds=_ROUND_SECONDS, most_calls=_MOST_CALLS
+        case, rounds=rounds, calls=2, sample_seconds=round_seconds, most_calls=_MOST_CALLS
     )
     return timer.in_turns({way: functools.partial(case.call, x) for way, x in ways.items()})
 

@@ -16,6 +16,7 @@ class Cut(NamedTuple):
     bytes_read: int
     bytes_stored: int
     is_operand: bool  # of a matmul
+    array: int = -1  # the id of its result, in the graph that the agent has studied
 
 
 class Handover(NamedTuple):
@@ -27,6 +28,23 @@ class Handover(NamedTuple):
     readers: int
     maker: Contraction | None  # whose epilogue stores it
     reader: Contraction
+    array: int = -1
+
+
+class Follower(NamedTuple):
+    """A node that a matmul's epilogue may be able to take in. Each has its result's id."""
+
+    matmul: int
+    array: int
+    reduces: bool
+
+
+class Activation(NamedTuple):
+    """An elementwise result of a forward pass that its backward pass needs."""
+
+    operation: str
+    bytes_stored: int
+    bytes_read: int  # by the operation
 
 
 class Rows(NamedTuple):

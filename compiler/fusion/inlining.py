@@ -70,7 +70,7 @@ def _epilogues(graph: Graph, stored: frozenset[Buffer]) -> set[Node]:
     return kept
 
 
-def _only_widens(node: Node) -> bool:
+def only_widens(node: Node) -> bool:
     if not isinstance(node, Map) or node.body.op != "cast":
         return False
     (given,) = node.body.arguments
@@ -96,7 +96,7 @@ class _Uses:
             for read in node.reads:
                 sizes = (variable.size for variable in read.variables)
                 count, points = 1, math.prod(node.space if isinstance(node, Loop) else sizes)
-                if _only_widens(node) and (copy := node.outputs[0]) not in stored:
+                if only_widens(node) and (copy := node.outputs[0]) not in stored:
                     count, points = self._reads[copy], self._evaluations[copy]
                 self._reads[buffer_of(read)] += count
                 self._evaluations[buffer_of(read)] += points
@@ -113,6 +113,7 @@ class _Uses:
             bytes_read=sum(map(bytes_moved, accesses)),
             bytes_stored=elements * node.output.type.size,
             is_operand=any(isinstance(x, Matmul) for x in self._graph.readers[node.output]),
+            array=node.output.id,
         )
 
 

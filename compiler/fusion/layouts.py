@@ -32,7 +32,7 @@ def _has_channels(buffer: Buffer, like: Buffer) -> bool:
     return is_image and buffer.shape[:2] == like.shape[:2] and _is_last(buffer) == _is_last(like)
 
 
-def _chain(graph: Graph, last: Map, fixed: frozenset[Buffer]) -> list[Map | Matmul]:
+def turned_with(graph: Graph, last: Map, fixed: frozenset[Buffer]) -> list[Map | Matmul]:
     """A map takes along the maps before it, and the matmul whose epilogue they are."""
     chain: list[Map | Matmul] = [last]
     for member in chain:
@@ -46,7 +46,7 @@ def _chain(graph: Graph, last: Map, fixed: frozenset[Buffer]) -> list[Map | Matm
     return chain
 
 
-def _buffers_to_turn(graph: Graph, agent: Agent) -> Iterator[Buffer]:
+def buffers_to_turn(graph: Graph, agent: Agent) -> Iterator[Buffer]:
     fixed = stored_buffers(graph)
     for node in graph.steps:
         if not isinstance(node, Map) or (buffer := node.output) in fixed:
@@ -57,10 +57,10 @@ def _buffers_to_turn(graph: Graph, agent: Agent) -> Iterator[Buffer]:
             continue
         if buffer.shape[:2] != (problem.batch, problem.groups * problem.channels):
             continue
-        chain = _chain(graph, node, fixed)
+        chain = turned_with(graph, node, fixed)
         maker = next((member.problem for member in chain if isinstance(member, Matmul)), None)
-        sizes = buffer.storage_size, buffer.type.size
-        if agent.turns(Handover(*sizes, _is_last(buffer), len(readers), maker, problem)):
+        own = buffer.storage_size, buffer.type.size, _is_last(buffer), len(readers)
+        if agent.turns(Handover(*own, maker, problem, buffer.id)):
             yield from (member.output for member in chain)
 
 
@@ -101,7 +101,7 @@ def _padded_matrices(graph: Graph) -> Iterator[tuple[Buffer, Buffer]]:
 
 def with_layouts(graph: Graph, agent: Agent) -> Graph:
     turned = dict(_padded_matrices(graph))
-    turned |= {buffer: _turned(buffer) for buffer in _buffers_to_turn(graph, agent)}
+    turned |= {buffer: _turned(buffer) for buffer in buffers_to_turn(graph, agent)}
 
     @rewriter
     def with_new_loads(term: Any) -> Any:

@@ -72,6 +72,7 @@ def bytes_moved(access: Access) -> int:
     return min(reached, access.buffer.memory.storage_size) * access.buffer.type.size
 
 
+@functools.lru_cache(maxsize=1 << 13)
 def first_step(offset: Index, variable: Variable) -> float:
     """How far apart neighbours along a variable lie. It is infinite if they do not move apart."""
     step = offset.step(variable)

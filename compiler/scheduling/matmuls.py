@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...ptx_kernels.launching import round_up
 from ...ptx_kernels.loops.staged import CHUNK
+from ..fusion.choices import Follower
 from ..fusion.epilogues.common import Epilogue
 from ..fusion.epilogues.in_registers import RegisterEpilogue
 from ..fusion.epilogues.in_shared import SharedEpilogue
@@ -294,7 +296,9 @@ class _Tiler:
             if self._leaves_gaps(tiling) and buffer.storage_size >= elements:
                 seconds += once * _GAPPED_STORES
             later_seconds += (again if readers else 0) + (once / 2 if reduces else 0)
-        cost = EpilogueCost(stored, seconds, later_seconds, len(epilogue.absorbed))
+        loaded = {x for node in epilogue.nodes for x in node.inputs if not x.is_on_chip}
+        counts = len(epilogue.absorbed), sum(buffer.nbytes for buffer in loaded)
+        cost = EpilogueCost(stored, seconds, later_seconds, *counts)
         self._known_costs[tiling] = cost
         return cost
 
@@ -417,6 +421,14 @@ class _Tiler:
         return new
 
 
+def _allowed_followers(matmul: Matmul, followers: list[Node], agent: Rule) -> list[Node]:
+    def is_allowed(node: Node) -> bool:
+        array = node.outputs[0].id if node.outputs else -1
+        return agent.absorbs(Follower(matmul.output.id, array, isinstance(node, Reduce)))
+
+    return list(itertools.takewhile(is_allowed, followers)) if agent.fuses() else []
+
+
 def with_tiled_matmuls(graph: Graph, agent: Rule, targets: Targets) -> Graph:
     followers = defaultdict[Matmul, list[Node]](list)
     sums = operand_sums(graph) if agent.sums_operands() else {}
@@ -430,7 +442,7 @@ def with_tiled_matmuls(graph: Graph, agent: Rule, targets: Targets) -> Graph:
     known_costs: dict[Any, dict[Tiling, EpilogueCost]] = {}
     for matmul, later in followers.items():
         builder.device = matmul.device
-        later = later if agent.fuses() else []
+        later = _allowed_followers(matmul, later, agent)
         tiler = _Tiler(
             graph, builder, matmul, later, targets[matmul.device], known_costs, sums.get(matmul)
         )

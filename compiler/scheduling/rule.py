@@ -2,8 +2,9 @@
 
 import random
 
-from ..fusion.choices import Chain, Cut, Handover, Rows
+from ..fusion.choices import Activation, Chain, Cut, Follower, Handover, Rows
 from ..fusion.work import Work
+from ..graph.graph import Graph
 from ..graph.problems import PRECISIONS, AttentionProblem
 from ..target import Target
 from .bands import band_by_rule, band_schedules
@@ -21,6 +22,9 @@ class Rule:
     def begin(self) -> None:
         """Is called before each plan."""
 
+    def study(self, graph: Graph) -> None:
+        """Is shown the whole graph, after `chains` and before all other questions."""
+
     def stores(self, cut: Cut) -> bool:
         """A stored map that only its own kernel reads still stays in registers."""
         if cut.evaluations <= cut.elements:
@@ -34,6 +38,10 @@ class Rule:
         if cut.is_operand and cut.readers > 1 and not is_packed:
             return True  # Each matmul would store a copy of its own.
         return cut.readers > 1 and cut.bytes_read >= 2.5 * cut.bytes_stored
+
+    def saves(self, activation: Activation) -> bool | None:
+        """Whether it is saved, or computed again. With None, the cut with the fewest bytes says."""
+        return None
 
     def chains(self, chain: Chain) -> bool:
         """Whether its matmuls become one kernel, which does not store what lies between them."""
@@ -79,6 +87,10 @@ class Rule:
         """Whether a matmul's spare warps, which have so much time left, do a small kernel's job."""
         return seconds <= 0.8 * spare_seconds
 
+    def absorbs(self, follower: Follower) -> bool:
+        """Whether a matmul's epilogue tries to take it in. After a no, it takes no later node."""
+        return True
+
     def finishes(self, rows: Rows) -> bool:
         """Whether a reduction's kernel goes on to a map over its whole rows."""
         return True
@@ -115,6 +127,9 @@ class Chance(Rule):
     def stores(self, cut: Cut) -> bool:
         return self._random.random() < 0.3
 
+    def saves(self, activation: Activation) -> bool | None:
+        return self._random.choice([None, None, True, False])
+
     def chains(self, chain: Chain) -> bool:
         return self._random.random() < 0.7
 
@@ -132,6 +147,9 @@ class Chance(Rule):
 
     def fuses(self) -> bool:
         return self._random.random() < 0.8
+
+    def absorbs(self, follower: Follower) -> bool:
+        return self._random.random() < 0.95
 
     def schedule(self, work: Work, target: Target) -> Schedule:
         table = schedules(work.column.size, work.instruction_count, work.scans, target)

@@ -144,16 +144,17 @@ class CompileEnv(TaskEnv[np.ndarray]):
             self.predicted(self.outlines.by_rule(self.task, self.picks)),
         ]
 
-    def predicted(self, picks: Iterable[Pick]) -> float:
-        """In seconds, by this episode's member of the cost model."""
+    def predicted(self, picks: Iterable[Pick], is_whole: bool = True) -> float:
+        """In seconds, by this episode's member of the cost model.
+
+        A whole plan includes the work that its last kernel leaves, if that is a model's excerpt.
+        """
         assert self.costs
-        member, kernels = (
-            slice(self.member, self.member + 1),
-            (x for x in picks if x.menu.kind in KERNEL_KINDS),
-        )
-        return sum(
-            self.costs.seconds(x.menu, slice(x.row, x.row + 1), member).item() for x in kernels
-        )
+        member = slice(self.member, self.member + 1)
+        kernels = [pick for pick in picks if pick.menu.kind in KERNEL_KINDS]
+        own = (self.costs.seconds(menu, slice(row, row + 1), member) for menu, row in kernels)
+        left = (menu.later_seconds[row] for menu, row in kernels[-1:] if is_whole)
+        return sum(seconds.item() for seconds in own) + float(sum(left))
 
     def render(self) -> str:  # pyright: ignore[reportIncompatibleMethodOverride]
         """The PTX of each kernel."""

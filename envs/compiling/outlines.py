@@ -83,6 +83,12 @@ class Outlines:
     def __contains__(self, task: str) -> bool:
         return task in self._known
 
+    def add_kernel(self, facts: Any) -> str:
+        """Makes a task of one menu, and returns its name."""
+        name = f"kernel {len(self._known)}"
+        self._known[name] = Fork(facts, ((0, None),))
+        return name
+
     def menu(self, fork: Fork) -> Menu:
         return self._menus[isinstance(fork.facts, WorkFacts)](fork.facts, self.target)
 

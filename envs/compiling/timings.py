@@ -1,5 +1,6 @@
 """Measured times of kernels, with the facts from which their menus can be made again."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from ...compiler import Target
 from ...compiler.scheduling.learned.menus import FIELDS
 from ...compiler.scheduling.learned.storing import as_json, from_json, whole
-from ...files import Format
+from ...files import FileError, Format
 
 TIMINGS, TIMINGS_FILE = Format("ptxgym-timings", 1), "timings.npz"
 SHIPPED_TIMINGS = Path(__file__).with_name(TIMINGS_FILE)  # behind the package's own policy
@@ -26,6 +27,8 @@ class Timing(NamedTuple):
 
 @dataclass
 class Timings:
+    """Kernels' times on one card. A row has a task, a kernel's facts, its schedule and seconds."""
+
     device: str
     target: Target
     rows: list[Timing]
@@ -69,6 +72,13 @@ class Timings:
         if len(cards := sorted({x.device for x in parts})) > 1:
             raise ValueError(f"the timings come from different devices: {' and '.join(cards)}")
         return cls(parts[0].device, parts[0].target, [x for part in parts for x in part.rows])
+
+
+def load_timings(folder: str | os.PathLike[str] = SHIPPED_TIMINGS.parent) -> Timings:
+    """Those that `ptxgym learn collect` has put in a folder, or by default the package's."""
+    if not (path := Path(folder, TIMINGS_FILE)).is_file():
+        raise FileError(f"there is no {path}: `ptxgym learn collect` makes it")
+    return Timings.load(path)
 
 
 def _positions(distinct: Iterable[Any], values: Iterable[Any]) -> np.ndarray:

@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import filelock
 import numpy as np
@@ -19,7 +19,9 @@ import numpy as np
 from ...compiler import Target
 from ...compiler.executable.executable import Array, Executable, Launch, arrays_in
 from ...compiler.executable.runner import Runner
+from ...compiler.graph.graph import Graph
 from ...compiler.scheduling.learned.chooser import Chooser, Pick
+from ...compiler.scheduling.schedules import ScheduledRegion
 from ...files import cache_folder
 from ...grammar.kernels.entries import Lowered
 from ...ptx_kernels.launching import ceil_div, load_kernel, round_up
@@ -30,6 +32,7 @@ from .tasks import compiler_for, graph_of
 _TEMPLATE = Path(__file__).with_name("trials.ptx.jinja")
 _ALIGNMENT, _THREADS = 1024, 256
 _REPLAY_SECONDS, _MOST_LAUNCHES, _WAIT_CYCLES = 1.5e-4, 16, 500_000
+_INTEGERS = ("U8", "S16", "S32", "S64")
 _TOLERANCES = {"BF16": 2**-5, "F16": 2**-8, "tf32": 2**-8, "F32": 2**-11}  # of the largest result
 
 
@@ -41,8 +44,9 @@ def target_of(device: Device) -> Target:
 
 class Step(NamedTuple):
     launch: Launch
-    subject: Any  # what the agent was shown
+    scheduled: ScheduledRegion
     pick: Pick | None
+    are_indices: tuple[bool, ...]  # for each argument. Noise would be out of range.
 
     @property
     def kernel(self) -> Lowered:
@@ -93,6 +97,7 @@ class _Workbench:
         unit = 1 << (28 if device.is_gpu else 21)
         with self.turn():
             self.noise, self.made, self.expected = (_Region(device, x * unit) for x in (4, 5, 3))
+            self.zeros = _Region(device, unit)
             self.peaks = device.zeros(2, np.float32)
             self.each("fill", self.noise.array.size, self.noise.array)
 
@@ -140,18 +145,25 @@ class _Host:
 class Trials:
     """Remembers the `seconds` of each kernel that it has timed."""
 
-    def __init__(self, task: str, device: Device) -> None:
+    def __init__(self, task: str, device: Device, graph: Graph | None = None) -> None:
         self.task, self.device, self.target = task, device, target_of(device)
         self.seconds: dict[Lowered, float] = {}
         self._bench, self._modules, self._right = _workbench(device), dict[str, Module](), set()
-        self._graph, self._compiler = graph_of(task, self.target), compiler_for(self.target)
-        self.by_rule, self.largest_error = self.plan(Chooser()), 0.0
+        self._graph = graph or graph_of(task, self.target)
+        self._index_types = _INTEGERS if graph else ()  # A generated graph keeps its own in range.
+        self._compiler, self.largest_error = compiler_for(self.target), 0.0
+
+    @functools.cached_property
+    def by_rule(self) -> Plan:
+        return self.plan(Chooser())
 
     def plan(self, agent: Chooser) -> Plan:
         plan = self._compiler.plan(self._graph, agent)
-        subjects = (kernel.scheduled.subject for kernel in plan.kernels.kernels)
-        launches = (step for step in plan.executable.steps if isinstance(step, Launch))
-        steps = map(Step, launches, subjects, agent.behind(plan.schedules))
+        scheduled = (kernel.scheduled for kernel in plan.kernels.kernels)
+        launches = [step for step in plan.executable.steps if isinstance(step, Launch)]
+        arrays = (map(plan.executable.array, launch.arrays) for launch in launches)
+        indices = (tuple(array.type in self._index_types for array in own) for own in arrays)
+        steps = map(Step, launches, scheduled, agent.behind(plan.schedules), indices)
         return Plan(plan.executable, list(steps))
 
     def total(self, plan: Plan) -> float:
@@ -160,15 +172,23 @@ class Trials:
     def measure(self, plans: Sequence[Plan]) -> list[float]:
         """Checks each new plan, and times each new kernel. Raises `WrongPlanError`."""
         new = {x.kernels: x for x in plans if x.kernels not in self._right}
-        for kernel in (x for plan in (self.by_rule, *new.values()) for x in plan.kernels):
-            if kernel.ptx not in self._modules:
-                self._modules[kernel.ptx] = self.device.load(kernel.ptx)
+        self._load(step for plan in (self.by_rule, *new.values()) for step in plan.steps)
         with self._bench.turn() if new else contextlib.nullcontext():
             self._check(new.values())
-            for step in (x for plan in new.values() for x in plan.steps):
-                if step.kernel not in self.seconds:
-                    self.seconds[step.kernel] = self._timed(step, step.kernel.grid)
+        self.time(step for plan in new.values() for step in plan.steps)
         return [*map(self.total, plans)]
+
+    def time(self, steps: Iterable[Step]) -> None:
+        """Times each new kernel, and checks nothing."""
+        if new := {step.kernel: step for step in steps if step.kernel not in self.seconds}:
+            self._load(new.values())
+            times = self.again((step, step.kernel.grid) for step in new.values())
+            self.seconds.update(zip(new, times, strict=True))
+
+    def _load(self, steps: Iterable[Step]) -> None:
+        for ptx in dict.fromkeys(step.kernel.ptx for step in steps):
+            if ptx not in self._modules:
+                self._modules[ptx] = self.device.load(ptx)
 
     def again(self, steps: Iterable[tuple[Step, int]]) -> list[float]:
         """Times kernels that have been measured, each with so many of its blocks."""
@@ -221,7 +241,8 @@ class Trials:
         guess = 2e-6 + share * max(kernel.bytes_moved / 3e12, kernel.multiplications / 2e14)
         calls = min(math.ceil(_REPLAY_SECONDS / guess), _MOST_LAUNCHES) if device.is_gpu else 1
         regions = [
-            bench.made if n in step.launch.writes else bench.noise for n in step.launch.arrays
+            bench.made if n in step.launch.writes else bench.zeros if is_index else bench.noise
+            for n, is_index in zip(step.launch.arrays, step.are_indices, strict=True)
         ]
         launch, sizes = self._loaded(step, grid), [size or 0 for size in kernel.sizes]
 

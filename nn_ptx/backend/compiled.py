@@ -76,6 +76,11 @@ class Compiled(Cacheable):
     def __reduce__(self) -> Any:
         return Compiled, self._arguments
 
+    def with_options(self, options: Options) -> "Compiled":
+        """The same trace, planned anew."""
+        traced, _, *rest = self._arguments
+        return Compiled(traced, options, *rest)  # pyright: ignore[reportArgumentType]
+
     def __copy__(self) -> Self:
         return self
 

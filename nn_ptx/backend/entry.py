@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..tensors import without_collection
 from . import saving
+from .activations import ask_about_activations
 from .attention import traced_whole
 from .caching import Cacheable, Uncached, cached, for_aot_compile
 from .compiled import Compiled, SavedTensors
@@ -33,7 +34,7 @@ from .versions import naming_versions
 _MIXED_OVERLAP = "a graph", "it writes to an input that overlaps one of another type or storage"
 
 
-class _Tracing:
+class Tracing:
     """One pass of a graph through AOTAutograd, which compiles both passes at once or loads them."""
 
     def __init__(
@@ -44,10 +45,10 @@ class _Tracing:
         trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
         is_static = not any(isinstance(x, torch.SymInt | torch.SymFloat) for x in inputs)
         backend = aot_autograd(
-            fw_compiler=SerializableAOTDispatchCompiler(Cacheable, self._forward),
-            bw_compiler=SerializableAOTDispatchCompiler(Cacheable, self._backward),
+            fw_compiler=SerializableAOTDispatchCompiler(Cacheable, self.forward),
+            bw_compiler=SerializableAOTDispatchCompiler(Cacheable, self.backward),
             decompositions=WITH_VARYING_FLOATS | (saving.DECOMPOSITIONS if trains else {}),
-            partition_fn=saving.partitioned,
+            partition_fn=self._partitioned,
             keep_inference_input_mutations=True,
         )
         with (
@@ -64,7 +65,11 @@ class _Tracing:
         """Says for each of AOTAutograd's inputs whether the graph writes to it."""
         return max((x.writes for x in self._passes), key=len, default=())
 
-    def _forward(self, module: GraphModule, _: Sequence[Any]) -> Cacheable:
+    def _partitioned(self, module: GraphModule, *given: Any, **options: Any) -> Any:
+        ask_about_activations(module, self._options.new_agent())
+        return saving.partitioned(module, *given, **options)
+
+    def forward(self, module: GraphModule, examples: Sequence[Any]) -> Cacheable:
         about: Any = TracingContext.get().fw_metadata
         writes = [x.mutates_data for x in about.input_info]
         if about.num_forward < len(module.graph.output_node().args[0]):  # pyright: ignore[reportArgumentType]
@@ -83,7 +88,7 @@ class _Tracing:
         self._passes.append(made)
         return made
 
-    def _backward(self, module: GraphModule, _: Sequence[Any]) -> Cacheable:
+    def backward(self, module: GraphModule, examples: Sequence[Any]) -> Cacheable:
         take_flex_attention(module)
         if any(map(untraceable, module.graph.nodes)):
             return Uncached(in_pieces(module, self._options, ()), ())
@@ -108,7 +113,7 @@ def compile_with(
     chosen: Options, graph: GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     skip_idle_dropouts(graph)
-    first = _Tracing(graph, example_inputs, chosen)
+    first = Tracing(graph, example_inputs, chosen)
     if not any(first.writes):
         return first.run
 
@@ -116,7 +121,7 @@ def compile_with(
         fakes = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
         examples = [fakes.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs]
         with tracing(TracingContext(fakes)):
-            return _Tracing(graph, examples, chosen, is_cached=False).run
+            return Tracing(graph, examples, chosen, is_cached=False).run
 
     def by_pytorch(*inputs: Any) -> Any:
         chosen.report([_MIXED_OVERLAP])

@@ -231,7 +231,7 @@ def export(
     *,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
-    agent: Any = "search",
+    agent: Any = "ppo",
     atol: float = 0.0,
 ) -> None:
     """Saves a model's forward pass for the device that it is on, in one file that `load` runs.

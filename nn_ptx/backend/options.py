@@ -10,7 +10,9 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...compiler.scheduling.learned.policy import Plugged, Policy, Proposer, Search
+from ...compiler.deciding.agents import ModelAgent, Policy
+from ...compiler.deciding.decisions import OBSERVATION
+from ...compiler.scheduling.learned.policy import Plugged, Proposer, Search
 from ...compiler.scheduling.rule import Chance, Rule
 
 _AGENTS = {"ppo": Policy, "search": Search, "rule": Rule, "random": Chance}
@@ -25,6 +27,24 @@ _HOW = (
     "use ppo, search, rule, random, or module:name of a MaskablePPO model, a function of an "
     "observation and a mask, or a subclass of ptxgym.compiler.Rule"
 )
+
+
+def named_agent(agent: Any) -> Any:
+    """What a name stands for. A class gives an instance."""
+    if isinstance(agent, str):
+        try:
+            agent = _AGENTS.get(agent) or pkgutil.resolve_name(agent)
+        except (ImportError, AttributeError, ValueError) as error:
+            cause = f": {error}" if ":" in agent else ""
+            raise ValueError(f"unknown agent {agent!r}{cause}: {_HOW}") from None
+    return agent() if isinstance(agent, type) else agent
+
+
+def _of_model(model: Any) -> Rule:
+    """Its observations say which of the two environments it was trained in."""
+    shape = getattr(getattr(model, "observation_space", None), "shape", None)
+    wrap = ModelAgent if shape == (OBSERVATION,) else Plugged
+    return wrap(lambda x, mask: model.predict(x, action_masks=mask, deterministic=True)[0])
 
 
 class FallbackWarning(UserWarning):
@@ -45,7 +65,7 @@ class Options:
 
     strict: bool = False
     """If true, falling back to PyTorch for an operation is an error."""
-    agent: Any = "search"
+    agent: Any = "ppo"
     """The agent that chooses fusions and schedules: ppo, search, rule, random or module:name."""
     atol: float = 0.0
     """The absolute error that is allowed to faster approximations of activation functions."""
@@ -54,7 +74,7 @@ class Options:
     graphs: bool = False
     """If true, launches are replayed as a CUDA graph, as with `mode="reduce-overhead"`."""
     measurements: int = 0
-    """The number of schedules to time for each kernel. The fastest is kept."""
+    """The number of fusion plans to time, and of schedules for each kernel."""
     precision = None  # `convert` sets this to override PyTorch's flags for float32 matmuls.
 
     @classmethod
@@ -82,20 +102,11 @@ class Options:
 
     def new_agent(self) -> Rule:
         """Makes the agent. A policy function, or a model with `predict`, is wrapped as a `Rule`."""
-        agent: Any = self.agent
-        if isinstance(agent, str):
-            try:
-                agent = _AGENTS.get(agent) or pkgutil.resolve_name(agent)
-            except (ImportError, AttributeError, ValueError) as error:
-                cause = f": {error}" if ":" in agent else ""
-                raise ValueError(f"unknown agent {agent!r}{cause}: {_HOW}") from None
-        agent = agent() if isinstance(agent, type) else agent
+        agent = named_agent(self.agent)
         if isinstance(agent, Rule):
             return agent
         if hasattr(agent, "predict"):
-            return Plugged(
-                lambda x, mask: agent.predict(x, action_masks=mask, deterministic=True)[0]
-            )
+            return _of_model(agent)
         with contextlib.suppress(TypeError, ValueError):
             inspect.signature(agent).bind("observation", "mask")
             return Plugged(agent)

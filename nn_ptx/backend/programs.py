@@ -19,8 +19,9 @@ from ...compiler.executable.loading import graph_of, loaded, unload_unused
 from ...compiler.executable.runner import Runner
 from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import Compiler
+from ...compiler.pipeline import prepared as prepared_graph
 from ...compiler.scheduling.learned.chooser import Chooser
-from ...compiler.scheduling.learned.measuring import Kernels, PlanTimer, measured
+from ...compiler.scheduling.learned.measuring import Kernels, PlanTimer, measured, quickest_fusion
 from ...compiler.scheduling.learned.policy import Proposer
 from ...compiler.target import Targets
 from ...files import cached_bytes
@@ -108,8 +109,9 @@ def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any])
     def around(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
         def measure(stream: int, *pointers: int) -> None:
             key = kernel.ptx, kernel.grid, kernel.numbers
-            if key in seconds or f"{ATOMIC}." in kernel.sass:  # Atomics must run only once.
-                seconds.setdefault(key, 0)
+            # A scatter must add only once, since its sums may serve as indices.
+            if key in seconds or f"{ATOMIC}." in kernel.sass and not kernel.multiplications:
+                seconds.setdefault(key, kernel.bytes_moved / Target.bytes_a_second)
                 launch(stream, *pointers)
             else:
                 seconds[key] = kernel_seconds(kernel.device, launch, pointers)
@@ -154,7 +156,9 @@ def compiled(
     targets = {name: target_of(name) for name in devices if name.startswith(("cpu", "cuda"))}
     agent = options.new_agent()
     if options.measurements and isinstance(agent, Proposer):
-        agent = measured(agent, options.measurements, _timer(graph, targets, tracer, given))
+        count, timer = options.measurements, _timer(graph, targets, tracer, given)
+        fusion = quickest_fusion(agent, count, timer, prepared_graph(graph, agent, targets))
+        agent = measured(agent, count, timer, fusion)
     donated = {position for position, layout in layouts.items() if layout.is_donated}
     plan = Compiler(targets, Usage(options.graphs, donated)).plan(graph, agent)
     names = {array.name for array in plan.executable.arrays if array}

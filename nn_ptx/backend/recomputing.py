@@ -121,7 +121,7 @@ def _scores_behind(logits: Node) -> list[Node]:
     return nodes if sum(node.target in _MATMULS for node in nodes) == 1 else []
 
 
-def _forward_nodes(module: GraphModule) -> set[Node]:
+def forward_nodes(module: GraphModule) -> set[Node]:
     """Those that the forward pass's own results need."""
     backward: set[Node] = set()
     for node in module.graph.nodes:
@@ -155,7 +155,7 @@ def _is_gradient(node: Node, matmul: Node, side: int) -> bool:
 
 class _Rewrite:
     def __init__(self, module: GraphModule) -> None:
-        self._graph, self._forward = module.graph, _forward_nodes(module)
+        self._graph, self._forward = module.graph, forward_nodes(module)
         self._mode: Any = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
 
     def _adder(self, like: Node) -> Callable[..., Node]:

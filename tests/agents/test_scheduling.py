@@ -18,6 +18,7 @@ from ptxgym.cli import main
 from ptxgym.compiler import Policy, Target
 from ptxgym.compiler.scheduling.learned.menus import KINDS
 from ptxgym.compiler.scheduling.learned.networks import POLICY, SHIPPED
+from ptxgym.envs.compiling.models.library import load_tasks
 from ptxgym.envs.compiling.tasks import SPLITS, planned
 from ptxgym.envs.compiling.timings import SHIPPED_TIMINGS, Timings
 
@@ -75,15 +76,63 @@ def learn(capsys, out, *arguments):
 
 def test_collecting_goes_on_and_the_policy_then_proposes(tmp_path, capsys):
     collect = "collect", "--device", "cpu", "--tasks", 1, "--plans", 4
-    assert learn(capsys, tmp_path, *collect, "--seconds", 1e-9)[1]["tasks_left"] == 1
+    assert learn(capsys, tmp_path, *collect, "--seconds", 1e-9)[1]["tasks_left"] == 2
     status, first = learn(capsys, tmp_path, *collect)
     assert (status, first["tasks_left"], first["faults"]) == (0, 0, []) and first["timings"] >= 4
     assert learn(capsys, tmp_path, *collect)[1] == first
     assert learn(capsys, tmp_path, "fit", "--epochs", 20)[1]["timings"] == first["timings"]
-    assert learn(capsys, tmp_path, "train", "--steps", 1, "--tasks", 1)[1]["steps"] > 0
+    assert (
+        learn(capsys, tmp_path, "train", "--steps", 1, "--tasks", 1, "--policy", "schedules")[1][
+            "steps"
+        ]
+        > 0
+    )
     _, second = learn(capsys, tmp_path, *collect)
     assert second["round"].startswith("policy") and second["timings"] > first["timings"]
     assert not Policy(tmp_path).costs.target.is_gpu
+
+
+def test_a_new_folder_gets_both_policies(tmp_path, capsys, monkeypatch):
+    for module in ("train", "train_models"):
+        monkeypatch.setattr(f"ptxgym.agents.scheduling.{module}._ENVS", 8)
+    status, found = learn(capsys, tmp_path / "new", "train", "--steps", 1, "--tasks", 1)
+    assert status == 0 and found["steps"] == found["models"]["steps"] == 512
+    policy = Policy(tmp_path / "new")
+    assert policy.network.fields["steps"] == policy.model_network.fields["steps"] == 512
+
+
+def test_timings_without_a_cost_model_are_not_passed_over(tmp_path, capsys):
+    (tmp_path / "timings.npz").touch()
+    assert "`ptxgym learn fit` makes it" in learn(capsys, tmp_path, "train")[1]["error"]
+
+
+def test_the_policy_for_whole_models_gains_on_other_families_and_numpy_agrees():
+    env = gymnasium.make("CompileModel-v0", split="validation").unwrapped
+    model, policy = load_policy(env=env), Policy()
+    tasks = load_tasks()
+    assert {tasks[name].split for name in policy.model_network.fields["tasks"]} == {"train"}
+    speedups = []
+    for task in env.tasks:
+        observation, info = env.reset(options={"task": task.name})
+        while "plan" not in info:
+            action = policy.act(observation, mask := env.action_masks())
+            assert action == model.predict(observation, action_masks=mask, deterministic=True)[0]
+            observation, *_, info = env.step(action)
+        speedups.append(info["rule_seconds"] / info["seconds"])
+    assert statistics.geometric_mean(speedups) > 1.01
+
+
+def test_a_researchers_policy_is_scored_beside_the_baselines(capsys):
+    arguments = ["learn", "evaluate", f"{__name__}:always_other", "--device", "cpu", "--json"]
+    assert main([*arguments, "--only", "whisper-encoder"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["speedups"]["yours"] < found["speedups"]["rule"] == 1
+    assert 0 < found["measured_share"]["yours"] < found["measured_share"]["rule"] <= 1
+    assert main([*arguments, "--only", "vgg-infer-0"]) == 2
+
+
+def always_other(observation, mask):
+    return np.flatnonzero(mask)[-1]
 
 
 @pytest.mark.parametrize("is_first", [True, False])
@@ -114,7 +163,6 @@ def test_collecting_on_ray(tmp_path, capsys):
     ("arguments", "cause"),
     [
         (["fit"], "`ptxgym learn collect` makes it"),
-        (["train"], "`ptxgym learn fit` makes it"),
         (["collect", "--plans", 0], "plans must be above 0"),
         (["train", "--steps", -1], "1 or more"),
     ],

@@ -20,7 +20,7 @@ NAMES = [pytest.param(x, marks=[pytest.mark.long] * (x == "Schedule-v0")) for x 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rgb_array")
 
 
-@pytest.mark.parametrize("name", [*NAMES, "Compile-v0"])
+@pytest.mark.parametrize("name", [*NAMES, "Compile-v0", "CompileModel-v0"])
 @pytest.mark.parametrize("method", [PPO, MaskablePPO])
 def test_stock_agents_train(name, method):
     options = {"task": TASKS[name][0], "device": "cpu"} if name in TASKS else {}

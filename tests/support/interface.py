@@ -12,6 +12,7 @@ _OPTIONS = {
     "Kernel-v1": {"task": "matmul", "device": "cpu"},
     "Schedule-v0": {"task": "vector-add", "device": "cpu"},
     "Compile-v0": {},
+    "CompileModel-v0": {},
 }
 _PLAIN = (type(None), bool, int, float, str, tuple)
 

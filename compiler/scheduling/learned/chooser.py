@@ -2,11 +2,12 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ...fusion.choices import Cut, Handover, Rows
+from ...fusion.choices import Cut, Follower, Handover, Rows
 from ...fusion.work import Work
+from ...graph.graph import Graph
 from ...graph.nodes import Scatter
 from ...graph.problems import AttentionProblem, Contraction
 from ...graph.types import F64
@@ -66,15 +67,32 @@ class Pick(NamedTuple):
         return tuple(self.menu.choices[:, self.row].tolist())
 
 
+class Fusion(NamedTuple):
+    """All that is decided about a whole graph, by the ids of its arrays."""
+
+    stored: frozenset[int]
+    turned: frozenset[int]
+    epilogue_ends: Mapping[int, int]  # for some matmuls, the first follower that stays out
+
+
 class Chooser(Rule):
     """Override `pick`. Scatters and work in float64 are left to the rule."""
 
     least_elements = 0  # Smaller kernels are left to the rule too, and more on the CPU device.
+    told: Fusion | None = None  # what another has decided
 
     def __init__(self) -> None:
         self._answers: dict[Question, int] = {}
         self._picks: dict[int, tuple[Any, Pick]] = {}
         self.picks: list[Pick] = []  # of the latest plan, in order
+        self.fusion: Fusion | None = None
+
+    def decide(self, graph: Graph) -> Fusion | None:
+        """With None, each cut and layout comes to `pick` as a menu."""
+        return self.told
+
+    def study(self, graph: Graph) -> None:
+        self.fusion = self.decide(graph)
 
     def pick(self, menu: Menu) -> int:
         """A row of the menu."""
@@ -106,11 +124,18 @@ class Chooser(Rule):
         return pick.choice
 
     def stores(self, cut: Cut) -> bool:
+        if self.fusion:
+            return cut.array in self.fusion.stored
         by_rule = super().stores(cut)
         return by_rule != bool(self._answer(questions.about_cut(cut, by_rule)))
 
     def turns(self, handover: Handover) -> bool:
+        if self.fusion:
+            return handover.array in self.fusion.turned
         return bool(self._answer(questions.about_layout(handover)))
+
+    def absorbs(self, follower: Follower) -> bool:
+        return not self.fusion or follower.array != self.fusion.epilogue_ends.get(follower.matmul)
 
     def finishes(self, rows: Rows) -> bool:
         return not self._answer(questions.about_finishing(rows))

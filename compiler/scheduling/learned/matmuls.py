@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph.problems import PRECISIONS, AttentionProblem
+from ...graph.problems import PRECISIONS, AttentionProblem, Contraction
 from ...target import Target
 from ..sweeps import Sweep, sweeps
 from ..tiling import listing
@@ -18,8 +18,7 @@ from .menus import REVISION, Menu, menu_of, stacked
 
 _UNITS = ("fma", "mma", "wgmma", TMA)
 _AXES = 4  # of a box, at most
-_SLOWEST, _MORE_EPILOGUES = 3, 3
-_LEAST_CORRECTION = -0.3  # Without taps, the staged loop's estimates are about a third too long.
+_SLOWEST, _MORE_EPILOGUES = 3, 1
 
 
 class TilingFacts(NamedTuple):
@@ -133,6 +132,13 @@ def _of_unit(estimate: Estimate, facts: MatmulFacts, target: Target) -> np.ndarr
     )
 
 
+def _of_unfolding(convolution: Contraction | None) -> tuple[int, ...]:
+    if not convolution:
+        return 0, 0, 0
+    taps = math.prod(window.taps for window in convolution.windows)
+    return taps, convolution.windows[-1].stride, convolution.channels
+
+
 def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> Menu:
     """Unless it `is_whole`, tilings with a far larger estimate than the least are left out."""
     listed = tilings(facts.facts, target)
@@ -167,21 +173,20 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
         epilogue_cost.stored_bytes / target.bytes_a_second * 16e6 / micro,
         later * 16e6 / micro,
         micro,
+        epilogue_cost.absorbed,
+        epilogue_cost.loaded_bytes / target.bytes_a_second * 16e6 / micro,
+        facts.facts.reductions,
+        *_of_unfolding(facts.facts.unfolding),
     )
     columns = {"choices": table[:fields].astype(np.int16), "codes": np.array(codes)}
-    columns |= {
-        "figures": np.vstack(
-            [table[fields + 1 :], stacked(len(micro), *more, epilogue_cost.absorbed)]
-        )
-    }
+    columns |= {"figures": np.vstack([table[fields + 1 :], stacked(len(micro), *more)])}
     columns |= {
         "revisions": is_tma * REVISION,
         "seconds": seconds,
         "later_seconds": later,
         "branches": np.int64(epilogue_cost.absorbed * facts.combines),
     }  # pyright: ignore
-    menu = menu_of("product", facts, columns, rule, order[total[order].argsort()])
-    return menu._replace(least_correction=_LEAST_CORRECTION) if problem.is_pointwise else menu
+    return menu_of("product", facts, columns, rule, order[total[order].argsort()])
 
 
 def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False) -> Menu:

@@ -1,14 +1,17 @@
 """Times an agent's proposals, and keeps the quickest."""
 
+import contextlib
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .chooser import Chooser, Pick
+from ...graph.graph import Graph
+from .chooser import Chooser, Fusion, Pick
 from .menus import KERNEL_KINDS, Menu
 from .policy import Proposer
 
+_LEAST_GAIN = 0.001  # A smaller one is the timer's noise.
 Kernels = Sequence[tuple[Pick | None, float]]  # of one plan: the pick behind each, and its seconds
 PlanTimer = Callable[[Sequence[Chooser]], Sequence[Kernels]]  # plans with each agent
 
@@ -17,12 +20,18 @@ class Taking(Chooser):
     """Takes each kernel's `settled` row, or else its proposal of one rank."""
 
     def __init__(
-        self, proposer: Proposer, count: int, rank: int, cuts_by_rule: bool = False
+        self,
+        proposer: Proposer,
+        count: int,
+        rank: int,
+        cuts_by_rule: bool = False,
+        fusion: Fusion | None = None,
     ) -> None:
         super().__init__()
         self._proposer, self._count, self._rank = proposer, count, rank
         self._cuts_by_rule, self.least_elements = cuts_by_rule, proposer.least_elements
         self.settled: dict[Any, int] = {}
+        self.told = fusion
 
     def pick(self, menu: Menu) -> int:
         if menu.kind not in KERNEL_KINDS:
@@ -44,10 +53,10 @@ def summed(kernels: Iterable[tuple[Pick | None, float]]) -> list[tuple[Pick, flo
 
 
 def _quickest(
-    proposer: Proposer, count: int, timer: PlanTimer, cuts_by_rule: bool
+    proposer: Proposer, count: int, timer: PlanTimer, cuts_by_rule: bool, fusion: Fusion | None
 ) -> tuple[Chooser, bool]:
     """Also returns whether any cut or layout was not the rule's."""
-    agents = [Taking(proposer, count, rank, cuts_by_rule) for rank in range(count)]
+    agents = [Taking(proposer, count, rank, cuts_by_rule, fusion) for rank in range(count)]
     timed = [
         (x + y.menu.later_seconds[y.row], y) for plan in timer(agents) for y, x in summed(plan)
     ]
@@ -57,14 +66,37 @@ def _quickest(
     return agents[0], any(cut.row != cut.menu.rule for cut in cuts)
 
 
-def measured(proposer: Proposer, count: int, timer: PlanTimer) -> Chooser:
+def quickest_fusion(
+    proposer: Proposer, count: int, timer: PlanTimer, graph: Graph
+) -> Fusion | None:
+    """Of `count` that it proposes for a prepared graph. Only the kernels that differ are timed."""
+    proposals = proposer.fusions(graph)
+    if (best := next(proposals)) is None:
+        return None
+
+    def seconds(fusion: Fusion | None) -> float:
+        (kernels,) = timer([Taking(proposer, 1, 0, fusion=fusion)])
+        return sum(own for _, own in kernels)
+
+    least, is_better = seconds(best), False
+    with contextlib.suppress(StopIteration):
+        for _ in range(count - 1):
+            tried = seconds(fusion := proposals.send(is_better))
+            if is_better := tried < least * (1 - _LEAST_GAIN):
+                best, least = fusion, tried
+    return best
+
+
+def measured(
+    proposer: Proposer, count: int, timer: PlanTimer, fusion: Fusion | None = None
+) -> Chooser:
     """An agent that takes the quickest of `count` proposals for each kernel.
 
     If the proposer's cuts or layouts are not the rule's, the graph is tried both ways.
     """
-    own, differs = _quickest(proposer, count, timer, cuts_by_rule=False)
+    own, differs = _quickest(proposer, count, timer, False, fusion)
     if not differs:
         return own
-    both = own, _quickest(proposer, count, timer, cuts_by_rule=True)[0]
+    both = own, _quickest(proposer, count, timer, True, fusion)[0]
     totals = [sum(seconds for _, seconds in plan) for plan in timer(both)]
     return both[totals[1] < totals[0]]

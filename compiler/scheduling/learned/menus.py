@@ -20,7 +20,7 @@ class Menu(NamedTuple):
     kind: str
     facts: Any  # plain data, from which the menu can be made again
     context: np.ndarray  # as logarithms
-    figures: np.ndarray
+    figures: np.ndarray  # Only the cost model sees those after the first `FIGURES`.
     choices: np.ndarray  # the numbers of each row's schedule
     codes: np.ndarray  # each row's action for each field
     seconds: np.ndarray  # the estimate for the kernel, and for those that only serve it
@@ -28,7 +28,6 @@ class Menu(NamedTuple):
     branches: np.ndarray  # Rows with the same number lead to the same later choices.
     revisions: np.ndarray  # of each row's estimate. An older cost model cannot correct it.
     rule: int  # the rule's row
-    least_correction: float = -np.inf  # as a logarithm, where the rule's row cannot be corrected
 
     @property
     def size(self) -> int:
@@ -123,7 +122,8 @@ class Narrowing:
         options[actions, 0] = 1
         options[actions, 2] = np.log2(total / total.min())
         options[actions, 3] = np.log2(self._counts[actions])
-        options[actions, _OF_OPTION : _OF_OPTION + len(menu.figures)] = menu.shown(firsts)
+        figures = menu.shown(firsts)[:, :FIGURES]
+        options[actions, _OF_OPTION : _OF_OPTION + figures.shape[1]] = figures
         if (action := self.action_of_rule) is not None:
             options[action, 1] = 1
         return observation

@@ -34,7 +34,7 @@ class Ensemble:
         weights, biases = ([own(f"{x}.{n}") for n in range(_LAYERS)] for x in ("weights", "biases"))
         weights[0] = weights[0] * scale[:, None]
         biases[0] = biases[0] - mean[None] @ weights[0]
-        self._layers = [*zip(weights, biases, strict=True)]
+        self._layers, self.inputs = [*zip(weights, biases, strict=True)], len(mean)
         self(self._low[None])  # Shapes that do not fit fail here.
 
     def __call__(self, inputs: np.ndarray, members: slice = _ALL) -> np.ndarray:
@@ -50,7 +50,7 @@ class Ensemble:
             return (x @ weights[members] + biases[members])[..., 0]
 
 
-def _opened(kind: Format, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def opened(kind: Format, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if not path.is_file():
         step = "fit" if kind is COSTS else "train"
         raise FileError(f"there is no {path}: `ptxgym learn {step}` makes it")
@@ -61,7 +61,7 @@ class CostModel:
     """Each member corrects a menu's plain estimate by a factor."""
 
     def __init__(self, path: Path = SHIPPED / COSTS_FILE) -> None:
-        self.fields, arrays = _opened(COSTS, path)
+        self.fields, arrays = opened(COSTS, path)
         with whole(path):
             self.target = Target(*self.fields["target"])
             self._revision = int(self.fields.get("revision", 0))
@@ -77,18 +77,15 @@ class CostModel:
         plain = menu.seconds[rows] * (menu.kind in KERNEL_KINDS)
         if menu.kind not in self._networks or not self.knows(menu):
             return np.tile(plain, (self.members, 1))[members]
-        is_known = menu.revisions <= self._revision
-        corrections = self._networks[menu.kind](menu.inputs(rows), members) * is_known[rows]
-        if not is_known[menu.rule]:
-            corrections = np.maximum(corrections, menu.least_correction)
-        return plain * np.exp(corrections)
+        network, is_known = self._networks[menu.kind], menu.revisions[rows] <= self._revision
+        return plain * np.exp(network(menu.inputs(rows)[:, : network.inputs], members) * is_known)
 
 
 class PolicyNetwork:
     """One network for each kind of choice. It scores each option by itself."""
 
     def __init__(self, path: Path = SHIPPED / POLICY_FILE) -> None:
-        self.fields, arrays = _opened(POLICY, path)
+        self.fields, arrays = opened(POLICY, path)
         with whole(path):
             self._scorers = {x: Ensemble(arrays, f"{SCORERS}{x}.") for x in KINDS}
 

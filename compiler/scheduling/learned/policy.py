@@ -3,13 +3,14 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .chooser import Chooser
+from ...graph.graph import Graph
+from .chooser import Chooser, Fusion
 from .menus import ACTIONS, KERNEL_KINDS, Menu, Narrowing
 from .networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
 
@@ -19,7 +20,6 @@ _SURE = 2  # the log-odds against the rule's cut or layout at which the policy's
 _FIELD_ERROR, _ROW_ERROR = 0.025, 0.03  # about what the validation split shows
 _CANDIDATES, _DRAWS = 256, 1024
 _CAUTION, _RULE_BONUS = 0.5, 0.01  # standard deviations of the members, and a share of the time
-_UNKNOWN_BONUS = 1  # where the cost model has only the plain estimates
 
 
 class Proposer(Chooser):
@@ -35,6 +35,10 @@ class Proposer(Chooser):
     def searched(self, menu: Menu, count: int) -> list[int]:
         """At most so many different rows, the likeliest to be fast first."""
         raise NotImplementedError
+
+    def fusions(self, graph: Graph) -> Generator[Fusion | None, bool | None, None]:
+        """Those worth timing, its own first. It is sent whether each is the fastest so far."""
+        yield self.decide(graph)
 
     def proposals(self, menu: Menu, count: int) -> list[int]:
         """A model's layers repeat their menus, so each is searched once."""
@@ -55,8 +59,7 @@ def ranked(costs: CostModel, menu: Menu, rows: Iterable[int], count: int = 1) ->
     candidates = np.array([*dict.fromkeys([menu.rule, *rows])])
     times = np.log(costs.seconds(menu, candidates) + menu.later_seconds[candidates])
     gains = times - times[:, :1]
-    bonus = _RULE_BONUS if costs.knows(menu) else _UNKNOWN_BONUS
-    scores = gains.mean(0) + _CAUTION * gains.std(0) + bonus * (candidates != menu.rule)
+    scores = gains.mean(0) + _CAUTION * gains.std(0) + _RULE_BONUS * (candidates != menu.rule)
     best = scores.argsort(kind="stable")[: max(_CANDIDATES, count) if count > 1 else 1]
     candidates, chosen = candidates[best], [0]
     if len(candidates) > 1:
@@ -82,8 +85,8 @@ def loaded(kind: Callable[[Path], _Network], path: Path) -> _Network:
     return _loaded(kind, path.absolute(), path.is_file() and path.stat().st_mtime_ns)
 
 
-class Policy(Proposer):
-    """The agent "ppo": a beam over the policy, ranked by the cost model.
+class SchedulingPolicy(Proposer):
+    """A beam over `Compile-v0`'s policy, ranked by the cost model.
 
     `folder` holds what `ptxgym learn` has made. The default is what comes with the package.
     `weights` names another policy's file.
@@ -128,7 +131,7 @@ class Search(Proposer):
     It scores as many rows as it can in about the time that the policy takes.
     """
 
-    least_elements = Policy.least_elements
+    least_elements = SchedulingPolicy.least_elements
 
     def __init__(self, folder: str | os.PathLike[str] = SHIPPED) -> None:
         super().__init__()
@@ -138,6 +141,13 @@ class Search(Proposer):
         if menu.kind not in KERNEL_KINDS:
             return [menu.rule]
         return ranked(self.costs, menu, range(min(_SCORED * count, menu.size)), count)
+
+
+def checked_action(action: Any, mask: np.ndarray) -> int:
+    allowed = mask.nonzero()[0].tolist()
+    if np.ndim(action) or action not in allowed:
+        raise ValueError(f"the agent chose {action!r}, and the mask allows {allowed}")
+    return int(action)
 
 
 class Plugged(Chooser):
@@ -151,10 +161,5 @@ class Plugged(Chooser):
         state = Narrowing(menu)
         while not state.is_settled:
             action = self._act(state.observation(), state.mask)
-            allowed = state.mask.nonzero()[0]
-            if np.ndim(action) or action not in allowed.tolist():
-                raise ValueError(
-                    f"the agent chose {action!r}, and the mask allows {allowed.tolist()}"
-                )
-            state = state.after(int(action))
+            state = state.after(checked_action(action, state.mask))
         return state.row

@@ -43,7 +43,8 @@ def about_cut(cut: Cut, by_rule: bool) -> Question | None:
     is_copy = not cut.weight and cut.bytes_read >= cut.bytes_stored and not cut.is_operand
     if cut.elements < _LEAST_ELEMENTS or repeats > 64 or is_copy:
         return None
-    context = *cut, repeats, 8 * cut.bytes_read / cut.bytes_stored, cut.bytes_stored / cut.elements
+    *own, _ = cut
+    context = *own, repeats, 8 * cut.bytes_read / cut.bytes_stored, cut.bytes_stored / cut.elements
     return _yes_or_no("cut", context, by_rule) if repeats > 1 or cut.is_operand else None
 
 
@@ -60,7 +61,7 @@ def about_layout(handover: Handover) -> Question | None:
     channels = handover.reader.channels
     if handover.elements < _LEAST_ELEMENTS or channels < 8:
         return None
-    *own, maker, reader = handover
+    *own, maker, reader, _ = handover
     context = *own, *_of_matmul(maker), *_of_matmul(reader)
     return _yes_or_no(
         "layout", (*context, channels & -channels, len(handover.reader.windows)), False

@@ -18,6 +18,7 @@ class EpilogueCost(NamedTuple):
     seconds: Any  # for storing, and for combining the blocks' shares
     later_seconds: Any  # for the followers that need kernels of their own
     absorbed: Any  # how many nodes it does, wholly or in shares
+    loaded_bytes: Any = 0  # beside the operands
 
 
 def _keys(layout: Layouts, combines: bool) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Times one kernel, or whole calls side by side, on PyTorch's stream. It needs no PyCUDA."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,8 @@ from ...tensors import captured, without_collection
 from .host import stream_getter
 
 _CALLS, _SAMPLE_SECONDS = 10, 2e-3
+# Processes that time kernels on one card can put a lock here, and so take turns.
+card_lock: AbstractContextManager[object] = nullcontext()
 
 
 class _StreamEvent(Event):
@@ -39,7 +42,7 @@ def kernel_seconds(device: str, launch: Launch, pointers: Sequence[int]) -> floa
             return Timer(HostEvent).seconds(work)
     work()
     timer = Timer(partial(_StreamEvent, device), samples=5, calls=_CALLS)
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), card_lock:
         return timer.seconds(work, partial(captured, device))
 
 

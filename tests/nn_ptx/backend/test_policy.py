@@ -31,7 +31,7 @@ def test_choosing_takes_one_thread_and_leaves_the_process_as_it_was(agrees, monk
         assert seen[-1] == ({1}, False) and state() == before == ({2}, True)
 
 
-def test_the_search_is_the_default_and_the_learned_agents_have_schedules_of_their_own(agrees):
+def test_ppo_is_the_default_and_the_learned_agents_have_schedules_of_their_own(agrees):
     def schedules(**options):
         torch.compiler.reset()
         shapes = (40, 2000), (3000, 50), (5, 30001)
@@ -39,10 +39,10 @@ def test_the_search_is_the_default_and_the_learned_agents_have_schedules_of_thei
             agrees(lambda a: a.softmax(1), torch.randn(x), **options)[0].schedule for x in shapes
         ]
 
-    assert Options().agent == "search"
+    assert Options().agent == "ppo"
     by_rule = schedules(agent="rule")
-    assert schedules() == schedules(agent=Search()) != by_rule
-    assert schedules(agent="ppo") == schedules(agent=Policy()) != by_rule
+    assert schedules() == schedules(agent=Policy()) != by_rule
+    assert schedules(agent="search") != by_rule
 
 
 def test_the_quickest_of_different_proposals_is_kept(agrees, monkeypatch):
@@ -156,3 +156,29 @@ def test_an_array_between_convolutions_can_take_the_other_layout(agrees, functio
         function, x, torch.randn(24, 8, 3, 3), torch.randn(24, 24, 3, 3), agent=(agent := Turning())
     )
     assert agent.turned == 1
+
+
+def test_an_agent_chooses_what_a_training_step_saves(place):
+    def function(x, a, b):
+        return functional.gelu(x @ a).sin() @ b
+
+    def saved_and_gradients(answer):
+        class Saving(Rule):
+            def saves(self, activation):
+                return answer
+
+        saved, options = [], {"agent": Saving(), "strict": True}
+        compiled = torch.compile(function, backend="ptxgym", options=options)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            result = compiled(*inputs)
+        return sum(
+            x.shape[::-1] == (24, 9) or x.shape == (24, 9) for x in saved
+        ), torch.autograd.grad(result.sum(), inputs)
+
+    shapes = (9, 8), (8, 24), (24, 5)
+    inputs = [torch.randn(shape, device=place, requires_grad=True) for shape in shapes]
+    expected = torch.autograd.grad(function(*inputs).sum(), inputs)
+    for answer, count in ((True, 3), (False, 1)):
+        saved, gradients = saved_and_gradients(answer)
+        assert saved == count
+        torch.testing.assert_close(gradients, expected, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,1 @@
+"""`CompileModel-v0`, whose episodes compile whole models."""
