@@ -15,7 +15,11 @@ from ptxgym.agents.sweep.summary import SUMMARY
 from ptxgym.benchmarks import RESULTS, table
 from ptxgym.benchmarks.gallery import gallery
 from ptxgym.compiler import Policy as SchedulingPolicy
+from ptxgym.compiler import Replay, Target
+from ptxgym.compiler.pipeline import Compiler
 from ptxgym.envs import Scorer
+from ptxgym.envs.compiling.models.library import load_tasks
+from ptxgym.envs.compiling.models.outlines import ModelOutlines
 from ptxgym.envs.compiling.outlines import Outlines
 from ptxgym.envs.compiling.timings import Timings
 from ptxgym.envs.speed.calibration import read_costs
@@ -89,6 +93,17 @@ def test_what_the_scheduling_policy_learned_from_and_is_made_of_loads():
         np.testing.assert_allclose(policy.costs.seconds(menu, rows)[0], expected, rtol=0.2)
         assert 0 <= policy.pick(menu) < menu.size
     assert "linear-0" in outlines and outlines.menu(outlines["linear-0"]).kind == "product"
+
+
+def test_a_stored_models_graphs_compile_and_its_plan_and_policy_still_decide():
+    folder = FIXTURES / "learning_v1"
+    (task,) = load_tasks(folder / "graphs.npz").values()
+    outlines = ModelOutlines(folder).known[task.key]
+    plan, policy = Replay(folder / "plan.json", folder), SchedulingPolicy(folder)
+    assert any(action for outline in outlines for action in plan.actions_in(outline))
+    for graph, outline in zip(task.graphs(), outlines, strict=True):
+        assert len(policy.actions(outline.decisions)) == len(outline.effects) > 0
+        assert Compiler({"cpu": Target()}).plan(graph, plan).executable.kernels
 
 
 def test_results_load():

@@ -87,7 +87,7 @@ def timings_of(trials: Trials, plans: list[Plan], shares: np.ndarray) -> list[Ti
     steps = (step for plan in plans for step in plan.steps if step.kernel in trials.seconds)
     partial = {key: (step, grid) for step in steps for key, grid in _shorter(step, shares)}
     shorter = zip(partial, trials.again(partial.values()), strict=True)
-    return [*whole.values(), *(Timing(trials.task, *key, own, False) for key, own in shorter)]
+    return [*whole.values(), *(Timing(trials.task, x, y, own, False) for (x, y), own in shorter)]
 
 
 def _shares(rng: np.random.Generator) -> np.ndarray:
@@ -124,7 +124,7 @@ def _of_model(task: ModelTask, agent: Explorer, batch: Batch, device: Device) ->
 
 def _timed(task: str, batch: Batch, device: Device) -> list[Timing]:
     rng = np.random.default_rng(zlib.crc32(f"{task} {Path(batch.folder).parent.name}".encode()))
-    folder = batch.learned and Path(batch.learned[0]).parent
+    folder = Path(batch.learned[0]).parent if batch.learned else None
     agent = Follower(rng, SchedulingPolicy(folder)) if folder else Explorer(rng)
     if model := load_tasks().get(task):
         # A model is of full size, which the CPU device could not run in time.

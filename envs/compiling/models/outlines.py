@@ -111,8 +111,8 @@ class ModelOutlines:
 
 def _outline(key: str, rule_seconds: float, decisions: Any, effects: Any) -> Outline:
     read = [
-        Decision(kind, *map(tuple, numbers), tuple(Neighbour(*x) for x in neighbours))
-        for kind, *numbers, neighbours in decisions
+        Decision(kind, (*actions,), (*features,), (*places,), tuple(Neighbour(*x) for x in near))
+        for kind, actions, features, places, near in decisions
     ]
     return Outline(key, rule_seconds, read, [Effect(*effect) for effect in effects])
 

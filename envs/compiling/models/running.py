@@ -90,8 +90,8 @@ class _Pass:
             torch.manual_seed(0)
             inputs = self.inputs(noise)
             torch.manual_seed(1)
-            written = {x.memory.position for x in self._graph.producers} - {None}
-            results = [*tree_leaves(run(list(inputs))), *(inputs[n or 0] for n in sorted(written))]
+            written = {x.memory.position or 0 for x in self._graph.producers if x.is_in_an_input}
+            results = [*tree_leaves(run(list(inputs))), *(inputs[n] for n in sorted(written))]
         return [x.float().nan_to_num(0.5, 0.5, 0.5) for x in results if isinstance(x, Tensor)]
 
     def check(self, run: Callable[[list[Any]], Any]) -> None:
