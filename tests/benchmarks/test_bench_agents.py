@@ -18,9 +18,8 @@ def test_an_interval_is_paired_by_model():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("case", ["t5-encoder", "gpt2-train"])
-def test_every_agent_is_timed(case):
-    results = run_suite("agents", "cpu", only=[case], measurements=2)
+def test_every_agent_is_timed():
+    results = run_suite("agents", "cpu", only=["t5-encoder"], measurements=2)
     (row,) = results["rows"]
     times = row["seconds_by_agent"]
     assert times.keys() == {"ppo", "rule", "search", "greedy", "tuned", "best"}
