@@ -73,6 +73,8 @@ _ENCODERS = {
     "convbert": "ConvBertForMaskedLM",
     "roformer": "RoFormerForMaskedLM",
 }
+# These repeat one block, as the text models do. Their graphs are small, so they get more tasks.
+_STACKS = ("pit", "convmixer", "beit", "cait", "xcit", "eva", "mixer", "gmlp", "resmlp")
 _WRITTEN_OUT = ("gemma2", "stablelm")  # Their attention is a formula, and not one operator.
 _VALIDATION = ("selecsls", "starnet", "twins", "resmlp", "phi", "olmo2", "mpnet")
 _TEST = {
@@ -141,7 +143,7 @@ def _own_cases() -> Iterator[tuple[str, str, Callable[[], Case]]]:
     """Each task's name, its family, and its maker."""
     for family in (*_IMAGES, *_DECODERS, *_ENCODERS):
         make = _image_case if family in _IMAGES else _text_case
-        for number in range(2 if family in _IMAGES and not _IMAGES[family][1] else 4):
+        for number in range(2 if family in _IMAGES and family not in _STACKS else 4):
             trains = bool(number % 2)
             name = f"{family}-{'train' if trains else 'infer'}-{number // 2}"
             yield name, family, functools.partial(make, family, trains, random.Random(name))
