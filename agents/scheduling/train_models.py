@@ -29,7 +29,7 @@ from .running import Progress, prepare, saved_if_stopped
 
 STEPS = 500_000
 _ENVS, _ROLLOUT, _CHECKS = 64, 64, 20
-_SMALL_REWARD = 0.002
+_SMALL_REWARD, _CAUTION = 0.002, 1.5  # The second is in log-odds.
 
 
 def model_for(env: Any, seed: int | None) -> MaskablePPO:
@@ -54,7 +54,17 @@ def _compressed(reward: Any) -> float:
     return math.asinh(reward / _SMALL_REWARD)
 
 
-def speedups(model: MaskablePPO, env: CompileModelEnv) -> list[float]:
+@torch.no_grad()
+def _cautious(policy: Any) -> DecisionPolicy:
+    """A copy that leaves the rule only when it is sure. New families then lose less often."""
+    copy = DecisionPolicy(policy.observation_space, policy.action_space, lambda _: 0)
+    copy.load_state_dict(policy.state_dict())
+    for scorer in copy.mlp_extractor.scorers.values():
+        scorer.biases[-1].sub_(_CAUTION)
+    return copy
+
+
+def speedups(model: DecisionPolicy, env: CompileModelEnv) -> list[float]:
     """Of its likeliest actions over the rule's, for each of the environment's tasks."""
     found = []
     for task in env.tasks:
@@ -112,12 +122,11 @@ def train_models(
     weights: dict[str, np.ndarray] = {}
 
     def check() -> None:
-        score = statistics.geometric_mean(speedups(model, validation))
+        cautious = _cautious(model.policy)
+        score = statistics.geometric_mean(speedups(cautious, validation))
         if score >= best["validation"]:
             best.update(validation=score, chosen_after=model.num_timesteps)
-            weights.update(
-                {name: x.numpy().copy() for name, x in model.policy.state_dict().items()}
-            )
+            weights.update({name: x.numpy() for name, x in cautious.state_dict().items()})
 
     def save(path: Path) -> dict[str, Any]:
         check()

@@ -75,10 +75,10 @@ def summary(results: dict[str, Any]) -> str:
     if not (rows := results["rows"]):
         return "\n".join(notes)
     lines = []
-    for name, title in _OTHERS.items():
+    for name in (name for name in _OTHERS if name in rows[0]["seconds_by_agent"]):
         least = min(row["seconds_by_agent"][name] / row["seconds"] for row in rows)
         mean, low, high = ratio(rows, name)
-        lines.append([title, f"{mean:.3f}", f"{low:.3f} to {high:.3f}", f"{least:.3f}"])
+        lines.append([_OTHERS[name], f"{mean:.3f}", f"{low:.3f} to {high:.3f}", f"{least:.3f}"])
     share = statistics.fmean(row["agent_seconds"] / row["compile_seconds"] for row in rows)
     notes.insert(0, f"- PPO's share of a cold compile, on average: {share:.0%}")
     titles = ["PPO's speed over", "Geometric mean", "95% interval", "Least"]

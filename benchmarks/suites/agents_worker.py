@@ -85,7 +85,7 @@ def _steps(
     agents = {f"ppo-{n}": Policy(model_weights=x) for n, x in enumerate(POLICIES) if n}
     agents |= {"rule": Rule(), "search": Search(), "greedy": Greedy(seconds=clocked.seconds)}
     ways |= {key: contest.way(agent) for key, agent in agents.items()}
-    ways["tuned"] = contest.way(Policy(), measurements)
+    ways |= {"tuned": contest.way(Policy(), measurements)} if measurements else {}
     timing.card_lock = filelock.FileLock(lock)
     plans |= {key: contest.plan_of(way) for key, way in ways.items()}
     firsts = {plan: key for key, plan in reversed(plans.items())}  # Equal plans are timed once.
