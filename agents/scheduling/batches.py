@@ -101,7 +101,7 @@ def _of_graph(task: str, agent: Explorer, batch: Batch, device: Device) -> list[
         return timings_of(trials, plans, _shares(agent.rng))
 
 
-def _is_worth_timing(step: Step) -> bool:
+def is_worth_timing(step: Step) -> bool:
     """The cost model has no network for some kernels, and indices of 0 make a gather too fast."""
     facts = step.pick and step.pick.menu.facts
     return bool(facts) and not isinstance(facts, Estimates) and not getattr(facts, "gathers", 0)
@@ -116,7 +116,7 @@ def _of_model(task: ModelTask, agent: Explorer, batch: Batch, device: Device) ->
         with contextlib.closing(Trials(task.name, device, graph)) as trials:
             plans = [trials.plan(agent) for _ in range(-(-batch.plans // 2))]
             with contextlib.suppress(MemoryError):
-                trials.time(x for plan in plans for x in plan.steps if _is_worth_timing(x))
+                trials.time(x for plan in plans for x in plan.steps if is_worth_timing(x))
                 yield from timings_of(trials, plans, _shares(agent.rng)[:2])
         if time.time() > end:
             return

@@ -1,13 +1,13 @@
 """Scores a policy on the test models, beside the rule, the greedy search and our own policy.
 
-A plan's time is the sum of its kernels'. A GPU times each. Without one, a kernel has its recorded
-time if there is one, and otherwise the cost model's.
+A plan's time is the sum of its kernels'. A GPU times those that can run on noise, and without one
+some have recorded times. The cost model estimates the rest.
 """
 
+import contextlib
 import statistics
 import sys
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,13 @@ from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import fuse, schedule
 from ...compiler.scheduling.learned.chooser import Chooser
 from ...compiler.scheduling.learned.networks import CostModel
+from ...compiler.scheduling.schedules import Schedules
 from ...envs.compiling.models.library import SHIPPED_GRAPHS, ModelTask, load_tasks
-from ...envs.compiling.timings import Timing, Timings
+from ...envs.compiling.timings import Timings
 from ...envs.compiling.trials import Trials, target_of
 from ...nn_ptx.backend.options import named_agent
 from ...runtime import Device, open_device
-from .batches import whole_timings
+from .batches import is_worth_timing, whole_timings
 
 RECORDED = SHIPPED_GRAPHS.with_name("test-timings.npz")  # Nothing is fitted or trained on them.
 AGENTS = ("yours", "rule", "greedy", "ppo")
@@ -45,42 +46,39 @@ def _agent_of(name: str) -> Chooser:
     return ModelAgent(found)
 
 
-class _FromRecords:
-    def __init__(self) -> None:
-        timings, costs = Timings.load(RECORDED), CostModel()
-        self.device = f"recorded times of an {timings.device}, and the cost model"
-        self._targets, self._estimator = {"cpu": costs.target}, Estimator(costs)
-        self._recorded = defaultdict[Any, list[float]](list)
-        for row in timings.rows:
-            self._recorded[row.facts, row.choice].append(row.seconds)
+class _Clock:
+    """With a card it times each new kernel, and without one it has the recorded times."""
+
+    def __init__(self, card: Device | None) -> None:
+        self.timings = Timings(card.name, target_of(card), []) if card else Timings.load(RECORDED)
+        self.device = card.name if card else f"recorded times of an {self.timings.device}"
+        self._card, self._estimator = card, Estimator(CostModel())
+
+    def _measure(self, task: str, graph: Graph, agent: Chooser, card: Device) -> Schedules:
+        with contextlib.closing(Trials(task, card, graph)) as trials:
+            plan = trials.plan(agent)
+            trials.time(filter(is_worth_timing, plan.steps))
+            known = {(row.facts, row.choice) for row in self.timings.rows}
+            rows = {(row.facts, row.choice): row for row in whole_timings(trials, plan)}
+        self.timings.rows += [row for key, row in rows.items() if key not in known]
+        return Schedules(tuple(step.scheduled for step in plan.steps), (), 0)
 
     def kernels(self, task: str, graph: Graph, agent: Chooser) -> Iterator[tuple[float, bool]]:
         """Each kernel's seconds, and whether a card has timed it."""
-        schedules = schedule(fuse(graph, agent, self._targets), agent, self._targets)
+        targets = {"cpu": self.timings.target}
+        if self._card:
+            schedules = self._measure(task, graph, agent, self._card)
+        else:
+            schedules = schedule(fuse(graph, agent, targets), agent, targets)
+        times = {(row.facts, row.choice): row.seconds for row in self.timings.rows}
         for step, pick in kernels_in(schedules, agent):
-            if pick and (times := self._recorded.get((pick.menu.facts, pick.choice))):
-                yield statistics.median(times) * share_of(step), True
+            if pick and (seconds := times.get((pick.menu.facts, pick.choice))):
+                yield seconds * share_of(step), True
             else:
                 yield self._estimator.kernel(step, pick), False
 
 
-class _OnCard:
-    def __init__(self, device: Device) -> None:
-        self.device, self._card = device.name, device
-        self.timings = Timings(device.name, target_of(device), list[Timing]())
-        self._trials: dict[int, Trials] = {}  # Each keeps its graph alive.
-
-    def kernels(self, task: str, graph: Graph, agent: Chooser) -> Iterable[tuple[float, bool]]:
-        """A kernel that two agents share is timed once."""
-        if id(graph) not in self._trials:
-            self._trials[id(graph)] = Trials(task, self._card, graph)
-        trials = self._trials[id(graph)]
-        trials.time((plan := trials.plan(agent)).steps)
-        self.timings.rows += whole_timings(trials, plan)
-        return [(trials.seconds[step.kernel], True) for step in plan.steps]
-
-
-def _scored(task: ModelTask, yours: Chooser, clock: _FromRecords | _OnCard) -> dict[str, Any]:
+def _scored(task: ModelTask, yours: Chooser, clock: _Clock) -> dict[str, Any]:
     graphs, seconds, measured = task.graphs("cpu"), {}, {}
 
     def score(name: str, agent: Chooser) -> None:
@@ -105,13 +103,12 @@ def evaluate(
     yours, card = _agent_of(policy), open_device(device)
     if record and not card.is_gpu:
         raise ValueError("only a GPU has times to record")
-    clock, rows = _OnCard(card) if card.is_gpu else _FromRecords(), []
+    clock, rows = _Clock(card if card.is_gpu else None), []
     for number, name in enumerate(names := list(dict.fromkeys(only or tests)), 1):
         print(f"\rmodel {number} of {len(names)}", end="", file=sys.stderr, flush=True)
         rows.append(_scored(tests[name], yours, clock))
     print(file=sys.stderr)
-    if record and isinstance(clock, _OnCard):
-        clock.timings.rows = list(dict.fromkeys(clock.timings.rows))
+    if record:
         clock.timings.save(record)
     times = [row["seconds_by_agent"] for row in rows]
     speedups = {x: statistics.geometric_mean(t["rule"] / t[x] for t in times) for x in AGENTS}

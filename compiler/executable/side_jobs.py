@@ -142,17 +142,18 @@ class _Placer:
         return is_taken
 
     def _sources_waiting(self, step: Node) -> list[ScheduledRegion]:
-        """Those that must run before it."""
+        """Those that must run before it. If it waits itself, those behind it come later."""
         read, written = _memory(step.inputs), _memory(step.outputs)
         return [
             job
-            for job in self._waiting
+            for job in itertools.takewhile(lambda job: job is not step, self._waiting)
             if not read.isdisjoint(job.outputs) or written & _memory(job.inputs)
         ]
 
     def _run(self, step: Node) -> None:
+        sources = self._sources_waiting(step)
         self._waiting.pop(step, None)  # pyright: ignore[reportArgumentType, reportCallIssue]
-        for job in self._sources_waiting(step):
+        for job in sources:
             if job in self._waiting:
                 self._run(job)
         self._note(step, len(self._placed))

@@ -189,6 +189,16 @@ def test_a_real_models_changed_plan_is_right_on_a_gpu(task):
     assert "error" not in play(env, lambda _, mask: rng.choice(np.flatnonzero(mask)))[1]
 
 
+@pytest.mark.parametrize(
+    "task",
+    ["opt-train-0", *(pytest.param(x, marks=pytest.mark.long) for x in list(load_tasks())[::5])],
+)
+def test_random_decisions_give_a_valid_plan(task):
+    rng, env = random.Random(0), make(task=task, reward=len)
+    rewards, _ = play(env, lambda _, mask: rng.choice(np.flatnonzero(mask)))
+    assert rewards[-1] == 1 + env.task.trains
+
+
 def test_a_problems_file_is_a_task(tmp_path):
     (path := tmp_path / "problem.py").write_text(
         "import torch\n"
