@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 class Suite(NamedTuple):
     options: tuple[str, ...] = ()
-    """those of `folder`, `only`, `limit`, `seed` and `tiles` that its `run` takes"""
+    """those of the command's options that its `run` takes"""
     has_summary: bool = False
     """its `summary(results)` is printed below the rows"""
     has_plot: bool = False
@@ -33,7 +33,7 @@ SUITES = {
     "sizes": Suite(("only", "limit"), has_summary=True),
     "export": Suite(("limit",), has_summary=True),
     "learning": Suite(("folder", "only"), has_summary=True, has_plot=True),
-    "agents": Suite(("only", "limit"), has_summary=True),
+    "agents": Suite(("only", "limit", "measurements"), has_summary=True),
     "reward": Suite(("only",), has_summary=True),
     "particles": Suite(),
     "slice": Suite(),

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..benchmarks.catalogue import SUITES, module_of
 from .common import Result, add_device
 
-_PASSED_ON = ("folder", "only", "limit", "seed", "tiles")
+_PASSED_ON = ("folder", "only", "limit", "seed", "tiles", "measurements")
 
 
 def _suites_with(option: str) -> list[str]:
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of one step, for kernelbench (default 600) and models (900)",
     )
     add("--seed", type=int, help="for operations: it draws layers and attention (default 0)")
+    add("--measurements", type=int, metavar="N", help="for agents: of its search (default 8)")
     add("--out", type=Path, metavar="FILE", help="also write the JSON to this file")
     add("--tiles", action="store_true", default=None, help="for gemm: every tile, side by side")
     add("--plot", type=Path, metavar="FILE", help="for mlp-infer and learning (default SUITE.png)")

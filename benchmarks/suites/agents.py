@@ -29,12 +29,14 @@ def run(
     device_name: str | None, only: Sequence[str] = (), limit: float = 1800, measurements: int = 8
 ) -> tuple[str, list[Outcome], dict[str, Any]]:
     """The workers compile side by side, each on one core, and afterwards take turns on the card."""
+    from ...nn_ptx.backend import Options
     from ...nn_ptx.backend import problems as backend
     from ..harness.progress import Progress
 
     tests = [task.name for task in load_tasks().values() if task.split == "test"]
     if unknown := set(only).difference(tests):
         raise ValueError(f"there is no case {min(unknown)}: use {', '.join(tests)}")
+    Options(measurements=measurements)
     steps = [ModelNetwork(path).fields["steps"] for path in POLICIES]
     device = backend.torch_device(device_name or "auto")
     progress = Progress(dict.fromkeys(only or tests), backend.device_name(device), measurements)

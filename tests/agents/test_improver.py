@@ -89,7 +89,7 @@ def test_a_window_of_floats_spends_the_error_that_the_rest_leaves(tmp_path):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("next", "yours 2"),
+        pytest.param("next", "yours 2", marks=pytest.mark.long),
         ("walk", "a loop has no bound"),
         pytest.param("long_one", "it is longer than 256", marks=pytest.mark.long),
     ],

@@ -17,10 +17,9 @@ from ptxgym.compiler import ModelAgent, Replay, Rule, Search
 from ptxgym.compiler.deciding.estimates import Estimator
 from ptxgym.compiler.deciding.greedy import Greedy
 from ptxgym.compiler.deciding.survey import Survey
-from ptxgym.compiler.graph import storing
 from ptxgym.compiler.pipeline import Compiler, prepared
 from ptxgym.envs import TaskError, load_timings
-from ptxgym.envs.compiling.models import running
+from ptxgym.envs.compiling.models import graph_json, running
 from ptxgym.envs.compiling.models.library import load_tasks
 from ptxgym.envs.compiling.tasks import SPLITS, graph_of
 from ptxgym.nn_ptx.backend import accuracy
@@ -80,7 +79,7 @@ def test_a_stored_graph_gives_the_same_ptx(task):
     graph = graph_of(task, H100)
     plans = (
         Compiler(TARGETS).plan(x, Rule())
-        for x in (graph, storing.from_json(storing.to_json(graph)))
+        for x in (graph, graph_json.from_json(graph_json.to_json(graph)))
     )
     before, after = ([kernel.ptx for kernel in plan.executable.kernels] for plan in plans)
     assert before == after

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ....compiler.graph import storing
 from ....compiler.graph.graph import Graph
 from ....compiler.scheduling.learned.storing import whole
 from ....files import Format
 from ...tasks.base import digest
+from . import graph_json
 
 GRAPHS, SHIPPED_GRAPHS = Format("ptxgym-graphs", 1), Path(__file__).with_name("graphs.npz")
 SPLITS = ("train", "validation", "test")
@@ -34,13 +34,13 @@ class ModelTask:
         return f"{self.name} {digest(self.packed)[:12]}"
 
     def with_graphs(self, graphs: Sequence[Graph]) -> "ModelTask":
-        packed = lzma.compress("\n".join(map(storing.to_json, graphs)).encode())
+        packed = lzma.compress("\n".join(map(graph_json.to_json, graphs)).encode())
         return dataclasses.replace(self, trains=len(graphs) > 1, packed=packed)
 
     def graphs(self, device: str | None = None) -> list[Graph]:
         """With a `device`, they are there."""
         lines = lzma.decompress(self.packed).decode().splitlines()
-        return [storing.from_json(line, device) for line in lines]
+        return [graph_json.from_json(line, device) for line in lines]
 
 
 def save_tasks(path: Path, tasks: Iterable[ModelTask]) -> None:

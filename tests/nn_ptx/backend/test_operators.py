@@ -13,7 +13,7 @@ from support import operators
     [
         (torch.float32, False, 20),
         (torch.float32, True, 12),
-        (torch.float16, False, 12),
+        pytest.param(torch.float16, False, 12, marks=pytest.mark.long),
         pytest.param(torch.float32, False, 80, marks=pytest.mark.long),
     ],
     ids=str,

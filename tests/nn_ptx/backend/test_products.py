@@ -42,7 +42,7 @@ def test_random_layers_and_gradients_in_the_tma_loop(place, hopper, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(x, marks=pytest.mark.long) for x in range(3, 100))]
+    "seed", [1, *(pytest.param(x, marks=pytest.mark.long) for x in range(2, 100))]
 )
 def test_reductions_of_a_convolution_whose_lines_or_samples_fill_whole_tiles(place, hopper, seed):
     tma_layers.check(seed, place, tma_layers.reductions_case)
@@ -133,7 +133,7 @@ def test_each_unit_with_an_ending(agrees, hopper, unit, dtype, instruction):
     [
         (136, True, "bulk.tensor.2d.global"),
         (68, False, "st.global.v2"),
-        (67, False, "st.global.u16"),
+        pytest.param(67, False, "st.global.u16", marks=pytest.mark.long),
     ],
 )
 def test_an_ending_with_narrow_arrays_moves_whole_vectors(

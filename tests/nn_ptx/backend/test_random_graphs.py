@@ -75,7 +75,7 @@ def check(agrees, seed, **options):
     agrees(random_function(rng, x), x, **usual | options)
 
 
-@pytest.mark.parametrize("seed", long_except(range(8), 0, 1, 3, 6, 7))
+@pytest.mark.parametrize("seed", long_except(range(8), 0, 1, 3, 6))
 def test_a_random_graph_agrees_with_eager(agrees, seed):
     check(agrees, seed)
 

@@ -8,14 +8,14 @@ import dataclasses
 import json
 from typing import Any
 
-from . import nodes
-from .buffers import Buffer, View
-from .expressions import Expr
-from .graph import Graph
-from .indices import Gathered, Index, Quotient, Remainder, Variable
-from .problems import AttentionProblem, Contraction, Window
-from .terms import Term, walk
-from .types import Type
+from ....compiler.graph import nodes
+from ....compiler.graph.buffers import Buffer, View
+from ....compiler.graph.expressions import Expr
+from ....compiler.graph.graph import Graph
+from ....compiler.graph.indices import Gathered, Index, Quotient, Remainder, Variable
+from ....compiler.graph.problems import AttentionProblem, Contraction, Window
+from ....compiler.graph.terms import Term, walk
+from ....compiler.graph.types import Type
 
 _CLASSES = (
     *(Variable, Quotient, Remainder, Gathered, Index, Expr),
