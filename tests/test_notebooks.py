@@ -26,7 +26,7 @@ PRINTED = {
     "10": "PPO over greedy: ",
     "11": "no barrier is wrong",
 }
-LONG = {"05", "09", "10", "11"}
+LONG = {"05", "07", "08", "09", "10", "11"}
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import BaseCallback
@@ -12,6 +13,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from ...compiler.scheduling.learned.networks import COSTS_FILE, SHIPPED
 from ...envs.compiling.timings import TIMINGS_FILE
 from ...files import FileError, check_writable, path_for_unfinished, write_bytes
+
+_ROLLOUT = 64
 
 
 def prepare(path: Path, steps: int, seed: int, tasks: int | None) -> None:
@@ -24,6 +27,13 @@ def prepare(path: Path, steps: int, seed: int, tasks: int | None) -> None:
             raise FileError(f"there is no {costs}: `ptxgym learn fit` makes it")
         print(f"ptxgym: {path.parent} gets the package's cost model", file=sys.stderr)
         write_bytes(costs, (SHIPPED / COSTS_FILE).read_bytes())
+
+
+def ppo(policy: Any, env: Any, seed: int | None, **settings: Any) -> MaskablePPO:
+    """Without a seed it is for a stored policy, and may have a single environment."""
+    shared: dict[str, Any] = {"n_steps": _ROLLOUT, "n_epochs": 3, "seed": seed, "device": "cpu"}
+    shared["batch_size"] = _ROLLOUT if seed is None else 512
+    return MaskablePPO(policy, env, lambda left: 2e-3 * left, **shared | settings)
 
 
 class Progress(BaseCallback):

@@ -23,11 +23,11 @@ from ...envs.compiling.timings import TIMINGS_FILE, load_timings
 from ...files import announced
 from ..common.torch_tools import one_thread
 from .networks import OptionPolicy, option_inputs
-from .running import Progress, prepare, saved_if_stopped
+from .running import Progress, ppo, prepare, saved_if_stopped
 from .train_models import model_for
 
 STEPS = 600_000
-_ENVS, _ROLLOUT, _SAMPLED_EPISODES = 64, 64, 1500
+_ENVS, _SAMPLED_EPISODES = 64, 1500
 
 
 class Least:
@@ -95,19 +95,7 @@ class Shaped(gymnasium.Wrapper):
 
 
 def _model(env: Any, seed: int | None) -> MaskablePPO:
-    return MaskablePPO(
-        OptionPolicy,
-        env,
-        learning_rate=lambda left: 2e-3 * left,
-        n_steps=_ROLLOUT,
-        batch_size=512 if seed is not None else _ROLLOUT,
-        n_epochs=3,
-        gamma=1.0,
-        gae_lambda=0.3,
-        ent_coef=0.03,
-        seed=seed,
-        device="cpu",
-    )
+    return ppo(OptionPolicy, env, seed, gamma=1.0, gae_lambda=0.3, ent_coef=0.03)
 
 
 def _real_kernels(out: Path, outlines: Outlines) -> list[str]:

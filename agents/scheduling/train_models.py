@@ -25,28 +25,16 @@ from ...envs.compiling.models.outlines import (
 )
 from ..common.torch_tools import one_thread
 from .networks import DecisionPolicy
-from .running import Progress, prepare, saved_if_stopped
+from .running import Progress, ppo, prepare, saved_if_stopped
 
 STEPS = 500_000
-_ENVS, _ROLLOUT, _CHECKS = 64, 64, 20
+_ENVS, _CHECKS = 64, 20
 _SMALL_REWARD, _CAUTION = 0.002, 1.5  # The second is in log-odds.
 
 
 def model_for(env: Any, seed: int | None) -> MaskablePPO:
     """A decision bears mostly on its own reward and on those of the next few."""
-    return MaskablePPO(
-        DecisionPolicy,
-        env,
-        learning_rate=lambda left: 2e-3 * left,
-        n_steps=_ROLLOUT,
-        batch_size=512 if seed is not None else _ROLLOUT,
-        n_epochs=3,
-        gamma=0.5,
-        gae_lambda=0.5,
-        ent_coef=0.02,
-        seed=seed,
-        device="cpu",
-    )
+    return ppo(DecisionPolicy, env, seed, gamma=0.5, gae_lambda=0.5, ent_coef=0.02)
 
 
 def _compressed(reward: Any) -> float:

@@ -24,6 +24,13 @@ WRONG = -8.0  # the return of a plan whose results are wrong
 _LARGEST = 64.0  # of an observation's logarithms
 
 
+def check_arguments(split: str, timer: str, render_mode: str | None) -> None:
+    check_choice("split", split, SPLITS)
+    check_choice("timer", timer, ("model", "device"))
+    if render_mode not in (None, "ansi"):
+        raise RenderModeError(f"unknown render_mode {render_mode!r}: use ansi")
+
+
 class CompileEnv(TaskEnv[np.ndarray]):
     """An episode compiles one generated graph.
 
@@ -52,10 +59,7 @@ class CompileEnv(TaskEnv[np.ndarray]):
         repeats: int = 3,
         render_mode: str | None = None,
     ) -> None:
-        check_choice("split", split, SPLITS)
-        check_choice("timer", timer, ("model", "device"))
-        if render_mode not in (None, "ansi"):
-            raise RenderModeError(f"unknown render_mode {render_mode!r}: use ansi")
+        check_arguments(split, timer, render_mode)
         if type(repeats) is not int or repeats < 1:
             raise ValueError(f"repeats must be 1 or more, not {repeats!r}")
         self.tasks, self.render_mode = SPLITS[split], render_mode

@@ -200,6 +200,7 @@ def test_a_baseline_solves_a_short_task(train, agent):
     assert report.solved and len(report.authors) == report.instructions
 
 
+@pytest.mark.long
 def test_a_users_program_is_made_faster_and_the_report_says_who_wrote_what(train, tmp_path):
     def mixed(x):
         x = (x ^ x >> 15) * 0x2C1B3C6D
@@ -264,6 +265,7 @@ def short(outcome):
 """
 
 
+@pytest.mark.long
 def test_an_agent_and_a_reward_from_outside_the_package(train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delitem(sys.modules, "my_research", raising=False)

@@ -141,6 +141,7 @@ def test_the_estimate_knows_the_gallerys_losers(task, keeps):
 
 
 @needs_toolkit
+@pytest.mark.long
 def test_a_built_in_function_has_its_range_and_its_meaning():
     task = find_task("divmod-56", device="cpu")
     assert (len(FUNCTIONS), task.name, task.inputs[0].high) == (18, "divmod-56", 2**20)

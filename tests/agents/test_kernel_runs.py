@@ -54,6 +54,7 @@ def test_a_given_kernel_needs_no_writer_and_is_called_provisional():
     assert "provisional" in str(train(task, start="log.sass", **QUIETLY))
 
 
+@pytest.mark.long
 def test_a_resumed_run_keeps_its_sizes_and_its_tuning(capsys):
     def run(*options):
         status = main(["train", "vector-add", "--device", "cpu", "--agent", "random", *options])

@@ -24,6 +24,7 @@ def ptxgym(capsys, tmp_path, monkeypatch):
     return lambda command: (main(command.split()), *capsys.readouterr())
 
 
+@pytest.mark.long
 def test_train_then_check(ptxgym):
     status, out, _ = ptxgym("train mine.py --agent random --first --arch sm_75 --out run --json")
     assert (status, json.loads(out)["solved"], json.loads(out)["settings"]["arch"]) == (0, True, 75)

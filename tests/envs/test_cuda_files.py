@@ -204,6 +204,7 @@ def test_a_users_own_version_is_proved_or_refuted(device):
     assert np.uint32(spiked.counterexample.words[0]).view(np.float32) * 3 == 1234.5
 
 
+@pytest.mark.long
 def test_the_device_tries_every_input_where_z3_cannot_help(device):
     task = find_task("effects.cu:ramp", ranges=[(100, 1000)], atol=1e-3, device=device)
     with Verifier(task, device, proof_seconds=60) as verifier:

@@ -17,12 +17,11 @@ from ....compiler.deciding.survey import Survey
 from ....compiler.executable.assembly import Usage
 from ....compiler.pipeline import Compiler, Plan, prepared
 from ....compiler.scheduling.learned.networks import SHIPPED
-from ....runtime.checks import check_choice
-from ...environment import RenderModeError, TaskEnv
+from ...environment import TaskEnv
 from ...tasks.types import TaskError
-from ..episodes import WRONG
+from ..episodes import WRONG, check_arguments
 from ..trials import WrongPlanError
-from .library import SPLITS, ModelTask, load_tasks
+from .library import ModelTask, load_tasks
 from .outlines import model_outlines_for
 from .whole_graph import LARGEST, WholeGraph, graph_space
 
@@ -74,10 +73,7 @@ class CompileModelEnv(TaskEnv[Any]):
         folder: str | os.PathLike[str] = SHIPPED,
         render_mode: str | None = None,
     ) -> None:
-        check_choice("split", split, SPLITS)
-        check_choice("timer", timer, ("model", "device"))
-        if render_mode not in (None, "ansi"):
-            raise RenderModeError(f"unknown render_mode {render_mode!r}: use ansi")
+        check_arguments(split, timer, render_mode)
         if reward is not None and not callable(reward):
             raise ValueError(f"reward must be a function of the plans, not {reward!r}")
         self.render_mode, self._reward, self._folder = render_mode, reward, Path(folder)

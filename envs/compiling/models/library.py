@@ -15,7 +15,6 @@ from ...tasks.base import digest
 from . import graph_json
 
 GRAPHS, SHIPPED_GRAPHS = Format("ptxgym-graphs", 1), Path(__file__).with_name("graphs.npz")
-SPLITS = ("train", "validation", "test")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,6 +58,7 @@ def test_neither_direction_stores_the_scores(place):
 
 
 @pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.long), 150])
+@pytest.mark.long
 def test_layers_share_a_packed_mask_and_skip_what_it_hides(place, monkeypatch, rows):
     def twice(queries, keys, values, mask):
         first = attend(queries, keys, values, mask, enable_gqa=True)

@@ -45,6 +45,7 @@ def greedy_tokens_agree(model, prompt, count):
     return model.generate(prompt, **settings).tolist() == expected.tolist()
 
 
+@pytest.mark.long
 def test_llama_generates_with_a_static_cache(place):
     assert greedy_tokens_agree(llama().to(place), torch.randint(100, (1, 12), device=place), 5)
 
@@ -64,6 +65,7 @@ def test_llama_generates_with_a_static_cache(place):
     ],
 )
 @torch.no_grad()
+@pytest.mark.long
 def test_a_network_follows_its_state_dict(place, name, settings):
     model, other = (tiny(name, **settings).to(place) for _ in range(2))
     images = torch.randn(1, 3, 32, 32).contiguous(memory_format=torch.channels_last)
