@@ -33,7 +33,7 @@ def _failure(what: str, error: BaseException) -> ValueError:
     return ValueError(f"{what} raised {type(error).__name__}: {error}{place}")
 
 
-def load(name: str) -> Callable[..., Any]:
+def find(name: str) -> Any:
     """The module is a `.py` file, or one that Python can import, also from the current folder."""
     source, _, attribute = name.rpartition(":")
     if source.endswith(".py"):
@@ -47,10 +47,12 @@ def load(name: str) -> Callable[..., Any]:
             raise _failure(f"importing {source}", error) from error
         finally:
             sys.path.remove(os.getcwd())
-    found: Any = reduce(
-        lambda owner, part: getattr(owner, part, None), attribute.split("."), module
-    )
-    if not callable(found):
+    return reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+
+
+def load(name: str) -> Callable[..., Any]:
+    if not callable(found := find(name)):
+        source, _, attribute = name.rpartition(":")
         raise ValueError(f"{source} has no function or class named {attribute}")
     return found
 

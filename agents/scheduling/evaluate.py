@@ -22,8 +22,8 @@ from ...compiler.scheduling.schedules import Schedules
 from ...envs.compiling.models.library import SHIPPED_GRAPHS, ModelTask, load_tasks
 from ...envs.compiling.timings import Timings
 from ...envs.compiling.trials import Trials, target_of
-from ...nn_ptx.backend.options import named_agent
 from ...runtime import Device, open_device
+from ..common.plug_ins import find
 from .batches import is_worth_timing, whole_timings
 
 RECORDED = SHIPPED_GRAPHS.with_name("test-timings.npz")  # Nothing is fitted or trained on them.
@@ -31,7 +31,8 @@ AGENTS = ("yours", "rule", "greedy", "ppo")
 
 
 def _agent_of(name: str) -> Chooser:
-    found = named_agent(name)
+    found = find(name) if ":" in name else None
+    found = found() if isinstance(found, type) else found
     if isinstance(found, Chooser):
         return found
     if hasattr(found, "predict"):
@@ -40,8 +41,8 @@ def _agent_of(name: str) -> Chooser:
         )
     if not callable(found):
         raise ValueError(
-            f"{name} is no policy for CompileModel-v0: name a function of an observation and a "
-            "mask, or a MaskablePPO model"
+            f"{name} is no policy for CompileModel-v0: use module:name of a function of an "
+            "observation and a mask, or of a MaskablePPO model"
         )
     return ModelAgent(found)
 

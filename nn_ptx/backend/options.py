@@ -29,7 +29,7 @@ _HOW = (
 )
 
 
-def named_agent(agent: Any) -> Any:
+def _named_agent(agent: Any) -> Any:
     """What a name stands for. A class gives an instance."""
     if isinstance(agent, str):
         try:
@@ -102,7 +102,7 @@ class Options:
 
     def new_agent(self) -> Rule:
         """Makes the agent. A policy function, or a model with `predict`, is wrapped as a `Rule`."""
-        agent = named_agent(self.agent)
+        agent = _named_agent(self.agent)
         if isinstance(agent, Rule):
             return agent
         if hasattr(agent, "predict"):

@@ -124,17 +124,16 @@ def test_the_policy_for_whole_models_gains_on_other_families_and_numpy_agrees():
     assert statistics.geometric_mean(speedups) > 1.01
 
 
-def test_a_researchers_policy_is_scored_beside_the_baselines(capsys):
-    arguments = ["learn", "evaluate", f"{__name__}:always_other", "--device", "cpu", "--json"]
+def test_a_researchers_policy_is_scored_beside_the_baselines(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "always_other.py").write_text("act = lambda _, mask: mask.nonzero()[0][-1]")
+    arguments = ["learn", "evaluate", "always_other:act", "--device", "cpu", "--json"]
     assert main([*arguments, "--only", "whisper-encoder"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["speedups"]["yours"] < found["speedups"]["rule"] == 1
     assert 0 < found["measured_share"]["yours"] < found["measured_share"]["rule"] <= 1
     assert main([*arguments, "--only", "vgg-infer-0"]) == 2
-
-
-def always_other(observation, mask):
-    return np.flatnonzero(mask)[-1]
+    assert main(["learn", "evaluate", "always_other:nothing"]) == 2
 
 
 @pytest.mark.parametrize("is_first", [True, False])
