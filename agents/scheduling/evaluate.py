@@ -31,7 +31,7 @@ AGENTS = ("yours", "rule", "greedy", "ppo")
 
 
 def _agent_of(name: str) -> Chooser:
-    found = find(name) if ":" in name else None
+    found: Any = ":" in name and find(name)
     found = found() if isinstance(found, type) else found
     if isinstance(found, Chooser):
         return found
