@@ -21,7 +21,7 @@ from .graph.graph import Graph
 from .graph.nodes import Loop
 from .scheduling import schedules
 from .scheduling.attention import with_tiled_attention
-from .scheduling.matmuls import with_tiled_matmuls
+from .scheduling.matmuls.tiler import with_tiled_matmuls
 from .scheduling.rule import Rule
 from .scheduling.scheduler import agent_for, scheduled
 from .scheduling.sweeps import sweeps

@@ -18,6 +18,7 @@ from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import fuse, schedule
 from ...compiler.scheduling.learned.chooser import Chooser
 from ...compiler.scheduling.learned.networks import CostModel
+from ...compiler.scheduling.learned.policy import likeliest_action
 from ...compiler.scheduling.schedules import Schedules
 from ...envs.compiling.models.library import SHIPPED_GRAPHS, ModelTask, load_tasks
 from ...envs.compiling.timings import Timings
@@ -36,9 +37,7 @@ def _agent_of(name: str) -> Chooser:
     if isinstance(found, Chooser):
         return found
     if hasattr(found, "predict"):
-        return ModelAgent(
-            lambda x, mask: found.predict(x, action_masks=mask, deterministic=True)[0]
-        )
+        return ModelAgent(likeliest_action(found))
     if not callable(found):
         raise ValueError(
             f"{name} is no policy for CompileModel-v0: use module:name of a function of an "

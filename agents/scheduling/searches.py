@@ -45,7 +45,7 @@ class Mutant(Uniform):
         return int((distances - 0.4 * self.rng.gumbel(size=menu.size)).argmin())
 
 
-class Greedy(SchedulingPolicy):
+class Likeliest(SchedulingPolicy):
     """The policy's likeliest action at each step, with no beam and no cost model."""
 
     def searched(self, menu: Menu, count: int) -> list[int]:

@@ -113,7 +113,7 @@ class _Arena:
         policy = SchedulingPolicy(folder, Path(contest.policy))
         exhaustive = searches.Exhaustive(policy.costs, outlines, contest.task)
         yield "rule", 0, self.measured([Chooser()])[0].steps
-        yield "ppo-alone", 0, self.proposed(searches.Greedy(folder, Path(contest.policy)), 0)
+        yield "ppo-alone", 0, self.proposed(searches.Likeliest(folder, Path(contest.policy)), 0)
         yield from (("ppo", n, self.proposed(policy, n)) for n in tries["proposals"])
         others = {
             "model-search": lambda: Search(folder),

@@ -13,7 +13,7 @@ from ..graph.nodes import Call, Node
 from ..graph.padding import Extents
 from ..scheduling.attention import StagedAttention
 from ..scheduling.loops import Schedule
-from ..scheduling.matmuls import StagedMatmul, TmaMatmul
+from ..scheduling.matmuls.regions import StagedMatmul, TmaMatmul
 from ..scheduling.schedules import ScheduledRegion, Schedules
 from ..scheduling.tma_attention import TmaAttention
 from ..target import Target, Targets

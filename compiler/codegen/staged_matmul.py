@@ -9,7 +9,7 @@ from ..graph.buffers import Buffer
 from ..graph.expressions import TRUE
 from ..graph.indices import ZERO, Variable, delinearize, linearize
 from ..scheduling.loops import in_one_block
-from ..scheduling.matmuls import StagedMatmul, on_chip_starts
+from ..scheduling.matmuls.regions import StagedMatmul, on_chip_starts
 from ..scheduling.tiling.operands import Operand
 from ..scheduling.tiling.tilings import GROUP, Layout
 from ..target import Target

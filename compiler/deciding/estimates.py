@@ -8,7 +8,7 @@ from ..graph.graph import Graph
 from ..pipeline import fuse_prepared, schedule
 from ..scheduling.learned.chooser import Chooser, Pick
 from ..scheduling.learned.networks import CostModel
-from ..scheduling.matmuls import TiledMatmul
+from ..scheduling.matmuls.regions import TiledMatmul
 from ..scheduling.schedules import ScheduledRegion, Schedules
 from ..target import Target, Targets
 

@@ -18,7 +18,7 @@ from ..graph.indices import Gathered
 from ..graph.nodes import Map, Node, Reduce
 from ..graph.terms import walk
 from ..scheduling.loops import WARP, Schedule, widest_vector
-from ..scheduling.matmuls import SPARE_WARPS, SideJob, TmaMatmul
+from ..scheduling.matmuls.regions import SPARE_WARPS, SideJob, TmaMatmul
 from ..scheduling.rule import Rule
 from ..scheduling.schedules import ScheduledRegion, Schedules
 from ..target import Target

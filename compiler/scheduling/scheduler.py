@@ -8,7 +8,7 @@ from ..graph.nodes import Empty, Node
 from ..target import Target, Targets
 from .attention_blocks import TiledAttention
 from .bands import private_bytes, with_private_copies
-from .matmuls import TiledMatmul
+from .matmuls.regions import TiledMatmul
 from .rule import Rule
 from .schedules import Footprint, ScheduledRegion, Schedules
 from .vectors import by_rows

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...compiler.deciding.agents import ModelAgent, Policy
 from ...compiler.deciding.decisions import OBSERVATION
-from ...compiler.scheduling.learned.policy import Plugged, Proposer, Search
+from ...compiler.scheduling.learned.policy import Plugged, Proposer, Search, likeliest_action
 from ...compiler.scheduling.rule import Chance, Rule
 
 _AGENTS = {"ppo": Policy, "search": Search, "rule": Rule, "random": Chance}
@@ -44,7 +44,7 @@ def _of_model(model: Any) -> Rule:
     """Its observations say which of the two environments it was trained in."""
     shape = getattr(getattr(model, "observation_space", None), "shape", None)
     wrap = ModelAgent if shape == (OBSERVATION,) else Plugged
-    return wrap(lambda x, mask: model.predict(x, action_masks=mask, deterministic=True)[0])
+    return wrap(likeliest_action(model))
 
 
 class FallbackWarning(UserWarning):

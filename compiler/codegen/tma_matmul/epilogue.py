@@ -19,7 +19,7 @@ from ...graph.expressions import TRUE, Expr, as_index, below, value_of
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.terms import substitution, walk
 from ...graph.types import F32, S32
-from ...scheduling.matmuls import TmaMatmul
+from ...scheduling.matmuls.regions import TmaMatmul
 from ...scheduling.vectors import aligned
 from ..rings import Ring
 from ..statements import Statements

@@ -20,7 +20,7 @@ from ...graph.indices import ZERO, Index, Variable, delinearize
 from ...graph.padding import times
 from ...graph.types import F32, S32
 from ...scheduling.loops import WARP
-from ...scheduling.matmuls import SPARE_WARPS, TmaMatmul
+from ...scheduling.matmuls.regions import SPARE_WARPS, TmaMatmul
 from ...scheduling.tiling.tilings import GROUP, ROWS
 from ...scheduling.tiling.tma_operands import PLANE, Coordinates, Tensor, tf32_parts
 from ...scheduling.tiling.tma_tilings import takes_a_from_registers

@@ -8,7 +8,7 @@ from ....ptx_kernels.loops import hopper
 from ...graph.expressions import as_index, value_of
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.padding import times
-from ...scheduling.matmuls import TmaMatmul
+from ...scheduling.matmuls.regions import TmaMatmul
 from ...target import Target
 from ..frames import Frame
 from ..rings import run_slot

@@ -10,7 +10,7 @@ from ...graph.expressions import TRUE, below
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.types import F32
 from ...scheduling.loops import WARP
-from ...scheduling.matmuls import SPARE_WARPS, SideJob, TmaMatmul
+from ...scheduling.matmuls.regions import SPARE_WARPS, SideJob, TmaMatmul
 from ..loops import in_one_warp
 from ..rings import Ring, run_once, run_slot, swizzled
 from ..staging import cleared

@@ -150,6 +150,11 @@ def checked_action(action: Any, mask: np.ndarray) -> int:
     return int(action)
 
 
+def likeliest_action(model: Any) -> Callable[[np.ndarray, np.ndarray], Any]:
+    """A `MaskablePPO` as a function of an observation and a mask."""
+    return lambda shown, mask: model.predict(shown, action_masks=mask, deterministic=True)[0]
+
+
 class Plugged(Chooser):
     """Asks a function of an observation and a mask, as `Compile-v0` gives them, for each action."""
 

@@ -5,156 +5,38 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ...ptx_kernels.launching import round_up
-from ...ptx_kernels.loops.staged import CHUNK
-from ..fusion.choices import Follower
-from ..fusion.epilogues.common import Epilogue
-from ..fusion.epilogues.in_registers import RegisterEpilogue
-from ..fusion.epilogues.in_shared import SharedEpilogue
-from ..fusion.epilogues.operand_sums import OperandSum, operand_sums
-from ..fusion.grouping import grouped
-from ..fusion.inlining import latest_matmuls
-from ..fusion.regions import Export, LoopRegion, MatmulRegion
-from ..fusion.work import Work, bytes_moved, instruction_count, loads
-from ..graph.buffers import Buffer, indices_of, placed_at
-from ..graph.builder import GraphBuilder
-from ..graph.expressions import TRUE, Expr
-from ..graph.graph import Graph
-from ..graph.indices import Index, linearize, with_index
-from ..graph.nodes import Loop, Matmul, Node, Reduce
-from ..graph.problems import PRECISIONS
-from ..target import Target, Targets
-from .loops import Schedule
-from .rule import Rule
-from .schedules import Footprint, ScheduledRegion
-from .tiling.epilogue_costs import EpilogueCost, EpilogueCosts
-from .tiling.estimates import tilings
-from .tiling.gemms import Tiles
-from .tiling.listing import MatmulFacts, Side, is_stored, registers, resident
-from .tiling.operands import Operand, staged_operands
-from .tiling.tilings import TMA, Layout, Tiling
-from .tiling.tma_operands import operands_of
-from .tiling.tma_tilings import cycles
+from ....ptx_kernels.loops.staged import CHUNK
+from ...fusion.choices import Follower
+from ...fusion.epilogues.common import Epilogue
+from ...fusion.epilogues.in_registers import RegisterEpilogue
+from ...fusion.epilogues.in_shared import SharedEpilogue
+from ...fusion.epilogues.operand_sums import OperandSum, operand_sums
+from ...fusion.grouping import grouped
+from ...fusion.inlining import latest_matmuls
+from ...fusion.regions import Export, LoopRegion
+from ...fusion.work import Work, bytes_moved, instruction_count, loads
+from ...graph.buffers import Buffer, indices_of, placed_at
+from ...graph.builder import GraphBuilder
+from ...graph.graph import Graph
+from ...graph.indices import linearize, with_index
+from ...graph.nodes import Loop, Matmul, Node, Reduce
+from ...graph.problems import PRECISIONS
+from ...target import Target, Targets
+from ..rule import Rule
+from ..tiling.epilogue_costs import EpilogueCost, EpilogueCosts
+from ..tiling.estimates import tilings
+from ..tiling.gemms import Tiles
+from ..tiling.listing import MatmulFacts, Side, is_stored
+from ..tiling.operands import Operand, staged_operands
+from ..tiling.tilings import TMA, Layout, Tiling
+from ..tiling.tma_operands import operands_of
+from .regions import SPARE_WARPS, PartialSums, StagedMatmul, TiledMatmul, TmaMatmul, staged_bytes
 
-_EXCHANGE_BYTES = 4096  # of shared memory, through which a reduction's warps combine
-SPARE_WARPS = 3  # in the producer's warpgroup of the TMA loop
 _MOST_SUMMED_LINES = 256  # Each lane of a spare warp reads up to 16 bytes of them.
 _GAPPED_STORES = 7  # the further time of stores that leave gaps, as a multiple of their usual time
-
-
-def on_chip_starts(tile: Buffer, works: Sequence[Work]) -> tuple[dict[Buffer, int], int]:
-    """In bytes, of the tile and of what its epilogue keeps beside it. Also returns their end."""
-    starts, end = {}, 0
-    for buffer in (tile, *(store.buffer for work in works for store in work.stores)):
-        if buffer.is_on_chip:
-            starts[buffer] = round_up(end, CHUNK)
-            end = starts[buffer] + buffer.nbytes
-    return starts, end
-
-
-def _staged_bytes(layout: Layout, tile: Buffer, works: Sequence[Work]) -> int:
-    exchanged = _EXCHANGE_BYTES if any(work.collectives for work in works) else 0
-    return max(layout.stages_bytes, on_chip_starts(tile, works)[1]) + exchanged
-
-
-class TiledMatmul(MatmulRegion):
-    tiling: Tiling
-    operands: tuple[Any, ...]
-    costs: EpilogueCosts
-
-    @functools.cached_property
-    def inputs(self) -> tuple[Buffer, ...]:
-        operands = [buffer for operand in self.operands for buffer in operand.buffers]
-        others = [x for node in self.epilogue for x in node.inputs if not x.is_on_chip]
-        return tuple(dict.fromkeys(operands + others))
-
-    @property
-    def footprint(self) -> Footprint:
-        raise NotImplementedError
-
-    @property
-    def matmuls(self) -> int:
-        return len(self.operands) - 1
-
-    def scheduled(self) -> ScheduledRegion:
-        facts = self.costs.tilings.facts
-        stored = sum(buffer.nbytes for buffer in self.outputs)
-        return ScheduledRegion(
-            origins=self.origins,
-            region=self,
-            schedule=self.tiling,
-            description=self.tiling.describe() + ", two side by side" * (self.matmuls > 1),
-            footprint=self.footprint,
-            subject=self.costs,
-            bytes_moved=facts.a.bytes_read + self.matmuls * facts.b.bytes_read + stored,
-            multiplications=self.matmuls * facts.problem.multiplications,
-            precision=facts.problem.precision,
-        )
-
-
-class StagedMatmul(TiledMatmul):
-    layout: Layout
-    works: tuple[Work, ...]  # Its epilogue runs them in turn.
-
-    @property
-    def resident(self) -> int:
-        facts, target = self.costs.tilings.facts, self.costs.tilings.target
-        return int(resident(self.layout, registers(self.layout, facts), target))
-
-    @property
-    def footprint(self) -> Footprint:
-        needed = int(registers(self.layout, self.costs.tilings.facts))
-        shared_bytes = _staged_bytes(self.layout, self.tile, self.works)
-        return Footprint(self.layout.threads, needed, shared_bytes)
-
-
-class SideJob(NamedTuple):
-    work: Work
-    schedule: Schedule  # Each of its blocks is one warp.
-
-
-class PartialSums(NamedTuple):
-    """Of an operand along k. Each spare warp of the tiles that share it leaves a row."""
-
-    buffer: Buffer
-    is_b: bool
-
-
-class TmaMatmul(TiledMatmul):
-    """Its operands are A, and a B for each matmul in its tile."""
-
-    tiles: Tiles  # of one matmul
-    sums: PartialSums | None = None  # Its spare warps compute these, or else do the side jobs.
-    side_jobs: tuple[SideJob, ...] = ()
-
-    @functools.cached_property
-    def inputs(self) -> tuple[Buffer, ...]:
-        read = (buffer for job in self.side_jobs for buffer, _ in job.work.reads)
-        return tuple(dict.fromkeys([*super().inputs, *read]))
-
-    def writes(self) -> Iterator[tuple[Buffer, Index, Expr]]:
-        yield from super().writes()
-        if self.sums:
-            yield self.sums.buffer, self.sums.buffer.place, TRUE
-        for job in self.side_jobs:
-            yield from ((store.buffer, store.offset, store.guard) for store in job.work.stores)
-
-    @property
-    def seconds(self) -> float:
-        """An estimate, without the kernels that pack its operands."""
-        facts, target = self.costs.tilings.facts, self.costs.tilings.target
-        return (
-            self.matmuls * float(cycles(self.tiles, facts.tma_sides, target).total) / target.hertz
-        )
-
-    @property
-    def footprint(self) -> Footprint:
-        target, threads = self.costs.tilings.target, self.tiles.threads
-        at_launch = min(target.registers // threads // 8 * 8, 255)
-        return Footprint(threads, at_launch, target.shared_bytes, self.tiling.cluster)
 
 
 def _side(node: Matmul, is_b: bool) -> Side:
@@ -310,7 +192,7 @@ class _Tiler:
             exports = tuple(node.output.view for node in epilogue.nodes if isinstance(node, Export))
             regions = grouped(Graph(tuple(epilogue.nodes), exports, 0).pruned(), Rule())
             works = tuple(step.work for step in regions.steps if isinstance(step, LoopRegion))
-            fits = _staged_bytes(layout, epilogue.tile, works) <= self._target.shared_bytes
+            fits = staged_bytes(layout, epilogue.tile, works) <= self._target.shared_bytes
             if fits or not followers:
                 return epilogue, works
             followers = followers[: len(followers) // 2]

@@ -1,0 +1,1 @@
+"""Turns matmuls into regions."""
