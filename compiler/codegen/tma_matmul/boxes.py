@@ -10,7 +10,7 @@ from ...fusion.regions import Export
 from ...fusion.work import Access
 from ...graph.buffers import placed_at
 from ...graph.expressions import TRUE, Expr, below
-from ...graph.indices import ZERO, Index, Variable
+from ...graph.indices import ZERO, Index, Variable, delinearize
 from ...graph.terms import substitution
 from ...graph.types import BF16, F16, F32, U8
 from ...scheduling.tiling.gemms import Tiles
@@ -31,8 +31,9 @@ def _matrix_variables(tiles: Tiles) -> tuple[Variable, Variable]:
 def in_matrix(tiles: Tiles, term: Any) -> Any:
     """In a matrix's own rows and columns, none of which lies beyond its edge."""
     space, (line, column) = tiles.space, _matrix_variables(tiles)
-    places = {space.top: ZERO, space.row: line.index, space.left: ZERO, space.column: column.index}
-    return substitution(places)(term)
+    rows = delinearize(line.index, (space.top.size, space.row.size))
+    columns = delinearize(column.index, (space.left.size, space.column.size))
+    return placed_at(term, (space.top, space.row, space.left, space.column), (*rows, *columns))
 
 
 def as_matrices(tiles: Tiles, access: Access) -> Tensor | None:

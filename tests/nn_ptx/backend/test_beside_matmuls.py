@@ -46,6 +46,24 @@ def test_a_residual_and_a_mask_come_through_the_ring(agrees):
     assert "ld.global" not in kernel.ptx
 
 
+WHOLE_TILES = {
+    "repeated": lambda y, table: y + table[0, :128],
+    "sliced": lambda y, table: y + table[:, :128],
+    "padded": lambda y, table: y.flatten(0, 1) + functional.pad(table[0, :128], (0, 0, 0, 128)),
+    "heads": lambda y, table: y.view(256, 2, 64).transpose(0, 1).contiguous(),
+    "columns": lambda y, table: y.view(256, 2, 64) + table.view(256, 4, 128)[:, :2, :64],
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_TILES)
+def test_an_array_that_jumps_between_tiles_is_not_taken_for_a_matrix(agrees, name):
+    def layer(x, weight, table):
+        return WHOLE_TILES[name](x @ weight.T, table)
+
+    given = half(2, 128, 64), half(128, 64), half(2, 512, 128)
+    agrees(layer, *given, agent=Using("tma", width=64, alternates=False, parts=1))
+
+
 @pytest.mark.parametrize("seed", seeds(0, 40))
 def test_an_epilogues_matrices_under_random_tilings(agrees, seed):
     def layer(x, weight, first, second):
