@@ -63,6 +63,14 @@ class Ring:
     def release(self, out: Statements, use: Index, when: Expr = TRUE) -> None:
         out.use(hopper.Arrive(self._cluster), self._empty(use), when=when)
 
+    def release_after_loads(self, out: Statements, use: Index) -> None:
+        """For a warp that has read the stage with ordinary loads.
+
+        An mbarrier does not order those before TMA's next write, which can overtake them.
+        """
+        out.use(hopper.SyncWarp(for_async=True))
+        self.release(out, use)
+
     def drain(self, out: Statements, uses: Index) -> None:
         """In a cluster, a block's mbarriers must outlive the other blocks' last arrivals."""
         for ahead in range(self.stages if self._cluster > 1 else 0):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,12 +17,17 @@ from .types import Type
 Shape = tuple[int, ...]
 
 
+@functools.lru_cache(maxsize=4096)
+def _variable(axis: int, size: int) -> Variable:
+    return Variable(f"i{axis}", size)
+
+
 def variables_of(shape: Sequence[int]) -> tuple[Variable, ...]:
-    return tuple(Variable(f"i{axis}", size) for axis, size in enumerate(shape))
+    return tuple(map(_variable, itertools.count(), shape))
 
 
 def indices_of(shape: Sequence[int]) -> Indices:
-    return tuple(variable.index for variable in variables_of(shape))
+    return tuple([variable.index for variable in variables_of(shape)])
 
 
 def placed_at(term: Any, variables: Iterable[Variable], indices: Iterable[Index]) -> Any:

@@ -38,19 +38,15 @@ class Expr(Term):
     op: str
     type: Type
     arguments: tuple[Any, ...]
+    number: Any = None  # a constant's value
 
     def settle(self, *parts: Any) -> None:
         self.op, self.type, self.arguments = parts[0], parts[1], parts[2:]
+        if self.op == "constant":
+            self.number = self.type.fitted((float if self.type.is_float else int)(parts[2]))
 
     def rebuilt(self, change: Callable[[Any], Any]) -> Expr:
         return _simplest(self.op, self.type, *changed(self.arguments, change))
-
-    @property
-    def number(self) -> Any:
-        """A constant's value, and otherwise None."""
-        if self.op != "constant":
-            return None
-        return self.type.fitted((float if self.type.is_float else int)(self.arguments[0]))
 
     def to(self, type: Type) -> Expr:
         """Converted as PyTorch does it."""

@@ -91,11 +91,11 @@ class Index(Term):
     def settle(self, *parts: Any) -> None:
         self.terms, self.constant = parts
         reaches = [factor * max(atom.size - 1, 0) for atom, factor in self.terms]
-        self.low = self.constant + sum(reache for reache in reaches if reache < 0)
-        self.high = self.constant + sum(reache for reache in reaches if reache > 0)
+        self.low = self.constant + sum(reach for reach in reaches if reach < 0)
+        self.high = self.constant + sum(reach for reach in reaches if reach > 0)
 
     def rebuilt(self, change: Callable[[Any], Any]) -> Index:
-        return weighted(((change(atom), factor) for atom, factor in self.terms), self.constant)
+        return weighted([(change(atom), factor) for atom, factor in self.terms], self.constant)
 
     def __add__(self, other: Index | int) -> Index:
         return weighted([(self, 1), (other, 1)])

@@ -28,9 +28,9 @@ def terms_in(parts: Iterable[Any]) -> Iterator["Term"]:
 
 def changed(part: Any, change: Callable[[Any], Any]) -> Any:
     """A term, or tuples of terms and other things, with `change` applied to each term."""
-    if type(part) is tuple:
-        return tuple(changed(item, change) for item in part)
-    return change(part) if isinstance(part, Term) else part
+    if type(part) is not tuple:
+        return change(part) if isinstance(part, Term) else part
+    return tuple([change(x) if isinstance(x, Term) else changed(x, change) for x in part])
 
 
 class Term:

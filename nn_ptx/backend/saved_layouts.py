@@ -1,5 +1,6 @@
 """How the tensors between a step's two passes lie in memory. Nobody else sees them."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -80,6 +81,12 @@ def _is_small(node: Node) -> bool:
     return 0 < size <= _SMALL_BYTES and not size % 16 and is_dense
 
 
+def _shows_storage(node: Node) -> bool:
+    """`as_strided` counts its offset from the start of a storage, which a view shares."""
+    views = (x for x in node.users if getattr(x.target, "is_view", x.target is operator.getitem))
+    return any("as_strided" in str(x.target) for x in node.users) or any(map(_shows_storage, views))
+
+
 def _flattened(after: Node, node: Node) -> Node:
     """In the order of its memory."""
     permuted = _inserted(after, aten.permute.default, node, _order(node))
@@ -133,11 +140,9 @@ def lay_out_saved_tensors(
     for node in [node for node in results[num_user_outputs:] if _is_private(node)]:
         if strides := _padded_strides(node):
             _pad_rows(output, node, inputs[node.name], strides)
-        elif _is_small(node):
+        elif _is_small(node) and not _shows_storage(inputs[node.name]):
             small[_value(node).dtype, _value(node).device].append(node)
-    # `as_strided` counts its offset from the start of a tensor's storage.
-    sees_storage = any("as_strided" in str(node.target) for node in backward.graph.nodes)
-    for nodes in () if sees_storage else small.values():
+    for nodes in small.values():
         for first in range(0, len(nodes) - _LEAST_BUNDLED + 1, _MOST_BUNDLED):
             own = nodes[first : first + _MOST_BUNDLED]
             _bundle(output, own, [inputs[node.name] for node in own])

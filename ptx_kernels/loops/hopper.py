@@ -127,7 +127,7 @@ class Sync(_Operation):
 class SyncWarp(_Operation):
     """Orders the lanes' accesses to shared memory."""
 
-    for_async: bool = False  # whether TMA or wgmma will read what they wrote
+    for_async: bool = False  # whether TMA or wgmma will use the memory next
 
 
 @dataclass(frozen=True)

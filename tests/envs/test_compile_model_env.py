@@ -17,6 +17,7 @@ from ptxgym.compiler import ModelAgent, Replay, Rule, Search
 from ptxgym.compiler.deciding.estimates import Estimator
 from ptxgym.compiler.deciding.greedy import Greedy
 from ptxgym.compiler.deciding.survey import Survey
+from ptxgym.compiler.graph.nodes import Attention
 from ptxgym.compiler.pipeline import Compiler, prepared
 from ptxgym.envs import TaskError, load_timings
 from ptxgym.envs.compiling.models import graph_json, running
@@ -72,6 +73,12 @@ def test_the_splits_share_no_family_and_nothing_was_fitted_to_a_test_model():
 
 def test_every_task_has_an_outline_for_the_shipped_cost_model():
     assert {task.key for task in load_tasks().values()} <= make().outlines.known.keys()
+
+
+def test_equal_attentions_of_a_stored_graph_can_be_told_apart():
+    (graph,) = load_tasks()["opt-infer-0"].graphs("cpu")
+    problems = [node.problem for node in graph.steps if isinstance(node, Attention)]
+    assert len(set(problems)) == 1 < len({*map(id, problems)})
 
 
 @pytest.mark.parametrize("task", SPLITS["test"][::6])

@@ -89,8 +89,7 @@ class InputReader:
         value = out.loaded(array, out.element(array, offset // type.size, TRUE), TRUE)
         self._unread[stage].remove((access, piece))
         if not self._unread[stage]:
-            out.use(hopper.SyncWarp())
-            ring.release(out, use)
+            ring.release_after_loads(out, use)
         return out.named(value, type)
 
     def __call__(self, pieces: Pieces, term: Any, piece: Piece) -> Expr | None:

@@ -91,8 +91,7 @@ class OperandSummer:
                 )
 
             run_once(out, {}, add_groups, below(step.index, self._tiles.steps))
-            out.use(hopper.SyncWarp())
-            ring.release(out, use)
+            ring.release_after_loads(out, use)
 
         totals = frame.declare("totals", F32, self._own.size, REGISTERS)
         out.extend(cleared(frame, totals))

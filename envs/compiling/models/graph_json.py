@@ -93,7 +93,9 @@ def from_json(text: str, device: str | None = None) -> Graph:
         if type(value) is list:
             return tuple(map(decoded, value))
         if type(value) is dict:
-            return records[value[""]]
+            record = records[value[""]]
+            # An agent tells one attention's choices from another's by the problem's identity.
+            return record._replace() if type(record) is AttentionProblem else record
         return device if device and type(value) is str and value.startswith(moved) else value
 
     for name, fields in json.loads(text):

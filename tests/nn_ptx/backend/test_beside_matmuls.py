@@ -36,6 +36,14 @@ def seeds(quick, many):
     return [*range(quick), *(pytest.param(x, marks=pytest.mark.long) for x in range(quick, many))]
 
 
+def fences_its_loads(kernel):
+    """On a GPU, TMA's next write can overtake a load that only an mbarrier follows."""
+    steps = re.findall(r"ld\.shared|fence\.proxy|wgmma\.wait|mbarrier\.arrive\.shared", kernel.ptx)
+    return "ld.shared fence.proxy mbarrier" in (text := " ".join(steps)) and (
+        "ld.shared mbarrier" not in text
+    )
+
+
 def test_a_residual_and_a_mask_come_through_the_ring(agrees):
     def layer(x, weight, residual, mask):
         return functional.layer_norm((x @ weight.T) * mask + residual, (112,))
@@ -44,6 +52,18 @@ def test_a_residual_and_a_mask_come_through_the_ring(agrees):
     agent = Using("tma", width=128, cluster=2, alternates=False, parts=1)
     (kernel,) = agrees(layer, *given, agent=agent, reparse=True)
     assert "ld.global" not in kernel.ptx
+    assert fences_its_loads(kernel)
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_a_stage_is_not_refilled_while_slow_stores_hold_up_its_loads(gpu, cluster, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    a, b = (torch.randn(rows, 512, device="cuda") for rows in (1152, 8192))
+    scales = torch.randn(1152, 8192, device="cuda")
+    agent = Using("tma", box=(1, 128), width=208, cluster=cluster, alternates=False, parts=1)
+    ours = torch.compile(lambda: a @ b.T * scales, backend="ptxgym", options={"agent": agent})
+    wanted = a @ b.T * scales
+    assert torch.stack([(ours() - wanted).abs().max() for _ in range(300)]).max() < 0.5
 
 
 WHOLE_TILES = {
@@ -87,6 +107,7 @@ def test_a_weight_gradients_kernel_sums_the_bias_gradient(agrees, seed):
     kernels = agrees(gradients, *given, agent=OnTma(seed), reparse=True)
     assert "sum" in kernels[0].operations and "TMA" in kernels[0].schedule
     assert not any(given[0].nbytes in kernel.sizes for kernel in kernels[1:])
+    assert fences_its_loads(kernels[0])
 
 
 @pytest.mark.long

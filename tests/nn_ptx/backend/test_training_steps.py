@@ -217,9 +217,29 @@ def test_the_loss_follows_eagers_for_300_steps(place, task):
 def test_small_saved_tensors_cross_to_the_backward_pass_as_one(place):
     layers = (x for _ in range(4) for x in (nn.Linear(12, 12), nn.LayerNorm(12)))
     model, x = nn.Sequential(*layers).to(place), randn(20, 12, device=place)
+
+    def net(x):
+        """A channels-last global pool has such a view too."""
+        return model(x).mul(2).as_strided((10, 12), (24, 1), 12)
+
     with recording() as ran:
-        found = torch.autograd.grad(strictly(model)(x).sin().sum(), [*model.parameters()])
-    wanted = torch.autograd.grad(model(x).sin().sum(), [*model.parameters()])
+        found = torch.autograd.grad(strictly(net)(x).sin().sum(), [*model.parameters()])
+    wanted = torch.autograd.grad(net(x).sin().sum(), [*model.parameters()])
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
     forward = ran[0][0].executable
     assert len({view.array for view in forward.outputs if view.array >= forward.num_inputs}) == 2
+
+
+@pytest.mark.long
+def test_a_saved_tensor_that_is_read_by_its_storage_keeps_its_own(place):
+    def net(x, weights):
+        for weight in weights:
+            x = (x @ weight).as_strided((12, 12), (1, 11), 3).sin()
+        return x
+
+    x, weights = randn(12, 12, device=place), [randn(12, 12, device=place) / 4 for _ in range(10)]
+    weights = [weight.requires_grad_() for weight in weights]
+    found, wanted = (
+        torch.autograd.grad(f(x, weights).sum(), weights) for f in (strictly(net), net)
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
