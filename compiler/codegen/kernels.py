@@ -71,7 +71,7 @@ def _generated(step: Node, targets: Targets, extents: Extents) -> GeneratedKerne
         return step
     assert isinstance(step, ScheduledRegion)
     has_padding = any(x.memory.layout or x in extents for x in (*step.inputs, *step.outputs))
-    frame = Frame(extents, has_padding or any(origin.is_padded for origin in step.origins))
+    frame = Frame(extents, has_padding or step.is_padded)
     program, arrays = frame.kernel(_body(frame, step, targets[step.device]))
     fits = program.shared_bytes <= step.footprint.shared_bytes
     require(fits, repr(step), "takes more shared memory than its schedule said")

@@ -20,17 +20,18 @@ from ..fusion.regions import Export
 from ..fusion.work import Access, Store, Work, depth
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
-from ..graph.expressions import TRUE, Expr, below, identity, where, within
-from ..graph.indices import ZERO, Index, Variable, dense_strides, linearize
+from ..graph.expressions import FALSE, TRUE, Expr, below, identity, where, within
+from ..graph.indices import ZERO, Index, Variable, dense_strides, linearize, opaque
 from ..graph.nodes import Scatter
-from ..graph.terms import Term, substitution
+from ..graph.padding import Padding
+from ..graph.terms import Term, substitution, walk
 from ..scheduling.bands import private_stores
 from ..scheduling.loops import Schedule
 from ..scheduling.vectors import aligned, holds_vectors, in_whole_vectors, row_start, shared_vectors
 from .frames import Frame, enclosed
 from .opcodes import opcode
 from .private_copies import PrivateCopies
-from .skipping import exit_if_idle
+from .skipping import exit_if, exit_if_idle, is_runtime_bound
 from .statements import NO_STEP, Statements, Value
 
 
@@ -39,8 +40,23 @@ def _number(*digits: Variable) -> Index:
     return linearize([digit.index for digit in digits], strides)
 
 
+def _columns_vary(frame: Frame, work: Work) -> bool:
+    """Whether other buckets may have more. An array that lacks digits does not tell."""
+    conditions, is_told = list(work.roots), False
+    for buffer, offset in work.accesses:
+        if work.column in offset.variables:
+            digits = frame.digits_of(buffer)
+            conditions += [Padding([digits]).holds([offset])] if digits else []
+            is_told |= bool(digits) or buffer.is_in_an_input
+    bounds = (term for term in walk(*conditions) if is_runtime_bound(term))
+    return not is_told or any(work.column in bound.variables for bound in bounds)
+
+
 class _Builder(Statements):
-    def __init__(self, frame: Frame, work: Work, schedule: Schedule, block: str = "I0") -> None:
+    def __init__(
+        self, frame: Frame, work: Work, schedule: Schedule, block: str = "I0", resizes: bool = False
+    ) -> None:
+        """If it `resizes`, the kernel has the same form for other counts of rows and columns."""
         along, rows, columns = schedule.along_columns, work.row.size, work.column.size
         self.rank = Variable("I1", schedule.cluster)
         self.row_thread = Variable("I2" if along else "I3", schedule.row_threads)
@@ -58,10 +74,19 @@ class _Builder(Statements):
         row = self.block.index * band + in_band
         column = _number(step, self.rank, *across)
         width = schedule.width if along else 1
+        if resizes and band > 1 and rows > 1:
+            row = opaque(row, row.high + 1, 1 if along else schedule.width)
+        if resizes and columns > 1 and _columns_vary(frame, work):
+            column = opaque(column, column.high + 1, width)
         self.start = substitution({work.row: row})(row_start(work, width))
         coordinates = column.variables
         column -= self.start % width
         self.in_rows = below(row, rows) & below(in_band, band)
+        # A thread with one row and no collectives leaves at once, and so needs no masks for it.
+        is_alone = resizes and not work.collectives and not work.band and self.in_rows is not TRUE
+        self.is_outside = FALSE
+        if is_alone and self.in_rows.variables.isdisjoint((self.unroll, self.lane)):
+            self.is_outside, self.in_rows = ~self.in_rows, TRUE
         self.in_columns = within(column, columns)
         coordinates &= self.in_columns.variables
         guards = (self.in_rows, self.in_rows.variables), (self.in_columns, coordinates)
@@ -319,13 +344,15 @@ def _parts(work: Work, schedule: Schedule) -> list[tuple[Work, Schedule]]:
 
 def loop_kernel(frame: Frame, work: Work, schedule: Schedule) -> Body:
     frame.write_to(store.buffer for store in work.stores)
-    builders = {_Builder(frame, part, own): part for part, own in _parts(work, schedule)}
+    parts = _parts(work, schedule)
+    builders = {_Builder(frame, part, own, resizes=frame.is_padded): part for part, own in parts}
     body = [item for pair in builders.items() for item in _band_body(*pair)]
     builder, work = next(iter(builders.items()))
     loops = [(GRID, builder.block), (CLUSTER, builder.rank), *builder.threads(THREAD)]
     stores = (store.changed(builder.placed) for store in work.stores)
     writes = ((store.buffer, store.offset, store.guard) for store in stores)
-    return enclosed(loops, (*exit_if_idle(frame, [builder.block], writes), *body))
+    exits = *exit_if_idle(frame, [builder.block], writes), *exit_if(frame, builder.is_outside)
+    return enclosed(loops, (*exits, *body))
 
 
 def in_one_warp(frame: Frame, work: Work, schedule: Schedule) -> tuple[Variable, Variable, Body]:

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from ...grammar.kernels.program import EXIT, Body
 from ..graph.buffers import Buffer
 from ..graph.expressions import FALSE, TRUE, Expr, below
-from ..graph.indices import Gathered, Index, Quotient, Size, Variable, weighted
+from ..graph.indices import ZERO, Atom, Gathered, Index, Opaque, Quotient, Remainder, Size, Variable
 from ..graph.padding import Padding
 from ..graph.terms import walk
 from .frames import Frame
@@ -16,27 +17,50 @@ from .statements import Statements
 Write = tuple[Buffer, Index, Expr]  # with its offset, and whether to store
 
 
+class _Range(NamedTuple):
+    """Of an index over a block's threads. Its ends depend only on the block."""
+
+    least: Index
+    most: Index
+    holds: Expr = TRUE  # It fails where a remainder wraps around within the block.
+
+
+def is_runtime_bound(term: Any) -> bool:
+    return term.op == "negative" and any(isinstance(x, Size) for x, _ in term.arguments[0].terms)
+
+
 def _limits(condition: Expr) -> Iterator[Index]:
     """Indices with a size in them, which must all be negative for it to hold."""
     if condition.op == "and":
         for part in condition.arguments:
             yield from _limits(part)
-    elif condition.op == "negative":
-        (index,) = condition.arguments
-        if any(isinstance(atom, Size) for atom, _ in index.terms):
-            yield index
+    elif is_runtime_bound(condition):
+        yield condition.arguments[0]
 
 
-def _least_in_block(index: Index, blocks: Collection[Variable]) -> Index:
-    terms, least = [], index.constant
+def _range_of_atom(atom: Atom, blocks: Collection[Variable]) -> _Range:
+    if atom.variables.issubset(blocks) and not any(isinstance(x, Gathered) for x in walk(atom)):
+        return _Range(atom.index, atom.index)
+    if not isinstance(atom, Opaque | Quotient | Remainder) or atom.variables.isdisjoint(blocks):
+        return _Range(ZERO, ZERO + (atom.size - 1))
+    least, most, holds = _range(atom.of, blocks)
+    if isinstance(atom, Opaque):
+        return _Range(Opaque(least, atom.size).index, Opaque(most, atom.size).index, holds)
+    if isinstance(atom, Quotient):
+        return _Range(least // atom.divisor, most // atom.divisor, holds)
+    start = least % atom.divisor
+    end = start + (most - least)
+    return _Range(start, end, holds & below(end, atom.divisor))
+
+
+def _range(index: Index, blocks: Collection[Variable]) -> _Range:
+    least, most, holds = ZERO + index.constant, ZERO + index.constant, TRUE
     for atom, factor in index.terms:
-        if atom.variables.issubset(blocks) and not any(isinstance(x, Gathered) for x in walk(atom)):
-            terms.append((atom, factor))
-        elif factor > 0 and isinstance(atom, Quotient):
-            terms.append((_least_in_block(atom.of, blocks) // atom.divisor, factor))
-        elif factor < 0:
-            least += factor * (atom.size - 1)
-    return weighted(terms, least)
+        own = _range_of_atom(atom, blocks)
+        least += (own.least if factor > 0 else own.most) * factor
+        most += (own.most if factor > 0 else own.least) * factor
+        holds &= own.holds
+    return _Range(least, most, holds)
 
 
 def exit_if(frame: Frame, condition: Expr) -> Body:
@@ -54,8 +78,8 @@ def exit_if_idle(frame: Frame, blocks: Collection[Variable], writes: Iterable[Wr
     for buffer, offset, guard in writes:
         if digits := frame.digits_of(buffer):
             guard &= Padding([digits]).holds([offset])
-        least = (_least_in_block(index, blocks) for index in _limits(guard))
-        beyond = (below(-1 - index, 0) for index in least if index.variables)
+        ranges = (_range(index, blocks) for index in _limits(guard))
+        beyond = (x.holds & below(-1 - x.least, 0) for x in ranges if x.least.variables)
         is_idle &= functools.reduce(Expr.__or__, beyond, FALSE)
     return exit_if(frame, is_idle)
 

@@ -14,7 +14,18 @@ from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
 from ..graph.expressions import TRUE, Expr, and_then, constant, identity, within
 from ..graph.functions import by_reciprocal
-from ..graph.indices import ZERO, Atom, Gathered, Index, Quotient, Remainder, Size, Variable
+from ..graph.indices import (
+    ZERO,
+    Atom,
+    Gathered,
+    Index,
+    Quotient,
+    Remainder,
+    Size,
+    Variable,
+    opened,
+    transparent,
+)
 from ..graph.terms import Term, walk
 from ..graph.types import BF16, BOOL, F16, F32, S32, S64, Type
 from .frames import Frame
@@ -171,6 +182,7 @@ class Statements:
         return mask
 
     def affine(self, index: Index, mask: Expr) -> Value:
+        index = opened(index)
         # An index sorts its terms by their factors, and those differ between buckets.
         terms = (
             sorted(index.terms, key=lambda x: _form(x[0])) if self.frame.is_padded else index.terms
@@ -353,6 +365,7 @@ class Statements:
 
     def _is_negative(self, index: Index, mask: Expr) -> Value:
         """The tile's part is known once unrolled, so each element needs only a comparison."""
+        index = opened(index)
         own = Index(tuple(term for term in index.terms if term[0] in self.tile), 0)
         reach = max(-index.low, index.high) + own.high - own.low
         type = S32 if reach < 1 << 31 else S64
@@ -371,6 +384,7 @@ class Statements:
             not offset.is_from_data and offset.low >= 0 and offset.high < buffer.memory.storage_size
         )
         inside &= self.frame.space_of(buffer) != ONCHIP  # Its padding is never written.
+        inside &= transparent(offset) is offset  # In a larger bucket it may not be.
         real, wanted = self.located(buffer, offset, mask if inside else self.guarded(mask, offset))
         return self.loaded(buffer, self.element(buffer, real, mask), wanted)
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..graph.buffers import Buffer
 from ..graph.expressions import TRUE, Expr
 from ..graph.graph import Stage, require, validate_order
-from ..graph.indices import Index, Quotient, Remainder
+from ..graph.indices import Index, Quotient, Remainder, transparent
 from ..graph.nodes import Attention, Loop, Matmul, Node
 from ..graph.terms import walk
 from .work import Store, Work
@@ -137,5 +137,5 @@ def validate(regions: Regions) -> None:
         for buffer, place, guard in region.writes() if isinstance(region, Region) else ():
             if not buffer.base:
                 elements = min(math.prod(buffer.shape), buffer.storage_size)
-                is_whole = _elements_reached(place, guard) >= elements
+                is_whole = _elements_reached(transparent(place), transparent(guard)) >= elements
                 require(is_whole, repr(region), f"leaves a part of {buffer} unwritten")

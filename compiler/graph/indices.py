@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .terms import Term, walk
+from .terms import Term, rewriter, walk
 
 # Equal layers, and the tilings of one matmul, repeat most of their arithmetic.
 _remembered = functools.lru_cache(maxsize=1 << 15)
@@ -80,6 +80,21 @@ class Size(Atom):
 
     def __repr__(self) -> str:
         return repr(self.buffer)
+
+
+class Opaque(Atom):
+    """An index that simplification does not look into."""
+
+    def settle(self, *parts: Any) -> None:
+        self.of, self.size = parts
+
+    def rebuilt(self, change: Callable[[Any], Any]) -> Index:
+        of = change(self.of)
+        is_opaque = any(isinstance(atom, Opaque) and of is atom.index for atom, _ in of.terms)
+        return of if is_opaque else Opaque(of, self.size).index
+
+    def __repr__(self) -> str:
+        return f"<{self.of}>"
 
 
 class Index(Term):
@@ -224,6 +239,35 @@ def _joined(low: Remainder, factor: int, factors: dict[Atom, int]) -> list[tuple
             if len(both.terms) == 1:
                 return [(low.index, -factor), (atom.index, -step), (both, factor)]
     return []
+
+
+def opaque(index: Index, size: int, granule: int = 1) -> Index:
+    """A coordinate below `size`, of which only the place within a granule stays in sight.
+
+    A kernel of a bucket of sizes takes its coordinates so. It then keeps each division and each
+    bounds check, whether or not its tile divides this bucket's sizes.
+    """
+    return Opaque(index // granule, -(-size // granule) + 1).index * granule + index % granule
+
+
+def opened(index: Index) -> Index:
+    """With its opaque terms spelled out, but not those under a division."""
+    if not any(isinstance(atom, Opaque) for atom, _ in index.terms):
+        return index
+    terms = ((opened(x.of) if isinstance(x, Opaque) else x, factor) for x, factor in index.terms)
+    return weighted(terms, index.constant)
+
+
+def transparent(term: Any) -> Any:
+    """As it would be if nothing in it were opaque."""
+    if not any(isinstance(part, Opaque) for part in walk(term)):
+        return term
+
+    @rewriter
+    def spelled_out(part: Any) -> Any:
+        return opened(part) if isinstance(part, Index) else part
+
+    return spelled_out(term)
 
 
 def with_index(indices: tuple[Any, ...], axis: int, index: Any) -> tuple[Any, ...]:

@@ -48,6 +48,10 @@ class Node(_Record):
     def device(self) -> str:
         return self.outputs[0].device
 
+    @property
+    def is_padded(self) -> bool:
+        return any(origin.is_padded for origin in self.origins)
+
     @functools.cached_property
     def terms(self) -> list[Any]:
         return walk(*terms_in(getattr(self, field.name) for field in dataclasses.fields(self)))

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .expressions import TRUE, Expr, apply, as_index, below, value_of
-from .indices import ZERO, Index, delinearize, weighted
+from .indices import ZERO, Index, delinearize, opaque, weighted
+
+ROW_GRANULE = 8  # A matmul's epilogue may store so many neighbouring rows as one vector.
 
 
 def times(index: Index, size: Index) -> Index:
@@ -24,6 +26,11 @@ def times(index: Index, size: Index) -> Index:
         product = value_of(index, type) * value_of(atom.index, type)
         parts.append((as_index(product, most + 1), factor))
     return weighted(parts)
+
+
+def row_of_tile(index: Index, is_padded: bool) -> Index:
+    """A matmul that `is_padded` to a bucket makes no use of whole tiles that fill its rows."""
+    return opaque(index, index.high + 1, ROW_GRANULE) if is_padded and index.terms else index
 
 
 def _divided(index: Index, size: Index) -> tuple[Index, Index]:

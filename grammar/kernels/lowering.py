@@ -164,6 +164,15 @@ class _Lowering(Writer):
                 return self.in_width(number, type == "l")
         return self.register(operand, scope, type)
 
+    def _sum(self, total: Affine, scope: Scope, place: Hashable, grows: bool) -> Affine:
+        """For this round of the unrolled loops, with its sizes taken from the parameter."""
+        if grows:
+            return self.resized(total, scope, place)
+        if self.resizing and total.constant < -1 and total.given(scope.fixed).terms == total.terms:
+            # A bounds check subtracts a size from a thread's place.
+            return Affine(total.terms) + self.resized(Affine((), total.constant), scope, place)
+        return total.given(scope.fixed)
+
     def statement(self, statement: Statement, scope: Scope, *more: Scope) -> None:
         opcode, operands = statement.opcode, statement.operands
         if written := statement.written:
@@ -183,8 +192,7 @@ class _Lowering(Writer):
             self.lines.append(self.at.barrier)
         elif opcode in ADDRESSES:
             assert isinstance(operands[1], Affine)
-            total = self.resized(operands[1], scope, written) if grows else operands[1]
-            total, wide = total.given(scope.fixed), opcode != "LEA"
+            total, wide = self._sum(operands[1], scope, written, grows), opcode != "LEA"
             result, bits = self.register(operands[0], scope, "il"[wide]), 32 << wide
             value, guard = self.value(total, scope, wide), self.guard(statement, scope)
             self.lines.append(f"{guard}add.u{bits} {result}, {value}, {total.constant % 2**bits};")

@@ -125,13 +125,23 @@ def _in_tf32(site, x, operation):
     return "tf32" if x.type.name == "F32" else x.type.name.lower()
 
 
-def check(seed, place, case=case):
-    """Odd seeds multiply float32 in TF32, on numbers that this holds exactly."""
+def check(seed, place, case=case, varies=False):
+    """Odd seeds multiply float32 in TF32, on numbers that this holds exactly.
+
+    If it `varies`, the first input's sizes are taken at run time, but for its channels.
+    """
     function, inputs, description = case(seed)
     about = description.split()[0]
     torch.compiler.reset()
     options = {"strict": True, "agent": OnTma(seed)}
-    compiled = torch.compile(function, backend="ptxgym", options=options, dynamic=False)
+    ours = torch.compile(function, backend="ptxgym", options=options, dynamic=None)
+
+    def compiled(x, *others):
+        channels = 1 if "conv" in about else x.ndim - 1
+        for dim in set(range(x.ndim)) - {channels} if varies else ():
+            torch._dynamo.maybe_mark_dynamic(x, dim)
+        return ours(x, *others)
+
     exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
     with recording() as ran, exact, pytest.MonkeyPatch.context() as patch:
         if place == "cpu":

@@ -10,7 +10,7 @@ from ...fusion.regions import Export
 from ...fusion.work import Access
 from ...graph.buffers import placed_at
 from ...graph.expressions import TRUE, Expr, below
-from ...graph.indices import ZERO, Index, Variable, delinearize
+from ...graph.indices import ZERO, Index, Variable, delinearize, transparent
 from ...graph.terms import substitution
 from ...graph.types import BF16, F16, F32, U8
 from ...scheduling.tiling.gemms import Tiles
@@ -33,7 +33,9 @@ def in_matrix(tiles: Tiles, term: Any) -> Any:
     space, (line, column) = tiles.space, _matrix_variables(tiles)
     rows = delinearize(line.index, (space.top.size, space.row.size))
     columns = delinearize(column.index, (space.left.size, space.column.size))
-    return placed_at(term, (space.top, space.row, space.left, space.column), (*rows, *columns))
+    return placed_at(
+        transparent(term), (space.top, space.row, space.left, space.column), (*rows, *columns)
+    )
 
 
 def as_matrices(tiles: Tiles, access: Access) -> Tensor | None:
@@ -49,7 +51,7 @@ def _is_turned(tiles: Tiles, export: Export) -> bool:
     space, lane = tiles.space, Variable("lane", 8)
     rows = Variable("rest", space.row.size // lane.size).index * lane.size + lane.index
     offset, exists = export.output.located(substitution({space.row: rows})(export.place))
-    guard = substitution({space.row: rows})(export.guard) & exists
+    guard = substitution({space.row: rows})(transparent(export.guard)) & exists
     is_vector = export.output.memory.aligned and aligned(offset, lane, ZERO) is offset
     return is_vector and lane not in guard.variables and space.column in offset.variables
 
@@ -139,7 +141,7 @@ class Boxes:
 
     def _copy(self, export: Export, box: Index, top: Index, left: int, is_turned: bool) -> None:
         """For what TMA cannot store. Neighbouring lanes store neighbouring elements, or vectors."""
-        frame, type, space = self._out.frame, export.output.type, self._tiles.space
+        frame, type = self._out.frame, export.output.type
         halves = frame.declare(f"left{type.name}", type, self._size // 2, ONCHIP, self._start)
         lane = self._holder.thread % 32
         if is_turned:
@@ -150,8 +152,7 @@ class Boxes:
             outer, inner = Variable("I5", 16), Variable("I6", 2)
             row, column = outer.index, inner.index * 32 + lane
             offset = row * LINE + column * 2
-        own = {space.row: top + row, space.column: column + left}
-        placing = substitution({**self._holder.corner, **own})
+        placing = self._pieces.placing_at(top + row, column + left)
         value = halves.load((box + swizzled(offset)) // 2)
         copying = Statements.over(frame, outer, inner)
         place, guard = placing(export.place), placing(export.guard)

@@ -17,7 +17,7 @@ from ....ptx_kernels.loops.layouts import TF32_FRAGMENTS, SharedTile, wgmma
 from ...graph.buffers import placed_at
 from ...graph.expressions import TRUE, as_index, below, value_of, where
 from ...graph.indices import ZERO, Index, Variable, delinearize
-from ...graph.padding import times
+from ...graph.padding import row_of_tile, times
 from ...graph.types import F32, S32
 from ...scheduling.loops import WARP
 from ...scheduling.matmuls.regions import SPARE_WARPS, TmaMatmul
@@ -136,6 +136,7 @@ class _Writer:
         """The coordinates for im2col. `place` counts the samples and their places."""
         walks = self.gemm.walks
         shape = [walk.places for walk in walks]
+        place = row_of_tile(place, self.frame.is_padded)
         places = delinearize(place % math.prod(shape), shape)
         corner = [x * walk.stride + walk.im2col[0] for x, walk in zip(places, walks, strict=True)]
         return [channel, *corner[::-1], place // math.prod(shape), *offsets[::-1]]

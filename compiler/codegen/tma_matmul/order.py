@@ -95,6 +95,9 @@ class TileOrder:
         if down.high <= height and not self._is_padded:
             left, top = _divided(number, down)
             return top, left
+        number = (
+            _bounded(out, number, max(number.high + 1, _ANY_COUNT)) if self._is_padded else number
+        )
         band, rest = map(out.held, _divided(number, across * height))
         own = ZERO + height
         if self._is_padded or down.terms or down.constant % height:

@@ -11,7 +11,8 @@ from ...fusion.epilogues.in_registers import ACROSS, DOWN
 from ...graph.buffers import Buffer
 from ...graph.centred import KINDS
 from ...graph.expressions import TRUE, Expr, apply, below, value_of
-from ...graph.indices import Index, Variable, dense_strides, linearize
+from ...graph.indices import Index, Variable, dense_strides, linearize, opaque
+from ...graph.padding import ROW_GRANULE
 from ...graph.terms import replacing, substitution, walk
 from ...graph.types import S32
 from ...scheduling.tiling.gemms import Tiles
@@ -102,8 +103,23 @@ class Pieces:
     def placing(self, piece: Piece) -> Callable[[Any], Any]:
         """It puts a term of the epilogue's at a thread's elements of the piece."""
         row, column = self.place(piece, self.register(piece))
-        own = {self._space.row: row + piece.block * ROWS, self._space.column: column + piece.left}
-        return substitution({**self._holder.corner, **own})
+        return self.placing_at(row + piece.block * ROWS, column + piece.left)
+
+    def placing_at(self, row: Index, column: Index) -> Callable[[Any], Any]:
+        """It puts a term at a place in the warpgroup's part of the tile."""
+        space, corner = self._space, self._holder.corner
+        own = {**corner, space.row: row, space.column: column}
+        plainly = substitution(own)
+        if not self.out.frame.is_padded:
+            return plainly
+        # A row's digits are joined again first, so that no division sees the tile's size.
+        line = Variable("line", space.top.size * space.row.size)
+        joined = substitution(
+            {space.top: line.index // space.row.size, space.row: line.index % space.row.size}
+        )
+        at = opaque(corner[space.top] * space.row.size + row, line.size, ROW_GRANULE)
+        opaquely = substitution({**own, line: at})
+        return lambda term: opaquely(joined(term)) if space.row in term.variables else plainly(term)
 
     def value(self, value: Expr, piece: Piece) -> Expr:
         """As `placing`. It also finds the sums in their registers, and computes the reductions."""

@@ -4,7 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from ...graph.expressions import Expr, below, value_of
-from ...graph.indices import ZERO, Index, Variable, dense_strides, linearize
+from ...graph.indices import ZERO, Index, Variable, dense_strides, linearize, transparent
+from ...graph.padding import row_of_tile
 
 
 class Span(NamedTuple):
@@ -14,6 +15,7 @@ class Span(NamedTuple):
     blocks: int
     size: int
     spacing: int = 1
+    is_padded: bool = False  # to a bucket, along this axis
 
     @property
     def origin(self) -> Index:
@@ -45,12 +47,15 @@ class Axis(NamedTuple):
         return linearize([variable.index for variable in self.variables], dense_strides(self.sizes))
 
     def whole(self, local: Index) -> Index:
-        return self.span.origin + local * self.span.spacing if self.span else local
+        if self.span is None:
+            return local
+        return row_of_tile(self.span.origin + local * self.span.spacing, self.span.is_padded)
 
     def inside(self, local: Index) -> Expr:
         return below(self.whole(local), math.prod(self.sizes))
 
     def local(self, coordinate: Index) -> Index:
+        coordinate = transparent(coordinate)
         if self.span is None or self.span.blocks == 1:
             return coordinate
         apart = coordinate - self.span.origin
@@ -63,7 +68,7 @@ class Axis(NamedTuple):
     @property
     def existing(self) -> Expr:
         """How many of the block's elements exist."""
-        left = math.prod(self.sizes) - self.whole(ZERO)
+        left = math.prod(self.sizes) - transparent(self.whole(ZERO))
         spacing = self.span.spacing if self.span else 1
         return value_of((left + spacing - 1) // spacing).max(0).min(self.size)
 

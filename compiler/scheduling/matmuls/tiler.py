@@ -132,14 +132,15 @@ class _Tiler:
         builder, node, type = self._builder, self._node, self._node.output.type
         if tiling.unit == TMA:
             matmuls = [partner, node] if partner else [node]
-            space = self._tiles(tiling, len(matmuls)).space
+            space = self._tiles(tiling, len(matmuls)).space_for(node.is_padded)
             tile = builder.buffer(type, (len(matmuls),), is_on_chip=True)
             epilogue, part = RegisterEpilogue(builder, matmuls, tile, space), space.part.index
         else:
             layout = Layout(node.problem, tiling)
             strides = layout.tile_strides(self._filters_last)
             tile = builder.buffer(type, layout.tile_shape, strides, is_on_chip=True)
-            epilogue, part = SharedEpilogue(builder, node, tile, layout.spans), layout.part
+            spans = layout.spans_for(node.is_padded)
+            epilogue, part = SharedEpilogue(builder, node, tile, spans), layout.part
         if tiling.parts > 1:
             epilogue.in_partial_sums(tiling.parts, part)
             return epilogue

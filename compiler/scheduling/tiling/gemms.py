@@ -17,6 +17,7 @@ from ....ptx_kernels.loops.staged import CHUNK, LINE
 from ...fusion.epilogues.in_registers import TileSpace
 from ...graph.expressions import TRUE, below
 from ...graph.indices import Variable, delinearize
+from ...graph.padding import row_of_tile
 from ...graph.problems import PRECISIONS, Contraction, Window
 from .tilings import GROUP, ROWS, Tiling
 
@@ -216,13 +217,17 @@ class Tiles:
 
     @functools.cached_property
     def space(self) -> TileSpace:
+        return self.space_for(is_padded=False)
+
+    def space_for(self, is_padded: bool) -> TileSpace:
         gemm, problem = self.gemm, self.gemm.problem
         down, across = self.grid
         matrix, phase = Variable("matrix", gemm.matrices), Variable("phase", gemm.phases)
         top, row = Variable("top", down * self.sharing), Variable("row", self.blocks * ROWS)
         left, column = Variable("left", across), Variable("column", self.tiling.width)
         line, filter = top.index * row.size + row.index, left.index * column.size + column.index
-        has_row, has_column = below(line, gemm.rows), below(filter, gemm.columns)
+        has_row = below(row_of_tile(line, is_padded), gemm.rows)
+        has_column = below(filter, gemm.columns)
         sample, group = delinearize(matrix.index, (gemm.samples, problem.groups))
         # The slowest digit is left unbounded, so that the digits join again in an offset.
         inner = math.prod(gemm.row_shape[1:])

@@ -23,6 +23,7 @@ from ...graph.expressions import (
 )
 from ...graph.indices import ZERO, Index, Variable, delinearize, linearize
 from ...graph.nodes import Matmul
+from ...graph.padding import row_of_tile
 from ...graph.types import Type
 from ..vectors import aligned
 from .tilings import Layout
@@ -128,7 +129,7 @@ def as_copy(value: Expr, lane: Variable, type: Type) -> tuple[Access, Expr] | No
 def staged_operands(layout: Layout, node: Matmul, arch: int) -> tuple[Operand, Operand]:
     rounding = "F2F.TF32.RN" if arch >= 90 else "F2F.TF32"  # Only the first is one instruction.
     problem, tiling = layout.problem, layout.tiling
-    batch, filters, *spans = layout.spans
+    batch, filters, *spans = layout.spans_for(node.is_padded)
     first, *steps = delinearize(layout.step.index, layout.step_shape)
     first = (layout.part * layout.step_shape[0] + first) * layout.depth
     group = filters.block // (filters.blocks // problem.groups)
@@ -141,7 +142,10 @@ def staged_operands(layout: Layout, node: Matmul, arch: int) -> tuple[Operand, O
 
     def a(line: Index, k: Index) -> Expr:
         sample, *rest = delinearize(line, layout.patch_shape)
-        indices = [batch.origin + sample, group * problem.channels + first + k]
+        indices = [
+            row_of_tile(batch.origin + sample, batch.is_padded),
+            group * problem.channels + first + k,
+        ]
         inside = below(indices[0], problem.batch) & below(first + k, problem.channels)
         for (patch, span, step), phase, place in zip(own, rest[::2], rest[1::2], strict=True):
             index, exists = patch.place(span, step, phase, place)

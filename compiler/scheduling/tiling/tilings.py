@@ -12,6 +12,7 @@ from ....ptx_kernels.loops.staged import CHUNK, LINE, plane_bytes, swizzled_pair
 from ...fusion.epilogues.spans import Span
 from ...graph.expressions import TRUE, Expr, below, within
 from ...graph.indices import ZERO, Index, Indices, Variable, delinearize, dense_strides, linearize
+from ...graph.padding import row_of_tile
 from ...graph.problems import PRECISIONS, Contraction, Window, precision_on
 from ...graph.types import F32, Type
 
@@ -134,7 +135,7 @@ class Patch(NamedTuple):
         """In the input, of an element of the patch, and whether there is one."""
         size, _, taps, stride, padding, dilation = self.window
         tap, exists = self.tap(span, step, ZERO) if self.is_stepped else (ZERO, TRUE)
-        own += span.block // span.spacing * self.size
+        own = row_of_tile(own + span.block // span.spacing * self.size, span.is_padded)
         if not self.transposed:
             at = own * stride + phase * self._phase_gap + tap * dilation - padding
         elif self.is_stepped:
@@ -198,6 +199,11 @@ class Layout:
             block = block_variable(3 + axis, patch.blocks)
             spans.append(Span(block, patch.blocks, size, patch.spacing))
         return spans
+
+    def spans_for(self, is_padded: bool) -> list[Span]:
+        """A bucket may pad the rows, which are the samples and the places along the windows."""
+        spans = [span._replace(is_padded=is_padded and span.size > 1) for span in self.spans]
+        return [spans[0], self.spans[1], *spans[2:]]
 
     @property
     def part(self) -> Index:

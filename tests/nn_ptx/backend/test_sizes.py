@@ -15,7 +15,8 @@ from ptxgym.compiler.scheduling.loops import Schedule
 from ptxgym.nn_ptx.backend import FallbackWarning, RecompileWarning, accuracy, compiled
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.sizes.buckets import bucket_of
-from support import buckets
+from support import buckets, tma_layers
+from support.agents import Using
 from support.gradients import with_gradients
 from support.layers import moved
 from support.marks import long_except
@@ -213,20 +214,35 @@ def test_a_new_bucket_runs_the_same_ptx_if_its_schedules_are_the_same(programs_f
     def function(x, at):
         return x.softmax(1), x[:, at] * 2
 
-    calls = [[randn(5, n, 64), torch.randint(-n, n, (n + 1,))] for n in (120, 180, 250, 370)]
+    # A block's 64 elements divide some of these buckets' rooms, and not the others'.
+    calls = [[randn(5, n, 3), torch.randint(-n, n, (n + 1,))] for n in (90, 120, 180, 250)]
     each = [program.kernels for (program,) in programs_for(function, calls, agent=_SameSchedules())]
     assert len({tuple(kernel.numbers for kernel in kernels) for kernels in each}) == 4
     assert len({tuple(kernel.ptx for kernel in kernels) for kernels in each}) == 1
 
 
+@pytest.mark.parametrize("unit", ["tma", pytest.param("mma", marks=pytest.mark.long)])
+def test_a_matmul_keeps_its_ptx_whether_or_not_its_tiles_fill_a_bucket(programs_for, hopper, unit):
+    def function(x, weight, table):
+        return (functional.linear(x, weight) + table[: x.shape[1]]).transpose(0, 1).contiguous()
+
+    given = weight(64, 64, dtype=torch.half), weight(512, 64, dtype=torch.half)
+    calls = [[randn(3, n, 64).half(), *given] for n in (96, 128, 170)]
+    for x, *_ in calls:
+        torch._dynamo.mark_static(x, 0)
+    each = programs_for(function, calls, agent=Using(unit, width=64, parts=1))
+    matmuls = [x for (program,) in each for x in program.kernels if x.multiplications]
+    assert len({x.numbers for x in matmuls}) == 3 and len({x.ptx for x in matmuls}) == 1
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("name", "share"), [("bert", 0.55), ("llama", 0.85), ("graphs", 0.85), ("images", 0.3)]
+    ("name", "others"), [("bert", 0), ("llama", 3), ("graphs", 1), ("images", 2)]
 )
-def test_a_models_new_buckets_reuse_its_kernels(name, share):
-    """The share is not all, since a tile may divide one bucket's size and not the next one's."""
+def test_a_models_new_buckets_reuse_its_kernels(name, others):
+    """The `others` keep their own schedules but get other work, such as more splits to combine."""
     counts = buckets.reuse(buckets.kernels_by_bucket(name, agent="rule"))
-    assert counts["unchanged and reused"] >= share * counts["unchanged"] > 0
+    assert counts["unchanged and reused"] >= counts["unchanged"] - others > 0
 
 
 def _steps(rng):
@@ -292,6 +308,14 @@ def test_tma_stops_at_the_last_row(programs_for):
     (kernel,) = (x for x in each[0][0].kernels if x.maps)
     assert re.search(r"USE.range .*, I0, \S*R\d+", kernel.sass)  # Its count of tiles varies.
     assert is_one_program(each) and {x for x, _ in kernel.maps} & {x[0] for x in kernel.lengths}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_layer_on_tma_with_sizes_that_vary(place, hopper, monkeypatch, seed):
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.sizes.buckets._CALL_SECONDS", -1)
+    case = tma_layers.case if seed % 3 else tma_layers.reductions_case
+    tma_layers.check(seed, place, case, varies=True)
 
 
 def test_an_index_in_the_padding_is_out_of_range():
