@@ -79,8 +79,12 @@ def run(device_name: str | None, limit: float = 900) -> tuple[str, list[Outcome]
             outcome = workers.step(ready[name, sides[0]][0])
             if "failure" not in outcome:
                 start = functools.partial(_start_seconds, Path(folder, name), device=str(device))
-                timed = ["ours", *outcome["seconds_by_peer"]]
-                outcome["start_seconds"] = {x: start(x) for x in timed if x in _STARTS}
+                outcome["start_seconds"] = {"ours": start("ours")}
+                try:
+                    if "AOTInductor" in outcome["seconds_by_peer"]:
+                        outcome["start_seconds"]["AOTInductor"] = start("AOTInductor")
+                except subprocess.CalledProcessError:
+                    peer_failure = "a new process cannot run its package"
                 outcome["peer_failure"] = peer_failure
             progress.add(name, outcome)
     return progress.finish()

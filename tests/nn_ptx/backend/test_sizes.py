@@ -10,13 +10,13 @@ import torch
 from torch import nn, randn
 from torch.nn import functional
 
-from ptxgym.compiler import Chance, Rule
+from ptxgym.compiler import Rule
 from ptxgym.compiler.scheduling.loops import Schedule
 from ptxgym.nn_ptx.backend import FallbackWarning, RecompileWarning, accuracy, compiled
 from ptxgym.nn_ptx.backend.explaining import recording
 from ptxgym.nn_ptx.backend.sizes.buckets import bucket_of
 from support import buckets, tma_layers
-from support.agents import Using
+from support.agents import Plausible, Using
 from support.gradients import with_gradients
 from support.layers import moved
 from support.marks import long_except
@@ -292,7 +292,8 @@ def test_a_random_graph_on_both_sides_of_a_buckets_edge(programs_for, seed):
     shapes.append([*shapes[-1]])
     shapes[-1][rng.randrange(3)] += 1
     calls = [[randn(shape)] for shape in shapes]
-    each = programs_for(function, calls, seed % 3 == 1, agent=Chance(seed) if seed % 2 else "rule")
+    agent = Plausible(seed) if seed % 2 else "rule"
+    each = programs_for(function, calls, seed % 3 == 1, agent=agent)
     assert all(program.executable.formulas for programs in each for program in programs)
     assert not is_one_program(each[2:])
 
