@@ -3,14 +3,16 @@
 import contextlib
 import contextvars
 import hashlib
+import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._functorch import config
-from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 
@@ -53,7 +55,7 @@ class Uncached(Cacheable):
         return self._run(inputs)
 
     def prepare_for_serialization(self) -> None:
-        raise BypassAOTAutogradCache("ptxgym runs this graph in pieces")
+        raise autograd_cache.BypassAOTAutogradCache("ptxgym runs this graph in pieces")
 
 
 def _may_be_cached(parts: Sequence[GraphModule], inputs: Sequence[Any], options: Options) -> bool:
@@ -78,6 +80,13 @@ def _tag(parts: Sequence[GraphModule], options: Options, current: settings.Setti
     )
 
 
+def _hashing_once() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch 2.11 hashes the graph a second time for its log, even if that is off."""
+    if autograd_cache.log.isEnabledFor(logging.DEBUG):
+        return contextlib.nullcontext()
+    return mock.patch.object(autograd_cache.AOTAutogradCachePickler, "debug_lines", lambda *_: [])
+
+
 @contextlib.contextmanager
 def cached(
     graph: GraphModule, inputs: Sequence[Any], options: Options, is_allowed: bool
@@ -94,6 +103,7 @@ def cached(
         with (
             config.patch(ways | {"enable_autograd_cache": is_used}),  # pyright: ignore[reportAttributeAccessIssue]
             torch.compiler.config.patch(cache_key_tag=tag),  # pyright: ignore[reportAttributeAccessIssue]
+            _hashing_once(),
         ):
             yield loaded
     finally:
