@@ -189,9 +189,8 @@ class Compiled(Cacheable):
             try:
                 verdict = check(lambda *given: run(list(given)), atol)
             except WrongResultError as error:
-                raise (
-                    blamed(error, program, listing, inputs, atol) if may_repeat else error
-                ) from None
+                given = listing, inputs, self._described(inputs), self._options
+                raise (blamed(error, program, *given) if may_repeat else error) from None
         if verdict.doubt:
             message = f"ptxgym's verify cannot tell whether a graph is right: {verdict.doubt}"
             warnings.warn(message, UnverifiedWarning, stacklevel=1)

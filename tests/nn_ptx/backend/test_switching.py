@@ -82,6 +82,20 @@ def test_verify_names_the_first_wrong_kernel_and_its_line(place, monkeypatch, tm
     )
 
 
+def test_verify_finds_a_wrong_kernel_whose_result_eager_lacks(place, monkeypatch, tmp_path):
+    """The scan's kernel stores sums in float64, and only the next kernel rounds them."""
+
+    def function(x):
+        return x.sin().cumsum(0).softmax(1)
+
+    monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
+    monkeypatch.setitem(RULES, "sin", elementwise._rule(functions.cos))
+    ours = torch.compile(function, backend="ptxgym", options={"verify": True, "agent": "rule"})
+    with pytest.raises(accuracy.WrongResultError) as caught:
+        ours(randn(21, 6, device=place))
+    assert "sin" in caught.value.kernel.operations
+
+
 def test_torch_logs_prints_the_plan(caplog):
     torch._logging.set_logs(output_code=True)
     logging.getLogger("torch._inductor.codecache.__output_code").addHandler(caplog.handler)
