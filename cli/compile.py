@@ -23,7 +23,8 @@ def run(arguments: argparse.Namespace) -> Result:
     from ..files import announced, check_writable
     from ..nn_ptx.backend import Options
     from ..nn_ptx.backend.exporting import export
-    from ..nn_ptx.backend.problems import PAGE, Problem, compile_problem, torch_device
+    from ..nn_ptx.backend.page import PAGE
+    from ..nn_ptx.backend.problems import Problem, compile_problem, torch_device
 
     options = {
         name: getattr(arguments, name) for name in ("agent", "measurements", "atol", "strict")

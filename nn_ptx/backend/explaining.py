@@ -7,7 +7,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._dynamo.utils import graph_break_reasons
@@ -22,7 +22,6 @@ from .programs import Program
 from .running.timing import call_times, kernel_seconds
 from .trees import copies, flattened, is_plain, tensors_in
 
-_MOST_BARS = 30
 _REACHED = 0.9  # of the memory's peak, by the best copies
 # By one of an H100's multiprocessors in a second, in the fastest large matmuls that we have timed.
 _MULTIPLICATIONS = {"f16": 2.84e12, "bf16": 2.84e12, "tf32": 1.31e12, "split": 4.85e11}
@@ -65,13 +64,6 @@ def _explained(program: Program, times: Sequence[float | None]) -> Iterator[Expl
         )
 
 
-class Bar(NamedTuple):
-    number: int  # of its kernel
-    label: str
-    length: float  # of the longest
-    share_of_floor: float
-
-
 @dataclasses.dataclass
 class Explanation:
     """What `explain` found. It prints as a table."""
@@ -105,22 +97,6 @@ class Explanation:
             )
         names = [name for name in (rows[0] if rows else ["Kernel"]) if any(x[name] for x in rows)]
         return names or ["Kernel"], [[row[name] for name in names] for row in rows]
-
-    @property
-    def is_timed(self) -> bool:
-        return any(kernel.seconds for kernel in self.kernels)
-
-    @property
-    def bars(self) -> list[Bar]:
-        """Returns bars for the longest kernels, by their times if known and else by their bytes."""
-        sizes = [(x.seconds or 0) if self.is_timed else x.bytes_moved for x in self.kernels]
-        bars = []
-        for number in sorted(range(len(sizes)), key=lambda n: -sizes[n])[:_MOST_BARS]:
-            size, floor = sizes[number], self.kernels[number].floor_seconds
-            label = f"{duration(size)}, floor {duration(floor)}" if floor else f"{size:,}"
-            share = min(floor / size, 1) if floor else 1
-            bars.append(Bar(number, label, size / (max(sizes) or 1), share))
-        return bars
 
     @property
     def notes(self) -> list[str]:

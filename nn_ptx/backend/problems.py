@@ -9,7 +9,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import jinja2
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_map_only
@@ -20,9 +19,10 @@ from ...runtime.opening import parse_device
 from . import accuracy
 from .entry import compile_graph
 from .explaining import Explanation, explain
+from .page import PAGE, page_of
 from .trees import copies
 
-PAGE, COMPILED = "report.html", Format("ptxgym-compiled", 1)
+COMPILED = Format("ptxgym-compiled", 1)
 _NEEDED = ("Model", "get_inputs", "get_init_inputs")
 _RIGHT = "right: as near to float64 as twice eager PyTorch's own error"
 _KERNEL_FILE = re.compile(r"kernel_\d+\.(sass|ptx)")
@@ -54,9 +54,7 @@ class ProblemReport:
         for path, text in files.items():
             write_text(path, text)
         COMPILED.write_json(folder / "compiled.json", self.fields)
-        loader = jinja2.FileSystemLoader(Path(__file__).parent)
-        pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-        write_text(folder / PAGE, pages.get_template(f"{PAGE}.jinja").render(report=self))
+        write_text(folder / PAGE, page_of(self))
 
 
 def torch_device(name: str) -> torch.device:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -5,8 +6,9 @@ import pytest
 import torch
 
 from ptxgym.cli import main
-from ptxgym.nn_ptx import load
+from ptxgym.nn_ptx import explain, load
 from ptxgym.nn_ptx.backend.operations import RULES
+from ptxgym.nn_ptx.backend.page import bars_of
 from support.kernels import PROBLEM
 
 
@@ -42,6 +44,13 @@ def test_a_wrong_result_exits_with_1(compile_text, monkeypatch):
     status, out, _ = compile_text(PROBLEM, "--export", "model")
     assert status == 1 and "elements differ" in out and not Path("model").exists()
     assert 'class="wrong">Kernel 0: ptxgym_layer_norm_relu' in Path("out/report.html").read_text()
+
+
+def test_repeated_layers_share_a_bar_unless_one_is_wrong():
+    (kernel,) = explain(torch.relu, torch.ones(9)).kernels
+    kernel = dataclasses.replace(kernel, seconds=3.0, floor_seconds=1.0)
+    kernels = [dataclasses.replace(kernel, ptx=text) for text in "ababab"]
+    assert bars_of(kernels, wrong_kernel=4) == [([4], 3, 1), ([1, 3, 5], 9, 3), ([0, 2], 6, 2)]
 
 
 def test_a_right_model_is_exported(compile_text):
