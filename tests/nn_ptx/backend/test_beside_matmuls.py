@@ -12,6 +12,7 @@ from ptxgym.nn_ptx.backend import programs
 from ptxgym.nn_ptx.backend.explaining import recording
 from support import h100
 from support.agents import Using
+from support.marks import long_except
 from support.tma_layers import SMALL_CARD, OnTma
 
 
@@ -75,7 +76,7 @@ WHOLE_TILES = {
 }
 
 
-@pytest.mark.parametrize("name", WHOLE_TILES)
+@pytest.mark.parametrize("name", long_except(WHOLE_TILES, "repeated", "padded", "heads"))
 def test_an_array_that_jumps_between_tiles_is_not_taken_for_a_matrix(agrees, name):
     def layer(x, weight, table):
         return WHOLE_TILES[name](x @ weight.T, table)
