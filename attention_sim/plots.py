@@ -12,7 +12,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..files import write_bytes, write_figure
+from ..files import new_figure, write_bytes, write_figure
 from .measures import Measures
 from .phases import PhaseDiagram, orthonormal_time
 from .run import Run
@@ -72,8 +72,7 @@ def _draw_paths(axes: Any, run: Run) -> Callable[[int], None]:
 
 def plot(run: Run, measures: Measures, path: str | os.PathLike[str]) -> None:
     """Plots the paths, the energy, the number of clusters and the pairs' inner products."""
-    figure = Figure(figsize=(10, 8), layout="constrained")
-    paths, energy, clusters, pairs = figure.subplots(2, 2).flat
+    figure, ((paths, energy), (clusters, pairs)) = new_figure(10, 8, 2, 2)
     _draw_paths(paths, run)(len(run.times) - 1)
     first = Measures(*(x if run.trajectory.ndim == 3 else x[:, 0] for x in measures))
     finite = abs(first.energy).max() < 1e300

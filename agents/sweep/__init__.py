@@ -2,5 +2,3 @@
 
 from .run import sweep
 from .summary import Summary
-
-__all__ = ["Summary", "sweep"]

@@ -2,5 +2,3 @@
 
 from .report import Report
 from .run import train
-
-__all__ = ["Report", "train"]

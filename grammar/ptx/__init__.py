@@ -2,5 +2,3 @@
 
 from .parser import parse_ptx
 from .syntax import PtxError
-
-__all__ = ["PtxError", "parse_ptx"]

@@ -2,5 +2,3 @@
 
 from .conversion import convert
 from .swapping import swap_operation, where_possible
-
-__all__ = ["convert", "swap_operation", "where_possible"]

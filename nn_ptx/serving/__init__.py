@@ -1,5 +1,3 @@
 """Runs an exported model. Nothing here imports PyTorch."""
 
 from .model import LoadedModel, load
-
-__all__ = ["LoadedModel", "load"]

@@ -3,5 +3,3 @@
 from .algorithms import ALGORITHMS
 from .geometry import Convolution, Geometry
 from .interface import add_convolution
-
-__all__ = ["ALGORITHMS", "Convolution", "Geometry", "add_convolution"]

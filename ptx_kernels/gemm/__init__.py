@@ -3,5 +3,3 @@
 from .choice import PRECISIONS, tiles_for
 from .interface import Matmul, matmul
 from .product import Product, add_product
-
-__all__ = ["PRECISIONS", "Matmul", "Product", "add_product", "matmul", "tiles_for"]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...runtime import Device, DeviceArray
+from ...runtime.checks import check_choice
 from ..launching import DOUBLE, HALF, SINGLE, Arguments, Launches
 from .choice import PRECISIONS, named_tile
 from .product import Product, add_product
@@ -43,8 +44,7 @@ class Matmul(Launches):
         bias = arguments.optional("the bias", bias)
         given = np.result_type(a.dtype, b.dtype)
         self.precision = precision = NATIVE[given] if precision is None else precision
-        if precision not in PRECISIONS:
-            raise ValueError(f"unknown precision {precision!r}: use {', '.join(PRECISIONS)}")
+        check_choice("precision", precision, PRECISIONS)
         chosen = None if tile is None else named_tile(arguments.device, precision, tile)
 
         if not a.ndim or not b.ndim:

@@ -4,5 +4,3 @@ from .hopper import OPERATIONS
 from .staged import Multiply, Pipeline, Term
 
 ROUTINES = {x.__name__.lower(): x for x in (Multiply, Pipeline, *OPERATIONS)}
-
-__all__ = ["ROUTINES", "Multiply", "Pipeline", "Term"]

@@ -2,5 +2,3 @@
 
 from .channels import Ending
 from .layouts import Maps
-
-__all__ = ["Ending", "Maps"]

@@ -2,20 +2,3 @@
 
 from .builder import Builder, Record, Unit
 from .values import F32, F64, I1, I8, I16, I32, I64, PTR, Type, Value, integer
-
-__all__ = [
-    "F32",
-    "F64",
-    "I1",
-    "I8",
-    "I16",
-    "I32",
-    "I64",
-    "PTR",
-    "Builder",
-    "Record",
-    "Type",
-    "Unit",
-    "Value",
-    "integer",
-]
