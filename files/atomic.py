@@ -47,14 +47,16 @@ def _replace(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, data: bytes, is_durable: bool = True) -> None:
+    """A file that is not durable is quicker to write, and a power cut may damage it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                file.flush()
+                os.fsync(file.fileno())
         _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

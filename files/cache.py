@@ -37,7 +37,7 @@ def cached_bytes(section: str, key: bytes, build: Callable[[], bytes]) -> bytes:
             return stored[32:]
     data = build()
     with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
-        write_bytes(path, _checksum(path, data) + data)
+        write_bytes(path, _checksum(path, data) + data, is_durable=False)
         _count(path.parent, path.stat().st_size)
     return data
 

@@ -40,6 +40,14 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Most libraries are imported later than that, by the first test that needs them."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def _runs_on_the_gpu(item):
     given = item.callspec.params if hasattr(item, "callspec") else {}
     return "gpu" in item.fixturenames or "cuda" in (given.get("device"), given.get("any_device"))

@@ -49,7 +49,9 @@ def machine_for(target: Target, is_quick: bool = False) -> Any:
     )
 
 
-def optimise(text: str, machine: Any, target: Target, fully: bool = False) -> Any:
+def optimise(
+    text: str, machine: Any, target: Target, fully: bool = False, is_quick: bool = False
+) -> Any:
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
@@ -59,7 +61,8 @@ def optimise(text: str, machine: Any, target: Target, fully: bool = False) -> An
     else:  # A kernel is already in vector form, so it needs tidying and no more.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
+        if not is_quick:
+            passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
     passes.run(module, builder)
     return module
@@ -68,7 +71,7 @@ def optimise(text: str, machine: Any, target: Target, fully: bool = False) -> An
 def machine_code(text: str, target: Target, is_quick: bool = False, fully: bool = False) -> bytes:
     """A quick compile takes half the time, and its code keeps most values on the stack."""
     machine = machine_for(target, is_quick)
-    return machine.emit_object(optimise(text, machine, target, fully))
+    return machine.emit_object(optimise(text, machine, target, fully, is_quick))
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +16,7 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 0  # 0 for a scalar
 
+    @functools.cache  # noqa: B019  There are few types, and every instruction spells several.
     def __str__(self) -> str:
         if self.lanes:
             return f"<{self.lanes} x {self.times(0)}>"
