@@ -26,7 +26,6 @@ PRINTED = {
     "10": "PPO over greedy: ",
     "11": "no barrier is wrong",
 }
-LONG = {"05", "07", "08", "09", "10", "11"}
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +43,8 @@ def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-def marked(path):
-    return pytest.param(path, id=path.stem, marks=pytest.mark.long if path.name[:2] in LONG else ())
-
-
-@pytest.mark.parametrize("path", list(map(marked, NOTEBOOKS)))
+@pytest.mark.long
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_at_small_sizes(kernel, path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     fresh_start = f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})"

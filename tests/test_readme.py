@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from ptxgym.benchmarks.peers.torch_networks import resnet18
-from ptxgym.cli import main
+from ptxgym.cli import _parser, main
 from ptxgym.runtime.toolchain import find_tool
 from support.digits import made_up, write_idx
 from support.kernels import PROBLEM
@@ -26,7 +26,9 @@ SMALL = {
     "resnet": "--weights resnet.pth --algorithm 'implicit precomp gemm'",
     "simulate": "--t-end 0.1 --frames 2",
 }
-SLOW = "train examples/gelu.cu", "train matmul", "sweep"  # Other tests run the like of each.
+# Other tests run the like of each, so CI only parses these.
+SLOW = "train examples/gelu.cu", "train my.cu", "train matmul", "sweep"
+SLOW += "mnist", "resnet", "simulate"
 
 
 def save_files(page):
@@ -60,6 +62,7 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch, is_slow):
     torch.save(resnet18().state_dict(), "resnet.pth")
     commands = commands_of(README, "ptxgym")
     assert len(commands) >= 10
+    assert all(_parser().parse_args(shlex.split(x)).run for x in commands)
     run_commands([x for x in commands if x.startswith(SLOW) == is_slow], SMALL)
 
 

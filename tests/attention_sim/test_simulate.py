@@ -57,7 +57,7 @@ def dense(x, model, beta, dts, integrator, heads=None):
     ("model", "n", "beta", "t", "expected"),
     [
         ("sa", 4, 0, 1, 0.614979459),
-        ("sa", 32, 1, 2, 0.589772823),
+        pytest.param("sa", 32, 1, 2, 0.589772823, marks=pytest.mark.long),
         ("usa", 4, 1, 1, 0.832087876),
         ("causal", 2, 0, 0.7, math.tanh(0.35)),
         ("causal", 2, 0, 3, math.tanh(1.5)),

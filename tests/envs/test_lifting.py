@@ -113,10 +113,11 @@ def in_z3():
     return values
 
 
-def test_the_provers_rules_give_the_recorded_answers(in_z3):
-    results = {form: in_z3(body_of(form), cases(form)[0]) for form in SOME_FORMS}
+@pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.long)])
+def test_the_provers_rules_give_the_recorded_answers(in_z3, step):
+    results = {form: in_z3(body_of(form), cases(form)[0][:, ::step]) for form in SOME_FORMS}
     known = [form for form, got in results.items() if got is not None]
-    assert [form for form in known if (results[form] != cases(form)[1]).any()] == []
+    assert [form for form in known if (results[form] != cases(form)[1][:, ::step]).any()] == []
     assert len(known) > 0.5 * len(SOME_FORMS)
 
 

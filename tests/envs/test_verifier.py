@@ -26,7 +26,7 @@ def storing(code, before=""):
 
 @pytest.fixture(scope="module")
 def average(device):
-    with Verifier("floor-average", device, time_limit=5) as verifier:
+    with Verifier("floor-average", device, time_limit=2) as verifier:
         yield verifier
 
 

@@ -24,6 +24,7 @@ def fused_in(kernels):
     return [x for x in kernels if x.schedule.startswith("attention")]
 
 
+@pytest.mark.long
 def test_a_random_case_under_random_choices(place):
     assert fused_in(heads.check(0, place))
 

@@ -50,7 +50,8 @@ def test_a_kernel_never_joins_one_that_it_waits_for(agrees):
     agrees(function, torch.randn(1, 96), torch.randn(96, 96), torch.randn(96, 96))
 
 
-@pytest.mark.parametrize("seed", [3, *(pytest.param(x, marks=pytest.mark.long) for x in range(3))])
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4))
 def test_any_small_kernels_may_join_and_keep_their_order(agrees, seed):
     rng = random.Random(seed)
     steps = [

@@ -11,7 +11,7 @@ from support import operators
 @pytest.mark.parametrize(
     ("dtype", "backward", "count"),
     [
-        (torch.float32, False, 20),
+        (torch.float32, False, 10),
         (torch.float32, True, 12),
         pytest.param(torch.float16, False, 12, marks=pytest.mark.long),
         pytest.param(torch.float32, False, 80, marks=pytest.mark.long),

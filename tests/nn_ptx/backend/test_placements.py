@@ -106,7 +106,8 @@ class Inlining(Rule):
         return False
 
 
-@pytest.mark.parametrize("name", [pytest.param("stack", marks=pytest.mark.long), "sums"])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["stack", "sums"])
 def test_no_kernel_takes_more_arrays_than_its_parameters_hold(agrees, name):
     for kernel in agrees(MANY[name], *map(torch.clone, randn(600)), agent=Inlining()):
         assert len(kernel.sizes) <= 512

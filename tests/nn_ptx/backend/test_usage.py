@@ -225,6 +225,7 @@ def test_plans_are_cached_and_a_damaged_one_is_made_again(tmp_path, monkeypatch)
             path.write_bytes(path.read_bytes().replace(b"FMUL", b"FADD"))
 
 
+@pytest.mark.long
 def test_processes_share_a_cache_and_import_nothing_of_the_search(tmp_path, monkeypatch):
     shutil.copytree(cache_folder() / "cpu-support", tmp_path / "cpu-support")  # It takes seconds.
     monkeypatch.setenv("PTXGYM_CACHE", str(tmp_path))
