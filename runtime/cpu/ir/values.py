@@ -16,13 +16,8 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 0  # 0 for a scalar
 
-    @functools.cache  # noqa: B019  There are few types, and every instruction spells several.
     def __str__(self) -> str:
-        if self.lanes:
-            return f"<{self.lanes} x {self.times(0)}>"
-        if self.kind == "f":
-            return "float" if self.bits == 32 else "double"
-        return "ptr" if self.kind == "p" else f"i{self.bits}"
+        return _spelled(*self)
 
     def times(self, lanes: int) -> Type:
         return Type(self.kind, self.bits, lanes)
@@ -31,6 +26,15 @@ class Type(NamedTuple):
     def suffix(self) -> str:
         """How the type is spelled in an intrinsic's name."""
         return f"{f'v{self.lanes}' if self.lanes else ''}{self.kind}{self.bits}"
+
+
+@functools.cache  # There are few types, and every instruction spells several.
+def _spelled(kind: str, bits: int, lanes: int) -> str:
+    if lanes:
+        return f"<{lanes} x {_spelled(kind, bits, 0)}>"
+    if kind == "f":
+        return "float" if bits == 32 else "double"
+    return "ptr" if kind == "p" else f"i{bits}"
 
 
 def integer(bits: int) -> Type:
