@@ -9,7 +9,7 @@ import numpy as np
 from ...compiler import Rule, Target
 from ...compiler.deciding.agents import Policy
 from ...compiler.deciding.estimates import Estimator
-from ...compiler.deciding.excerpts import Excerpts
+from ...compiler.deciding.excerpts import KernelExcerpts
 from ...compiler.deciding.survey import Survey
 from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import prepared
@@ -85,7 +85,7 @@ class Follower(Explorer):
         )
 
 
-def _kernels(excerpts: Excerpts) -> Iterator[tuple[float, set[int]]]:
+def _kernels(excerpts: KernelExcerpts) -> Iterator[tuple[float, set[int]]]:
     """Each different kernel of the rule's plan, with those that serve it, and its weight."""
     parts, firsts = defaultdict[int, set[int]](set), dict[Any, Any]()
     for number, (_, pick) in enumerate(excerpts.kernels):
@@ -108,7 +108,7 @@ def drawn_excerpts(
     kernels, changed = [], []
     for graph in task.graphs("cpu"):
         survey = Survey(prepared(graph, Rule(), targets))
-        excerpts = Excerpts(survey, Chooser(), estimator, targets)
+        excerpts = KernelExcerpts(survey, Chooser(), estimator, targets)
         kernels += [(weight, excerpts, numbers) for weight, numbers in _kernels(excerpts)]
         drawn = [rng.choice(decision.actions[1:]) for decision in survey.decisions]
         actions = policy.actions(survey.decisions) if policy else drawn
@@ -122,4 +122,4 @@ def drawn_excerpts(
             yield excerpts.around(place.touched), excerpts.survey.changed([place.changes[action]])
         else:
             _, excerpts, numbers = kernels.pop()
-            yield excerpts.of_kernels(numbers), excerpts.survey.changed([])
+            yield excerpts.of_parts(numbers), excerpts.survey.changed([])

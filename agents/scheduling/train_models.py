@@ -33,8 +33,11 @@ _SMALL_REWARD, _CAUTION = 0.002, 1.5  # The second is in log-odds.
 
 
 def model_for(env: Any, seed: int | None) -> MaskablePPO:
-    """A decision bears mostly on its own reward and on those of the next few."""
-    return ppo(DecisionPolicy, env, seed, gamma=0.5, gae_lambda=0.5, ent_coef=0.02)
+    """A decision bears mostly on its own reward and on those of the next few.
+
+    The large bonus for entropy keeps its odds honest, and they choose which decisions get checked.
+    """
+    return ppo(DecisionPolicy, env, seed, gamma=0.5, gae_lambda=0.5, ent_coef=0.2)
 
 
 def _compressed(reward: Any) -> float:

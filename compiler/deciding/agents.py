@@ -12,15 +12,19 @@ from ..graph.graph import Graph
 from ..scheduling.learned.chooser import Fusion
 from ..scheduling.learned.menus import KERNEL_KINDS, Menu
 from ..scheduling.learned.networks import POLICY_FILE, SHIPPED
-from ..scheduling.learned.policy import SchedulingPolicy, checked_action, loaded
+from ..scheduling.learned.policy import SchedulingPolicy, Search, checked_action, loaded
 from ..scheduling.learned.storing import whole
 from .decisions import Decision, observation
+from .estimates import Estimator
+from .excerpts import Excerpts
 from .network import ModelNetwork, model_policy_in
 from .survey import Survey
 
 PLAN = Format("ptxgym-plan", 1)
 Act = Callable[[np.ndarray, np.ndarray], Any]  # It takes an observation and a mask.
 Folder = str | os.PathLike[str]
+# A check plans a few kernels for each action. So many take about a twentieth of a compile.
+_LEAST_CHECKS, _NODES_A_CHECK, _MOST_CHECKS = 3, 400, 8
 
 
 def actions_of(act: Act, decisions: Sequence[Decision]) -> list[int]:
@@ -54,6 +58,7 @@ class Deciding(SchedulingPolicy):
 class Policy(Deciding):
     """The agent "ppo". One policy decides about the graph, and another schedules its kernels.
 
+    The cost model checks the proposals of both, since a new family of models can mislead them.
     `folder` holds what `ptxgym learn` has made. The default is what comes with the package.
     `weights` and `model_weights` name other files for the two policies.
     """
@@ -66,6 +71,7 @@ class Policy(Deciding):
     ) -> None:
         super().__init__(folder, weights)
         self.model_network = loaded(ModelNetwork, model_weights or model_policy_in(folder))
+        self._scheduler = Search(folder)
 
     def act(self, observation: np.ndarray, mask: np.ndarray) -> int:
         """Its action in `CompileModel-v0`."""
@@ -74,21 +80,48 @@ class Policy(Deciding):
     def actions(self, decisions: Sequence[Decision]) -> list[int]:
         return actions_of(self.act, decisions)
 
+    def _doubts(
+        self, decisions: Sequence[Decision], actions: Sequence[int]
+    ) -> list[tuple[int, int]]:
+        """Every action with its decision's number, the likely ones on large arrays first."""
+        weights = {}
+        for number, decision in enumerate(decisions):
+            odds = self.model_network.log_odds(observation(decisions, actions[:number]))
+            chances = np.exp(odds - np.logaddexp.reduce(odds))
+            for action in decision.actions[1:]:
+                weights[number, action] = decision.at_stake * chances[action] ** 0.5
+        return sorted(weights, key=weights.__getitem__, reverse=True)
+
+    def _checked(self, survey: Survey) -> tuple[list[int], list[tuple[int, int]]]:
+        """Its actions, once the cost model has settled its first doubts, and all its doubts.
+
+        A wrong layout can cost several times its array's traffic, so each new one is checked too.
+        """
+        graph, decisions = survey.graph, survey.decisions
+        actions = dict(enumerate(self.actions(decisions)))
+        doubts = self._doubts(decisions, list(actions.values()))
+        turns = [x for x, action in actions.items() if action and decisions[x].kind == "layout"]
+        count = min(_LEAST_CHECKS + len(graph.steps) // _NODES_A_CHECK, _MOST_CHECKS)
+        if doubts:
+            targets = dict.fromkeys(graph.devices, self.costs.target)
+            excerpts = Excerpts(survey, self._scheduler, Estimator(self.costs), targets)
+            for number in dict.fromkeys([*turns, *list(dict(doubts))[:count]]):
+                actions[number] = excerpts.best(number, actions)
+        return list(actions.values()), doubts
+
+    def decide(self, graph: Graph) -> Fusion:
+        survey = Survey(graph)
+        return survey.fusion(self._checked(survey)[0])
+
     def fusions(self, graph: Graph) -> Generator[Fusion | None, bool | None, None]:
         survey = Survey(graph)
-        decisions = survey.decisions
-        best, doubts = self.actions(decisions), []
-        for number, decision in enumerate(decisions):
-            odds = self.model_network.log_odds(observation(decisions, best[:number]))
-            chances = np.exp(odds - odds.max())
-            others = (action for action in decision.actions if action != best[number])
-            doubts += [(decision.at_stake * chances[x] ** 0.5, number, x) for x in others]
+        best, doubts = self._checked(survey)
         yield survey.fusion(best)
         if any(best) and (yield survey.fusion(by_rule := [0] * len(best))):
             best = by_rule
-        for _, number, action in sorted(doubts, reverse=True):
-            tried = [*best[:number], action, *best[number + 1 :]]
-            if tried != best and (yield survey.fusion(tried)):
+        for number, action in doubts:
+            tried = [*best[:number], 0 if best[number] == action else action, *best[number + 1 :]]
+            if (yield survey.fusion(tried)):
                 best = tried
 
 

@@ -13,7 +13,7 @@ from ..scheduling.learned.policy import Search
 from ..scheduling.rule import Rule
 from .agents import Folder, Policy
 from .estimates import Estimator
-from .excerpts import Excerpts
+from .excerpts import KernelExcerpts
 from .survey import Survey
 
 
@@ -46,11 +46,10 @@ class Greedy(Search):
 
     def decide(self, graph: Graph) -> Fusion:
         survey, targets = Survey(graph), dict.fromkeys(graph.devices, self.costs.target)
-        excerpts = Excerpts(survey, self._scheduler, Estimator(self.costs), targets)
+        excerpts = KernelExcerpts(survey, self._scheduler, Estimator(self.costs), targets)
         decisions, end = survey.decisions, time.perf_counter() + self._seconds
         actions = dict.fromkeys(range(len(decisions)), 0)
         for number in sorted(actions, key=lambda n: -decisions[n].at_stake):
             if time.perf_counter() < end:
-                added = excerpts.changes(number, actions)
-                actions[number] = decisions[number].actions[added.index(min(added))]
+                actions[number] = excerpts.best(number, actions)
         return survey.fusion(list(actions.values()))

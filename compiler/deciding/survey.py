@@ -114,6 +114,16 @@ class Survey:
     def _is_inlined(self, node: Node | None) -> bool:
         return isinstance(node, Map) and node.output not in self.by_rule.producers
 
+    def nodes_behind(self, stored: Iterable[Node]) -> list[Node]:
+        """The graph's own nodes that some of the rule's were made from."""
+        found = dict.fromkeys(self.graph.producers[node.outputs[0]] for node in stored)
+        for node in (waiting := list(found)):
+            for source in map(self.graph.producers.get, node.inputs):
+                if source and source not in found and self._is_inlined(source):
+                    found[source] = None
+                    waiting.append(source)
+        return waiting
+
     def _stored_sources(self) -> dict[Buffer, dict[Buffer, None]]:
         """For each map, the arrays in memory that it is computed from."""
         sources: dict[Buffer, dict[Buffer, None]] = {}

@@ -97,7 +97,7 @@ def gated(rng, dtype):
     return lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T), inputs, "gated"
 
 
-def _pattern(like):
+def pattern(like):
     """Small whole numbers, in the same layout."""
     counts = torch.ones_like(like, dtype=torch.int32).cumsum(-1).cumsum(1).cumsum(0)
     return torch.empty_like(like).copy_(counts * 5 % 7 - 3)
@@ -115,7 +115,7 @@ def case(seed):
         if name != "gradients":
             return ENDINGS[name](layer(*given))
         result, pull_back = torch.func.vjp(layer, *given)
-        return pull_back(_pattern(result))
+        return pull_back(pattern(result))
 
     shapes = [(*x.shape, x.stride(-1)) for x in inputs[:2]]
     return function, inputs, f"{about} {inputs[0].dtype} {shapes} {name}"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ....compiler import Rule, Search
 from ....compiler.deciding.decisions import Decision, Neighbour
 from ....compiler.deciding.estimates import Estimator
-from ....compiler.deciding.excerpts import Excerpts
+from ....compiler.deciding.excerpts import Excerpts, KernelExcerpts
 from ....compiler.deciding.survey import Survey
 from ....compiler.graph.graph import Graph
 from ....compiler.pipeline import prepared
@@ -88,7 +88,7 @@ class ModelOutlines:
 
     def outline_of(self, graph: Graph) -> Outline:
         survey = Survey(prepared(graph, Rule(), self.targets))
-        excerpts = Excerpts(survey, self._scheduler, Estimator(self.costs), self.targets)
+        excerpts = KernelExcerpts(survey, self._scheduler, Estimator(self.costs), self.targets)
         return Outline(
             survey.key, excerpts.rule_seconds, survey.decisions, list(_effects(excerpts))
         )
