@@ -33,7 +33,7 @@ class _Contest:
     """A model that is traced once. Each call runs the plans of the `current` agent."""
 
     def __init__(self, case: Case) -> None:
-        self.case, self.current = case, Options(strict=case.is_strict, graphs=True)
+        self.case, self.current = case, Options(strict=case.is_strict)
         self._forward = torch.compile(
             case.forward, backend=self._backend, fullgraph=True, dynamic=False
         )

@@ -34,7 +34,7 @@ def _steps(device: torch.device, name: str, side: str, folder: str) -> Iterator[
     exported, package = Path(folder, "model.ptxgym"), Path(folder, "model.pt2")
     exported.parent.mkdir(parents=True, exist_ok=True)
     inductor: Any = torch._inductor  # pyright: ignore[reportAttributeAccessIssue]
-    compiled = torch.compile(model, backend=compile_graph, mode="reduce-overhead")
+    compiled = torch.compile(model, backend=compile_graph)
     if side == "ours":
         np.save(
             Path(folder, "input.npy"), (x.float() if x.is_floating_point() else x).cpu().numpy()

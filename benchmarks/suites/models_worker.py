@@ -20,7 +20,7 @@ _ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _SETTLING_CALLS = 5, 0.15, 300, 5
 
 
 def _compiled(function: Callable[..., Any], way: str, is_strict: bool = True) -> Callable[..., Any]:
-    ours = {"backend": compile_graph, "options": {"strict": is_strict, "graphs": True}}
+    ours = {"backend": compile_graph, "options": {"strict": is_strict}}
     chosen: dict[str, Any] = ours if way == "ours" else {"mode": "reduce-overhead"}
     return torch.compile(function, fullgraph=True, dynamic=False, **chosen)
 

@@ -32,8 +32,7 @@ class Bucketed:
         self._reason = ""  # why sizes were last made static
         self._pinned_values: set[Symbols] = set()
         values = (x for x in buckets.graph.inputs if hasattr(x, "device"))
-        self._is_on_gpu = any(x.device.type == "cuda" for x in values)
-        self._may_grow = may_grow or self._is_on_gpu
+        self._may_grow = may_grow or any(x.device.type == "cuda" for x in values)
 
     def _without_sizes(self, described: Sequence[Any]) -> list[Any]:
         kept = []
@@ -76,11 +75,8 @@ class Bucketed:
                 for number in range(_MOST_VARIANTS):
                     if number == len(variants):
                         form = buckets.graph, buckets.fingerprint, buckets.symbols
-                        is_short = self._is_on_gpu and buckets.is_short(ranges, sizes)
                         described = self._without_sizes(describe(inputs))
-                        loaded = load(
-                            inputs, described, Bucket(*form, ranges, sizes, number, is_short)
-                        )
+                        loaded = load(inputs, described, Bucket(*form, ranges, sizes, number))
                         variants.append(_Variant(loaded, evaluator(loaded[0].condition)))
                     if variants[number].holds(sizes):
                         return variants[number].loaded

@@ -152,8 +152,6 @@ class Compiled(Cacheable):
     ) -> tuple[Program, Callable[..., Any]]:
         start = time.perf_counter()
         options, listing = self._options, self._traced.listing
-        if bucket and bucket.is_bound_by_host:
-            options = dataclasses.replace(options, graphs=True)
         with stage("planning"):
             program = program_for(listing, described, options, inputs, bucket)
         program.sources, program.is_backward = listing.sources, self._is_backward

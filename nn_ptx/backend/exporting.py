@@ -239,7 +239,7 @@ def export(
     `args`, `kwargs` and `dynamic_shapes` are as in `torch.export.export`. Each dynamic axis needs a
     `max`. An operator that would be left to PyTorch is an error.
     """
-    options = Options(strict=True, agent=agent, atol=atol, graphs=True)
+    options = Options(strict=True, agent=agent, atol=atol)
     check_writable(Path(path))
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of the model's arguments, not {type(args).__name__}")

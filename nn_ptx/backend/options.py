@@ -18,9 +18,8 @@ from ...compiler.scheduling.rule import Chance, Rule
 _AGENTS = {"ppo": Policy, "search": Search, "rule": Rule, "random": Chance}
 NAMED_AGENTS = ("ppo", "search", "rule")  # They are deterministic, so their plans are cached.
 MOST_MEASUREMENTS = 256
-_TUNED = {"measurements": 8}
-MODES = {"default": {}, "reduce-overhead": {"graphs": True}, "max-autotune-no-cudagraphs": _TUNED}
-MODES["max-autotune"] = _TUNED | MODES["reduce-overhead"]
+MODES = {"default": {}, "reduce-overhead": {}, "max-autotune": {"measurements": 8}}
+MODES["max-autotune-no-cudagraphs"] = MODES["max-autotune"] | {"graphs": False}
 # An option of Inductor's whose name contains one of these keys corresponds to this one of ours.
 _INDUCTORS = {"cudagraph": "graphs", "tun": "measurements"}
 _HOW = (
@@ -71,8 +70,8 @@ class Options:
     """The absolute error that is allowed to faster approximations of activation functions."""
     verify: bool = False
     """If true, the first call at each size is compared with eager PyTorch."""
-    graphs: bool = False
-    """If true, launches are replayed as a CUDA graph, as with `mode="reduce-overhead"`."""
+    graphs: bool = True
+    """If true, launches are replayed as a CUDA graph, and their arrays share one arena."""
     measurements: int = 0
     """The number of fusion plans to time, and of schedules for each kernel."""
     precision = None  # `convert` sets this to override PyTorch's flags for float32 matmuls.

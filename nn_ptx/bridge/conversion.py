@@ -59,7 +59,7 @@ class _Backend:
             node.target, node.kwargs = convolved, {}
             node.args = *tensors, *layer.settings_for(tensors[0].meta["example_value"])
         module.recompile()
-        options = BridgeOptions(not self.fallback, graphs=True, precision=self.precision)
+        options = BridgeOptions(not self.fallback, precision=self.precision)
         return compile_with(options, module, inputs)
 
 

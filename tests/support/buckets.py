@@ -83,7 +83,7 @@ SIZES = 90, 120, 180, 250, 370, 500  # Each lies in the bucket after the one bef
 
 def kernels_by_bucket(name, sizes=SIZES, **options):
     function, inputs, trains = MODELS[name]()
-    return h100.kernels_of_calls(function, map(inputs, sizes), trains, None, graphs=True, **options)
+    return h100.kernels_of_calls(function, map(inputs, sizes), trains, None, **options)
 
 
 def _by_schedule(kernels):

@@ -76,7 +76,7 @@ def _layer(make, *shape, trains=False, last=False, dtype=torch.bfloat16):
         model = model.to_empty(device="cpu")
         model = model.to(memory_format=torch.channels_last) if last else model
         x = _empty(*shape, dtype=dtype, last=last).requires_grad_(trains)
-        return kernels_of(model, [x], trains, graphs=True)
+        return kernels_of(model, [x], trains)
 
     return compile
 

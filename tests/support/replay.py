@@ -52,7 +52,7 @@ def _graphs():
         kind = getattr(transformers, name)
         model = kind(kind.config_class(**settings)).train(trains).bfloat16()
         x = torch.empty(shape, dtype=torch.bfloat16 if shape[2:] else torch.int64)
-        return h100.kernels_of(lambda x: model(x)[0], [x], trains, graphs=True)
+        return h100.kernels_of(lambda x: model(x)[0], [x], trains)
 
     def task(name, agent):
         return tasks.planned(name, agent, h100.H100).executable.kernels

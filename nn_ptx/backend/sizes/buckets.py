@@ -33,7 +33,6 @@ from .symbolic import (
 _BYTES, _MULTIPLICATIONS = 3e12, 8e14
 _CALL_SECONDS, _STEP_SECONDS = 40e-6, 1.2e-6  # of the host's
 _MOST_PADDED_SECONDS = 4e-6  # for each step. A graph of few steps is quick to compile again.
-_LAUNCH_SECONDS = 10e-6  # With less work for each step, the host may fail to keep the card busy.
 _MOST_GROWTH, _SLACK = 16, 1.15
 Ranges = tuple[Range, ...]
 
@@ -176,10 +175,6 @@ class Buckets:
                 work[count] += step.result.dtype.itemsize**2 / _MULTIPLICATIONS
         terms = (("mul", formula_of(size, self.symbols), each) for size, each in work.items())
         return evaluator(("add", *terms))
-
-    def is_short(self, ranges: Ranges, sizes: Symbols) -> bool:
-        launching = _CALL_SECONDS + _LAUNCH_SECONDS * len(self.graph.steps)
-        return self._estimate(_tops(ranges, sizes)) < launching
 
     def _larger(self, ranges: Ranges, sizes: Symbols, budget: float) -> Ranges:
         """The cheapest size grows first. Sizes that are equal, as in a cache's layers, stay so."""

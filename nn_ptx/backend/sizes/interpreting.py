@@ -52,7 +52,6 @@ class Bucket(NamedTuple):
     ranges: tuple[Range, ...]
     given: Symbols  # the sizes of the call that needs it
     variant: int  # The earlier ones have conditions that fail for these sizes.
-    is_bound_by_host: bool  # Then it is replayed as a CUDA graph in any mode.
 
 
 class PinError(Exception):

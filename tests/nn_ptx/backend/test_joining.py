@@ -71,7 +71,7 @@ def test_any_small_kernels_may_join_and_keep_their_order(agrees, seed):
         return found[3:]
 
     inputs = [torch.randn(40, 40) for _ in range(3)]
-    assert max(parts(agrees(function, *inputs, graphs=True, agent=Chance(seed)))) > 1
+    assert max(parts(agrees(function, *inputs, agent=Chance(seed)))) > 1
 
 
 def cached(cache, token, at):

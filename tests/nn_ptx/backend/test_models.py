@@ -116,8 +116,7 @@ def test_a_small_llamas_loss_follows_eagers_for_200_steps(place):
             optimiser.zero_grad()
             yield loss.item()
 
-    replayed = functools.partial(strictly, options={"strict": True, "graphs": True})
-    ours, eager = list(losses(replayed)), list(losses(lambda x: x))
+    ours, eager = list(losses(strictly)), list(losses(lambda x: x))
     assert ours == pytest.approx(eager, rel=0.02) and ours[-1] < 0.4 * ours[0]
 
 

@@ -311,7 +311,7 @@ def test_a_gradient_overwrites_a_saved_array_only_if_nobody_can_see_it(
 
     monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
     x, weight = (torch.randn(y, device=place, requires_grad=True) for y in ((40, 16), (16, 48)))
-    options = {"strict": True, "graphs": True}
+    options = {"strict": True}
     with recording() as ran:
         found = steps(torch.compile(function, backend="ptxgym", options=options))
     torch.testing.assert_close(found, steps(function), atol=1e-3, rtol=1e-3)

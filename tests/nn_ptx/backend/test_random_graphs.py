@@ -89,7 +89,7 @@ def test_many_random_graphs_agree_with_eager(agrees, seed):
 @pytest.mark.parametrize("seed", long_except(range(8, 108), 8, 9, 10))
 def test_a_random_graph_agrees_when_its_arrays_share_memory(agrees, monkeypatch, seed):
     monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
-    check(agrees, seed, agent=Unfused(seed), graphs=True)
+    check(agrees, seed, agent=Unfused(seed))
 
 
 ROWS = {

@@ -203,7 +203,7 @@ def test_a_waiting_kernel_fetches_its_weights_but_no_table_that_it_picks_from(mo
 
     monkeypatch.setattr(programs, "target_of", lambda _: Target(90, 132, True))
     given = torch.empty(5000, 100), torch.tensor([3]), torch.empty(301, 100)
-    program = program_of(function, given, "rule", graphs=True)
+    program = program_of(function, given, "rule")
     (kernel,) = program.kernels
     before, after = kernel.ptx.split("griddepcontrol.wait")
     assert re.findall(r"mad.lo.s32 %left, %piece, -\d+, (\d+)", before) == [str(301 * 400)]
@@ -217,7 +217,7 @@ def test_a_chain_of_arrays_takes_only_the_memory_of_its_widest_step():
         return [torch.cat([wide[::4] * 2] * 3).sum()]
 
     x = torch.empty(1024, 1024)
-    executable = program_of(function, [x], Unfused(0), graphs=True).executable
+    executable = program_of(function, [x], Unfused(0)).executable
     assert len(executable.kernels) >= 5 and executable.arena_bytes == 5 * x.nbytes
     assert sum(array.offset is None for array in executable.arrays) == 2  # the input and the result
 
@@ -229,7 +229,7 @@ def test_an_array_that_pytorch_has_made_a_view_of_is_not_overwritten(agrees, mon
         return y.sin().flip(0).cumsum(0), pairs * 2
 
     monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_DONATED_BYTES", 0)
-    agrees(function, torch.randn(50, 2), agent=Unfused(0), graphs=True, strict=False)
+    agrees(function, torch.randn(50, 2), agent=Unfused(0), strict=False)
 
 
 def test_each_replay_draws_new_random_numbers(place):

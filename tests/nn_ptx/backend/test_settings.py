@@ -164,7 +164,7 @@ def test_flushed_denormals_stay_out_of_later_plans():
 @pytest.mark.parametrize("first", [torch.inference_mode, torch.no_grad])
 def test_a_plan_made_in_one_gradient_mode_serves_in_the_others(place, first):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)).to(place), randn(4, 8, device=place)
-    ours = compiled(model, graphs=True, strict=True)
+    ours = compiled(model, strict=True)
     for mode in (first, torch.enable_grad, torch.no_grad, torch.inference_mode):
         for _ in range(3):
             with mode():

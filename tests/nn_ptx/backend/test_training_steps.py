@@ -13,7 +13,6 @@ from ptxgym.nn_ptx.backend.explaining import recording
 from support.layers import Calls
 
 strictly = functools.partial(torch.compile, backend="ptxgym", options={"strict": True})
-replayed = functools.partial(strictly, options={"strict": True, "graphs": True})
 
 
 def block():
@@ -48,7 +47,7 @@ def test_a_changing_learning_rate_compiles_nothing_after_the_second_step(place, 
         return weights
 
     programs = []
-    ours = trained(replayed)
+    ours = trained(strictly)
     assert programs[1] and all(
         a is b for x in programs[2:] for a, b in zip(x, programs[1], strict=True)
     )
@@ -129,7 +128,7 @@ def test_a_backward_pass_works_in_the_saved_tensors_that_it_is_done_with(
         return found
 
     with recording() as ran:
-        torch.testing.assert_close(steps(replayed(model)), steps(model))
+        torch.testing.assert_close(steps(strictly(model)), steps(model))
     assert any(x and x.host is not None for x in ran[-1][0].executable.arrays) != retains
 
 
@@ -207,7 +206,7 @@ def test_the_loss_follows_eagers_for_300_steps(place, task):
         return torch.stack(each).view(3, 100).mean(1)
 
     eager = torch.stack([losses(seed, lambda model: model) for seed in range(5)])
-    ours = losses(0, functools.partial(replayed, fullgraph=True))
+    ours = losses(0, functools.partial(strictly, fullgraph=True))
     spread = eager.amax(0) - eager.amin(0)
     assert ((ours - eager.mean(0)).abs() <= spread).all(), (ours, eager)
     assert (spread < 0.25 * (eager[:, 0] - eager[:, 2]).mean())[1:].all(), eager  # So it can fail.
