@@ -43,6 +43,7 @@ def _scaled_erfc(t: Any) -> Any:
 
 _EXPM1 = Fit(lambda x: (_mp.hyp1f1(1, 3, x)) / 2, -0.3466, 0.3466, 4, 10)
 _ATANH = Fit(_odd(_mp.atanh), 0, 0.02944, 2, 7)
+_LOG1P = Fit(lambda x: (_mp.log1p(x) / x - 1) / x, 0, 1, 8)
 _SIN = Fit(_odd(_mp.sin), 0, 0.617, 3, 6)
 _COS = Fit(lambda s: (_mp.cos(_mp.sqrt(s)) - 1) / s, 0, 0.617, 3, 7)
 _ATAN = Fit(_odd(_mp.atan), 0, 1, 8, 20)
@@ -194,6 +195,13 @@ def log1p(x: Expr) -> Expr:
     u = x + 1
     lost = where((u > 0) & (u < 2.0**60), _ordinary_quotient(x - (u - 1), u), 0)
     return where(x.eq(0), x, log(u) + lost)
+
+
+def softplus(x: Expr) -> Expr:
+    """log(1 + exp(x)). The logarithm's argument is at most 2, so it needs no reduction."""
+    small = exp(-abs(x))
+    rest = fma(small * small, _LOG1P(small), small) if x.type is F32 else log1p(small)
+    return where(x > 0, x + rest, rest)
 
 
 def power(x: Expr, y: Expr) -> Expr:

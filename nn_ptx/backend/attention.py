@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +20,13 @@ from ...compiler.graph.operators.attention import factors
 from ...compiler.graph.problems import AttentionProblem, exact_precision
 from ...compiler.scheduling.sweeps import sweeps
 from .operations import TYPES
+from .operations.matmuls import exact_matmul
 from .philox import kept_by_dropout
 from .programs import target_of
 
 _SDPA, _KEY = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey
 _by_pytorch = functools.partial(_SDPA._op_dk, _KEY.CompositeImplicitAutograd)
-_is_ours = contextvars.ContextVar("whether our backend is tracing", default=False)
+_is_strict = contextvars.ContextVar[bool | None]("None unless our backend traces", default=None)
 
 
 def _compute_type(x: Tensor) -> torch.dtype:
@@ -33,13 +34,18 @@ def _compute_type(x: Tensor) -> torch.dtype:
 
 
 def _exponentials(
-    queries: Tensor, keys: Tensor, mask: Tensor | None, is_causal: bool, scale: float
+    queries: Tensor,
+    keys: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    product: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The probabilities, the largest logits and the denominators."""
     wide = _compute_type(queries)
     keys = keys.to(wide).repeat_interleave(queries.shape[1] // keys.shape[1], 1)
     first, second = factors(scale, mask is not None and mask.dtype is not torch.bool)
-    logits = queries.to(wide) @ keys.mT * first
+    logits = product(queries.to(wide), keys.mT) * first
     if is_causal:
         mask = torch.ones_like(logits, dtype=torch.bool).tril()
     if mask is not None:
@@ -185,13 +191,15 @@ def _whole(
     if _is_transformed(given):
         with sdpa_kernel(SDPBackend.MATH):
             return _by_pytorch(*given, mask, dropout_p, is_causal, **options)
+    is_wide = not fits(queries, queries.shape[-1], values.shape[-1], torch.is_grad_enabled())
     if (
         any(map(is_traceable_wrapper_subclass, given))  # A DTensor has no rule for ours.
         or not 0 <= dropout_p <= 1
         or is_empty
         or is_causal
         and mask is not None
-        or not fits(queries, queries.shape[-1], values.shape[-1], torch.is_grad_enabled())
+        or is_wide
+        and not (_is_strict.get() and queries.dtype is torch.float32)
     ):
         return _by_pytorch(*given, mask, dropout_p, is_causal, **options)
     _check_lengths(queries, keys, values, mask)
@@ -211,8 +219,14 @@ def _whole(
         mask = mask[(None,) * (4 - mask.ndim)]
         mask = spread(mask, mask.shape[-3]) if outer[1:] else mask
     scale = 1 / math.sqrt(int(queries.shape[-1])) if scale is None else scale
-    seed = torch.randint(1 << 48, (), device=queries.device) if dropout_p else None
-    result = attention(*map(spread, given, heads), mask, is_causal, scale, dropout_p, seed)[0]
+    queries, keys, values = map(spread, given, heads)
+    if is_wide:  # PyTorch's formula would heed the TF32 flags, which its kernels ignore.
+        shares = _exponentials(queries, keys, mask, is_causal, scale, exact_matmul)[0]
+        values = values.repeat_interleave(heads[0] // shared, 1)
+        result = exact_matmul(torch.dropout(shares, dropout_p, True), values)
+    else:
+        seed = torch.randint(1 << 48, (), device=queries.device) if dropout_p else None
+        result = attention(queries, keys, values, mask, is_causal, scale, dropout_p, seed)[0]
     shape = (*outer, *result.shape[1:])[-rank:]
     return result.reshape(shape) if rank == 4 else result.reshape(shape).contiguous()
 
@@ -220,15 +234,15 @@ def _whole(
 @_SDPA.py_impl(_KEY.CompositeImplicitAutograd)
 def _dispatched(*arguments: Any, **keywords: Any) -> Tensor:
     """Only tracing comes here. Other backends get PyTorch's own implementation."""
-    return (_whole if _is_ours.get() else _by_pytorch)(*arguments, **keywords)
+    return (_by_pytorch if _is_strict.get() is None else _whole)(*arguments, **keywords)
 
 
 @contextlib.contextmanager
 def traced_whole(is_strict: bool) -> Iterator[None]:
     """What our kernels cannot do goes to PyTorch's, or if `is_strict` to the plain formula."""
-    token = _is_ours.set(True)
+    token = _is_strict.set(is_strict)
     try:
         with sdpa_kernel(SDPBackend.MATH) if is_strict else contextlib.nullcontext():
             yield
     finally:
-        _is_ours.reset(token)
+        _is_strict.reset(token)

@@ -112,7 +112,8 @@ def case(seed):
     """A function, its inputs, and their description."""
     torch.manual_seed(seed)
     _chain(draws := _Draws(seed))
-    inputs, has_gradients = draws.made, seed % 5 == 0 and "max" not in draws.names
+    # Odd seeds multiply in TF32, which does not hold a gradient exactly.
+    inputs, has_gradients = draws.made, seed % 6 == 0 and "max" not in draws.names
 
     def function(*given):
         if not has_gradients:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from .. import functions as f
-from ..expressions import Expr, fma
+from ..expressions import Expr, fma, where
 
 Formula = Callable[..., Expr]
 _LINEAR = (8 / math.pi) ** 0.5  # GELU's approximation is x times the sigmoid of a cubic.
@@ -41,6 +41,10 @@ def _mish(exp: Formula) -> Formula:
         return x * (part * f.quick_inverse(part + 2))
 
     return mish
+
+
+def softplus(x: Expr, beta: Expr | float = 1, threshold: Expr | float = 20) -> Expr:
+    return where(x * beta > threshold, x, f.softplus(x * beta) / beta)
 
 
 ACTIVATIONS: dict[str, tuple[Formula, Formula]] = {

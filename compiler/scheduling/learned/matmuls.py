@@ -18,7 +18,7 @@ from .menus import REVISION, Menu, menu_of, stacked
 
 _UNITS = ("fma", "mma", "wgmma", TMA)
 _AXES = 4  # of a box, at most
-_SLOWEST, _MORE_EPILOGUES = 3, 1
+_SLOWEST = 3
 
 
 class TilingFacts(NamedTuple):
@@ -74,7 +74,8 @@ class AttentionFacts(NamedTuple):
 
 
 def tiling_facts(epilogue_costs: EpilogueCosts) -> TilingFacts:
-    epilogue_costs.quickest(_MORE_EPILOGUES)
+    # Where TMA needs a copy of A, its estimate is often too low. The staged loop must stay in view.
+    epilogue_costs.quickest(more=1 if epilogue_costs.tilings.facts.a.suits_tma else 4)
     return TilingFacts(
         epilogue_costs.tilings.facts, epilogue_costs.combines, (*epilogue_costs.known.items(),)
     )

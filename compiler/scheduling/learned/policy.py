@@ -15,7 +15,7 @@ from .menus import ACTIONS, KERNEL_KINDS, Menu, Narrowing
 from .networks import COSTS_FILE, POLICY_FILE, SHIPPED, CostModel, PolicyNetwork
 
 _Network = TypeVar("_Network")
-_BEAM, _SCORED = 8, 384  # for each proposal
+_BEAM, _SCORED = 24, 384  # for each proposal
 _SURE = 2  # the log-odds against the rule's cut or layout at which the policy's own is taken
 _FIELD_ERROR, _ROW_ERROR = 0.025, 0.03  # about what the validation split shows
 _CANDIDATES, _DRAWS = 256, 1024

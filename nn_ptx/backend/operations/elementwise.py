@@ -11,7 +11,7 @@ from ....compiler.graph import functions as f
 from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body
 from ....compiler.graph.expressions import COMPARISONS, FALSE, Expr, apply, constant, fma, where
-from ....compiler.graph.operators.activations import ACTIVATIONS
+from ....compiler.graph.operators.activations import ACTIVATIONS, softplus
 from ....compiler.graph.routines import discovered
 from ....compiler.graph.types import BF16, BOOL, F32, F64, Type
 from .table import RULES, TYPES, Site, element, lowers
@@ -198,6 +198,7 @@ _FORMULAS: dict[str, Any] = {
     "bitwise_xor": Expr.__xor__,
     "bitwise_not": Expr.__invert__,
     "exp": f.exp,
+    "softplus": softplus,
     "silu_backward": (_silu_slope(f.sigmoid), _silu_slope(f.quick_sigmoid)),
     **ACTIVATIONS,
 }

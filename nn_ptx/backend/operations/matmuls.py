@@ -28,6 +28,32 @@ def _matmul(site: Site, a: View, b: View, *_: Any) -> Body:
     return matmul(site.graph, a, b, _precision(site, a, "matmul"))
 
 
+@torch.library.custom_op("ptxgym::exact_bmm", mutates_args=())
+def _exact_bmm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Only `verify` runs this body."""
+    return a.bmm(b)
+
+
+_exact_bmm.register_fake(torch.bmm)
+_exact_bmm.register_autograd(
+    lambda ctx, gradient: (
+        _exact_bmm(gradient, ctx.saved_tensors[1].mT),
+        _exact_bmm(ctx.saved_tensors[0].mT, gradient),
+    ),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def exact_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Of equal batches of matrices. It never uses TF32."""
+    return _exact_bmm(a.flatten(0, -3), b.flatten(0, -3)).unflatten(0, a.shape[:-2])
+
+
+@lowers("ptxgym.exact_bmm")
+def _exact(site: Site, a: View, b: View) -> Body:
+    return matmul(site.graph, a, b, exact_precision(a.type))
+
+
 @lowers("addmm baddbmm")
 def _added(site: Site, x: View, a: View, b: View, beta: float = 1, alpha: float = 1) -> Body:
     product = _matmul(site, a, b)

@@ -71,7 +71,7 @@ def _readings(inputs: Sequence[Any]) -> dict[sympy.Symbol, Reading]:
 def _multiplications(step: Step) -> Size:
     name = step.op.overloadpacket.__name__
     tensors = [x for x in leaves_of(step.args) if isinstance(x, Value)]
-    if name in ("mm", "bmm", "addmm", "baddbmm"):
+    if name in ("mm", "bmm", "exact_bmm", "addmm", "baddbmm"):
         return math.prod(step.result.shape) * tensors[-1].shape[-2]
     if name == "convolution":
         return math.prod(step.result.shape) * math.prod(tensors[1].shape[1:])

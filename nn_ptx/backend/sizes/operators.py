@@ -181,7 +181,7 @@ def _group_norm(
     return pad.as_is(step, x, weight, bias, x.axes[0].room, *rest)
 
 
-@pads("mm bmm addmm baddbmm")
+@pads("mm bmm addmm baddbmm ptxgym.exact_bmm")
 def _matmul(pad: Padder, step: Step, *args: Any, **options: Any) -> Padded:
     """Both operands are cleared along k, since zero times NaN is NaN."""
     *added, a, b = args

@@ -116,6 +116,28 @@ def test_heads_too_wide_for_shared_memory_take_the_plain_formula(agrees):
     assert not fused_in(agrees(lambda *x: attend(*x), *operands(8, 8, torch.float32, depth=1024)))
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_plain_formula_ignores_the_tf32_flags_too(agrees, monkeypatch, dynamic):
+    def attended(*given):
+        return attend(*given, is_causal=True, enable_gqa=True)
+
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.operations.matmuls._precision", lambda *_: "tf32")
+    given = [torch.randn(2, heads, 40, 1024) for heads in (6, 3, 3)]
+    assert {x.precision for x in agrees(attended, *given, dynamic=dynamic)} == {"", "split"}
+
+
+@pytest.mark.long
+def test_the_plain_formulas_gradients_ignore_the_tf32_flags(monkeypatch):
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.operations.matmuls._precision", lambda *_: "tf32")
+    given = [x.requires_grad_() for x in operands(40, 40, torch.float32, depth=1024)]
+    kernels = h100.kernels_of(lambda *x: attend(*x, dropout_p=0.1), given, trains=True)
+    assert {x.precision for x in kernels} == {"", "split"}
+    given = [x.detach().requires_grad_() for x in given]
+    ours = torch.compile(lambda *x: attend(*x), backend="ptxgym", options={"strict": True})
+    found, wanted = (torch.autograd.grad(f(*given).square().sum(), given) for f in (ours, attend))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
 def compiled(function, agent, dynamic=False, **options):
     options = {"strict": True, "agent": heads.QUICK_AGENTS[agent], **options}
     return torch.compile(function, backend="ptxgym", options=options, dynamic=dynamic)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan "
-FUNCTIONS += "sinh cosh tanh asinh acosh atanh erf erfc erfinv sigmoid silu mish"
+FUNCTIONS += "sinh cosh tanh asinh acosh atanh erf erfc erfinv sigmoid silu mish softplus"
 SPECIAL = [0.0, -0.0, 1, -1, math.inf, -math.inf, math.nan, 88.7, -103, 709.7, -740, math.pi]
 
 

@@ -12,7 +12,7 @@ from ptxgym.benchmarks.cases.fusion import CASES, int4_gemv, unpacked
 from ptxgym.compiler import Rule, Target, Tiling
 from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
-from support import layers, tma_layers
+from support import layers, round_sizes, tma_layers
 from support.agents import Using
 from support.h100 import program_of
 
@@ -46,6 +46,12 @@ def test_random_layers_and_gradients_in_the_tma_loop(place, hopper, seed):
 )
 def test_reductions_of_a_convolution_whose_lines_or_samples_fill_whole_tiles(place, hopper, seed):
     tma_layers.check(seed, place, tma_layers.reductions_case)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(60))
+def test_views_and_reductions_of_a_matmul_that_whole_tiles_fill(place, hopper, seed):
+    round_sizes.check(seed, place)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -118,6 +118,7 @@ def test_a_backward_pass_works_in_the_saved_tensors_that_it_is_done_with(
 ):
     monkeypatch.setattr("ptxgym.compiler.executable.memory._LEAST_GUEST_BYTES", 0)
     monkeypatch.setattr("ptxgym.compiler.executable.runner._LEAST_CUT_BYTES", 0)
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.saved_layouts._SMALL_BYTES", 0)
     model, x = nn.Sequential(block(), block(), block()).to(place), randn(70, 12, device=place)
 
     def steps(way):
