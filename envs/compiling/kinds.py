@@ -361,6 +361,15 @@ def linear_reduce(g: Layers) -> View:
 
 
 @_kind
+def linear_norm(g: Layers) -> View | Sequence[View]:
+    """The end of a narrow transformer's block. One tile may hold whole rows."""
+    y = g.linear(_tokens(g, 256, 4096), g.size(240, 420))
+    y = g.map(Expr.__add__, y, g.input(*y.shape)) if g.chance(0.7) else y
+    normalised = g.rng.choice([g.layer_norm, g.rms_norm])(y)
+    return (y, normalised) if g.chance(0.4) else normalised
+
+
+@_kind
 def two_convolutions(g: Layers) -> View:
     x = g.activation(_convolved(g) if g.chance(0.7) else g.images(8, 256))
     return _convolved(g, g.pool(x, 2, 2) if g.chance(0.2) else x)

@@ -23,13 +23,14 @@ _TRAINED = {
     "convolution": 430, "grouped-convolution": 60, "transposed-convolution": 210,
     "attention": 110, "attention-gradients": 40, "batch-norm": 70, "norm-gradients": 40,
     "two-readers": 50, "mlp": 40, "norm-linear": 60, "linear-reduce": 80,
-    "two-convolutions": 130, "convolution-pool": 90, "convolution-reduce": 110,
+    "two-convolutions": 130, "convolution-pool": 90, "convolution-reduce": 110, "linear-norm": 80,
 }  # fmt: skip
 HELD_OUT = tuple(x for x in KINDS if x not in _TRAINED)
 _TESTED = dict.fromkeys(KINDS, 1) | dict.fromkeys(HELD_OUT, 2)
 _TESTED |= dict.fromkeys(("linear", "convolution", "softmax", "norm-gradients", "two-readers"), 2)
 _TESTED |= dict.fromkeys(("mlp", "linear-reduce", "two-convolutions", "batch-norm"), 2)
 _TESTED |= {"norm-linear": 2, "loss": 2, "convolution-reduce": 2}
+del _TESTED["linear-norm"]  # Scores on the test split must stay comparable with published ones.
 _LARGEST_BYTES, _MOST_BYTES, _LEAST_BYTES = 1 << 28, 3 << 28, 1 << 17
 _MOST_MULTIPLICATIONS = {"tf32": 7e10, "split": 3e10}
 
