@@ -363,7 +363,7 @@ def linear_reduce(g: Layers) -> View:
 @_kind
 def linear_norm(g: Layers) -> View | Sequence[View]:
     """The end of a narrow transformer's block. One tile may hold whole rows."""
-    y = g.linear(_tokens(g, 256, 4096), g.size(240, 420))
+    y = g.linear(_tokens(g, 256, 4096), g.size(272, 384))
     y = g.map(Expr.__add__, y, g.input(*y.shape)) if g.chance(0.7) else y
     normalised = g.rng.choice([g.layer_norm, g.rms_norm])(y)
     return (y, normalised) if g.chance(0.4) else normalised
