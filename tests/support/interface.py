@@ -2,15 +2,17 @@
 
 import argparse
 import inspect
+from dataclasses import replace
 
 import gymnasium
 
 import ptxgym.cli
+from ptxgym.envs import KERNELS
 
 _OPTIONS = {
     "Synthesis-v1": {"task": "abs", "device": "cpu"},
     "Kernel-v1": {"task": "matmul", "device": "cpu"},
-    "Schedule-v0": {"task": "vector-add", "device": "cpu"},
+    "Schedule-v0": {"task": replace(KERNELS["vector-add"], sizes={"n": 64}), "device": "cpu"},
     "Compile-v0": {},
     "CompileModel-v0": {},
 }
