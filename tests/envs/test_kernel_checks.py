@@ -189,7 +189,7 @@ MUTATED = ["max", "softmax", "rms norm", "layer norm", "clip", "log", "gelu", "s
 MUTATED += ["masked", "matvec"]
 
 
-@pytest.mark.parametrize("name", long_except(MUTATED, "softmax", "clip", "masked", "matvec"))
+@pytest.mark.parametrize("name", long_except(MUTATED, "softmax", "masked"))
 def test_every_one_token_change_that_alters_the_result_is_rejected(cpu, name):
     """Twenty for each of ten kernels."""
     (task, text), chosen = RIGHT[name], []
@@ -199,8 +199,10 @@ def test_every_one_token_change_that_alters_the_result_is_rejected(cpu, name):
                 check(kernel := parse_kernel(changed), task.shapes, sizes)
         except SassError:
             continue
-        if len(chosen) < 20 * ROUNDS and alters_the_result(task, parse_kernel(text), kernel):
+        if alters_the_result(task, parse_kernel(text), kernel):
             chosen.append(changed)
+        if len(chosen) == 20 * ROUNDS:
+            break
     assert len(chosen) >= 20
     found = zip(chosen, verdicts(task, cpu, *chosen), strict=True)
     assert [changed for changed, verdict in found if verdict.status != "wrong"] == []
