@@ -2,6 +2,7 @@
 
 import math
 
+from ....ptx_kernels.launching import round_up
 from ..buffers import Shape, View
 from ..builder import Body, GraphBuilder
 from ..expressions import Expr
@@ -29,6 +30,9 @@ def _goes_down(a: View, b: View, precision: str) -> bool:
     rows, columns = a.shape[1], b.shape[1]
     if min(rows, columns) <= 64 or precision == "split":
         return rows >= columns
+    is_padded = round_up(rows, 64) > 1.2 * round_up(rows, 16)  # Only columns come in sixteens.
+    if is_padded and "16" in precision and columns >= 16 * rows:
+        return False
     if precision != "tf32" or b.strides[2] == 1:
         return True
     return rows >= columns * (_CHEAP_COPY if a.strides[2] == 1 else 1)

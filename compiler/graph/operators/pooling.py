@@ -1,6 +1,7 @@
 """Pooling over 1 to 3 axes."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from ..indices import Index, Indices, dense_strides, linearize
 from ..types import S32
 
 _UNROLLED_TAPS = 32
+# With enough results to fill a card, a thread for each beats dividing to find every tap.
+_MANY_RESULTS, _UNROLLED_TAPS_OF_MANY = 1 << 18, 128
 Tap = Callable[[Indices], tuple[Indices, Expr]]
 
 
@@ -27,9 +30,8 @@ class Pooling(NamedTuple):
     def reduce(self, graph: GraphBuilder, op: str, x: View, shape: Shape, body: Body) -> Body:
         """Over each window, into an array of that shape whose axes lie as those of x do."""
         axes = range(len(shape), len(shape) + len(self.taps))
-        combined = graph.reduce(
-            op, (*shape, *self.taps), axes, body, _UNROLLED_TAPS, [*x.order, *axes]
-        )
+        unrolled = _UNROLLED_TAPS_OF_MANY if math.prod(shape) >= _MANY_RESULTS else _UNROLLED_TAPS
+        combined = graph.reduce(op, (*shape, *self.taps), axes, body, unrolled, [*x.order, *axes])
         return lambda i: combined[(*i[: len(shape)], *[0] * len(self.taps))]
 
 

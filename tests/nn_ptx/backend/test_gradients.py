@@ -138,6 +138,21 @@ POOLINGS = [
 ]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("pool", [functional.max_pool2d, functional.avg_pool2d])
+@pytest.mark.parametrize("window", [(11, 11, 0), (7, 1, 3)])
+def test_large_windows_with_a_thread_for_each_result(agrees, monkeypatch, pool, window):
+    monkeypatch.setattr("ptxgym.compiler.graph.operators.pooling._MANY_RESULTS", 0)
+
+    def with_gradient(x):
+        result, pull_back = torch.func.vjp(lambda x: pool(x, *window), x)
+        return result, pull_back(result.detach().round())
+
+    assert all(
+        x.schedule.startswith("map") for x in agrees(with_gradient, torch.randn(2, 3, 23, 25))
+    )
+
+
 @pytest.mark.parametrize(("pool", "shape"), POOLINGS)
 def test_a_poolings_gradient_is_a_gather(trains, pool, shape):
     assert not has_atomics(trains(pool, last(randn(shape).round())))  # It has ties.

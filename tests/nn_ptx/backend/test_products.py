@@ -14,7 +14,7 @@ from ptxgym.nn_ptx.backend import accuracy, programs
 from ptxgym.nn_ptx.backend.explaining import recording
 from support import layers, round_sizes, tma_layers
 from support.agents import Using
-from support.h100 import program_of
+from support.h100 import kernels_of, program_of
 
 
 def products_in(kernels):
@@ -46,6 +46,15 @@ def test_random_layers_and_gradients_in_the_tma_loop(place, hopper, seed):
 )
 def test_reductions_of_a_convolution_whose_lines_or_samples_fill_whole_tiles(place, hopper, seed):
     tma_layers.check(seed, place, tma_layers.reductions_case)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rows", [72, 200])
+def test_rows_that_would_leave_a_tile_half_empty_become_its_columns(agrees, hopper, rows):
+    x, gate, up = (torch.randn(lines, 64).bfloat16() for lines in (rows, 3200, 3200))
+    agrees(lambda x, a, b: (x @ a.T).relu() * (x @ b.T), x, gate, up, agent=tma_layers.OnTma(rows))
+    (kernel,) = kernels_of(functional.linear, [x.repeat(1, 16), gate.repeat(5, 16)])
+    assert f" x {rows + -rows % 16}" in kernel.schedule or f" x {rows}" in kernel.schedule
 
 
 @pytest.mark.long
