@@ -8,7 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..graph.nodes import Symbol
-from .executable import Array, ArrayView, CallResult, CompiledKernel, Executable, HostCall, Launch
+from .executable import (
+    Array,
+    ArrayView,
+    CallResult,
+    CompiledKernel,
+    Executable,
+    HostCall,
+    Launch,
+    arrays_in,
+)
 from .formulas import remembering
 from .replaying import KernelGraph, Replayer
 
@@ -26,6 +35,7 @@ class Lender(Protocol):
 class Host(Protocol):
     address: Callable[[Tensor], int]
     view: Callable[..., Tensor]  # It takes a tensor, a shape, strides and a further offset.
+    tracked_view: Callable[..., Tensor]  # The same, but the host notices writes to the tensor.
 
     def allocator(self, array: Array) -> Callable[..., Tensor]:
         """If the array has a `source`, the function takes the shape and the strides."""
@@ -122,7 +132,7 @@ class Runner:
             self._plan_life(number, life)
         launched = {n for step in executable.steps if isinstance(step, Launch) for n in step.arrays}
         self._read_inputs = sorted(number for number in launched if number < self._num_given)
-        self._outputs = list(map(self._getter, executable.outputs))
+        self._outputs = list(self._output_getters())
         self._lender = None
         if executable.arena_bytes:
             arena = Array("arena", "U8", (executable.arena_bytes,), (1,), self._devices[0])
@@ -143,16 +153,25 @@ class Runner:
         if life.stop <= len(self._places):
             self._places[life[-1]].frees.append(number)
 
-    def _getter(self, value: Any) -> Getter:
+    def _output_getters(self) -> Iterator[Getter]:
+        """The caller may write to an input or a result while a view of it is saved for later."""
+        reachable = set(range(self._executable.num_inputs))
+        for output in self._executable.outputs:
+            arrays = set(arrays_in(output))
+            yield self._getter(output, is_tracked=arrays <= reachable)
+            reachable |= arrays
+
+    def _getter(self, value: Any, is_tracked: bool = False) -> Getter:
         if isinstance(value, ArrayView):
+            view = self._host.tracked_view if is_tracked else self._host.view
             array = self._executable.array(value.array)
             layout = value.shape, value.strides, value.offset
             source = value.source
             if source == array.source and (source or layout == (array.shape, array.strides, 0)):
                 return operator.itemgetter(value.array)
             if source:
-                return lambda tensors: self._host.view(tensors[value.array], *tensors[source])
-            return lambda tensors: self._host.view(tensors[value.array], *layout)
+                return lambda tensors: view(tensors[value.array], *tensors[source])
+            return lambda tensors: view(tensors[value.array], *layout)
         if isinstance(value, tuple):
             items = list(map(self._getter, value))
             return lambda tensors: [item(tensors) for item in items]

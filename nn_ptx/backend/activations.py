@@ -1,8 +1,6 @@
 """Asks the agent which activations a training step saves, and tells the partitioner."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ...compiler.fusion.choices import Activation
 from ...compiler.scheduling.rule import Rule
 from .recomputing import forward_nodes
+from .tracing.nodes import has_tag, with_views
 
 
 def _bytes(node: Node) -> int:
@@ -22,26 +21,18 @@ def _bytes(node: Node) -> int:
     return math.prod(sizes) * value.element_size()
 
 
-def _is_elementwise(op: Any) -> bool:
-    tags = getattr(op, "tags", ())
-    is_map = torch.Tag.pointwise in tags or op is torch.ops.aten._to_copy.default
-    return is_map and torch.Tag.nondeterministic_seeded not in tags
-
-
-def _with_views(node: Node) -> Iterator[Node]:
-    yield node
-    for user in node.users:
-        if getattr(user.target, "is_view", False):
-            yield from _with_views(user)
+def _is_elementwise(node: Node) -> bool:
+    is_map = has_tag(node, torch.Tag.pointwise) or node.target is torch.ops.aten._to_copy.default
+    return is_map and not has_tag(node, torch.Tag.nondeterministic_seeded)
 
 
 def ask_about_activations(module: GraphModule, agent: Rule) -> None:
     """Of the joint graph. What a checkpoint has settled stays so."""
     backward = set(module.graph.nodes) - forward_nodes(module) - {module.graph.output_node()}
     for node in module.graph.nodes:
-        if node in backward or not _is_elementwise(node.target) or not _bytes(node):
+        if node in backward or not _is_elementwise(node) or not _bytes(node):
             continue
-        aliases = list(_with_views(node))
+        aliases = list(with_views(node))
         is_needed = any(user in backward for alias in aliases for user in alias.users)
         if not is_needed or any("recompute" in alias.meta for alias in aliases):
             continue

@@ -7,12 +7,12 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
 from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor.codecache import FxGraphCachePickler
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 
@@ -80,11 +80,16 @@ def _tag(parts: Sequence[GraphModule], options: Options, current: settings.Setti
     )
 
 
-def _hashing_once() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _hashing_once() -> Iterator[None]:
     """PyTorch 2.11 hashes the graph a second time for its log, even if that is off."""
-    if autograd_cache.log.isEnabledFor(logging.DEBUG):
-        return contextlib.nullcontext()
-    return mock.patch.object(autograd_cache.AOTAutogradCachePickler, "debug_lines", lambda *_: [])
+    pickler: Any = autograd_cache.AOTAutogradCachePickler
+    if not autograd_cache.log.isEnabledFor(logging.DEBUG):
+        pickler.debug_lines = lambda *_: []
+    try:
+        yield
+    finally:
+        pickler.debug_lines = FxGraphCachePickler.debug_lines
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from ...compiler.graph.operators.attention_gradients import FEW_KEYS
 from . import philox
 from .attention import fits
 from .running.host import FUNCTIONS
+from .tracing.nodes import has_tag, is_view
 
 aten = torch.ops.aten
 _MATMULS = aten.bmm.default, aten.mm.default, aten.baddbmm.default, aten.addmm.default
@@ -67,10 +68,6 @@ def _value(node: Any) -> Any:
     return value[0] if isinstance(value, tuple | list) else value
 
 
-def _is_view(node: Any) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
-
-
 def _is_as_large(node: Node, like: Node) -> Any:
     value = _value(node)
     return isinstance(value, Tensor) and statically_known_true(
@@ -89,7 +86,7 @@ def _keeps_order(node: Any) -> bool:
     if node.target in (*_COPIES, aten.native_dropout_backward.default) or _is_dropout(node):
         value, given = _value(node), _value(node.args[0])
         return value.dtype in _FLOATS and value.stride() == given.stride()
-    return _is_view(node) and _is_as_large(node, node.args[0])
+    return is_view(node) and _is_as_large(node, node.args[0])
 
 
 def _is_narrow(matmul: Node, axis: int) -> bool:
@@ -109,10 +106,9 @@ def _scores_behind(logits: Node) -> list[Node]:
 
     def leads_to_matmul(node: Node) -> bool:
         if node not in known and _is_as_large(node, logits):
-            is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
             if node.target in _MATMULS:
                 known[node] = _is_narrow(node, -2)
-            elif is_pointwise or _is_view(node) or node.target in _UNTAGGED:
+            elif has_tag(node, torch.Tag.pointwise) or is_view(node) or node.target in _UNTAGGED:
                 known[node] = any([*map(leads_to_matmul, node.all_input_nodes)])
         return known.get(node, False)
 
@@ -133,7 +129,7 @@ def forward_nodes(module: GraphModule) -> set[Node]:
 
 
 def _behind_views(node: Any) -> Node:
-    while _is_view(node):
+    while is_view(node):
         node = node.args[0]
     return node
 
@@ -188,7 +184,7 @@ class _Rewrite:
             return node.op == "output"
         if isinstance(node.meta.get("val"), torch.SymInt):
             return False
-        if _is_view(node) or node.target is operator.getitem:
+        if is_view(node) or node.target is operator.getitem:
             return any(map(self._feeds_forward, node.users))
         return True
 
@@ -274,7 +270,7 @@ class _Rewrite:
 
 def _draws_again(node: Node) -> bool:
     """Whether it draws random numbers within a checkpoint."""
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    is_random = has_tag(node, torch.Tag.nondeterministic_seeded)
     return is_random and node.meta.get("recompute") in _RECOMPUTED
 
 

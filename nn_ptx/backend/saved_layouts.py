@@ -1,6 +1,5 @@
 """How the tensors between a step's two passes lie in memory. Nobody else sees them."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,17 +11,11 @@ from torch.fx.node import map_arg
 
 from ...compiler.fusion.layouts import padded_length
 from ...compiler.graph.indices import dense_strides
+from .tracing.nodes import times_returned, views_behind, with_views
 
 aten = torch.ops.aten
 _TYPES = torch.float16, torch.bfloat16, torch.float32
 _SMALL_BYTES, _LEAST_BUNDLED, _MOST_BUNDLED = 64 << 10, 8, 32
-
-
-def times_returned(node: Node) -> int:
-    """How often the graph returns it, itself or as a view."""
-    views = (user for user in node.users if getattr(user.target, "is_view", False))
-    outputs: Any = (user.args[0] for user in node.users if user.op == "output")
-    return sum(results.count(node) for results in outputs) + sum(map(times_returned, views))
 
 
 def _inserted(after: Node, op: Any, *arguments: Any, **keywords: Any) -> Node:
@@ -83,8 +76,7 @@ def _is_small(node: Node) -> bool:
 
 def _shows_storage(node: Node) -> bool:
     """`as_strided` counts its offset from the start of a storage, which a view shares."""
-    views = (x for x in node.users if getattr(x.target, "is_view", x.target is operator.getitem))
-    return any("as_strided" in str(x.target) for x in node.users) or any(map(_shows_storage, views))
+    return any("as_strided" in str(user.target) for view in with_views(node) for user in view.users)
 
 
 def _flattened(after: Node, node: Node) -> Node:
@@ -124,9 +116,8 @@ def _is_private(node: Node) -> bool:
         return False
     if not all(type(size) is int for size in (*_value(node).shape, *_value(node).stride())):
         return False
-    while getattr(node.target, "is_view", False):
-        node = node.all_input_nodes[0]
-    return node.op == "call_function" and times_returned(node) == 1
+    owner = views_behind(node)[0]
+    return owner.op == "call_function" and times_returned(owner) == 1
 
 
 def lay_out_saved_tensors(

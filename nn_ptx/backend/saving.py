@@ -7,7 +7,6 @@ cheaper ones to find, where our kernels can use them.
 import contextlib
 import contextvars
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +20,8 @@ from ...compiler.graph.indices import dense_strides
 from ...compiler.graph.operators.pooling import each_axis
 from .operations.windows import INTERPOLATIONS
 from .recomputing import recompute_scores
-from .saved_layouts import lay_out_saved_tensors, times_returned
+from .saved_layouts import lay_out_saved_tensors
+from .tracing.nodes import has_tag, times_returned, views_behind
 
 aten = torch.ops.aten
 # Whole, these would keep log-probabilities of twice the logits' size for the backward pass.
@@ -125,9 +125,7 @@ def interpolations_whole() -> Iterator[None]:
 def _large_source(node: Node) -> Node:
     """The one tensor of its own size from which a node follows element by element."""
     shape = node.meta["val"].shape
-    while node.target is aten._to_copy.default or torch.Tag.pointwise in getattr(
-        node.target, "tags", ()
-    ):
+    while node.target is aten._to_copy.default or has_tag(node, torch.Tag.pointwise):
         values = {given: given.meta.get("val") for given in node.all_input_nodes}
         large = [x for x, value in values.items() if getattr(value, "shape", None) == shape]
         if len(large) != 1:
@@ -171,9 +169,8 @@ def _without_round_trips(module: GraphModule) -> None:
 
 def _is_the_callers(node: Node) -> bool:
     """Then the caller could write to it before the backward pass."""
-    while getattr(node.target, "is_view", False) or node.target is operator.getitem:
-        node = node.all_input_nodes[0]
-    return node.op == "placeholder" or bool(times_returned(node))
+    owner = views_behind(node)[0]
+    return owner.op == "placeholder" or bool(times_returned(owner))
 
 
 def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:

@@ -60,6 +60,8 @@ class DeviceHost:
         """All results are dense, so nobody needs the strides."""
         return tensor._replace(pointer=tensor.pointer + offset * tensor.type.size, shape=shape)
 
+    tracked_view = view
+
     def allocator(self, array: Array) -> Callable[..., Tensor]:
         def allocate(shape: Shape = array.shape, strides: Shape = array.strides) -> Tensor:
             return self.empty(type, shape, storage_size_of(shape, strides))

@@ -3,13 +3,3 @@
 from .calls import CallCheck, check_call
 from .comparison import Verdict, WrongResultError, check, relative_error
 from .references import in_float64
-
-__all__ = [
-    "CallCheck",
-    "Verdict",
-    "WrongResultError",
-    "check",
-    "check_call",
-    "in_float64",
-    "relative_error",
-]

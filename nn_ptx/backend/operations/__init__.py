@@ -22,24 +22,3 @@ from .table import (
     decomposition_of,
     rule_of,
 )
-
-__all__ = [
-    "DTYPES",
-    "NAMESPACES",
-    "RULES",
-    "TYPES",
-    "RuntimeNumber",
-    "Site",
-    "UnsupportedError",
-    "decomposition_of",
-    "elementwise",
-    "indexing",
-    "lists",
-    "matmuls",
-    "movement",
-    "networks",
-    "reductions",
-    "rule_of",
-    "sampling",
-    "windows",
-]

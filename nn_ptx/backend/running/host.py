@@ -105,6 +105,11 @@ class TorchHost:
     def __init__(self, replays: bool = False) -> None:
         self._replays = replays
 
+    @staticmethod
+    def tracked_view(x: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
+        """It shares the tensor's version counter, so autograd refuses it after a write."""
+        return x.as_strided(shape, strides, x.storage_offset() + offset)
+
     def allocator(self, array: Array) -> Callable[..., Tensor]:
         """PyTorch's fast allocator knows only the current card, so it is used with just one."""
         dtype = DTYPES[Type[array.type]]

@@ -3,7 +3,6 @@
 The compiler sees an input as starting at its first element, and each array as having one type.
 """
 
-import operator
 from collections import Counter
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..trees import whole_storage
+from .nodes import views_behind
 
 aten = torch.ops.aten
 _OFFSET_POSITIONS = {aten.as_strided.default: 3, aten.as_strided_copy.default: 3}
@@ -21,20 +21,6 @@ _KEEP_STORAGE = {aten.copy.default, aten.as_strided_scatter.default, aten.slice_
 _KEEP_STORAGE |= {aten.select_scatter.default, aten.diagonal_scatter.default}
 _DROPOUTS = torch.nn.functional.dropout, torch.dropout
 _SWAP_STORAGE = ("aten.set_", "inductor.resize_storage_bytes_")
-
-
-def _is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.args[0])  # pyright: ignore[reportArgumentType]
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
-
-
-def _views_behind(node: Node, others: Any = ()) -> list[Node]:
-    """From the node that owns the storage to this one, through views and some other operators."""
-    chain = [node]
-    while _is_view(chain[-1]) or chain[-1].target in others:
-        chain.append(chain[-1].args[0])  # pyright: ignore[reportArgumentType]
-    return chain[::-1]
 
 
 def _has_offset(node: Node) -> bool:
@@ -69,7 +55,7 @@ def pass_whole_storages(module: GraphModule) -> list[int]:
     """
     graph = module.graph
     inputs = module.graph.find_nodes(op="placeholder")
-    chains = (_views_behind(x, _KEEP_STORAGE) for x in graph.nodes if _has_offset(x))
+    chains = (views_behind(x, _KEEP_STORAGE) for x in graph.nodes if _has_offset(x))
     if not (involved := {node for chain in chains for node in chain}):
         return []
     for node in (x for x in involved if x.target in _KEEP_STORAGE):
@@ -101,7 +87,7 @@ def aliasing_steps(module: GraphModule, num_user_outputs: int | None) -> set[Nod
     steps = {node for node in graph.nodes if str(node.target).startswith(_SWAP_STORAGE)}
     results: list[Any] = [*output.args[0]]  # pyright: ignore
     visible = enumerate(results[:num_user_outputs])
-    chains = {n: _views_behind(x) for n, x in visible if isinstance(x, Node)}
+    chains = {n: views_behind(x) for n, x in visible if isinstance(x, Node)}
     uses = Counter(chain[0] for chain in chains.values())
     for n, (base, *views) in chains.items():
         if uses[base] > 1 and base.op != "placeholder" and _changes_type([base, *views]):

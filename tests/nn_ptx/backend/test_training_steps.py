@@ -243,3 +243,32 @@ def test_a_saved_tensor_that_is_read_by_its_storage_keeps_its_own(place):
         torch.autograd.grad(f(x, weights).sum(), weights) for f in (strictly(net), net)
     )
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("written", ["input", "weight", "result"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_to_what_the_backward_pass_reads_is_an_error_as_in_eager(place, written, dynamic):
+    def layers(x, weight):
+        hidden = x @ weight
+        return hidden, hidden @ weight.T
+
+    x, weight = (randn(size, device=place, requires_grad=True) for size in ([8, 12], [12, 6]))
+    for way in (layers, strictly(layers, dynamic=dynamic)):
+        hidden, y = way(x, weight)
+        {"input": x, "weight": weight, "result": hidden}[written].detach().add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_a_result_may_be_overwritten_where_only_a_copy_of_it_is_saved(place):
+    def layers(x, weight):
+        normed = nn.functional.layer_norm(x, [32])
+        return normed, normed.float().bfloat16() @ weight
+
+    x = randn(8, 32, device=place).bfloat16().requires_grad_()
+    weight = randn(32, 16, device=place).bfloat16().requires_grad_()
+    normed, y = strictly(layers)(x, weight)
+    expected = normed.detach().float().sum(0, keepdim=True).T.expand(32, 16)
+    normed.detach().zero_()
+    y.sum().backward()
+    torch.testing.assert_close(weight.grad, expected.bfloat16())
