@@ -18,6 +18,7 @@ MAX_SIZE = (1 << 31) - (
     1 << 16
 )  # of one axis, so that a tile past its end still has 32-bit indices
 
+_TEMPLATES = Path(__file__).parent
 _open_once = functools.cache(open_device)
 
 
@@ -50,6 +51,11 @@ def load_kernel(device: Device, template: Path, **values: Any) -> Kernel:
     module = device.load(render(template, **values))
     (name,) = module.signatures
     return module.kernel(name)
+
+
+def load_builtin(device: Device, name: str, **values: Any) -> Kernel:
+    """Loads a template of this package: "gemm/pack" stands for `gemm/pack.ptx.jinja`."""
+    return load_kernel(device, _TEMPLATES / f"{name}.ptx.jinja", **values)
 
 
 class Arguments:

@@ -2,11 +2,10 @@
 
 import numbers
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...runtime import Device, DeviceArray
-from ..launching import PTX_TYPES, Launches, load_kernel
+from ..launching import PTX_TYPES, Launches, load_builtin
 from ..maps import Ending, Maps
 from ..maps.layouts import Pair, Shape, check_size, pair
 
@@ -121,8 +120,7 @@ class Convolution:
         **values: Any,
     ) -> None:
         """Adds a kernel whose own arguments are followed by the geometry and the ending."""
-        path = Path(__file__).with_name(f"{template}.ptx.jinja")
         type_ = PTX_TYPES[self.x.array.dtype]
-        kernel = load_kernel(self.device, path, type=type_, **values)
+        kernel = load_builtin(self.device, f"conv/{template}", type=type_, **values)
         rest = *self.geometry.arguments, *self.ending.arguments(self.out)
         launches.add(kernel, *arguments, *rest, grid=grid, block=block, shared=shared)

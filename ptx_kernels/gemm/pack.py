@@ -1,11 +1,9 @@
 """Brings matrices into the type and layout that a kernel reads."""
 
-from pathlib import Path
-
 import numpy as np
 
 from ...runtime import DeviceArray
-from ..launching import MAX_SIZE, PTX_TYPES, SINGLE, Launches, ceil_div, load_kernel, round_up
+from ..launching import MAX_SIZE, PTX_TYPES, SINGLE, Launches, ceil_div, load_builtin, round_up
 
 _DTYPES = {name: dtype for dtype, name in PTX_TYPES.items()} | {"split": SINGLE}
 
@@ -42,16 +40,13 @@ def packed(
     result = launches.empty(device, shape, dtype) if out is None else out
     narrow = transpose and padded * dtype.itemsize == align == 16 and batch * rows * 8 < MAX_SIZE
     if narrow and {source, form} <= {"f16", "f32"}:
-        kernel = load_kernel(
-            device, Path(__file__).with_name("pack_narrow.ptx.jinja"), source=source, form=form
-        )
+        kernel = load_builtin(device, "gemm/pack_narrow", source=source, form=form)
         count = batch * rows
         launches.add(
             kernel, matrices, result, rows, length, count, grid=ceil_div(count, 256), block=256
         )
         return result
-    template = Path(__file__).with_name("pack.ptx.jinja")
-    kernel = load_kernel(device, template, source=source, form=form, transpose=transpose)
+    kernel = load_builtin(device, "gemm/pack", source=source, form=form, transpose=transpose)
     squares = batch * ceil_div(rows, 64) * ceil_div(padded, 64)
     launches.add(kernel, matrices, result, rows, length, padded, grid=squares, block=256)
     return result

@@ -1,7 +1,6 @@
 """Turns a batch of products into launches."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ...runtime import DeviceArray, Kernel
@@ -12,7 +11,7 @@ from ..launching import (
     SINGLE,
     Launches,
     ceil_div,
-    load_kernel,
+    load_builtin,
     or_null,
     round_up,
 )
@@ -49,9 +48,10 @@ class Product:
         return operand.nbytes // len(operand) * planes * (len(operand) > planes)
 
     def kernel(self, tile: Tile, **values: Any) -> Kernel:
-        template = Path(__file__).with_name(f"{tile.KERNEL}.ptx.jinja")
         stored = PTX_TYPES[self.c.dtype]
-        return load_kernel(self.c.device, template, tile=tile, stored=stored, **values)
+        return load_builtin(
+            self.c.device, f"gemm/{tile.KERNEL}", tile=tile, stored=stored, **values
+        )
 
 
 def add_product(launches: Launches, product: Product, tile: Tile | None = None) -> Tile:

@@ -1,6 +1,5 @@
 """Batch norm, residual addition and ReLU: alone, or as the ending of another kernel."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from ..launching import (
     Arguments,
     Launches,
     ceil_div,
-    load_kernel,
+    load_builtin,
     or_null,
 )
 from .layouts import Maps, check_size, converted
@@ -71,7 +70,7 @@ def add_fold(launches: Launches, norm: Norm, dtype: Any) -> tuple[DeviceArray, D
         shapes = [x.shape for x in given if x is not None]
         raise ValueError(f"batch norm needs one value for each channel, not the shapes {shapes}")
     scale, shift = (launches.empty(device, (count,), dtype) for _ in range(2))
-    kernel = load_kernel(device, Path(__file__).with_name("fold.ptx.jinja"), type=PTX_TYPES[dtype])
+    kernel = load_builtin(device, "maps/fold", type=PTX_TYPES[dtype])
     vectors = [or_null(_vector(launches, x, dtype)) for x in given]
     grid = ceil_div(count, 128)
     launches.add(kernel, *vectors, scale, shift, float(norm.eps), count, grid=grid, block=128)
@@ -85,10 +84,9 @@ def add_ending(
     (n, c, h, w), size = out.shape, out.array.size
     check_size("the result", out.shape)
     types = {"source": PTX_TYPES[x.dtype], "stored": PTX_TYPES[out.array.dtype]}
-    template = Path(__file__).with_name("channels.ptx.jinja")
     with launches.scratch():
         launches.add(
-            load_kernel(x.device, template, channel_first=channel_first, **types),
+            load_builtin(x.device, "maps/channels", channel_first=channel_first, **types),
             *(x, size, n, c, 1 if out.channels_last else h * w),
             *ending.suited_to(launches, out).arguments(out),
             grid=ceil_div(size, 256),

@@ -1,11 +1,10 @@
 """Max, average and adaptive pooling, with PyTorch's arguments and rules."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...runtime import Device
-from ..launching import PTX_TYPES, Arguments, Launches, ceil_div, load_kernel
+from ..launching import PTX_TYPES, Arguments, Launches, ceil_div, load_builtin
 from .layouts import Maps, Pair, Shape, check_size, pair
 
 
@@ -59,9 +58,9 @@ def add_pooling(launches: Launches, pooling: Pooling, x: Maps, out: Maps) -> Non
     for maps in (x, out):
         check_size("the batch", maps.shape)
     values = {"largest": pooling.largest, "adaptive": bool(pooling.adaptive)}
-    template, size = Path(__file__).with_name("pool.ptx.jinja"), out.array.size
+    size = out.array.size
     launches.add(
-        load_kernel(x.array.device, template, stored=PTX_TYPES[x.array.dtype], **values),
+        load_builtin(x.array.device, "maps/pool", stored=PTX_TYPES[x.array.dtype], **values),
         *(x.array, out.array, size, x.shape[1] if x.channels_last else 1),
         *(*x.shape[2:], *out.shape[2:], *pooling.window, *pooling.stride, *pooling.padding),
         *(*pooling.dilation, int(pooling.counts_padding), pooling.divisor),

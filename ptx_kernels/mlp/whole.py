@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from ...runtime import Device, DeviceArray
-from ..launching import Launches, ceil_div, has_mma, is_hopper, load_kernel
+from ..launching import Launches, ceil_div, has_mma, is_hopper, load_builtin
 from .shape import Shape
 
 _MAX_PRODUCTS = 400  # of 16 x 16 weights by 8 samples, in a warp: the code is unrolled
@@ -144,7 +143,7 @@ def add_whole(
     launches: Launches, plan: Plan, parameters: DeviceArray, x: DeviceArray, out: DeviceArray
 ) -> None:
     launches.add(
-        load_kernel(x.device, Path(__file__).with_name("whole.ptx.jinja"), plan=plan),
+        load_builtin(x.device, "mlp/whole", plan=plan),
         *(parameters, x, out, len(x)),
         grid=plan.cluster * ceil_div(len(x), plan.rows),
         block=32 * plan.warps,

@@ -1,11 +1,10 @@
 """Chooses and launches an attention kernel. Only the widest stores scores, a few rows at a time."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...runtime import Device, DeviceArray
 from ..gemm import Product, add_product
-from ..launching import PTX_TYPES, SINGLE, Launches, ceil_div, has_mma, load_kernel
+from ..launching import PTX_TYPES, SINGLE, Launches, ceil_div, has_mma, load_builtin
 
 MAX_NARROW, MAX_TENSOR = 8, 128  # dimensions
 _MOST_SCORES = 1 << 26
@@ -122,9 +121,8 @@ def add_attention(
     if isinstance(form, Tensor):
         same, points = queries.pointer == points.pointer, _halves(launches, points, form.width)
         queries = points if same else _halves(launches, queries, form.width)
-    template = Path(__file__).with_name(f"{type(form).__name__.lower()}.ptx.jinja")
     launches.add(
-        load_kernel(device, template, **values),
+        load_builtin(device, f"particles/{type(form).__name__.lower()}", **values),
         *(queries, points, out, scales, n, d, heads, int(normalise)),
         grid=systems * ceil_div(n * heads, form.queries),
         block=form.threads,
@@ -144,7 +142,7 @@ def _add_wide(
     normalise: bool,
 ) -> None:
     device, (_, n, d), count = points.device, points.shape, queries.shape[1]
-    kernel = load_kernel(device, Path(__file__).with_name("weights.ptx.jinja"), causal=causal)
+    kernel = load_builtin(device, "particles/weights", causal=causal)
     for first in range(0, count, form.queries):
         own, pull = (x[0][first : first + form.queries].reshape(1, -1, d) for x in (queries, out))
         with launches.scratch():
@@ -158,6 +156,6 @@ def _add_wide(
 def _halves(launches: Launches, x: DeviceArray, width: int) -> DeviceArray:
     systems, n, d = x.shape
     out = x.device.empty((systems, n, width))
-    kernel = load_kernel(x.device, Path(__file__).with_name("halves.ptx.jinja"), width=width)
+    kernel = load_builtin(x.device, "particles/halves", width=width)
     launches.add(kernel, x, out, systems * n, d, grid=ceil_div(out.size, 256), block=256)
     return out

@@ -1,10 +1,9 @@
 """Launches the kernels that move particles."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from ...runtime import DeviceArray
-from ..launching import PTX_TYPES, Launches, ceil_div, load_kernel
+from ..launching import PTX_TYPES, Launches, ceil_div, load_builtin
 
 _THREADS = 128
 
@@ -29,8 +28,8 @@ def add_advance(
 ) -> None:
     device, d = start.device, start.shape[-1]
     lanes = 1 if d <= 4 else 8 if d <= 64 else 32
-    template, rows = Path(__file__).with_name("advance.ptx.jinja"), start.size // d
-    kernel = load_kernel(device, template, type=PTX_TYPES[out.dtype], lanes=lanes, threads=_THREADS)
+    rows, type_ = start.size // d, PTX_TYPES[out.dtype]
+    kernel = load_builtin(device, "particles/advance", type=type_, lanes=lanes, threads=_THREADS)
     arguments = start, point, pull, slope, out, rows, d, *map(float, stage)
     launches.add(kernel, *arguments, grid=ceil_div(rows * lanes, _THREADS), block=_THREADS)
 
@@ -39,6 +38,5 @@ def draw_noise(
     x: DeviceArray, out: DeviceArray, keep: float, spread: float, seed: int, step: int
 ) -> None:
     """out = keep * x + spread * (standard normal numbers, fixed by the seed and the step)."""
-    template = Path(__file__).with_name("noise.ptx.jinja")
-    kernel = load_kernel(x.device, template, type=PTX_TYPES[x.dtype])
+    kernel = load_builtin(x.device, "particles/noise", type=PTX_TYPES[x.dtype])
     kernel(x, out, x.size, seed, step, keep, spread, grid=ceil_div(x.size, 256), block=256)

@@ -1,11 +1,9 @@
 """Launches the kernel that looks at all pairs of particles."""
 
-from pathlib import Path
-
 import numpy as np
 
 from ...runtime import DeviceArray
-from ..launching import PTX_TYPES, ceil_div, load_kernel
+from ..launching import PTX_TYPES, ceil_div, load_builtin
 
 _TOTALS = {"near": np.sum, "sum": np.sum, "least": np.min, "largest": np.max, "weights": np.sum}
 
@@ -18,9 +16,8 @@ class Pairs:
     ) -> None:
         self._points, self._scales, self._threshold = points, scales, threshold
         self._device, (systems, n, _) = points.device, points.shape
-        template = Path(__file__).with_name("pairs.ptx.jinja")
         type_ = PTX_TYPES[points.dtype]
-        self._kernel = load_kernel(self._device, template, type=type_, distance=distance)
+        self._kernel = load_builtin(self._device, "particles/pairs", type=type_, distance=distance)
         self._totals = self._device.empty((len(_TOTALS), systems, ceil_div(n, 32)), np.float64)
 
     def _launch(

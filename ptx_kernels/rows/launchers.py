@@ -1,10 +1,9 @@
 """The kernels that work along an array's last axis. An `add_` function only queues its launch."""
 
-from pathlib import Path
 from typing import Any
 
 from ...runtime import Device, DeviceArray
-from ..launching import PTX_TYPES, Arguments, Launches, ceil_div, load_kernel, or_null
+from ..launching import PTX_TYPES, Arguments, Launches, ceil_div, load_builtin, or_null
 
 _SOFTMAX_THREADS = 128
 
@@ -21,11 +20,10 @@ def add_finish(
     if not out.size:
         return
     biases = PTX_TYPES[parts.dtype if bias is None else bias.dtype]
-    template = Path(__file__).with_name("finish.ptx.jinja")
     size = out.size // batch
     ways = 4 if count > 16 and not size % 8 else 1  # The shuffles need whole warps.
     values = {"biases": biases, "ways": ways, "loads": 1 if count == 1 else 4 if count < 8 else 16}
-    kernel = load_kernel(device, template, **values, **_types(parts, out))
+    kernel = load_builtin(device, "rows/finish", **values, **_types(parts, out))
     grid = min(ceil_div(size * ways, 256), 32 * device.multiprocessors), batch
     arguments = parts, out, or_null(bias), size, count, n, int(relu)
     launches.add(kernel, *arguments, grid=grid, block=256)
@@ -35,9 +33,9 @@ def add_softmax(launches: Launches, x: DeviceArray, out: DeviceArray) -> None:
     if not x.size:
         return
     n = x.shape[-1]
-    lanes, template = 4 if n <= 32 else 32, Path(__file__).with_name("softmax.ptx.jinja")
-    kernel = load_kernel(
-        x.device, template, lanes=lanes, threads=_SOFTMAX_THREADS, **_types(x, out)
+    lanes = 4 if n <= 32 else 32
+    kernel = load_builtin(
+        x.device, "rows/softmax", lanes=lanes, threads=_SOFTMAX_THREADS, **_types(x, out)
     )
     grid = ceil_div(x.size // n * lanes, _SOFTMAX_THREADS)
     launches.add(kernel, x, out, x.size // n, n, grid=grid, block=_SOFTMAX_THREADS)

@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...runtime import DeviceArray, Kernel
-from ..launching import MAX_SIZE, PTX_TYPES, Launches, ceil_div, load_kernel, or_null
+from ..launching import MAX_SIZE, PTX_TYPES, Launches, ceil_div, load_builtin, or_null
 
 _CACHED_BYTES = 60 << 10
 _CONSTANTS = {
@@ -88,8 +87,8 @@ class Slices:
         return self._launches.empty(self._x.device, shape, self._x.dtype)
 
     def _kernel(self, name: str, **values: Any) -> Kernel:
-        template = Path(__file__).with_name(f"{name}.ptx.jinja")
-        return load_kernel(self._x.device, template, type=PTX_TYPES[self._x.dtype], **values)
+        x = self._x
+        return load_builtin(x.device, f"slices/{name}", type=PTX_TYPES[x.dtype], **values)
 
     def _embedding(
         self, logits: DeviceArray | None = None, boxes: DeviceArray | None = None
