@@ -285,8 +285,10 @@ def _entry(writer: _Lowering, shapes: Shapes | None) -> Entry:
         *FAILURE * asserts,
     ]
     blocks_together = cluster[0].count(sizes) if together else 1
-    directives = [f".reqnctapercluster {blocks_together}"] if together else []
-    directives += dict.fromkeys(x.directives for x in writer.used if x.directives)
+    cluster_size = max([blocks_together, *(routine.cluster for routine in writer.used)])
+    resident = max((routine.resident for routine in writer.used), default=0)
+    directives = [f".reqnctapercluster {cluster_size}"] if together or cluster_size > 1 else []
+    directives += [f".minnctapersm {resident}"] if resident else []
     maps = {name for routine in writer.used for name in routine.maps}
     return Entry(
         lines=lines,
@@ -296,8 +298,8 @@ def _entry(writer: _Lowering, shapes: Shapes | None) -> Entry:
         shared=kernel.shared_bytes,
         grid=grid,
         block=block,
-        cluster=max([blocks_together, *(routine.cluster for routine in writer.used)]),
-        resident=max((routine.resident for routine in writer.used), default=0),
+        cluster=cluster_size,
+        resident=resident,
         directives=directives,
         arch=writer.needed_arch,
         is_for_hopper=writer.is_for_hopper,

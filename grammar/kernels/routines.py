@@ -38,7 +38,3 @@ class Routine(ABC):
     def maps(self) -> tuple[str, ...]:
         """The tensor maps that it reads, which become the kernel's first parameters, by name."""
         return ()
-
-    @property
-    def directives(self) -> str:
-        return ""

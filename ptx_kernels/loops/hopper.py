@@ -39,10 +39,6 @@ class Role(_Operation):
     alone: bool = False  # Only the first thread runs the slot, as a producer's does.
     resident: int = 1
 
-    @property
-    def directives(self) -> str:
-        return f".minnctapersm {self.resident}"
-
 
 @dataclass(frozen=True)
 class Range(_Operation):
@@ -92,10 +88,6 @@ class Start(_Operation):
 
     def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
         return self._macro(at=at)
-
-    @property
-    def directives(self) -> str:
-        return f".reqnctapercluster {self.cluster}" if self.cluster > 1 else ""
 
 
 @dataclass(frozen=True)

@@ -40,10 +40,6 @@ class Pipeline(Routine):
     def ahead(self) -> int:
         return self.stages - 1 - self.lag
 
-    @property
-    def directives(self) -> str:
-        return f".minnctapersm {self.resident}" if self.resident else ""
-
     def ptx(self, arch: int, operands: Sequence[str], slots: Slots, at: Placement) -> str:
         count, *first = operands
         return macro(_TEMPLATE, "pipeline", self, arch, count, *[*slots, None][:3], *first, at=at)
