@@ -19,15 +19,13 @@ from .text import without_mark
 GRAMMAR = Path(__file__).with_name("sass.lark")
 MAX_PROGRAM_CHARACTERS = 1 << 18
 MAX_REGISTER = 254
-_DESCRIPTIONS = dict.fromkeys(FAMILIES.values(), "an opcode")
+_KERNEL_OPCODES = "LOAD STORE BARRIER ADDRESS ASSERT ATOMIC COLLECTIVE COPY USE".split()
+_DESCRIPTIONS = dict.fromkeys((*FAMILIES.values(), *_KERNEL_OPCODES), "an opcode")
 _DESCRIPTIONS |= {"REGISTER": "a register", "ZERO": "RZ", "IMMEDIATE": "a number"}
 _DESCRIPTIONS |= {"PREDICATE": "a predicate", "TRUE": "PT", "$END": "the end"}
-_DESCRIPTIONS |= dict.fromkeys(("LOAD", "STORE", "BARRIER"), "an opcode")  # of whole kernels
-_DESCRIPTIONS |= dict.fromkeys(("ADDRESS", "ASSERT", "ATOMIC", "COLLECTIVE"), "an opcode")
 _DESCRIPTIONS |= {"ROLE": "'INPUT' or 'OUTPUT'", "TYPE": "a type such as F32", "WHEN": "'@'"}
 _DESCRIPTIONS |= {"FOR": "'FOR'", "INDEX": "an index such as I0", "WHOLE": "a whole number"}
 _DESCRIPTIONS |= {"NAME": "the name of an array or a dimension", "SETTINGS": "settings in JSON"}
-_DESCRIPTIONS |= dict.fromkeys(("COPY", "USE"), "an opcode")
 
 
 @cache

@@ -78,15 +78,11 @@ def check(kernel: Kernel, shapes: Shapes, sizes: Counts) -> None:
     spaces = {"LDG": shapes.inputs, "STG": shapes.outputs, "LDS": shared, "STS": shared}
     written, stored = {}, []
     for statement, around in statements(kernel.body):
+        is_spread = any(loop.kind == SPREAD for loop in around)
         try:
-            together = statement.opcode in (BARRIER, "LDS", "STS") or any(
-                x.kind == SPREAD for x in around
-            )
-            if together and not threads:
+            if (is_spread or statement.opcode in (BARRIER, "LDS", "STS")) and not threads:
                 raise SassError("it needs a block, which FOR.THREAD makes")
-            if statement.opcode == BARRIER and (
-                statement.guards or any(x.kind == SPREAD for x in around)
-            ):
+            if statement.opcode == BARRIER and (statement.guards or is_spread):
                 raise SassError("all threads must reach a barrier")
             check_registers(statement, statement.read, around, written)
             _check_indices(statement, around, spaces.get(statement.opcode, {}), sizes)

@@ -402,12 +402,10 @@ def _split_wait(step: Step) -> list[Step]:
 def _names_used(module: syntax.Module, entry: Function) -> set[str]:
     """Every name in a kernel or in any function, to keep other kernels' shared variables out."""
     names: set[str] = set()
-    pending: list[object] = [f.body for f in module.functions.values() if not f.is_entry]
-    pending.append(entry.body)
+    functions = (f for f in module.functions.values() if f is entry or not f.is_entry)
+    pending: list[object] = [x for f in functions if f.body for x in f.body.walk()]
     while pending:
         match pending.pop():
-            case syntax.Scope(statements):
-                pending += statements
             case Instruction(operands=items) | Group(items=items):
                 pending += items
             case syntax.Address(base):

@@ -11,7 +11,7 @@ import ctypes
 
 from ..ir import I32, I64, PTR, Record, Unit, Value
 from . import async_checker
-from .addresses import has
+from .addresses import ACCESS, has
 from .context import Context
 from .layout import BARRIERS, RELEASING_BLOCKS, WARP_SIZE, Access, Barrier, Fault, Shadow, Status
 
@@ -39,7 +39,7 @@ class Stamp:
 
 def define(unit: Unit) -> None:
     _start(Context.define(unit, "check_start"))
-    _access(Context.define(unit, "check_access", PTR, PTR, I32, I32, I32, I32))
+    _access(Context.define(unit, "check_access", *ACCESS))
     _arrive(Context.define(unit, "check_arrive"))
     _release(Context.define(unit, "check_release", I32))
     _warp_sync(Context.define(unit, "check_warp_sync", I32, PTR))

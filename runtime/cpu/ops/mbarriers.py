@@ -4,8 +4,6 @@ The word holds the phase (1 bit), the bytes still awaited (23), the count (20) a
 still awaited (20). Accesses to it are strong, so the checking mode sees what it orders.
 """
 
-from collections.abc import Callable
-
 from ..compiler.op import Op, handles
 from ..compiler.steps import Operand
 from ..ir import I32, I64, PTR, Value
@@ -15,6 +13,7 @@ from .memory import release
 
 _COUNT, _BYTES, _PHASE = 20, 40, 63  # where each field starts
 _FIELD, _BYTE_FIELD = (1 << 20) - 1, (1 << 23) - 1
+_UPDATING = Access.WRITE | Access.UPDATE
 
 
 def _site(op: Op, address: Operand, space: str, flags: Access) -> Site:
@@ -35,12 +34,8 @@ def _advanced(word: Value, arrivals: Value, awaited: Value) -> Value:
     return phase << _PHASE | left << _BYTES | count << _COUNT | pending
 
 
-def advance(op: Op, address: Operand, space: str, change: Callable[[Value], Value]) -> Value:
+def _advance(op: Op, site: Site, arrivals: Value, awaited: Value) -> Value:
     """Changes the word for each lane in turn, and returns the words that the lanes found."""
-    return _advance_at(op, _site(op, address, space, Access.WRITE | Access.UPDATE), change)
-
-
-def _advance_at(op: Op, site: Site, change: Callable[[Value], Value]) -> Value:
     b = op.b
     found = b.variable(b.constant(I64.times(WARP_SIZE), 0))
     release(op, "release")
@@ -48,14 +43,14 @@ def _advance_at(op: Op, site: Site, change: Callable[[Value], Value]) -> Value:
     with b.each_lane(op.lanes) as lane:
         word = op.running.addresses.at(lane * 8).load(PTR)
         found.pointer.at(lane * 8).store(before := word.load(I64))
-        word.store(change(before.spread(WARP_SIZE)).lane(lane))
+        word.store(_advanced(before.spread(WARP_SIZE), arrivals, awaited).lane(lane))
     return found.get()
 
 
 def complete_copy(op: Op, address: Operand, size: Value, mapped: Value) -> None:
     """`mapped` moves the address into a block of the cluster."""
-    site = _site(op, address, "shared::cluster", Access.WRITE | Access.UPDATE).scattered(mapped)
-    _advance_at(op, site, lambda word: _advanced(word, word.like(0), -size.resize(64)))
+    site = _site(op, address, "shared::cluster", _UPDATING).scattered(mapped)
+    _advance(op, site, op.b.constant(I64, 0), -size.resize(64))
 
 
 def _end_loads(op: Op, barriers: Value, lanes: Value) -> None:
@@ -84,12 +79,12 @@ def barrier(op: Op) -> None:
     elif action == "expect_tx":
         op.expect(2)
         size = op.read(op.operands[1], "u32").resize(64)
-        advance(op, op.operands[0], space, lambda word: _advanced(word, zero, size))
+        _advance(op, _site(op, op.operands[0], space, _UPDATING), zero, size)
     elif action == "arrive":
         op.expect(2, 3)
         given = op.read(op.operands[2], "u32").resize(64) if op.operands[2:] else zero + 1
         amounts = (zero + 1, given) if op.has("expect_tx") else (given, zero)
-        op.result(advance(op, op.operands[1], space, lambda word: _advanced(word, *amounts)))
+        op.result(_advance(op, _site(op, op.operands[1], space, _UPDATING), *amounts))
     else:
         op.expect(3, 4)
         by_parity = op.has("parity")

@@ -23,6 +23,7 @@ from .formats import (
     propagate_nan,
     widen,
 )
+from .integers import field
 
 BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "f64": 64, "s32": 32}
 BITS |= {"s8": 8, "u8": 8, "s4": 4, "u4": 4}
@@ -115,13 +116,11 @@ def _chained(_: Types, start: Value, pairs: list[tuple[Value, Value]]) -> Value:
 
 
 def _dotted(types: Types, start: Value, pairs: list[tuple[Value, Value]]) -> Value:
-    bits = BITS[types.a]
-
-    def field(word: Value, type_: str, n: int) -> Value:
-        return (word << 32 - bits * (n + 1)).shift_right(32 - bits, type_[0] == "s")
-
+    bits, a_signed, b_signed = BITS[types.a], types.a[0] == "s", types.b[0] == "s"
     terms = (
-        field(x, types.a, n) * field(y, types.b, n) for x, y in pairs for n in range(32 // bits)
+        field(x, n, bits, a_signed) * field(y, n, bits, b_signed)
+        for x, y in pairs
+        for n in range(32 // bits)
     )
     total = reduce(Value.__add__, terms)
     return start.intrinsic("sadd.sat", total) if types.saturates else start + total
