@@ -108,9 +108,7 @@ def _image_case(family: str, trains: bool, rng: random.Random) -> Case:
     model = model.to(memory_format=layout)
     if trains:
         return ImageTraining(model, images, rng.random() < 0.85, labels=torch.zeros(batch).long())
-    case = Case(model.eval(), images)
-    case.dtype = rng.choice([*_HALVES, torch.float32])
-    return case
+    return Case(model.eval(), images, dtype=rng.choice([*_HALVES, torch.float32]))
 
 
 def _text_case(family: str, trains: bool, rng: random.Random) -> Case:
@@ -134,24 +132,19 @@ def _text_case(family: str, trains: bool, rng: random.Random) -> Case:
     others = {"use_cache": False} if family in _DECODERS else {"attention_mask": tokens + 1}
     if trains:
         return Training(model, tokens, rng.random() < 0.7, labels=tokens, **others)
-    case = Case(model.eval(), tokens, **others)
-    case.dtype = rng.choice(_HALVES)
-    return case
+    return Case(model.eval(), tokens, dtype=rng.choice(_HALVES), **others)
 
 
-def _own_cases() -> Iterator[tuple[str, str, Callable[[], Case]]]:
-    """Each task's name, its family, and its maker."""
+def cases() -> Iterator[tuple[ModelTask, Callable[[], Case]]]:
+    """Each task, with its maker."""
     for family in (*_IMAGES, *_DECODERS, *_ENCODERS):
+        split = "validation" if family in _VALIDATION else "train"
         make = _image_case if family in _IMAGES else _text_case
         for number in range(2 if family in _IMAGES and family not in _STACKS else 4):
             trains = bool(number % 2)
             name = f"{family}-{'train' if trains else 'infer'}-{number // 2}"
-            yield name, family, functools.partial(make, family, trains, random.Random(name))
-
-
-def cases() -> Iterator[tuple[ModelTask, Callable[[], Case]]]:
-    for name, family, make in _own_cases():
-        yield ModelTask(name, family, "validation" if family in _VALIDATION else "train"), make
+            task = ModelTask(name, family, split)
+            yield task, functools.partial(make, family, trains, random.Random(name))
     for family, names in _TEST.items():
         for name in names:
             yield ModelTask(name, family, "test"), functools.partial(CASES[name], False)

@@ -23,16 +23,22 @@ _LAST: dict[str, Any] = {"memory_format": torch.channels_last}
 class Case:
     """`forward` is what gets compiled. `call` uses it once, and returns what is checked.
 
-    The model takes `given`, and the `others` by name.
+    The model takes `given`, and the `others` by name. It is timed in `dtype`, or with None as it
+    was made.
     """
 
-    dtype: torch.dtype | None = (
-        torch.bfloat16
-    )  # that it is timed in. None leaves it as it was made.
     is_strict = True  # whether all of it must run in PTX
 
-    def __init__(self, model: Any, given: Tensor, **others: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        given: Tensor,
+        *,
+        dtype: torch.dtype | None = torch.bfloat16,
+        **others: Any,
+    ) -> None:
         self.model, self.given, self.others = model.to(given.device), given, others
+        self.dtype = dtype
 
     def to(self, dtype: torch.dtype) -> None:
         def converted(x: Any) -> Any:
@@ -96,8 +102,8 @@ class Training(Case):
     """A step without the optimiser. Under autocast, the weights stay as they were made."""
 
     def __init__(self, model: Any, given: Tensor, autocast: bool = True, **others: Any) -> None:
-        super().__init__(model.train(), given, **others)
-        self._autocast, self.dtype = autocast, None if autocast else torch.bfloat16
+        super().__init__(model.train(), given, dtype=None if autocast else torch.bfloat16, **others)
+        self._autocast = autocast
 
     def widen(self) -> None:
         super().widen()
@@ -161,9 +167,7 @@ def _images(name: str, batch: int, is_small: bool) -> tuple[Any, Tensor]:
 
 def _vision(name: str, batch: int, is_small: bool, dtype: torch.dtype = torch.bfloat16) -> Case:
     model, images = _images(name, batch, is_small)
-    case = Case(model.eval(), images)
-    case.dtype = dtype
-    return case
+    return Case(model.eval(), images, dtype=dtype)
 
 
 def _vision_training(name: str, batch: int, is_small: bool) -> Case:
@@ -267,17 +271,12 @@ def _experts(is_small: bool) -> Case:
     return case
 
 
-def _in_float16(case: Case) -> Case:
-    case.dtype = torch.float16
-    return case
-
-
 def _whisper(is_small: bool) -> Case:
     small = {"d_model": 48, "encoder_layers": 2, "encoder_ffn_dim": 64, "max_source_positions": 20}
     sizes = {"d_model": 768, "encoder_layers": 6, "encoder_ffn_dim": 3072, "decoder_layers": 1}
     heads = {"encoder_attention_heads": 12, "decoder_attention_heads": 12}
     model = _transformer("WhisperModel", is_small, small, **sizes, **heads).encoder
-    return _in_float16(Case(model, torch.randn((2, 80, 40) if is_small else (8, 80, 3000))))
+    return Case(model, torch.randn((2, 80, 40) if is_small else (8, 80, 3000)), dtype=torch.half)
 
 
 def _unet(is_small: bool) -> Case:
@@ -291,7 +290,7 @@ def _unet(is_small: bool) -> Case:
     side = 8 if is_small else 64
     others = {"timestep": torch.tensor(500), "encoder_hidden_states": torch.randn(2, 77, 768)}
     latents = torch.randn(2, 4, side, side)
-    return _in_float16(Case(model.eval().to(**_LAST), latents, **others, return_dict=False))
+    return Case(model.eval().to(**_LAST), latents, dtype=torch.half, **others, return_dict=False)
 
 
 _135M, _1B = (576, 1536, 9, 3, 49_152), (2048, 8192, 32, 8, 128_256)

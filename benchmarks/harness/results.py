@@ -5,11 +5,14 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...files import Format, duration, markdown_table
 from ...runtime import LaunchError
 from ..catalogue import SUITES, module_of
 
 RESULTS = Format("ptxgym-benchmark", 1)
+_RESAMPLES = 2000
 _EXTRAS = {  # columns that a suite may have
     "rule_speedup": ("By the rule", ".2f"),
     "peer_error": ("Its error", ".1g"),
@@ -59,6 +62,13 @@ def row(
 ) -> dict[str, Any]:
     times = {"seconds": seconds, "peer": peer, "peer_seconds": peer_seconds}
     return {"case": case, **times, "speedup": peer_seconds / seconds, "error": error, **more}
+
+
+def interval(table: np.ndarray) -> np.ndarray:
+    """The bootstrap's 95% interval for the mean of a table of [cases, seeds]."""
+    rng = np.random.default_rng(0)
+    cases, seeds = (rng.integers(count, size=(_RESAMPLES, count)) for count in table.shape)
+    return np.percentile(table[cases[..., None], seeds[:, None]].mean((1, 2)), [2.5, 97.5])
 
 
 def recorded(name: str) -> dict[str, Any]:

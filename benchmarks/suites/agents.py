@@ -15,6 +15,7 @@ from ...compiler.deciding.network import SHIPPED_MODEL_POLICY, ModelNetwork
 from ...envs.compiling.models.library import load_tasks
 from ...files import markdown_table
 from ...runtime.children import Child
+from ..harness.results import interval
 from ..harness.workers import Outcome, Workers, with_empty_caches
 
 SEEDS = 3
@@ -22,7 +23,6 @@ POLICIES = [SHIPPED_MODEL_POLICY]
 POLICIES += [Path(__file__).parents[1] / f"policies/model-policy-{n}.npz" for n in range(1, SEEDS)]
 _OTHERS = {"rule": "The rule", "search": "`search`", "greedy": "`greedy`"}
 _OTHERS |= {"tuned": "PPO with measurements", "best": "The best of all"}
-_RESAMPLES = 2000
 
 
 def run(
@@ -66,9 +66,7 @@ def ratio(rows: Sequence[Outcome], other: str) -> tuple[float, float, float]:
     logs = np.log(
         [row["seconds_by_agent"][other] / np.array(row["seconds_by_seed"]) for row in rows]
     )
-    rng = np.random.default_rng(0)
-    models, seeds = (rng.integers(count, size=(_RESAMPLES, count)) for count in logs.shape)
-    low, high = np.percentile(logs[models[..., None], seeds[:, None]].mean((1, 2)), [2.5, 97.5])
+    low, high = interval(logs)
     return float(np.exp(logs.mean())), float(np.exp(low)), float(np.exp(high))
 
 

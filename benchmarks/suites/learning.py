@@ -26,7 +26,7 @@ from ...envs.tasks.base import digest
 from ...files import markdown_table, new_figure, write_figure
 from ...runtime import DeviceError
 from ...runtime.device import usable_cores
-from ..harness.results import commit, row
+from ..harness.results import commit, interval, row
 from ..harness.workers import Outcome, Workers
 from .learning_worker import Contest
 
@@ -47,7 +47,7 @@ TITLES = {
     "rule": "The rule",
 }
 _POLICIES = Path(__file__).parents[1] / "policies"
-_MOST_WORKERS, _RESAMPLES = 18, 2000  # Each keeps 3.5 GB on the card.
+_MOST_WORKERS = 18  # Each keeps 3.5 GB on the card.
 
 
 def _files(folder: Path | None) -> tuple[list[Path], Path, Path]:
@@ -143,14 +143,8 @@ def scored(
         x: defaultdict(dict) for x in ("scores", "intervals", "seeds", "groups")
     }
     for (name, count), own in logs.items():
-        table, rng = np.array([own[x] for x in tasks]), np.random.default_rng(0)
-        graphs, seeds = (rng.integers(x, size=(_RESAMPLES, x)) for x in table.shape)
-        drawn = table[graphs[..., None], seeds[:, None]].mean((1, 2))
-        figures = {
-            "scores": table.mean(),
-            "intervals": np.percentile(drawn, [2.5, 97.5]),
-            "seeds": table.mean(0),
-        }
+        table = np.array([own[x] for x in tasks])
+        figures = {"scores": table.mean(), "intervals": interval(table), "seeds": table.mean(0)}
         for key, x in figures.items():
             found[key][name][str(count)] = np.exp(x).round(4).tolist()
         chosen = {title: table[x] for title, x in groups.items() if any(x)}
@@ -180,10 +174,9 @@ def summary(results: dict[str, Any]) -> str:
     return f"{markdown_table(['Measurements', *counts], rows)}\n\n{markdown_table(titles, parts)}"
 
 
-def figure(results: dict[str, Any]) -> Any:
-    """The score against the measurements."""
-
-    found, axes = new_figure(8, 5)
+def plot(results: dict[str, Any], path: Path) -> None:
+    """Plots the score against the measurements."""
+    figure, axes = new_figure(8, 5)
     for name, title in TITLES.items():
         counts, scores = [*map(int, results["scores"][name])], [*results["scores"][name].values()]
         (line,) = axes.plot(counts, scores, "o-", label=title, markersize=4)
@@ -199,8 +192,4 @@ def figure(results: dict[str, Any]) -> Any:
     )
     axes.set(ylim=(0.7, 1), title=f"{len(results['rows'])} test graphs on {results['device']}")
     axes.legend(loc="lower right")
-    return found
-
-
-def plot(results: dict[str, Any], path: Path) -> None:
-    write_figure(path, figure(results))
+    write_figure(path, figure)

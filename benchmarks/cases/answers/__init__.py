@@ -1,12 +1,11 @@
 """Problems in KernelBench's format, each with right answers of many speeds. A model wrote them."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from ....envs.problems.loading import problem_from
 from ....envs.problems.problem import Problem
 from ....ptx_kernels import render
-from .problems import FITTED, HELD_OUT, Case
+from .problems import FITTED, HELD_OUT
 from .variants import VARIANTS
 
 CASES = FITTED | HELD_OUT
@@ -38,7 +37,9 @@ def problem(name: str) -> Problem:
     return problem_from(problem_text(name), name)
 
 
-def _rendered(case: Case) -> Iterator[tuple[str, str]]:
+def answers(name: str) -> dict[str, str]:
+    """CUDA C++ with its launch comments, by a label for each variant."""
+    case, texts = CASES[name], {}
     inputs = ", ".join(f"const float* __restrict__ {x}" for x in case.inputs)
     sizes = ", ".join(f"int {x}" for x in case.sizes)
     common = {
@@ -53,9 +54,5 @@ def _rendered(case: Case) -> Iterator[tuple[str, str]]:
         template = Path(__file__).with_name(f"{family.partition('-')[0]}.cu.jinja")
         for variant in VARIANTS[family]:
             label = "-".join(map(str, (family.partition("-")[0], *variant.values())))
-            yield label, render(template, **common, **fields, **variant)
-
-
-def answers(name: str) -> dict[str, str]:
-    """CUDA C++ with its launch comments, by a label for each variant."""
-    return dict(_rendered(CASES[name]))
+            texts[label] = render(template, **common, **fields, **variant)
+    return texts
