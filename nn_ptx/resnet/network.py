@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...files import FileError
-from ...ptx_kernels import conv as convolutions
-from ...ptx_kernels.conv import Convolution, Geometry, add_convolution
+from ...ptx_kernels.conv import ALGORITHMS, Convolution, Geometry, add_convolution
 from ...ptx_kernels.conv.algorithms import FAST_PATH, GUESS, ORDINARY, Choice, known_name, why_not
 from ...ptx_kernels.gemm.pack import packed
 from ...ptx_kernels.launching import DOUBLE, HALF, SINGLE, Launches, has_mma, shared_device
@@ -73,10 +72,7 @@ class ResNet18:
         self.algorithm = (
             algorithm if isinstance(algorithm, Choice) else Choice(known_name(algorithm or usual))
         )
-        able = (
-            self.algorithm.name == GUESS
-            or "split" in convolutions.ALGORITHMS[self.algorithm.name].precisions
-        )
+        able = self.algorithm.name == GUESS or "split" in ALGORITHMS[self.algorithm.name].precisions
         default = "split" if self.device.is_gpu and has_mma(self.device) and able else "fp32"
         self.precision = precision or default
         self.arithmetic = default if precision == "int8" else self.precision

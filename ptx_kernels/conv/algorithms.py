@@ -9,7 +9,6 @@ from ...runtime import Device, DeviceArray
 from ...runtime.checks import check_choice
 from ..gemm import PRECISIONS
 from ..launching import DOUBLE, MAX_SIZE, SINGLE, Launches, ceil_div, has_mma
-from ..maps import Ending
 from ..maps.channels import add_ending
 from ..maps.layouts import add_copy, converted, new_maps
 from . import fourier, tensor, windows, winograd
@@ -146,9 +145,8 @@ def add_choice(launches: Launches, conv: Convolution, choice: Choice, workspace:
 
 
 def _add_part(launches: Launches, conv: Convolution, choice: Choice) -> None:
-    ending: Ending = conv.ending
     if on_tensor_cores(choice.name, conv.device, conv.precision):
-        suited = dataclasses.replace(conv, ending=ending.suited_to(launches, conv.out))
+        suited = dataclasses.replace(conv, ending=conv.ending.suited_to(launches, conv.out))
         tensor.add_tensor(launches, suited, choice.variant)
         return
     dtype, out = DOUBLE if conv.precision == "fp64" else SINGLE, conv.out
@@ -156,7 +154,7 @@ def _add_part(launches: Launches, conv: Convolution, choice: Choice) -> None:
         out = new_maps(launches, conv.device, out.shape, dtype)
     x, weight = (converted(launches, maps, dtype) for maps in (conv.x, conv.weight))
     planar = Convolution(
-        conv.geometry, x, weight, out, conv.precision, ending.suited_to(launches, out)
+        conv.geometry, x, weight, out, conv.precision, conv.ending.suited_to(launches, out)
     )
     ALGORITHMS[choice.name].add(launches, planar, choice.variant)
     if out is not conv.out:
