@@ -35,9 +35,7 @@ class Instruction:
     cost: float  # cycles for which it occupies its unit, for each warp, on Hopper
     ptx: str
     arch: int = OLDEST_ARCH
-    immediate_ptx: str = (
-        ""  # used in programs, where `$table` is a constant; `ptx` takes a register
-    )
+    immediate_ptx: str = ""  # for programs, where `$table` is a constant; `ptx` takes a register
     alias: str = ""
     from_scratch: bool = True  # If not, only a search that starts from a lifted program uses it.
 

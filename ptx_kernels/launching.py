@@ -14,9 +14,8 @@ from .templates import render
 
 HALF, SINGLE, DOUBLE = map(np.dtype, (np.float16, np.float32, np.float64))
 PTX_TYPES = {HALF: "f16", SINGLE: "f32", DOUBLE: "f64"}
-MAX_SIZE = (1 << 31) - (
-    1 << 16
-)  # of one axis, so that a tile past its end still has 32-bit indices
+# The longest axis, so that a tile past its end still has 32-bit indices.
+MAX_SIZE = (1 << 31) - (1 << 16)
 
 _TEMPLATES = Path(__file__).parent
 _open_once = functools.cache(open_device)

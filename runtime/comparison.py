@@ -18,10 +18,8 @@ import numpy as np
 Reference = Callable[..., Any]
 
 LARGEST = float(np.finfo(np.float32).max)
-_SMALLEST, _INVERTIBLE = (
-    2.0**-126,
-    2.0**126,
-)  # the float32s that are normal, as are their reciprocals
+# The bounds of the float32s that are normal, as are their reciprocals.
+_SMALLEST, _INVERTIBLE = 2.0**-126, 2.0**126
 _FLUSHED = 2.0**-100  # what a denormal that was flushed to zero may have grown to
 _RUNS = 16
 # A kernel gets these exactly if float32 holds the result. It approximates the rest, even a / b.
@@ -160,9 +158,8 @@ def _rough_arrays(rng: np.random.Generator, level: float, narrow: bool) -> type[
                 values = plain(result)
                 inexact = (values != values.astype("f4")) | (ufunc.__name__ not in _EXACT.split())
                 if ufunc in (np.add, np.subtract) and method == "__call__":
-                    a, b = map(
-                        np.asarray, args
-                    )  # Even float64 may have lost the smaller one whole.
+                    # Even float64 may have lost the smaller one whole.
+                    a, b = map(np.asarray, args)
                     inexact |= (abs(values) == np.maximum(abs(a), abs(b))) & (a != 0) & (b != 0)
                 values *= 1 + level * inexact * rng.uniform(-1, 1, values.shape)
                 if narrow:

@@ -18,7 +18,7 @@ class SliceDetector(nn.Module):
     where anything is. PyTorch runs the learned layers, and `pool` the attention.
     """
 
-    normalisation: Tensor
+    normalisation: Tensor  # the pixels' mean and spread
 
     def __init__(
         self,
@@ -31,9 +31,7 @@ class SliceDetector(nn.Module):
     ) -> None:
         super().__init__()
         self.patch, self.scale, self.pool = patch, scale, pool
-        self.register_buffer(
-            "normalisation", torch.tensor([0.0, 1.0])
-        )  # the pixels' mean and spread
+        self.register_buffer("normalisation", torch.tensor([0.0, 1.0]))
         self.features = nn.Linear(patch * patch + 2, dim)
         self.projections = nn.Parameter(torch.randn(heads, dim + 2, dim) / (2 * dim))
         self.classes, self.boxes = nn.Linear(dim, num_classes), nn.Linear(dim, 4)

@@ -15,10 +15,8 @@ from typing import Any
 
 WARP_SIZE = 32
 BARRIERS = 16
-RANK_SHIFT, MOST_CLUSTER = (
-    24,
-    16,
-)  # An address in another block has its rank plus 1 above so many bits.
+MOST_CLUSTER = 16
+RANK_SHIFT = 24  # An address in another block has its rank plus 1 above so many bits.
 CHUNK = 16  # bytes, the least that TMA and `wgmma` move
 MOST_FRAGMENTS = 64  # that the checker follows in a kernel
 NOWHERE, START = 0xFFFFFFFF, 0xFFFFFFFE  # places that are no piece of a kernel
@@ -167,11 +165,9 @@ class Seat(Structure):
 class Block(Structure):
     _fields_ = _fields(
         (c_uint32 * 3, "ctaid cluster_ctaid clusterid"),
-        (c_uint32, "cluster_ctarank next_rank"),  # The first block has the rank that runs next,
-        (
-            c_uint32 * (2 * WARP_SIZE),
-            "cluster_clocks",
-        ),  # and a clock for each parity of the barrier.
+        # The first block has the rank that runs next, and a clock for each parity of the barrier.
+        (c_uint32, "cluster_ctarank next_rank"),
+        (c_uint32 * (2 * WARP_SIZE), "cluster_clocks"),
         (c_uint32, "live_warps cursor progressed yielded is_new"),
         (c_uint32 * BARRIERS, "arrived expected voted_true voters barrier_place"),
         # The checker's vector clocks, with an entry for each warp.

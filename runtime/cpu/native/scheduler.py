@@ -35,12 +35,8 @@ def define(unit: Unit) -> None:
     _run_block(Context.define(unit, "run_block"))
     _run_cluster(Context.define(unit, "run_cluster"))
     _work(unit)
-    for name in (
-        "start_block",
-        "arrive",
-        "settle",
-        "run_warp",
-    ):  # A warp may do less work than a call is.
+    # A warp may do less work than a call is.
+    for name in ("start_block", "arrive", "settle", "run_warp"):
         unit.functions[PREFIX + name].inline = True
 
 
