@@ -25,7 +25,8 @@ class Pooling:
         cls, largest: bool, kernel_size: Any, stride: Any, padding: Any, dilation: Any, *more: Any
     ) -> "Pooling":
         window = pair("kernel_size", kernel_size, 1)
-        stride = window if stride is None or stride in ((), []) else pair("stride", stride, 1)
+        is_default = stride is None or isinstance(stride, tuple | list) and not stride
+        stride = window if is_default else pair("stride", stride, 1)
         padding, dilation = pair("padding", padding, 0), pair("dilation", dilation, 1)
         if any(2 * pad > size for pad, size in zip(padding, window, strict=True)):
             raise ValueError(f"the padding {padding} is more than half of the window {window}")

@@ -41,6 +41,13 @@ def test_sliding_windows_match_pytorch(device, size, window, stride, padding, ga
     )
 
 
+@pytest.mark.parametrize("stride", [np.int64(2), np.array([2, 2]), None, (), []], ids=repr)
+def test_a_stride_may_come_from_numpy_or_be_left_out(device, stride):
+    x = np.random.default_rng(0).standard_normal((2, 3, 7, 9), np.float32)
+    found = ptx_kernels.max_pool2d(x, 2, stride, device=device)
+    np.testing.assert_array_equal(found, functional.max_pool2d(torch.tensor(x), 2, 2).numpy())
+
+
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(SIZES, SIZES)
 def test_adaptive_windows_match_pytorch(device, size, result):
