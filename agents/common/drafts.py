@@ -4,7 +4,7 @@ A line is a statement of `grammar/code.py`. It has no guard, so that word holds 
 writes row `inputs + i`, whether that is a register or a predicate.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from ...envs.elementwise.probes import LANES
 from ...envs.elementwise.scorer import Candidate, Scorer
-from ...grammar import Immediate, Kind, Predicate, Program, Register
+from ...grammar import Immediate, Predicate, Program, Register
 from ...grammar.allocation import Step, allocated
 from ...grammar.code import FLAGS, GUARD, NEGATED, OPCODE, RESULT, SOURCES, WIDTH
 from ...grammar.program import Source
@@ -48,6 +48,15 @@ def line(opcode: int, author: int, *operands: int, negated: bool = False) -> lis
 def reads(words: Sequence[int]) -> list[int]:
     """The places in a line that name rows."""
     return [SOURCES + index for index in range(3) if not words[FLAGS] >> index & 1]
+
+
+def renamed(words: Sequence[int], name: Callable[[int], int]) -> list[int]:
+    """A line that reads `name(row)`, which may be a constant, in place of each row."""
+    new = list(words)
+    for place in reads(words):
+        new[place] = name(words[place])
+        new[FLAGS] |= isinstance(new[place], Constant) << place - SOURCES
+    return new
 
 
 class Draft(NamedTuple):
@@ -143,10 +152,7 @@ class Draft(NamedTuple):
         def moved(row: int) -> int:
             return row + len(self.lines) * (row >= self.inputs)
 
-        lines = other.lines.tolist()
-        for words in lines:
-            for place in reads(words):
-                words[place] = moved(words[place])
+        lines = [renamed(words, moved) for words in other.lines.tolist()]
         pairs = zip(self.results, other.results, strict=True)
         results = [ours if theirs == UNSOLVED else moved(theirs) for ours, theirs in pairs]
         return Draft.of(self.inputs, self.lines.tolist() + lines, results)
@@ -158,7 +164,7 @@ class Draft(NamedTuple):
         for words in lines:
             for place in reads(words):
                 words[place] = names[words[place]]
-            file = int(scorer.rules.slots[words[OPCODE], 0] == Kind.PREDICATE)
+            file = int(scorer.is_test[words[OPCODE]])
             words[GUARD], words[RESULT] = 0, counts[file]
             names.append(counts[file])
             counts[file] += 1

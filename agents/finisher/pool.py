@@ -43,10 +43,10 @@ def slot_of(table: np.ndarray, digest: np.uint32) -> np.int64:
 
 
 @numba.njit(cache=True)
-def _enter(rows: Rows, first: int, last: int) -> np.ndarray:
-    """Enters rows in the table, and returns those whose values are new."""
-    fresh, count = np.empty(last - first, np.int64), 0
-    for row in range(first, last):
+def _enter(rows: Rows, end: int) -> np.ndarray:
+    """Enters the rows before `end` in the table, and returns those whose values are new."""
+    fresh, count = np.empty(end, np.int64), 0
+    for row in range(end):
         digest = np.uint32(rows.truths[row])
         for lane in range(LANES):
             digest = np.uint32(digest + mixed(rows.values[row, lane], lane))
@@ -88,7 +88,6 @@ class Pool:
             np.zeros(height, bool),
             np.empty((0, 2), np.int32),
         )
-        self._tests = self.scorer.rules.slots[:, 0] == Kind.PREDICATE
         self._expansions: dict[tuple[bytes, bool], np.ndarray] = {}
         self.opening = Draft.empty(self.scorer)
         self.near = self.free = np.zeros(0, np.int64)
@@ -102,7 +101,7 @@ class Pool:
         self.scorer.interpret(lines, self.rows.values)
         costs = self.scorer.costs[self.rows.lines[first : first + count, OPCODE]] + beyond
         self.rows.costs[first : first + count] = costs
-        self.rows.truths[first:last] = self._tests[lines[:, OPCODE]]
+        self.rows.truths[first:last] = self.scorer.is_test[lines[:, OPCODE]]
         return last
 
     def open(self, opening: Draft, wide: bool) -> None:
@@ -110,7 +109,8 @@ class Pool:
         rows, inputs, height = self.rows, opening.inputs, opening.rows
         self.opening = opening
         rows.values[:inputs], rows.lines[inputs:height] = self.scorer.probes.inputs, opening.lines
-        rows.costs[:height], rows.truths[inputs:height] = 0, self._tests[opening.lines[:, OPCODE]]
+        rows.costs[:height] = 0
+        rows.truths[inputs:height] = self.scorer.is_test[opening.lines[:, OPCODE]]
         self.scorer.interpret(opening.lines, rows.values, np.array([0, len(opening.lines)]))
         usable = ~rows.truths[:height]
         if all(type_.kind == Kind.WORD for type_ in self.scorer.task.inputs):
@@ -129,13 +129,13 @@ class Pool:
         rows.lines[height : height + len(lines)] = lines
         self._end = self._derive(height, len(lines))
         self.rows = rows._replace(table=np.full((4 << self._end.bit_length(), 2), -1, np.int32))
-        self.near = _enter(self.rows, 0, self._end)
+        self.near = _enter(self.rows, self._end)
         lines, truths = self.rows.lines[self.near], self.rows.truths[self.near]
         reads = lines[:, FLAGS, None] >> np.arange(3) & 1 == 0
         sources = lines[:, SOURCES : SOURCES + 3]
         single = (sources * reads).max(1) == np.where(reads, sources, height).min(1)
         self.simple = self.near[~truths & (single | (self.near < height))]
-        self.spare = self._end + _FAR
+        self.forget_endings()
 
     def _expansion(self, words: np.ndarray, wide: bool) -> np.ndarray:
         recipes, free = self.recipes.wide if wide else self.recipes.narrow, self.free.tolist()

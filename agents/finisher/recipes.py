@@ -104,7 +104,7 @@ def _distinct(scorer: Scorer, lines: list[list[int]]) -> list[np.ndarray]:
     behaviours = files.transpose(1, 0, 2).reshape(files.shape[1], -1)
     seen, kept = {(False, x.tobytes()) for x in behaviours[:3]}, [[], [], []]
     for words, values in zip(recipes.tolist(), behaviours[3:], strict=True):
-        key = scorer.rules.slots[words[OPCODE], 0] == Kind.PREDICATE, values.tobytes()
+        key = scorer.is_test[words[OPCODE]], values.tobytes()
         if key not in seen and values.min() != values.max():
             seen.add(key)
             last = max(words[SOURCES + at] for at in range(3) if not words[FLAGS] >> at & 1)

@@ -139,7 +139,7 @@ class Fitter:
 
     def fit(self, drafts: Sequence[Draft]) -> list[tuple[Draft, float, bool]]:
         """Fits programs that end in their result. Gives each, its closeness and if it held."""
-        truths = self.scorer.rules.slots[:, 0] == Kind.PREDICATE
+        truths = self.scorer.is_test
         ends = [x.rows - 1 - int(truths[x.lines[::-1, OPCODE]].argmin()) for x in drafts]
         formulas = [self._flat(self._root_of_draft(*x)) for x in zip(drafts, ends, strict=True)]
         formulas, errors, _ = self._coarse.fit(formulas, 12)

@@ -33,7 +33,7 @@ class Moves:
                 self._by_arity[len(row.sources)].append(opcode)
         self._own = {opcode for group in self._by_arity.values() for opcode in group}
         self._select, self._above = scorer.opcode("SEL"), scorer.opcode("FSETP.GT")
-        self._tests = set((scorer.rules.slots[:, 0] == Kind.PREDICATE).nonzero()[0].tolist())
+        self._tests = set(scorer.is_test.nonzero()[0].tolist())
         self._abs = scorer.opcode("FABS") if kind == Kind.F32 else -1
         self._can_select = kind == Kind.F32 and min(self._select, self._above) >= 0
         self._moves: list[Callable[[Node, list[Node]], Node]] = [

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from ...envs.elementwise.scorer import Scorer
-from ...grammar import Kind
 from ...grammar.code import FLAGS, OPCODE, SOURCES
-from ..common.drafts import Constant, Draft, line, reads
+from ..common.drafts import Constant, Draft, line, reads, renamed
 
 
 def operands(draft: Draft, row: int) -> list[int]:
@@ -19,7 +18,7 @@ def opcode_of(draft: Draft, row: int) -> int:
 
 
 def is_test(scorer: Scorer, draft: Draft, row: int) -> bool:
-    return row >= draft.inputs and scorer.rules.slots[opcode_of(draft, row), 0] == Kind.PREDICATE
+    return row >= draft.inputs and scorer.is_test[opcode_of(draft, row)]
 
 
 def nearby(draft: Draft, row: int, count: int) -> list[int]:
@@ -43,11 +42,10 @@ def independent(draft: Draft, row: int) -> list[int]:
 def cleaned(scorer: Scorer, draft: Draft) -> Draft:
     """Trimmed, and with no copies but of a constant that is a result."""
     move, draft = scorer.opcode("MOV"), draft.trimmed()
-    lines, copied = draft.lines.tolist(), dict[int, int]()
-    for row, words in enumerate(lines, draft.inputs):
-        for place in reads(words):
-            words[place] = source = copied.get(words[place], words[place])
-            words[FLAGS] |= isinstance(source, Constant) << place - SOURCES
+    lines, copied = [], dict[int, int]()
+    for row, words in enumerate(draft.lines.tolist(), draft.inputs):
+        words = renamed(words, lambda source: copied.get(source, source))
+        lines.append(words)
         if words[OPCODE] == move:
             copied[row] = Constant(words[SOURCES]) if words[FLAGS] & 1 else words[SOURCES]
     results = [x if isinstance(y := copied.get(x, x), Constant) else y for x in draft.results]
@@ -63,12 +61,7 @@ def with_line(draft: Draft, row: int, words: Sequence[int]) -> Draft:
 def spliced(scorer: Scorer, draft: Draft, root: int, leaves: Sequence[int], part: Draft) -> Draft:
     """With `part` in place of a row. Its inputs are the leaves, which are rows or constants."""
     names = [*leaves, *range(draft.rows, draft.rows + len(part.lines))]
-    added = part.lines.tolist()
-    for words in added:
-        for place in reads(words):
-            words[place] = source = names[words[place]]
-            words[FLAGS] |= isinstance(source, Constant) << place - SOURCES
+    added = [renamed(words, names.__getitem__) for words in part.lines.tolist()]
     whole = Draft.of(draft.inputs, draft.lines.tolist() + added, draft.results)
-    return cleaned(
-        scorer, with_line(whole, root, line(scorer.opcode("MOV"), 0, names[part.results[0]]))
-    )
+    move = line(scorer.opcode("MOV"), 0, names[part.results[0]])
+    return cleaned(scorer, with_line(whole, root, move))

@@ -16,7 +16,7 @@ from ...envs.tasks.task import Task
 from ...envs.tasks.types import BF16, F16, F32, S32, U32, BF16x2, F16x2, FloatType, WordType
 from ...grammar import Kind
 from ...grammar.code import FLAGS, OPCODE, SOURCES
-from ..common.drafts import Constant, Draft, line, reads
+from ..common.drafts import Constant, Draft, line, reads, renamed
 from .graphs import is_test, operands, spliced, with_line
 from .samples import Values
 
@@ -47,9 +47,7 @@ class Window(NamedTuple):
         names = {x: at for at, x in enumerate(self.leaves) if not isinstance(x, Constant)}
         names |= {x: at for at, x in enumerate(inside, len(self.leaves))}
         lines = draft.lines[np.array(inside) - draft.inputs].tolist()
-        for words in lines:
-            for place in reads(words):
-                words[place] = names[words[place]]
+        lines = [renamed(words, names.__getitem__) for words in lines]
         return Draft.of(len(self.leaves), lines, [names[self.root]])
 
     def rest(self, scorer: Scorer, draft: Draft) -> list[int]:

@@ -181,7 +181,7 @@ class LearnedAgent(Agent):
     def _as_it_stands(self, draft: Draft, output: int) -> Ending:
         scorer, probes = self.scorer, self.scorer.probes
         values, floating = draft.values(scorer), scorer.floating[output]
-        words = np.flatnonzero(scorer.rules.slots[draft.lines[:, OPCODE], 0] != Kind.PREDICATE)
+        words = np.flatnonzero(~scorer.is_test[draft.lines[:, OPCODE]])
         scores = {
             row: relate(values[row], probes.targets[output], probes.windows[output], floating)[0]
             for row in (draft.inputs + words).tolist()

@@ -10,7 +10,7 @@ from ...grammar import Kind, mask
 from ...grammar.code import FLAGS, OPCODE, RESULT, ROWS, SOURCES, in_rows
 from ...grammar.mask import DIGITS, LENGTH, SLOT
 from ...grammar.vocabulary import REGISTERS, Role
-from ..common.drafts import AUTHOR, UNSOLVED, Author, Draft, reads
+from ..common.drafts import AUTHOR, UNSOLVED, Author, Draft, renamed
 from .features import FEATURES, describe
 
 HORIZON = 6  # the most instructions that the policy writes
@@ -124,8 +124,7 @@ class Episodes:
     def draft(self, index: int) -> Draft:
         lines = self.codes[index, : self.cursors[index, LENGTH]].tolist()
         rows = {words[RESULT]: self._first + at for at, words in enumerate(lines)}
+        lines = [renamed(words, lambda row: rows.get(row, row)) for words in lines]
         for words in lines:
             words[AUTHOR] = Author.POLICY
-            for at in reads(words):
-                words[at] = rows.get(words[at], words[at])
         return Draft.of(self._first, lines, [UNSOLVED] * len(self._scorer.task.outputs))

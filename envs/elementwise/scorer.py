@@ -82,6 +82,7 @@ class Scorer:
         rows, kinds = self.language.instructions, [type_.kind for type_ in self.task.inputs]
         self.words = vocabulary(rows)
         self.rules = rules_for(self.language, kinds, usable, self._length)
+        self.is_test = self.rules.slots[:, 0] == Kind.PREDICATE  # by opcode: it writes a predicate
         self.model = model = CostModel(rows, self._measured)
         self.costs, self.cycles = np.array(model.costs, float), model.cycles
         self._opcodes = {row.name: index for index, row in enumerate(rows) if row in usable}
