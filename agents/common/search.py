@@ -257,7 +257,7 @@ class Search:
         if checked.cost is None or checked.verdict.evidence is None:
             return
         measured = checked.cost if self.scorer.device.is_gpu else None
-        self.note(program, checked.verdict.evidence.max_error, True, measured, estimate)
+        self.note(program, checked.verdict.evidence.max_error, estimate, True, measured)
         checked = replace(checked, cost=measured or estimate)
         assert checked.cost is not None
         authors = tuple(authors) or (self.settings.agent,) * len(program)
@@ -279,20 +279,18 @@ class Search:
         evidence, on_gpu = self.best.verdict.evidence, self.scorer.device.is_gpu
         assert evidence
         measured = self.best.cost if on_gpu else None
-        self.note(self.best.program, evidence.max_error, True, measured, self.estimate)
+        self.note(self.best.program, evidence.max_error, self.estimate, True, measured)
 
     def note(
         self,
         program: Program,
         error: float,
+        estimate: float,
         right: bool = False,
         measured: float | None = None,
-        estimate: float | None = None,
     ) -> None:
         """Keeps a program for the report. A wrong one must be cheaper or more exact than all."""
-        found, rows = self.progress.found, self.scorer.language.instructions
-        if estimate is None:
-            estimate = self.scorer.cycles(rows.index(x.instruction) for x in program.statements)
+        found = self.progress.found
         entry = {"sass": str(program), "right": right, "error": error}
         entry |= {"estimated_cycles": estimate, "measured_cycles": measured}
         found[:] = [x for x in found if x["sass"] != entry["sass"]] + [entry]

@@ -280,4 +280,4 @@ class Fitter:
             self.search.near(candidate, self._closeness(error) / len(draft.results))
             if candidate is not None and not draft.unsolved and error < 100:
                 error = self.scorer.largest_error(candidate)
-                self.search.note(self.scorer.program(candidate), error)
+                self.search.note(self.scorer.program(candidate), error, draft.cost(self.scorer))

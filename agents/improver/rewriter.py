@@ -213,8 +213,8 @@ class Rewriter:
         count = min(int(rng.integers(3)), 5 - len(window.leaves))
         return [extras[at] for at in rng.permutation(len(extras))[:count]]
 
-    def fit_once(self) -> bool:
-        """Gives the most promising window of floats to the fitter. False if there is none."""
+    def fit_once(self) -> None:
+        """Gives the most promising window of floats to the fitter, if there is one."""
         climb, scorer = self.climb, self.scorer
         draft, kinds = climb.draft, kinds_of(scorer, climb.draft)
         values, options = climb.samples.values(draft), {}
@@ -243,13 +243,12 @@ class Rewriter:
                         saving / (len(window.leaves) + 2 * foreign + self._tries[key]) ** 2
                     )
         if not options:
-            return False
+            return
         window, key = max(options, key=options.__getitem__)
         self._tries[key] += 1
         if (part := self._aimed(values, window, with_room=True)) and suits(part.scorer, 0):
             self._fit(part, draft, window)
         self.search.progress.episodes += 1
-        return True
 
     def _fit(self, part: Part, draft: Draft, window: Window) -> None:
         fitter, own = Fitter(part, 0, part.submit), window.part(draft)

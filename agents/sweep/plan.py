@@ -18,7 +18,7 @@ from ...runtime.device import usable_cores
 from ..common.catalogue import takes
 from ..common.folder import stem
 from ..common.settings import PATHS, Settings
-from ..train.run import check_options, kind_of
+from ..train.run import kind_of
 from .jobs import Job, difference, option_conditions, task_conditions
 from .records import Record
 
@@ -114,7 +114,7 @@ def _check_fit(tasks: list[BaseTask], by_agent: Iterable[dict[str, Any]]) -> Non
     one_of_each_kind = {type(task): task for task in reversed(tasks)}.values()
     for options in by_agent:
         for task in tasks:
-            check_options(task, {name: x for name, x in options.items() if x is not None})
+            kind_of(task).check_options({name: x for name, x in options.items() if x is not None})
         settings = Settings(**{name: x for name, x in options.items() if name != "tune"})
         for task in tasks if settings.start else one_of_each_kind:  # A start may suit only some.
             kind_of(task).check_files(task, settings, shared_device("cpu"))

@@ -69,10 +69,8 @@ def make_search(
 
     try:
         if search.task.origin or settings.lift or start:
-            built_in = AGENTS.get(settings.agent)
-            by_windows = bool(
-                built_in and built_in.has_finisher and "finisher" not in settings.without
-            )
+            has_finisher = settings.agent in AGENTS and AGENTS[settings.agent].has_finisher
+            by_windows = has_finisher and "finisher" not in settings.without
             agent = Improver(search, make_agent, by_windows and not settings.grammar, start)
         else:
             agent = make_agent(search)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...envs import Evidence, Task
 from ...envs.exports import about_guard, cuda_header, header_body, keeping_header, triton_snippet
-from ...envs.speed.estimates import guarded_cycles
+from ...envs.speed.estimates import estimate, guarded_cycles
 from ...envs.speed.race import race
 from ...envs.speed.rivals import Outcome, Rivals, measured
 from ...envs.tasks.guards import guarded, inline_original, range_test
@@ -140,7 +140,7 @@ class Conclusion:
                 cycles = self._estimate_with_guard(program, body)
                 self._final = self._marked(self._rivals.estimated(cycles))
             else:
-                self._final = self._rivals.estimated(self._rivals.cycles_of(body))
+                self._final = self._rivals.estimated(estimate(body, self._arch).cycles)
         except (LaunchError, ToolError) as error:
             self.timing = {"note": f"not timed: {error}"} if device.is_gpu else None
 

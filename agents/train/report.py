@@ -73,11 +73,7 @@ class Report(BaseReport):
 
     @classmethod
     def of(
-        cls,
-        search: Search,
-        folder: Path,
-        timing: dict[str, Any] | None = None,
-        outcome: Outcome | None = None,
+        cls, search: Search, folder: Path, timing: dict[str, Any] | None, outcome: Outcome | None
     ) -> "Report":
         best, progress, scorer = search.best, search.progress, search.scorer
         evidence = best.verdict.evidence if best else None

@@ -35,11 +35,6 @@ def kind_of(task: TaskLike | BaseTask) -> Kind:
     return next((kind for type_, kind in KINDS.items() if isinstance(task, type_)), KINDS[Task])
 
 
-def check_options(task: TaskLike | BaseTask, options: dict[str, Any]) -> None:
-    """Refuses those that do not go with this kind of task."""
-    kind_of(task).check_options(options)
-
-
 def train(
     task: TaskLike | BaseTask,
     seconds: float | None = None,

@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...envs import Task, TaskError
-from ...envs.checking.candidates import Mismatch, candidate_body
+from ...envs.checking.candidates import candidate_body
+from ...envs.checking.comparison import WrongResult
 from ...envs.lifting.emitter import MAX_LIFTED
 from ...envs.lifting.lift import lift_body
 from ...envs.tasks.sources.importing import SOURCE
@@ -34,7 +35,7 @@ def read_start(search: Search, name: str) -> tuple[Draft | None, Program | None]
             return opening, program if task.origin and not opening.unsolved else None
         lower_body(program, len(task.inputs), len(task.outputs))
         return None, program
-    except (SassError, TaskError, Mismatch) as error:
+    except (SassError, TaskError, WrongResult) as error:
         raise FileError(f"cannot start from {name} for {task.name}: {error}") from None
 
 

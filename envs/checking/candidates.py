@@ -7,12 +7,9 @@ from ..tasks.sources.importing import Source
 from ..tasks.sources.wrapping import cuda_body
 from ..tasks.task import Origin, Task
 from ..tasks.types import TaskError
+from .comparison import WrongResult
 from .verdict import Verdict
 from .verifier import Verifier
-
-
-class Mismatch(Exception):
-    """It reads or writes other memory than the reference does."""
 
 
 def _bytes(parameter: Parameter, side: str) -> set[int]:
@@ -34,7 +31,10 @@ def _compiled(task: Task, source: Source, arch: int) -> Origin:
 
 
 def candidate_body(task: Task, name: str, arch: int) -> tuple[Body, list[str]]:
-    """Also gives what was assumed of it. Raises `Mismatch`, or `TaskError` if it cannot be used."""
+    """Also gives what was assumed of it. Raises `TaskError` if it cannot be used.
+
+    Raises `WrongResult` if it reads or writes other memory than the reference does.
+    """
     own = _compiled(task, Source.read(name), arch)
     reference = task.origin.signature if task.origin else ()
     roles = [[x.role for x in signature] for signature in (own.signature, reference)]
@@ -55,8 +55,8 @@ def check_function(
     """The verdict on `file.cu:function`, and what was assumed of it."""
     try:
         body, notes = candidate_body(verifier.task, name, verifier.device.arch)
-    except Mismatch as mismatch:
-        return Verdict("wrong", str(mismatch)), []
+    except WrongResult as wrong:
+        return wrong.verdict, []
     return verifier.check(body, exhaustive=exhaustive), notes
 
 
@@ -69,13 +69,13 @@ def _with_the_same_slots(own: Origin, reference: tuple[Parameter, ...], arch: in
                 f"{where} of {own.function} is {ours.cuda}, and the reference's {theirs.cuda}"
             )
         if more := _bytes(ours, "outputs") - _bytes(theirs, "outputs"):
-            raise Mismatch(
+            raise WrongResult(
                 f"it can write byte {min(more)} of {where}, which the reference never does"
             )
         if more := _bytes(theirs, "outputs") - _bytes(theirs, "inputs") - _bytes(ours, "outputs"):
-            raise Mismatch(f"it leaves byte {min(more)} of {where} unwritten")
+            raise WrongResult(f"it leaves byte {min(more)} of {where} unwritten")
         if more := _bytes(ours, "inputs") - _bytes(theirs, "inputs"):
-            raise Mismatch(
+            raise WrongResult(
                 f"the old value of byte {min(more)} of {where} matters to it, and not to the "
                 "reference"
             )

@@ -334,11 +334,3 @@ class Verifier(AbstractContextManager["Verifier"]):
             if index < inputs and changed.any():
                 raise WrongResult(f"it changes input {index}")
         return before[inputs:, _GUARD:-_GUARD], [row[_GUARD:-_GUARD] for row in after[inputs:]]
-
-
-def score(task: TaskLike, texts: Iterable[str], device: str | Device = "auto") -> list[Verdict]:
-    """A verdict for each SASS or PTX text. A malformed one is `unusable`, and raises nothing."""
-    if isinstance(texts, str):
-        raise TypeError("score takes a list of texts; put a single one in a list")
-    with Verifier(task, device) as verifier:
-        return [verifier.check(text) for text in texts]

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from ...grammar import Body, Program
 from ...grammar.allocation import allocated
-from ..symbolic.elementwise import inputs_within, unroll_body
+from ...grammar.lowering import apply_kernel
+from ...grammar.ptx import parse_ptx
+from ..symbolic.elementwise import inputs_within, unroll
 from ..symbolic.execution import MOST_ROUNDS
 from ..symbolic.values import Unsupported, Value, resized
 from ..tasks.task import Task
@@ -51,7 +53,7 @@ def lift_body(task: Task, body: Body, fuses: bool = True) -> Lifted:
     With `fuses`, a product and a sum that name no rounding become one multiply-add, as in ptxas.
     """
     try:
-        unrolled = unroll_body(body, inputs := _inputs(task))
+        unrolled = unroll(parse_ptx(apply_kernel(body)), inputs := _inputs(task))
     except Unsupported as error:
         return Lifted(None, str(error))
     if unrolled.unbounded:

@@ -15,7 +15,7 @@ from ...files import FileError, read_text
 from ...runtime.comparison import LARGEST
 from ..tasks.base import BaseTask
 from ..tasks.kernel_task import KernelTask, Sizes
-from ..tasks.loading import TaskLike, find_any_task, find_kernel_task
+from ..tasks.loading import TaskLike, find_kernel_task
 from ..tasks.types import TaskError
 from .problem import Problem
 from .shrinking import LARGE, SMALL, Measure, Work, made_odd, shrunk, with_one_long
@@ -36,10 +36,6 @@ def is_problem_file(task: object) -> bool:
         return bool(re.search(r"(?m)^def get_init_inputs\b", read_text(Path(task))))
     except FileError as error:
         raise TaskError(str(error)) from None
-
-
-def find_task_or_problem(task: TaskLike | BaseTask) -> TaskLike | BaseTask:
-    return load_problem(str(task)) if is_problem_file(task) else find_any_task(task)
 
 
 def find_kernel_problem(task: TaskLike | BaseTask) -> KernelTask:

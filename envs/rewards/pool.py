@@ -11,12 +11,12 @@ from ...runtime import Device, open_device
 from ...runtime.cuda import usable_gpus
 from ...runtime.device import usable_cores
 from ..answers.reply import AnswerError, code_of
-from ..checking import verifier
 from ..checking.verdict import Verdict
-from ..problems.loading import find_task_or_problem
+from ..checking.verifier import Verifier
+from ..problems.loading import is_problem_file, load_problem
 from ..tasks.base import BaseTask
 from ..tasks.kernel_task import KernelTask
-from ..tasks.loading import TaskLike
+from ..tasks.loading import TaskLike, find_any_task
 from .judge import TIME_LIMIT, Judge
 
 Judging = Callable[[KernelTask, str], Verdict]
@@ -85,8 +85,10 @@ def score(
     """
     if isinstance(texts, str):
         raise TypeError("score takes a list of texts; put a single one in a list")
-    found, texts = find_task_or_problem(task), list(texts)
+    found = load_problem(str(task)) if is_problem_file(task) else find_any_task(task)
+    texts = list(texts)
     if not isinstance(found, KernelTask):
-        return verifier.score(found, list(map(_elementwise_code, texts)), device)  # pyright: ignore[reportArgumentType]
+        with Verifier(found, device) as verifier:  # pyright: ignore[reportArgumentType]
+            return [verifier.check(_elementwise_code(text)) for text in texts]
     pool = _shared_pool(device.location if isinstance(device, Device) else device, os.getpid())
     return pool.verdicts([found] * len(texts), texts)

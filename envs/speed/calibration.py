@@ -31,15 +31,9 @@ def repeating(row: Instruction) -> str:
         )
         for at in range(REPEATS)
     ]
-    template, shape = Path(__file__).with_name("calibration.ptx.jinja"), {"block": BLOCK}
-    return render(
-        template,
-        header=header_for([row]),
-        snippets=snippets,
-        compares=compares,
-        scratch=SCRATCH,
-        **shape,
-    )
+    template = Path(__file__).with_name("calibration.ptx.jinja")
+    shared = {"header": header_for([row]), "scratch": SCRATCH, "block": BLOCK}
+    return render(template, snippets=snippets, compares=compares, **shared)
 
 
 def calibrate(device: str | Device = "cuda") -> dict[str, Any]:

@@ -83,9 +83,6 @@ class Rivals:
             return {}
         return peers
 
-    def cycles_of(self, body: Body) -> float:
-        return estimate(body, self._arch).cycles
-
     def estimated(self, ours: float) -> Outcome | None:
         """None without a baseline, or without the CUDA toolkit."""
         if not self._peers:

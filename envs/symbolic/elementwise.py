@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...grammar import Body
-from ...grammar.lowering import apply_kernel
-from ...grammar.ptx import parse_ptx, syntax
+from ...grammar.ptx import syntax
 from .execution import Execution
 from .facts import Facts
 from .memory import Fault, Region
@@ -63,7 +61,3 @@ def unroll(
     memory = execution.memory
     outputs = [memory.whole(state, x) for x in arrays[len(inputs) :] if not idle]
     return Unrolled(outputs, memory.faults, execution.unbounded, memory.lookups, execution.loops)
-
-
-def unroll_body(body: Body, inputs: Sequence[Value]) -> Unrolled:
-    return unroll(parse_ptx(apply_kernel(body)), inputs)

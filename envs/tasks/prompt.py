@@ -42,11 +42,8 @@ comments is accepted too. A race, or an access out of bounds, makes an answer wr
 
 def _definition(task: Task) -> list[str]:
     if task.origin:
-        return [
-            f"It is the function {task.origin.function} in:",
-            "",
-            task.baseline or task.origin.body.header,
-        ]
+        source = task.baseline or task.origin.body.header
+        return [f"It is the function {task.origin.function} in:", "", source]
     return reference_in_words(task)
 
 
