@@ -1,6 +1,7 @@
 """List the built-in tasks."""
 
 import argparse
+from typing import Any
 
 from .common import Result
 
@@ -11,28 +12,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> Result:
-    from ..envs import KERNELS, SUITES
-    from ..envs.tasks.suites.functions import FUNCTIONS
+def _row(task: Any, suite: str) -> dict[str, Any]:
+    types = {role: list(map(str, getattr(task, role))) for role in ("inputs", "outputs")}
+    limits = {"atol": task.atol, "rtol": task.rtol, "banned": list(task.banned)}
+    return {"name": task.name, "suite": suite, "summary": task.summary, **types, **limits}
 
-    lines, rows = [], []
-    for suite in (name for name in SUITES if arguments.suite in (None, name)):
-        lines.append(suite)
-        for task in SUITES[suite]:
-            lines.append(f"  {task.name:<25}{task.summary}")
-            types = {role: list(map(str, getattr(task, role))) for role in ("inputs", "outputs")}
-            limits = {"atol": task.atol, "rtol": task.rtol, "banned": list(task.banned)}
-            rows.append(
-                {"name": task.name, "suite": suite, "summary": task.summary, **types, **limits}
-            )
-    functions = []
-    for name, entry in FUNCTIONS.items() if arguments.suite in (None, "functions") else ():
-        lines += ["functions"] * (not functions) + [f"  {name:<25}{entry.summary}"]
-        functions.append(entry._asdict() | {"source": entry.source})
-    kernels = []
-    for task in KERNELS.values() if arguments.suite in (None, "kernels") else ():
-        lines += ["kernels"] * (not kernels) + [f"  {task.name:<25}{task.summary}"]
-        kernels.append(
-            {x: getattr(task, x) for x in ("name", "summary", "inputs", "outputs", "sizes")}
-        )
+
+def run(arguments: argparse.Namespace) -> Result:
+    from ..envs.tasks.loading import LISTED
+
+    shown = {suite: tasks for suite, tasks in LISTED.items() if arguments.suite in (None, suite)}
+    lines = []
+    for suite, tasks in shown.items():
+        lines += [suite, *(f"  {task.name:<25}{task.summary}" for task in tasks)]
+    functions = [task._asdict() | {"source": task.source} for task in shown.pop("functions", ())]
+    fields = "name", "summary", "inputs", "outputs", "sizes"
+    kernels = [{x: getattr(task, x) for x in fields} for task in shown.pop("kernels", ())]
+    rows = [_row(task, suite) for suite, tasks in shown.items() for task in tasks]
     return Result("\n".join(lines), {"tasks": rows, "functions": functions, "kernels": kernels})

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
-from ...envs import KERNELS, SUITES
 from ...envs.tasks.base import BaseTask
+from ...envs.tasks.loading import LISTED
 from ...envs.tasks.spec import TaskSpec
-from ...envs.tasks.suites.functions import FUNCTIONS
 from ...files import FileError
 from ...ptx_kernels.launching import shared_device
 from ...runtime.checks import check_count
@@ -43,11 +42,9 @@ def _names(what: str, given: Names) -> list[str]:
 
 
 def _task_names(tasks: Names) -> list[str]:
-    suites = {name: [task.name for task in suite] for name, suite in SUITES.items()}
-    suites |= {"kernels": list(KERNELS), "functions": list(FUNCTIONS)}
-    return list(
-        dict.fromkeys(x for name in _names("tasks", tasks) for x in suites.get(name, [name]))
-    )
+    suites = {name: [task.name for task in suite] for name, suite in LISTED.items()}
+    names = (x for name in _names("tasks", tasks) for x in suites.get(name, [name]))
+    return list(dict.fromkeys(names))
 
 
 def _folder_name(name: str) -> str:

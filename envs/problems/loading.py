@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...files import FileError, read_text
 from ...runtime.comparison import LARGEST
-from ..tasks.base import BaseTask
+from ..tasks.base import BaseTask, read_task_file
 from ..tasks.kernel_task import KernelTask, Sizes
 from ..tasks.loading import TaskLike, find_kernel_task
 from ..tasks.types import TaskError
@@ -32,10 +31,7 @@ _LEAST_FREE = 8
 def is_problem_file(task: object) -> bool:
     if not (isinstance(task, str | os.PathLike) and os.fspath(task).endswith(".py")):
         return False
-    try:
-        return bool(re.search(r"(?m)^def get_init_inputs\b", read_text(Path(task))))
-    except FileError as error:
-        raise TaskError(str(error)) from None
+    return bool(re.search(r"(?m)^def get_init_inputs\b", read_task_file(Path(task))))
 
 
 def find_kernel_problem(task: TaskLike | BaseTask) -> KernelTask:
@@ -44,10 +40,7 @@ def find_kernel_problem(task: TaskLike | BaseTask) -> KernelTask:
 
 def load_problem(path: str | os.PathLike[str]) -> Problem:
     """Loads a file with `Model`, `get_inputs` and `get_init_inputs`, or raises `TaskError`."""
-    try:
-        return problem_from(read_text(Path(path)), Path(path).stem)
-    except FileError as error:
-        raise TaskError(str(error)) from None
+    return problem_from(read_task_file(Path(path)), Path(path).stem)
 
 
 @functools.lru_cache(maxsize=512)

@@ -2,9 +2,13 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+
+from ...files import FileError, read_text
+from .types import TaskError
 
 
 class BaseTask(ABC):
@@ -23,6 +27,13 @@ class BaseTask(ABC):
     def first_identity(self) -> dict[str, Any]:
         """As runs without "values" stored it: with "answers", a digest of every bit of a float."""
         return self.identity()
+
+
+def read_task_file(path: Path) -> str:
+    try:
+        return read_text(path)
+    except FileError as error:
+        raise TaskError(str(error)) from None
 
 
 def digest(*parts: bytes) -> str:

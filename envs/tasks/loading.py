@@ -11,9 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
-from ...files import FileError, read_text
 from ...runtime import Device
-from .base import BaseTask
+from .base import BaseTask, read_task_file
 from .inputs import check_task
 from .kernel_task import KernelTask
 from .ranges import within
@@ -25,6 +24,7 @@ from .task import Task
 from .types import TaskError
 
 SUITES = {"bits": bits.TASKS, "activations": activations.TASKS, "quant": quant.TASKS}
+LISTED = {**SUITES, "functions": FUNCTIONS.values(), "kernels": KERNELS.values()}  # by suite
 _BUILT_IN = {task.name: task for tasks in SUITES.values() for task in tasks}
 _OF_ANY_KIND = _BUILT_IN | KERNELS
 
@@ -103,10 +103,7 @@ def _elementwise(task: Any) -> Task:
 
 def run_file(path: Path) -> ModuleType:
     """Runs a file as Python would, so that it can import its neighbours."""
-    try:
-        source = read_text(path)
-    except FileError as error:
-        raise TaskError(str(error)) from None
+    source = read_task_file(path)
     module = ModuleType(re.sub(r"\W", "_", f"ptxgym_task_{path.stem}", flags=re.ASCII))
     module.__file__, sys.modules[module.__name__] = str(path), module
     folder = str(path.resolve().parent)

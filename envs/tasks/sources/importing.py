@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ....files import FileError, read_text
 from ....grammar.lowering import apply_kernel
 from ....grammar.ptx import parse_ptx
 from ....runtime import Device, open_device
+from ..base import read_task_file
 from ..inputs import constants_in
 from ..signatures import places
 from ..task import MAX_SOURCE_WORDS, Origin, Task
@@ -39,10 +39,7 @@ class Source(NamedTuple):
         assert found
         if found[3] and not _FUNCTION.fullmatch(found[3]):
             raise TaskError(f"{found[3][:60]!r} is not the name of a function")
-        try:
-            return cls(Path(found[1]), read_text(Path(found[1])), found[3] or None)
-        except FileError as error:
-            raise TaskError(str(error)) from None
+        return cls(Path(found[1]), read_task_file(Path(found[1])), found[3] or None)
 
     @property
     def is_ptx(self) -> bool:
