@@ -10,7 +10,7 @@ import numpy as np
 from ..grammar import Body, Program, lower_body
 from ..grammar.program import Immediate, Statement
 from ..grammar.table import Kind
-from .tasks.guards import guarded, has_floats, inline_original, range_test
+from .tasks.guards import guarded, inline_original, range_test
 from .tasks.inputs import edge_inputs, random_inputs
 from .tasks.signatures import (
     Parameter,
@@ -58,7 +58,7 @@ def about_guard(task: Task, arch: int) -> str:
     """What an export with the original's PTX inside it does outside the range."""
     if inline_original(task, arch):
         return "a guard sends the inputs outside the range to the original"
-    if has_floats(task):
+    if task.gives_floats:
         return "a guard returns NaN outside the range, as there is no original in PTX to run"
     return "nothing is promised outside the range, as there is no original in PTX to run"
 
@@ -202,7 +202,8 @@ def triton_snippet(
 
     Triton cannot call the original, so with `guard` its PTX is inlined.
     """
-    pairs = all(isinstance(x, FloatType) and x.shape for x in (*task.inputs, *task.outputs)) and (
+    words = *task.inputs, *task.outputs
+    pairs = all(isinstance(x, FloatType) and x.shape for x in words) and (
         all(map(_works_on_each_half, program.statements)) or _treats_halves_alike(task)
     )
     types = [(_TRITON_PAIRS if pairs else _TRITON).get(type(x), "tl.uint32") for x in task.outputs]
@@ -211,12 +212,9 @@ def triton_snippet(
     about = about_guard(task, arch) if guard and range_test(task) else ""
     notice = _notice(task, program, evidence, about)
     assembly = _assembly(_body(task, program, guard, arch).text, len(task.outputs), "$")
-    if not pairs and any(x.shape for x in (*task.inputs, *task.outputs)):
+    if not pairs and any(x.shape for x in words):
         notice += ["", "Each pair of 16-bit floats is one uint32, with its first in the low half."]
-    if any(
-        isinstance(x, FloatType) and x.word_range[1] < 1 << 16
-        for x in (*task.inputs, *task.outputs)
-    ):
+    if any(isinstance(x, FloatType) and x.word_range[1] < 1 << 16 for x in words):
         notice += [
             "",
             "A single 16-bit float is the low half of a uint32, whose rest is 0 in an input.",

@@ -73,11 +73,7 @@ class Rewriter:
         for row in range(draft.rows - 1, draft.inputs - 1, -1):
             if is_test(scorer, draft, row) or opcode_of(draft, row) == scorer.opcode("MOV"):
                 continue
-            if (
-                not self.search.goes_on()
-                or _mark(values, row) in climb.banned
-                or b"?" in climb.banned
-            ):
+            if not self.search.goes_on() or climb.banned & {_mark(values, row), b"?"}:
                 continue
             for words in shortcuts.copies(scorer, values, row):
                 if self.search.spend(1) and climb.samples.hold(
@@ -203,12 +199,8 @@ class Rewriter:
         rng, inside = self.search.rng, {*window.inside(draft), *window.leaves}
         others = [x for x in independent(draft, window.root) if not is_test(self.scorer, draft, x)]
         beside = [x for x in others if x not in inside and inside.intersection(nearby(draft, x, 3))]
-        beside += [
-            x
-            for leaf in window.leaves
-            for x in nearby(draft, leaf, 2)
-            if x in others and x not in inside
-        ]
+        behind = (x for leaf in window.leaves for x in nearby(draft, leaf, 2))
+        beside += [x for x in behind if x in others and x not in inside]
         extras = [*dict.fromkeys(beside), *constants_within(self.scorer, draft, window)]
         count = min(int(rng.integers(3)), 5 - len(window.leaves))
         return [extras[at] for at in rng.permutation(len(extras))[:count]]

@@ -18,7 +18,7 @@ from ...grammar.code import OPCODE
 from ...grammar.mask import LENGTH
 from ..common.drafts import UNSOLVED, Draft
 from ..common.search import Agent, Search
-from ..common.torch_tools import one_thread
+from ..common.torch_tools import one_thread, training_arrays, training_state
 from ..finisher.outputs import BRIEF, OutputSolver
 from ..fitter.fitter import Fitter, suits
 from .episodes import HORIZON, Episodes, Observation
@@ -224,7 +224,9 @@ class LearnedAgent(Agent):
         save_policy(path, self.policy, self.scorer, record)
 
     def state(self) -> dict[str, np.ndarray]:
-        return self._learner.state()
+        return training_arrays(self.policy.state_dict().items(), self._learner.policy.optimizer)
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        self._learner.restore(state)
+        weights, optimizer = training_state(state, self._learner.policy.optimizer)
+        self.policy.load_state_dict(weights)
+        self._learner.policy.optimizer.load_state_dict(optimizer)

@@ -16,7 +16,6 @@ from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common.logger import Logger
 
-from ..common.torch_tools import training_arrays, training_state
 from .episodes import Observation
 from .network import Policy
 
@@ -110,11 +109,3 @@ class Learner(MaskablePPO):
         self.train()
         logged = self.logger.name_to_value
         return {name: float(logged[f"train/{x}"]) for name, x in _REPORTED.items()}
-
-    def state(self) -> dict[str, np.ndarray]:
-        return training_arrays(self._network.state_dict().items(), self.policy.optimizer)
-
-    def restore(self, state: dict[str, np.ndarray]) -> None:
-        weights, optimizer = training_state(state, self.policy.optimizer)
-        self._network.load_state_dict(weights)
-        self.policy.optimizer.load_state_dict(optimizer)

@@ -173,19 +173,14 @@ def ray_actors(
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = 0 if device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
         kind = "cuda" if gpus or device == "cuda" else "cpu"
-        room = (
-            gpus * sharing
-            if kind == "cuda"
-            else sum(int(x.get("CPU", 0)) // threads for x in nodes)
-        )
+        if kind == "cuda":
+            room, lacking = gpus * sharing, "GPU"
+            needs = {"num_gpus": 10_000 // sharing / 10_000, "num_cpus": 1}
+        else:
+            room = sum(int(node.get("CPU", 0)) // threads for node in nodes)
+            needs, lacking = {"num_cpus": threads}, f"node with {threads} cores"
         if not (room or most):
-            lacking = "GPU" if kind == "cuda" else f"node with {threads} cores"
             raise DeviceError(f"the cluster has no {lacking}; with --workers it would wait for one")
-        needs = (
-            {"num_gpus": 10_000 // sharing / 10_000, "num_cpus": 1}
-            if kind == "cuda"
-            else {"num_cpus": threads}
-        )
         actors = ray.remote(max_concurrency=2, scheduling_strategy="SPREAD", **needs)(actor)
         start = functools.partial(actors.remote, *arguments, kind, environment)
         yield Actors(ray, kind, start, most or room)

@@ -107,13 +107,11 @@ class Process:
 
 def local_gpus(device: str) -> list[int]:
     """The cards that a sweep on this device can use. It raises if it needs one, and has none."""
-    try:
-        if device == "auto":
-            return usable_gpus()
+    if device != "auto":
         return [] if device == "cpu" else list(range(gpu_count()))
+    try:
+        return usable_gpus()
     except DeviceError:
-        if device != "auto":
-            raise
         return []
 
 

@@ -58,12 +58,9 @@ class Conclusion:
             return f"no guard is needed, as the program is right for every input ({evidence})"
         if not self.guards:
             return "there is no guard, so nothing is promised outside the range"
-        about = about_guard(self._search.task, self._arch)
-        if (
-            self._origin
-            and self._origin.unit
-            and not inline_original(self._search.task, self._arch)
-        ):
+        task = self._search.task
+        about = about_guard(task, self._arch)
+        if task.origin and task.origin.unit and not inline_original(task, self._arch):
             return f"best.cuh calls the original outside the range; in best_triton.py, {about}"
         return about
 
@@ -163,22 +160,17 @@ class Conclusion:
         words = random_inputs(task, np.random.default_rng(0), _PLOTTED)
         results = search.checker.verifier.results(search.checker.body(search.best.program), words)
         along = next((at for at, x in enumerate(task.inputs) if isinstance(x, FloatType)), 0)
+
+        def firsts(values: np.ndarray) -> np.ndarray:
+            return values.reshape(_PLOTTED, -1)[:, 0]
+
         x, expected = task.inputs[along].values(words[along]), task.expected(words)
-        wanted, got = (
-            np.stack([side[at].reshape(_PLOTTED, -1)[:, 0] for at in floats])
-            for side in (
-                expected,
-                [x.values(y) for x, y in zip(task.outputs, results, strict=True)],
-            )
-        )
+        wanted = np.stack([firsts(expected[at]) for at in floats])
+        got = np.stack([firsts(task.outputs[at].values(results[at])) for at in floats])
         with np.errstate(invalid="ignore"):
             errors = np.nan_to_num(got - wanted, posinf=0, neginf=0)
             worst = abs(errors).argmax(0), np.arange(_PLOTTED)
-            return (
-                x.reshape(_PLOTTED, -1)[:, 0],
-                errors[worst],
-                task.atol + task.rtol * abs(wanted[worst]),
-            )
+            return firsts(x), errors[worst], task.atol + task.rtol * abs(wanted[worst])
 
 
 def exports(task: Task, program: Program | None, report: Report) -> dict[str, str]:

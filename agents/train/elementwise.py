@@ -122,7 +122,7 @@ def _hints(search: Search) -> Iterator[str]:
         return
     yield from origin.notes
     floats = [x for x in task.inputs if isinstance(x, FloatType)]
-    if floats and not task.is_tolerant and any(isinstance(x, FloatType) for x in task.outputs):
+    if floats and not task.is_tolerant and task.gives_floats:
         yield "results must match to the last bit; --atol or --rtol allows faster programs"
     if any(math.isinf(x.high - x.low) for x in floats):
         yield "the program must be right for every float; --range narrows that"

@@ -24,13 +24,9 @@ def read_start(search: Search, name: str) -> tuple[Draft | None, Program | None]
         text = read_text(Path(name))
         program = (scorer.language if scorer.grammar else Language()).parse(text)
         known = all(x.instruction in scorer.language.instructions for x in program.statements)
-        short = known and 0 < len(program) <= scorer.rules.max_length
-        if (
-            short
-            or not (task.origin or search.settings.lift)
-            and known
-            or not 0 < len(program) <= MAX_LIFTED
-        ):
+        short = len(program) <= scorer.rules.max_length
+        from_scratch = not (task.origin or search.settings.lift)
+        if known and (short or from_scratch) or not 0 < len(program) <= MAX_LIFTED:
             opening = _opening(search, program)
             return opening, program if task.origin and not opening.unsolved else None
         lower_body(program, len(task.inputs), len(task.outputs))

@@ -65,14 +65,11 @@ def comments_of(code: str) -> tuple[list[Launch], list[Scratch]]:
             continue
         if len(line) > _MAX_COMMENT_CHARACTERS:
             raise AnswerError(f"the comment is over {_MAX_COMMENT_CHARACTERS:,} characters", number)
-        is_launch, text = (
-            comment[1].lower() == "launch",
-            " ".join(comment[2].partition("//")[0].split()),
-        )
-        if not (found := (_LAUNCH if is_launch else _SCRATCH).fullmatch(text)):
-            raise AnswerError(
-                f"write this comment as `{LAUNCH_FORM if is_launch else SCRATCH_FORM}`", number
-            )
+        is_launch = comment[1].lower() == "launch"
+        text = " ".join(comment[2].partition("//")[0].split())
+        pattern, form = (_LAUNCH, LAUNCH_FORM) if is_launch else (_SCRATCH, SCRATCH_FORM)
+        if not (found := pattern.fullmatch(text)):
+            raise AnswerError(f"write this comment as `{form}`", number)
         if is_launch:
             launches.append(Launch(found[1], found[2], found[3], number))
         else:

@@ -50,21 +50,13 @@ class Timings:
     def load(cls, path: Path) -> "Timings":
         fields, arrays = TIMINGS.read_arrays(path)
         with whole(path):
-            facts, names = (
-                [*map(from_json, fields["facts"])],
-                ("task", "facts", "nanoseconds", "is_whole"),
-            )
-            columns = *(arrays[x].tolist() for x in names), arrays["choices"].T.tolist()
-            rows = [
-                Timing(
-                    fields["tasks"][task],
-                    facts[n],
-                    tuple(x for x in choice if x >= 0),
-                    time / 1e9,
-                    flag,
-                )
-                for task, n, time, flag, choice in zip(*columns, strict=True)
-            ]
+            distinct = list(map(from_json, fields["facts"]))
+            tasks = [fields["tasks"][n] for n in arrays["task"].tolist()]
+            facts = [distinct[n] for n in arrays["facts"].tolist()]
+            choices = [tuple(x for x in row if x >= 0) for row in arrays["choices"].T.tolist()]
+            seconds = [time / 1e9 for time in arrays["nanoseconds"].tolist()]
+            columns = tasks, facts, choices, seconds, arrays["is_whole"].tolist()
+            rows = [Timing(*row) for row in zip(*columns, strict=True)]
             return cls(fields["device"], Target(*fields["target"]), rows)
 
     @classmethod

@@ -67,12 +67,9 @@ class Scorer:
                 f"{self.device.name} is sm_{self.device.arch}, and cannot run sm_{self.arch}"
             )
         self._measured = costs or {}
-        # Each input has a register of its own.
-        self._length = (
-            max_instructions
-            if len(self.task.inputs) <= MAX_INPUTS
-            else min(max_instructions, REGISTERS - len(self.task.inputs))
-        )
+        self._length = max_instructions
+        if len(self.task.inputs) > MAX_INPUTS:  # Each input has a register of its own.
+            self._length = min(max_instructions, REGISTERS - len(self.task.inputs))
         self._use(usable := usable_instructions(self.task, self.language.instructions, self.arch))
         self.screen = Screen(self.device, self.language.instructions, usable)
         self.floating = np.array([type_.kind == Kind.F32 for type_ in self.task.outputs])

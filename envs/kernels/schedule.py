@@ -32,12 +32,10 @@ class Action(NamedTuple):
     amount: int = 0  # a factor, or for `stage` the padding
 
     def __str__(self) -> str:
+        if self.rewrite == "stop":
+            return "stop"
         subject = f"{'LDG ' if self.rewrite == 'stage' else 'I'}{self.subject}"
-        return (
-            "stop"
-            if self.rewrite == "stop"
-            else f"{self.rewrite} {subject}" + f" by {self.amount}" * bool(self.amount)
-        )
+        return f"{self.rewrite} {subject}" + f" by {self.amount}" * bool(self.amount)
 
 
 ACTIONS = (
@@ -68,20 +66,18 @@ def apply(
     """None if the rewrite does not apply, or its result would not fit on a GPU."""
     name, subject, amount = action
     index = f"I{subject}"
+    loops = (loop for loop in kernel.loops if loop.index == index)
     if name == "stage":
         result = rewrites.stage(kernel, shapes, subject, amount)
     elif name == "reorder":
         result = rewrites.reorder(kernel, index)
+    elif name != "stop" and any(2 * loop.count(sizes) > amount for loop in loops):
+        result = getattr(rewrites, name)(kernel, index, amount)
     else:
-        useful = any(x.index == index and 2 * x.count(sizes) > amount for x in kernel.loops)
-        result = (
-            getattr(rewrites, name)(kernel, index, amount) if name != "stop" and useful else None
-        )
-    if (
-        result is None
-        or _registers(result) > _MOST_REGISTERS
-        or unrolled_size(result, sizes) > _MOST_INSTRUCTIONS
-    ):
+        return None
+    if result is None or _registers(result) > _MOST_REGISTERS:
+        return None
+    if unrolled_size(result, sizes) > _MOST_INSTRUCTIONS:
         return None
     try:
         check(result, shapes, sizes)

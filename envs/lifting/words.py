@@ -113,11 +113,9 @@ class Translator:
             raise Unsupported(f"there is no rule for {op} on single bits")
         if op == "select":
             return Branch(a, b, c[0] or False)
-        return {
-            "and": Branch(a, b),
-            "or": Branch(a, True, b),
-            "xor": Branch(a, Branch(b, False, True), b),
-        }[op]
+        if op == "xor":
+            return Branch(a, Branch(b, False, True), b)
+        return Branch(a, b) if op == "and" else Branch(a, True, b)
 
     def _select(self, value: Value) -> Words:
         condition, yes, no = value.operands
@@ -139,14 +137,13 @@ class Translator:
     def _add(self, value: Value) -> Words:
         a, b = value.operands
         for x, y in ((a, b), (b, a)):
-            if x.op == "mul" and value.bits <= 32:
-                return [self.emit("IMAD", *(self._bits(v)[0] for v in (*x.operands, y)))]
-            if (
-                x.op == "mul"
-                and value.bits == 64
-                and all(v.facts.fits(32, False) for v in (*x.operands, y))
-            ):
-                words = [self._bits(v)[0] for v in (*x.operands, y)]
+            if x.op != "mul":
+                continue
+            terms = *x.operands, y
+            if value.bits <= 32:
+                return [self.emit("IMAD", *(self._bits(term)[0] for term in terms))]
+            if value.bits == 64 and all(term.facts.fits(32, False) for term in terms):
+                words = [self._bits(term)[0] for term in terms]
                 return [self.emit(f"IMAD.WIDE.{half}", *words) for half in ("LO", "HI")]
         return summed(self.emit, self._bits(a), self._bits(b))
 

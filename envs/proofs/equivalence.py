@@ -54,10 +54,9 @@ class Question:
         )
         chosen = samples[:, :: max(1, samples.shape[1] // _SAMPLES)]
         behaviours = list(zip(*evaluated(theirs + ours, self._inputs, chosen), strict=True))
-        first = {
-            (x.size(), y): x
-            for x, y in zip(theirs[::-1], behaviours[: len(theirs)][::-1], strict=True)
-        }
+        first: dict[tuple[int, tuple[int, ...]], Term] = {}
+        for term, behaviour in zip(theirs, behaviours, strict=False):
+            first.setdefault((term.size(), behaviour), term)
         steps: list[tuple[Term, Term]] = []
         for term, behaviour in zip(ours, behaviours[len(theirs) :], strict=True):
             twin = first.get((term.size(), behaviour))

@@ -95,15 +95,10 @@ def _converted(bits: Term, mode: Term, modifiers: list[str], target: str, source
 
 def float_result(opcode: str, modifiers: list[str], sources: list[Term]) -> Term | None:
     """None if there is no rule for it."""
-    types = [
-        x.removesuffix("x2") for x in modifiers if x.removesuffix("x2") in {*_SORTS, *_INTEGERS}
-    ]
+    elements = [x.removesuffix("x2") for x in modifiers]
+    types = [x for x in elements if x in _SORTS or x in _INTEGERS]
     roundings = [x for x in modifiers if x.removesuffix("i") in _MODES]
-    others = {x for x in modifiers if x.removesuffix("x2") not in types} - {
-        *roundings,
-        "sat",
-        "relu",
-    }
+    others = set(elements) - {*types, *roundings, "sat", "relu"}
     mode = _MODES[roundings[0][:2] if roundings else "rn"]()
     if opcode == "setp" and len(modifiers) == 2 and types:
         return as_bit(_compared(modifiers[0], *(_number(x, types[0]) for x in sources)))
@@ -115,6 +110,6 @@ def float_result(opcode: str, modifiers: list[str], sources: list[Term]) -> Term
         return joined([_converted(x, mode, modifiers, *types) for x in sources[::-1]])
     if opcode not in _ARITHMETIC:
         return None
-    elements = zip(*(pieces(x, sum(_SORTS[types[0]])) for x in sources), strict=True)
-    results = (_ARITHMETIC[opcode](mode, *(_number(x, types[0]) for x in xs)) for xs in elements)
+    operands = zip(*(pieces(x, sum(_SORTS[types[0]])) for x in sources), strict=True)
+    results = (_ARITHMETIC[opcode](mode, *(_number(x, types[0]) for x in xs)) for xs in operands)
     return joined([_bits(x, modifiers) for x in results])

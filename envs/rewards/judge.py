@@ -58,13 +58,10 @@ def rounds_for(task: KernelTask, answer: Answer) -> list[Round]:
         first, others = task.sizes, []
     if not answer.is_compiled_once:  # Lowering proves its indices in bounds.
         others = others[-1:]
-    long = [Round(x, 1, 1, _MOST_RACED_THREADS, spreads=[1]) for x in others[:-1]]
-    *earlier, last = (
-        Round(first, raced_cases=2),
-        *long,
-        *(Round(x, 1, 1, spreads=[1]) for x in others[-1:]),
-    )
-    return [*earlier, last._replace(is_counted=True)]
+    rounds = [Round(first, raced_cases=2)]
+    rounds += [Round(x, 1, 1, _MOST_RACED_THREADS, spreads=[1]) for x in others[:-1]]
+    rounds += [Round(x, 1, 1, spreads=[1]) for x in others[-1:]]
+    return [*rounds[:-1], rounds[-1]._replace(is_counted=True)]
 
 
 class Judge:

@@ -101,6 +101,7 @@ class Execution:
     def _run(self, code: Code, function: syntax.Function, state: State) -> State | None:
         waiting, end = {0: [state]}, len(code.instructions)
         rounds, widest = collections.Counter[int](), dict[int, State]()
+        endings = ("ret", "exit") if function.is_entry else ("ret",)
 
         def go(to: int, state: State) -> None:
             if code.ranks[to] <= code.ranks[at]:
@@ -127,10 +128,7 @@ class Execution:
                 elif instruction.opcode in ("bra", "brx"):
                     for to, further in self._jump(instruction, code.targets[at], names, own):
                         go(to, further)
-                elif instruction.opcode == "ret" or (instruction.opcode, function.is_entry) == (
-                    "exit",
-                    True,
-                ):
+                elif instruction.opcode in endings:
                     go(end, own)
                 elif after := self._execute(instruction, names, own):
                     go(at + 1, after)

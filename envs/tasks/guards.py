@@ -90,10 +90,6 @@ def branching(task: Task, body: Body, otherwise: str) -> Body:
     return replace(body, text="\n".join(lines))
 
 
-def has_floats(task: Task) -> bool:
-    return any(isinstance(type_, FloatType) for type_ in task.outputs)
-
-
 def guarded(task: Task, body: Body, arch: int) -> Body:
     """A program's body, which leaves the inputs outside the range to the original.
 
@@ -104,7 +100,7 @@ def guarded(task: Task, body: Body, arch: int) -> Body:
     if original := inline_original(task, arch):
         body = replace(body, header=common_header(body.header, original.header))
         return branching(task, body, original.text)
-    if not has_floats(task):
+    if not task.gives_floats:
         return body
     # All ones is NaN in each format.
     words = (x.word_range[1] if isinstance(x, FloatType) else 0 for x in task.outputs)

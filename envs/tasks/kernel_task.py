@@ -105,12 +105,9 @@ class KernelTask(BaseTask):
 
     @cached_property
     def shapes(self) -> Shapes:
-        return Shapes(
-            *(
-                {name: self._axes(name, x) for name, x in part.items()}
-                for part in (self.inputs, self.outputs)
-            )
-        )
+        inputs = {name: self._axes(name, text) for name, text in self.inputs.items()}
+        outputs = {name: self._axes(name, text) for name, text in self.outputs.items()}
+        return Shapes(inputs, outputs)
 
     def _axes(self, name: str, text: Any) -> tuple[Affine, ...]:
         words = (

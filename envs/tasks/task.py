@@ -81,12 +81,16 @@ class Task(BaseTask):
             value = getattr(self, role)
             if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
                 raise TaskError(f"{role} must be a number that is not negative, not {value!r}")
-        if self.is_tolerant and not any(isinstance(x, FloatType) for x in self.outputs):
+        if self.is_tolerant and not self.gives_floats:
             raise TaskError("atol and rtol apply to float outputs, and this task has none")
         banned = (self.banned,) if isinstance(self.banned, str) else tuple(self.banned)
         if not all(isinstance(name, str) and re.fullmatch(r"[\w.]+", name) for name in banned):
             raise TaskError(f"banned must list opcodes, not {self.banned!r}")
         object.__setattr__(self, "banned", banned)
+
+    @property
+    def gives_floats(self) -> bool:
+        return any(isinstance(type_, FloatType) for type_ in self.outputs)
 
     @property
     def is_tolerant(self) -> bool:
@@ -105,7 +109,7 @@ class Task(BaseTask):
 
     def identity(self) -> dict[str, Any]:
         found = self.first_identity()
-        if self.origin or not any(isinstance(x, FloatType) for x in self.outputs):
+        if self.origin or not self.gives_floats:
             return found
         parts = []
         for type_, values in self._answers():

@@ -117,13 +117,10 @@ def _with_slots(parameter: Parameter, type_: Described, effect: Effect) -> Param
     everything, leaves = range(type_.size), tiled(type_.leaves, type_.size, effect.end)
     if parameter.role == "result":
         return parameter._replace(outputs=tuple(slots_for(leaves, everything, inputs=False)))
-    is_value = (
-        parameter.role == "value"
-        or parameter.cuda.startswith("const")
-        and parameter.role == "reference"
-    )
-    read = effect.read.union(everything if is_value and type_.size <= _SMALL else ())
     is_value = parameter.role == "value"
+    is_constant = parameter.role == "reference" and parameter.cuda.startswith("const")
+    is_whole = (is_value or is_constant) and type_.size <= _SMALL
+    read = effect.read.union(everything if is_whole else ())
     return parameter._replace(
         inputs=tuple(slots_for(leaves, read, inputs=True)),
         outputs=() if is_value else tuple(output_slots(leaves, effect)),

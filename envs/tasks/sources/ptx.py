@@ -139,24 +139,19 @@ def _calling(function: syntax.Function, signature: Sequence[Parameter]) -> str:
             if signature[at].role == "pointer" or variable.space == "param":
                 space = "local" if signature[at].role == "pointer" else "param"
                 place = f"[{name}{'_room' * (space == 'local')}+{slot.offset}]"
-                yield (
-                    f"st.{space}.{type_} {place}, {word};"
-                    if inputs
-                    else f"ld.{space}.{type_} {word}, {place};"
-                )
+                put = f"st.{space}.{type_} {place}, {word};"
+                get = f"ld.{space}.{type_} {word}, {place};"
             elif variable.size == 8 and slot.is_high:
                 pair = f"{{{word[: -len(str(index))]}{index - 1}, {word}}}"
-                yield f"mov.b64 {name}, {pair};" if inputs else f"mov.b64 {pair}, {name};"
+                put, get = f"mov.b64 {name}, {pair};", f"mov.b64 {pair}, {name};"
             elif variable.size < 8:
-                yield (
-                    f"cvt.{type_}.u32 {name}, {word};"
-                    if inputs
-                    else f"cvt.u32.{type_} {word}, {name};"
-                )
+                put, get = f"cvt.{type_}.u32 {name}, {word};", f"cvt.u32.{type_} {word}, {name};"
+            else:
+                continue  # A low word moves with its high one.
+            yield put if inputs else get
 
-    results, arguments = (
-        ", ".join(x) for x in (own[: len(function.results)], own[len(function.results) :])
-    )
+    results = ", ".join(own[: len(function.results)])
+    arguments = ", ".join(own[len(function.results) :])
     call = f"call {f'({results}), ' * bool(results)}{function.name}, ({arguments});"
     return "\n".join([*lines, *last, *moves(inputs=True), call, *moves(inputs=False)])
 
