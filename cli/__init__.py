@@ -96,10 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             result = arguments.run(arguments)
         print(json.dumps(result.fields, indent=2) if arguments.json else result.text, flush=True)
     except KeyboardInterrupt as interrupt:
-        print(
-            "; ".join(["ptxgym: interrupted", *getattr(interrupt, "__notes__", [])]),
-            file=sys.stderr,
-        )
+        notes = getattr(interrupt, "__notes__", [])
+        print("; ".join(["ptxgym: interrupted", *notes]), file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # as in `ptxgym tasks | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())

@@ -45,10 +45,8 @@ def _train(arguments: argparse.Namespace) -> Result:
         nonlocal shown
         if time.monotonic() - shown > 5:
             shown = time.monotonic()
-            print(
-                f"step {done:,} of {total:,} | {shown - start:.0f} s | loss {loss:.4f}",
-                file=sys.stderr,
-            )
+            line = f"step {done:,} of {total:,} | {shown - start:.0f} s | loss {loss:.4f}"
+            print(line, file=sys.stderr)
 
     def on_epoch(found: dict[str, float]) -> None:
         parts = f"epoch {found['epoch']} of {config.epochs}", f"loss {found['loss']:.4f}"

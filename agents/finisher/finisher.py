@@ -153,10 +153,9 @@ class Finisher:
         constants: dict[int, int] = {}
         for lane, value in enumerate(goal.tolist()):
             constants[CONSTANT + value] = constants.get(CONSTANT + value, 0) | 1 << lane
+        matching = own & (counts > 0)
         parts = [
-            *zip(
-                near[own & (counts > 0)].tolist(), masks[own & (counts > 0)].tolist(), strict=True
-            ),
+            *zip(near[matching].tolist(), masks[matching].tolist(), strict=True),
             *(pair for pair in constants.items() if pair[1].bit_count() > 1),
             *zip(near[some].tolist(), masks[some].tolist(), strict=True),
         ]

@@ -84,12 +84,8 @@ class OutputSolver:
         for output in empty.unsolved:
             table = table_opening(self.scorer, output)
             for opening, effort in ((start, THOROUGH), (table, BRIEF), (empty, THOROUGH)):
-                if (
-                    opening
-                    and search.goes_on()
-                    and not search.best
-                    and output in self.partial.unsolved
-                ):
+                is_open = not search.best and output in self.partial.unsolved
+                if opening and search.goes_on() and is_open:
                     search.progress.episodes += 1
                     self.finish(self.partial.joined(opening), output, effort)
 

@@ -172,10 +172,8 @@ class Pool:
         parents = parents[self.rows.costs[parents] + self.scorer.costs.min() <= bound]
         first, free, narrow = self._end, self.free.tolist(), self.recipes.narrow
         tuples = [_tuples(free, count, first) for count in range(3)]
-        if (
-            len(parents) * len(tuples[2]) * len(narrow[2]) > effort
-            and self.search.rng.random() < 0.75
-        ):
+        is_crowded = len(parents) * len(tuples[2]) * len(narrow[2]) > effort
+        if is_crowded and self.search.rng.random() < 0.75:
             tuples[2] = tuples[2][:0]  # Three operands would crowd out most of the parents.
         pattern = np.concatenate([filled(*pair) for pair in zip(narrow, tuples, strict=True)])
         choice = filled(self.recipes.selections, np.insert(_tuples(free, 2), 2, first, axis=1))

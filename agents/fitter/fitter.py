@@ -22,13 +22,8 @@ from .moves import Moves, multiply_add
 
 _BROOD, _KEPT = 384, 5  # formulas in a generation, and those kept of each cost
 _MOST_CONSTANTS = 12
-_LENGTHS = (
-    9,
-    14,
-    7,
-    24,
-    8,
-)  # the limit of each fresh start, since long formulas crowd out short ones
+# The limit of each fresh start, since long formulas crowd out short ones.
+_LENGTHS = (9, 14, 7, 24, 8)
 # Generations without a gain, after which it starts afresh. Most starts that succeed do so soon.
 _FIRST_PATIENCE, _PATIENCE = 5, 15
 _MARGIN = 0.9  # of the tolerance, which leaves room for other inputs and a GPU's approximations
@@ -237,12 +232,8 @@ class Fitter:
 
     def _refine(self, formulas: list[Formula]) -> None:
         """Aims at the largest error, on more points and on the counterexamples so far."""
-        points = Probes(
-            *(
-                np.concatenate(x, -1)
-                for x in zip(self._fine_points, self.scorer.probes, strict=True)
-            )
-        )
+        parts = zip(self._fine_points, self.scorer.probes, strict=True)
+        points = Probes(*(np.concatenate(pair, -1) for pair in parts))
         fine = LeastSquares(self.search, self.output, self._type, points)
         formulas, _, worst = fine.fit(fine.fit(formulas, 10)[0], 25, power=3)
         for formula, error in zip(formulas, worst.tolist(), strict=True):

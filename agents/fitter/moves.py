@@ -71,11 +71,10 @@ class Moves:
     def fresh(self) -> Node:
         rng, nodes = self._rng, [self._rng.choice(self._leaves)]
         for _ in range(rng.choice((0, 0, 1, len(self._leaves)))):  # a sum of products
-            factors = (
-                [rng.choice(self._leaves)] * 2
-                if rng.random() < 0.6
-                else rng.choices(self._leaves, k=2)
-            )
+            if rng.random() < 0.6:
+                factors = [rng.choice(self._leaves)] * 2
+            else:
+                factors = rng.choices(self._leaves, k=2)
             nodes.append(Node(self._mad, (*factors, nodes[-1] if nodes[1:] else 1.0)))
         for _ in range(rng.choice((1, 1, 2, 2, 2, 3))):
             nodes.append(self._unit(nodes[-1] if rng.random() < 0.9 else rng.choice(nodes), nodes))

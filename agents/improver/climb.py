@@ -49,11 +49,8 @@ class Climb:
         as PTX, fast, and wrong on a GPU.
         """
         program = draft.program(self.scorer)[0]
-        tests = {
-            x
-            for x in program.statements
-            if x.instruction.name.startswith(("FSETP", "FMIN", "FMAX"))
-        }
+        comparing = "FSETP", "FMIN", "FMAX"
+        tests = {x for x in program.statements if x.instruction.name.startswith(comparing)}
         found = self.search.checker.estimate(program)
         return max(0, len(tests) - round(found.float_tests)) if found else 0
 

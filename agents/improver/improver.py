@@ -63,11 +63,8 @@ class Improver(Agent):
             raise ValueError(f"cannot lift {search.task.name}: {search.obstacle}")
 
     def _ruled_out(self, program: Program) -> str:
-        names = [
-            x.instruction.name
-            for x in program.statements
-            if self.scorer.opcode(x.instruction.name) < 0
-        ]
+        used = (statement.instruction.name for statement in program.statements)
+        names = [name for name in used if self.scorer.opcode(name) < 0]
         return f"it needs {names[0]}, which the task or the architecture rules out" if names else ""
 
     def _draft(self, program: Program, authors: Sequence[int]) -> Draft:

@@ -37,9 +37,8 @@ def _mark(values: Values, row: int) -> bytes:
 
 def _worth(draft: Draft, window: Window) -> float:
     size = len(window.inside(draft))
-    return (min(size, _LARGE) + size / 1000 + (window.root in draft.results)) / len(
-        window.leaves
-    ) ** 2
+    work = min(size, _LARGE) + size / 1000 + (window.root in draft.results)
+    return work / len(window.leaves) ** 2
 
 
 class Rewriter:
@@ -76,9 +75,8 @@ class Rewriter:
             if not self.search.goes_on() or climb.banned & {_mark(values, row), b"?"}:
                 continue
             for words in shortcuts.copies(scorer, values, row):
-                if self.search.spend(1) and climb.samples.hold(
-                    shorter := with_line(draft, row, words)
-                ):
+                shorter = with_line(draft, row, words)
+                if self.search.spend(1) and climb.samples.hold(shorter):
                     draft = shorter
                     break
             else:  # An operand that does not matter would keep what made it alive.
@@ -112,10 +110,8 @@ class Rewriter:
         """A search of the window, whose finds go into the draft."""
         climb, draft, scorer, rng = self.climb, values.draft, self.scorer, self.search.rng
         kinds, few = kinds_of(scorer, draft), climb.samples.values(draft, 256)
-        is_single = (
-            kinds[window.root] in (Kind.F16X2, Kind.BF16X2)
-            and few.bits_that_matter(window.root) < 1 << 16
-        )
+        is_pair = kinds[window.root] in (Kind.F16X2, Kind.BF16X2)
+        is_single = is_pair and few.bits_that_matter(window.root) < 1 << 16
         types: list[WordType] = [
             type_of(Kind.WORD, np.array([x], np.uint32))
             if isinstance(x, Constant)
@@ -160,11 +156,8 @@ class Rewriter:
             if tries > 3 and size > 3 and rng.random() < 0.5:
                 self._pool.open(opening, wide=False)
                 first = self._pool.by_simplicity()[: 1 + tries]
-                opening = Draft.of(
-                    opening.inputs,
-                    self._pool.rows.lines[rng.permutation(first)[:1]],
-                    opening.results,
-                )
+                lines = self._pool.rows.lines[rng.permutation(first)[:1]]
+                opening = Draft.of(opening.inputs, lines, opening.results)
             Finisher(part, self._pool).finish(opening, 0, effort, climb.cost(draft) + 0.25)
         self.search.progress.episodes += 1
 
@@ -182,10 +175,8 @@ class Rewriter:
             roots = (x for x in range(draft.inputs, draft.rows) if not is_test(scorer, draft, x))
             windows = [x for root in roots for x in cuts(scorer, draft, root) if len(x.leaves) < 3]
             worth = {x: _worth(draft, x) for x in windows[-400:]}
-            self._necks = (
-                draft.key,
-                sorted((x for x in worth if worth[x] > 1.5), key=worth.__getitem__),
-            )
+            necks = sorted((x for x in worth if worth[x] > 1.5), key=worth.__getitem__)
+            self._necks = draft.key, necks
         while self._necks[1]:
             window = self._necks[1].pop()
             key = (b"neck", *(_mark(values, x) for x in (window.root, *window.leaves)))
@@ -210,30 +201,20 @@ class Rewriter:
         climb, scorer = self.climb, self.scorer
         draft, kinds = climb.draft, kinds_of(scorer, climb.draft)
         values, options = climb.samples.values(draft), {}
-        for root in (
-            x for x in range(draft.inputs, draft.rows) if Kind.F32 <= kinds[x] <= Kind.BF16X2
-        ):
-            fitting = [
-                x
-                for x in cuts(scorer, draft, root)
-                if any(kinds[y] in (kinds[root], Kind.WORD) for y in x.leaves)
-            ]
+        floats = (x for x in range(draft.inputs, draft.rows) if Kind.F32 <= kinds[x] <= Kind.BF16X2)
+        for root in floats:
+            readable, windows = (kinds[root], Kind.WORD), cuts(scorer, draft, root)
+            fitting = [x for x in windows if any(kinds[leaf] in readable for leaf in x.leaves)]
             for window in sorted(fitting, key=lambda x: (len(x.leaves), x.leaves))[:_MOST_WINDOWS]:
                 saving = climb.cost(draft) - climb.model.cycles(window.rest(scorer, draft))
-                key = (
-                    b"fit",
-                    bytes([len(window.inside(draft)) % 256]),
-                    *(_mark(values, x) for x in window.leaves),
-                )
+                size = bytes([len(window.inside(draft)) % 256])
+                key = (b"fit", size, *(_mark(values, x) for x in window.leaves))
+                foreign = sum(kinds[x] != kinds[root] for x in window.leaves)
                 # A formula in halves is less exact, and for a single one no faster.
-                foreign = (
-                    sum(kinds[x] != kinds[root] for x in window.leaves)
-                    + (kinds[root] != Kind.F32) / 4
-                )
+                foreign += (kinds[root] != Kind.F32) / 4
                 if saving > _WORTH_FITTING:
-                    options[window, key] = (
-                        saving / (len(window.leaves) + 2 * foreign + self._tries[key]) ** 2
-                    )
+                    difficulty = len(window.leaves) + 2 * foreign + self._tries[key]
+                    options[window, key] = saving / difficulty**2
         if not options:
             return
         window, key = max(options, key=options.__getitem__)
@@ -252,10 +233,8 @@ class Rewriter:
             left, found = left - 1 if part.best is found else _MORE_GENERATIONS, part.best
             self.search.report(self.search.progress.best_closeness)
         if found:
-            self._repeat(
-                draft_of(part.scorer, found.program, Author.named(part.authors)),
-                opcode_of(draft, window.root),
-            )
+            formula = draft_of(part.scorer, found.program, Author.named(part.authors))
+            self._repeat(formula, opcode_of(draft, window.root))
 
     def _repeat(self, part: Draft, opcode: int) -> None:
         """A formula often serves again, as for the other half of a pair."""

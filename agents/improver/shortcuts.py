@@ -96,11 +96,8 @@ def _dots(x: np.ndarray, goal: np.ndarray) -> Iterator[tuple[str, int, int]]:
         parts -= parts[0]
         weights = np.rint(np.linalg.lstsq(parts[:64], signed_goal[:64])[0]).astype(np.int64)
         low = -128 * name.endswith("S8")
-        if (
-            low <= weights.min()
-            and weights.max() < low + 256
-            and (parts @ weights == signed_goal).all()
-        ):
+        are_bytes = low <= weights.min() and weights.max() < low + 256
+        if are_bytes and (parts @ weights == signed_goal).all():
             offset = int(goal[0]) - int(x[:1].view(type_).astype(np.int64) @ weights)
             yield name, int.from_bytes(weights.astype(np.uint8).tobytes(), "little"), offset % 2**32
 

@@ -57,11 +57,8 @@ def _mutated(env: ScheduleEnv, parent: Sequence[Action], rng: np.random.Generato
         actions[place:place] = _allowed(env, _replayed(env, actions[:place])[1], rng)
     elif draw < 0.8:  # another factor, or another rewrite of the same loop
         rewrite, subject, amount = actions[place]
-        alike = [
-            x
-            for x in ACTIONS
-            if x.subject == subject and (x.rewrite == rewrite) != (x.amount == amount)
-        ]
+        related = (x for x in ACTIONS if x.subject == subject)
+        alike = [x for x in related if (x.rewrite == rewrite) != (x.amount == amount)]
         actions[place] = alike[rng.integers(len(alike))] if alike else actions[place]
     elif draw < 0.9:
         actions.insert(int(rng.integers(len(actions))), actions.pop(place))
@@ -97,10 +94,8 @@ def tune_by_evolution(env: ScheduleEnv, rng: np.random.Generator) -> Iterator[Sc
         elif draw < _FRESH + _JOINED:  # One loop's rewrites come from another parent.
             subject = rng.integers(3)
             taken = [x for x in parent() if x.subject == subject and x.rewrite != "stage"]
-            actions = [
-                *taken,
-                *(x for x in actions if x.subject != subject or x.rewrite == "stage"),
-            ]
+            kept = [x for x in actions if x.subject != subject or x.rewrite == "stage"]
+            actions = taken + kept
         else:
             for _ in range(rng.geometric(0.6)):
                 actions = _mutated(env, actions, rng)

@@ -49,11 +49,8 @@ class _Anchored(MaskableActorCriticPolicy):
         logs, expected = self.network(observation)
         with torch.no_grad():
             anchor = self._anchor(observation)[0]
-        return (
-            expected,
-            logs.gather(1, actions[:, None])[:, 0],
-            (logs.exp() * (anchor - logs)).sum(1),
-        )
+        entropy = (logs.exp() * (anchor - logs)).sum(1)
+        return expected, logs.gather(1, actions[:, None])[:, 0], entropy
 
 
 class _Tokens(MaskableDictRolloutBuffer):

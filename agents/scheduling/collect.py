@@ -22,11 +22,8 @@ _BATCH = 4  # tasks
 
 def _tasks(count: int | None) -> list[str]:
     """Validation tasks come among the others, so that a short collection has some."""
-    both = [
-        (n / len(x), task)
-        for x in (SPLITS["train"], SPLITS["validation"])
-        for n, task in enumerate(x, 1)
-    ]
+    splits = SPLITS["train"], SPLITS["validation"]
+    both = [(n / len(split), task) for split in splits for n, task in enumerate(split, 1)]
     return [task for _, task in sorted(both)][:count]
 
 
@@ -64,11 +61,8 @@ def collect(
     name = f"policy-{digest(learned[0].read_bytes())[:8]}" if learned else "first"
     until, names = time.time() + (seconds or 1e9), _tasks(tasks)
     names = names[::-1] if learned else names  # A first round that was cut short lacks the last.
-    shares = {
-        f"{n}-{len(own)}": own
-        for n in range(0, len(names), _BATCH)
-        if (own := names[n : n + _BATCH])
-    }
+    groups = {first: names[first : first + _BATCH] for first in range(0, len(names), _BATCH)}
+    shares = {f"{first}-{len(own)}": own for first, own in groups.items()}
     shares |= {model: [model] for model in _models(tasks)}
     files, rounds = [*map(str, learned)], out.absolute() / "rounds" / name
     batches = [

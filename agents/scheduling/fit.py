@@ -73,12 +73,9 @@ def _fitted(samples: list[_Sample], epochs: int) -> Ensemble:
     )
     sizes = torch.tensor([len(x.errors) for x in samples])
     counts, starts = (x.repeat_interleave(sizes) for x in (sizes, sizes.cumsum(0) - sizes))
-    network, steps = (
-        Ensemble(MEMBERS, inputs.shape[1], _WIDTH, _WIDTH),
-        len(errors) * epochs // _BATCH,
-    )
+    network = Ensemble(MEMBERS, inputs.shape[1], _WIDTH, _WIDTH)
     network.suit(inputs)
-    steps = min(steps + 10, _MOST_STEPS * epochs // EPOCHS + 10)
+    steps = min(len(errors) * epochs // _BATCH, _MOST_STEPS * epochs // EPOCHS) + 10
     decay = min(1, 1200 / len(samples))  # With few menus, it would learn each by heart.
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=decay, fused=True)
     rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, steps, pct_start=0.15)

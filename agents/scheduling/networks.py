@@ -46,11 +46,8 @@ def option_inputs(observations: Tensor) -> tuple[Tensor, tuple[Tensor, ...], Ten
     kinds, shared, options = observations.split([len(KINDS), SHARED, ACTIONS * OPTION], 1)
     options = options.unflatten(1, (ACTIONS, OPTION))
     allowed = options[..., 0].nonzero(as_tuple=True)
-    return (
-        torch.cat([shared[allowed[0]], options[allowed]], 1),
-        allowed,
-        kinds.argmax(1)[allowed[0]],
-    )
+    inputs = torch.cat([shared[allowed[0]], options[allowed]], 1)
+    return inputs, allowed, kinds.argmax(1)[allowed[0]]
 
 
 class _Extractor(nn.Module):

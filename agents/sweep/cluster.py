@@ -196,10 +196,8 @@ def opened_workers(
         return
     with ray_actors(address, device, threads, most, Node, sharing=sharing) as actors:
         write_text(mark := out / ".mark", secrets.token_hex(16))
+        workers = (_Remote(actors.ray, actors.start, mark) for _ in range(actors.wanted))
         try:
-            yield (
-                actors.kind,
-                [_Remote(actors.ray, actors.start, mark) for _ in range(actors.wanted)],
-            )
+            yield actors.kind, list(workers)
         finally:
             mark.unlink(missing_ok=True)

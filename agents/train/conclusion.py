@@ -23,9 +23,8 @@ from .report import Report
 from .unguarded import UnguardedSearch, can_run_everywhere
 
 _PLOTTED = 20_000
-_PREFERENCE = (
-    1.05  # A program without a guard may be this much slower: it also keeps its code small.
-)
+# A program without a guard may be this much slower: it also keeps its code small.
+_PREFERENCE = 1.05
 _GUARD_CYCLES = 4  # of one comparison and a branch, where there is no ptxas to ask
 
 

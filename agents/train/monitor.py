@@ -32,11 +32,8 @@ class Monitor:
 
     def update(self, scalars: dict[str, float]) -> None:
         progress = self._search.progress
-        scalars = {
-            **scalars,
-            "best_closeness": progress.best_closeness,
-            "episodes": progress.episodes,
-        }
+        counts = {"best_closeness": progress.best_closeness, "episodes": progress.episodes}
+        scalars = scalars | counts
         values = [
             Summary.Value(tag=f"search/{name}", simple_value=x) for name, x in scalars.items()
         ]
@@ -72,9 +69,8 @@ class Monitor:
     def _print(self, stays: bool = False) -> None:
         self._shown, progress, best = time.monotonic(), self._search.progress, self._search.best
         found = f"closeness {progress.best_closeness:.3f}"
-        found = (
-            f"verified: {len(best.program)} instructions, {best.cost:.3g} cycles" if best else found
-        )
+        if best:
+            found = f"verified: {len(best.program)} instructions, {best.cost:.3g} cycles"
         effort = f"{progress.seconds:5.1f} s | {progress.episodes:7,} episodes"
         self._write(f"{effort} | {self._returns()}{found}", stays)
 

@@ -82,10 +82,8 @@ class _InOurLanguage(Answer):
         outcomes = set[Outcome]()
         for item, around in walk(self._kernel.body):
             if isinstance(item, Loop):
-                place, ways = (
-                    f"the loop over {item.extent} / {item.divisor}",
-                    [item.count(sizes) > 1],
-                )
+                place = f"the loop over {item.extent} / {item.divisor}"
+                ways = [item.count(sizes) > 1]
             else:
                 counts = {loop.index: loop.count(sizes) for loop in around}
                 guards = [(x.given(sizes), limit.given(sizes).constant) for x, limit in item.guards]

@@ -57,11 +57,9 @@ def failed(error: Exception) -> Verdict:
 def check_output(comparison: Comparison, number: int, got: np.ndarray) -> tuple[int, str]:
     """The first wrong element, and what is wrong with it. That is empty if none is."""
     is_unwritten = got.reshape(-1, 1).view(np.uint32)[:, 0] == UNWRITTEN
+    floats = got if got.dtype.kind == "f" else got.astype(float)
     with np.errstate(invalid="ignore"):
-        wrong = (
-            is_unwritten
-            | comparison.wrong(number, got if got.dtype.kind == "f" else got.astype(float)).ravel()
-        )
+        wrong = is_unwritten | comparison.wrong(number, floats).ravel()
     if not wrong.any():
         return 0, ""
     index = int(wrong.argmax())
@@ -122,10 +120,8 @@ class KernelVerifier:
             rounds = [Round(x) for x in {str(x): x for x in others}.values() if x != task.sizes]
             # At large sizes one case of mixed rows is enough, if smaller sizes took all the others.
             few = rounds and task.elements(task.sizes) > _MANY
-            return Verdict(
-                "right",
-                evidence=self.verify(answer, [*rounds, Round(task.sizes, 1 if few else None)]),
-            )
+            rounds.append(Round(task.sizes, 1 if few else None))
+            return Verdict("right", evidence=self.verify(answer, rounds))
         except FAILURES as error:
             return failed(error)
 

@@ -88,10 +88,7 @@ def sweep(
         count = min(done, size) if done == end else done * min(size, end) // end
         yield Stretch(worst, bool(np.isfinite(errors).all()), count, done == end and bits <= 32)
         left = (end - done) / (rounds * threads) * (now - started)
-        if (
-            now - begun > seconds
-            or now - started > _LAUNCH_SECONDS
-            and now - begun + left > seconds
-        ):
+        is_slow = now - started > _LAUNCH_SECONDS
+        if now - begun > seconds or is_slow and now - begun + left > seconds:
             return
         rounds *= 4 if now - started < _LAUNCH_SECONDS else 1

@@ -19,12 +19,9 @@ class Outside:
     agrees: bool
 
     def __str__(self) -> str:
-        remark = (
-            "as the reference does"
-            if self.agrees
-            else f"where the reference gives {self.reference}"
-        )
-        return f"{self.inputs} gives {self.got}, {remark}"
+        if self.agrees:
+            return f"{self.inputs} gives {self.got}, as the reference does"
+        return f"{self.inputs} gives {self.got}, where the reference gives {self.reference}"
 
 
 @dataclass(frozen=True)
@@ -117,11 +114,9 @@ class Verdict:
     def __str__(self) -> str:
         example = f"\ncounterexample: {self.counterexample}" if self.counterexample else ""
         speed = f"\nspeed: {self.speed}" if self.speed else ""
-        return (
-            f"{self.status}: {self.reason}{example}"
-            if self.reason
-            else f"right\nevidence: {self.evidence}{speed}"
-        )
+        if self.reason:
+            return f"{self.status}: {self.reason}{example}"
+        return f"right\nevidence: {self.evidence}{speed}"
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -251,10 +251,8 @@ class Verifier(AbstractContextManager["Verifier"]):
     ) -> Iterator[tuple[np.ndarray, bool]]:
         """Inputs, and whether they count as evidence. Small calls come first, to fail fast."""
         yield random_inputs(self.task, rng, 1000 + int(rng.integers(1000))), not exhaustive
-        yield (
-            edge_inputs(self.task, rng, constants_in(module) if self.task.origin else ()),
-            not exhaustive,
-        )
+        constants = constants_in(module) if self.task.origin else ()
+        yield edge_inputs(self.task, rng, constants), not exhaustive
         if not exhaustive:
             yield random_inputs(self.task, rng, FRESH_INPUTS + 2 * int(rng.integers(100)) + 1), True
         for size in (1, 33, 256):

@@ -143,10 +143,8 @@ class CompileEnv(TaskEnv[np.ndarray]):
         if self.device:
             trials = Trials(self.task, self.device)
             return trials.measure([trials.plan(self.agent), trials.by_rule])
-        return [
-            self.predicted(self.picks),
-            self.predicted(self.outlines.by_rule(self.task, self.picks)),
-        ]
+        by_rule = self.outlines.by_rule(self.task, self.picks)
+        return [self.predicted(self.picks), self.predicted(by_rule)]
 
     def predicted(self, picks: Iterable[Pick], is_whole: bool = True) -> float:
         """In seconds, by this episode's member of the cost model.

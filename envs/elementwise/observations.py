@@ -67,10 +67,8 @@ def _program(batch: SynthesisBatch) -> np.ndarray:
     part[..., 3], part[..., 10] = codes[..., FLAGS] // NEGATED, codes[..., SOURCES + 3]
     for index in range(3):
         source, immediate = codes[..., SOURCES + index], codes[..., FLAGS] >> index & 1
-        part[..., 4 + index], part[..., 7 + index] = (
-            (source + 1) * (1 - immediate),
-            source * immediate,
-        )
+        part[..., 4 + index] = (source + 1) * (1 - immediate)
+        part[..., 7 + index] = source * immediate
     return features.view(np.int32)
 
 

@@ -190,11 +190,9 @@ class Draft:
             self.features[-2] = left / rules.max_instructions
             if left:
                 options = ["LDG"] * bool(elements) + ["MOV"] * (not outer)
-                options += WRITTEN[1:] * (
-                    len(self.visible) > len(outer)
-                    or not (outer and elements)
-                    and bool(self.visible)
-                )
+                has_own = len(self.visible) > len(outer)
+                if has_own or self.visible and not (outer and elements):
+                    options += WRITTEN[1:]
                 options += ["FOR"] * (bool(self.visible and rules.loops) and not outer and left > 1)
             options += ["}"] * (accumulates or not left) if outer else ["STG"] * bool(self.visible)
             opcode = yield from self._choose(options)
@@ -244,9 +242,8 @@ class Draft:
             if opcode == "MOV":
                 options = _STARTS
             elif result in self.visible and position == count - 1 and result not in chosen:
-                options = [
-                    result
-                ]  # An accumulator reads itself, or only the last round would count.
+                # An accumulator reads itself, or only the last round would count.
+                options = [result]
             else:
                 options = (
                     self.visible + constants if position else self._unread[-1:] or self.visible

@@ -101,12 +101,8 @@ class Screen:
             ):
                 offset = offset * size + subscript.given(self._sizes)
             factors = [offset[f"I{n}"] * (n < rank) for n in range(COORDINATES)]
-            self._loads[element] = [
-                self._starts[element.name] + offset.constant,
-                *factors,
-                offset[f"I{rank}"],
-                0,
-            ]
+            start = self._starts[element.name] + offset.constant
+            self._loads[element] = [start, *factors, offset[f"I{rank}"], 0]
         return self._loads[element]
 
     def _encode(self, body: Sequence[Loop | Statement]) -> list[int]:
@@ -138,10 +134,8 @@ class Screen:
         hidden = np.ones((len(drafts), REGISTERS), bool)
         for row, draft in enumerate(drafts):
             words = self._encode(draft.body)
-            codes[row, : len(words)], hidden[row, [int(x[1:]) for x in draft.visible]] = (
-                words,
-                False,
-            )
+            codes[row, : len(words)] = words
+            hidden[row, [int(x[1:]) for x in draft.visible]] = False
         values, targets = self._run(codes, self._normal), self._normal.targets[:, None]
         right = self._normal.passed_by(values) & ~hidden[:, None]
         if (hopeful := right.any((1, 2))).any():
@@ -154,10 +148,9 @@ class Screen:
             closeness = np.nan_to_num(-np.log2(unexplained.clip(2.0**-8, 1)) / 9) * ~hidden[:, None]
         scores = []
         for draft, passes, near in zip(drafts, right, closeness.max(-1).mean(-1), strict=True):
-            kernel = (
-                draft.kernel([f"R{n}" for n in passes.argmax(1)]) if passes.any(1).all() else None
-            )
-            scores.append(
-                Score(2 + 8 / (8 + len(kernel.statements)) if kernel else float(near), kernel)
-            )
+            if passes.any(1).all():
+                kernel = draft.kernel([f"R{n}" for n in passes.argmax(1)])
+                scores.append(Score(2 + 8 / (8 + len(kernel.statements)), kernel))
+            else:
+                scores.append(Score(float(near), None))
         return scores

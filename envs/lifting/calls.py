@@ -114,9 +114,8 @@ _RULES: dict[str, Callable[[Emitter, str, list[str], Sequence[Word]], Word | Non
 def _converted(emit: Emitter, how: list[str], target: str, source: str, x: Word) -> Word | None:
     """By way of float32."""
     if _INTEGER.fullmatch(source):
-        exact = (
-            source[1:] != "32" or target == "f16"
-        )  # What a half can hold, float32 holds exactly.
+        # What a half can hold, float32 holds exactly.
+        exact = source[1:] != "32" or target == "f16"
         if how != ["rn"] or not (exact or target == "f32" or emit.used_bits(x) < 1 << 24):
             return None
         x = emit.extended(x, int(source[1:]), source[0] == "s")
@@ -137,12 +136,10 @@ def _converted(emit: Emitter, how: list[str], target: str, source: str, x: Word)
 
 def _to_integer(emit: Emitter, x: Word, rounding: str, target: str) -> Word:
     signed, bits = target[0] == "s", int(target[1:])
-    name = _BY_MNEMONIC.get(f"cvt.{rounding}.{target[0]}32.f32")
-    x = (
-        emit(name, x)
-        if name
-        else emit("F2I.TRUNC" if signed else "F2I.U32.TRUNC", emit(_WHOLE[rounding], x))
-    )
+    if name := _BY_MNEMONIC.get(f"cvt.{rounding}.{target[0]}32.f32"):
+        x = emit(name, x)
+    else:
+        x = emit("F2I.TRUNC" if signed else "F2I.U32.TRUNC", emit(_WHOLE[rounding], x))
     if bits == 32:
         return x
     if signed:

@@ -150,10 +150,7 @@ def _checked(problem: Problem) -> Problem:
     )
     if not all(map(np.allclose, again, results[0])):
         raise TaskError("its results are random, or depend on values that are not parameters")
-    if all(
-        np.allclose(x, y, RTOL, 1e-12)
-        for result in results[1:]
-        for x, y in zip(result, results[0], strict=True)
-    ):
+    pairs = (pair for result in results[1:] for pair in zip(result, results[0], strict=True))
+    if all(np.allclose(x, y, RTOL, 1e-12) for x, y in pairs):
         raise TaskError("its results are the same for all inputs, so a constant would be right")
     return candidate

@@ -93,9 +93,8 @@ def sampled(
     rng = np.random.default_rng(zlib.crc32(program.ptx.encode()))  # so that a reward repeats
     blocks = [_chosen_blocks(math.prod(x.grid), rng) for x in program.calls]
     inputs = zip(task.inputs, task.draw(np.random.default_rng(0), checked), strict=True)
-    values = {name: x.ravel()[:4096] for name, x in inputs} | {
-        x: np.zeros(4, task.dtype(x)) for x in task.outputs
-    }
+    values = {name: x.ravel()[:4096] for name, x in inputs}
+    values |= {name: np.zeros(4, task.dtype(name)) for name in task.outputs}
     arrays = {name: (x, math.prod(task.shape(name, sizes))) for name, x in values.items()}
     arrays |= {
         name: (np.zeros(4, dtype), count) for name, (dtype, count) in program.scratch.items()

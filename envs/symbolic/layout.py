@@ -18,9 +18,8 @@ class Register(NamedTuple):
     number: int = -1  # among those of one declaration, such as `%r<8>`
 
 
-Names = ChainMap[
-    str, Register | Region | syntax.Label | int
-]  # A label is its instruction's number.
+# A label is its instruction's number.
+Names = ChainMap[str, Register | Region | syntax.Label | int]
 
 
 class Variables:

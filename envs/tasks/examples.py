@@ -40,12 +40,8 @@ def with_examples(task: KernelTask, path: str | os.PathLike[str]) -> KernelTask:
     for (name, axes), (where, x) in zip(arrays.items(), found, strict=True):
         x = x.squeeze() if x.ndim > len(axes) else x
         x = x.reshape(1) if not x.ndim and len(axes) == 1 else x
-        if (
-            x.ndim != len(axes)
-            or not x.size
-            or x.dtype.kind not in "biuf"
-            or not (abs(x) < 3e38).all()
-        ):
+        are_finite = x.dtype.kind in "biuf" and (abs(x) < 3e38).all()
+        if x.ndim != len(axes) or not x.size or not are_finite:
             raise FileError(f"{path}, {where}: {name} must have {len(axes)} axes of finite numbers")
         for axis, size in zip(axes, x.shape, strict=True):
             if len((rest := axis.given(sizes)).terms) == 1 and size > rest.constant:
@@ -58,16 +54,11 @@ def with_examples(task: KernelTask, path: str | os.PathLike[str]) -> KernelTask:
         values.append(x.astype(np.float32))
     inputs = values[: len(task.inputs)]
     task = dataclasses.replace(task, sizes={**task.sizes, **sizes}, examples=[inputs])
-    for name, (where, _), given, expected in zip(
-        task.outputs,
-        found[len(inputs) :],
-        values[len(inputs) :],
-        task.expected(inputs, task.sizes),
-        strict=True,
-    ):
-        wrong = np.argwhere(
-            np.atleast_1d(~(abs(given - expected) <= _ROUNDED * abs(expected).max()))
-        )
+    places = [where for where, _ in found[len(inputs) :]]
+    outputs, results = values[len(inputs) :], task.expected(inputs, task.sizes)
+    for name, where, given, expected in zip(task.outputs, places, outputs, results, strict=True):
+        is_near = abs(given - expected) <= _ROUNDED * abs(expected).max()
+        wrong = np.argwhere(np.atleast_1d(~is_near))
         if len(wrong):
             place = tuple(wrong[0].tolist())[: given.ndim]
             raise FileError(

@@ -56,12 +56,8 @@ class KernelTask(BaseTask):
         if not all(isinstance(x, Mapping) for x in (self.inputs, self.outputs, self.sizes)):
             raise TaskError("inputs, outputs and sizes are dictionaries, as in {'A': 'm k'}")
         names, (most_arrays, _, most_elements) = [*self.inputs, *self.outputs], self.LIMITS
-        if (
-            not self.inputs
-            or not self.outputs
-            or len(names) > most_arrays
-            or len(set(names)) < len(names)
-        ):
+        are_distinct = len(set(names)) == len(names)
+        if not (self.inputs and self.outputs and are_distinct and len(names) <= most_arrays):
             raise TaskError(
                 f"a task has inputs and outputs of different names, {most_arrays} at most"
             )
@@ -73,13 +69,9 @@ class KernelTask(BaseTask):
         for name, size in self.sizes.items():
             if not (isinstance(size, numbers.Integral) and size > 0):
                 raise TaskError(f"the size of {name} must be a positive whole number, not {size!r}")
-        if (
-            not all(
-                isinstance(x, numbers.Real) and 0 <= float(x) < math.inf
-                for x in (self.atol, self.rtol)
-            )
-            or self.rtol >= 0.5
-        ):
+        limits = self.atol, self.rtol
+        are_valid = all(isinstance(x, numbers.Real) and 0 <= float(x) < math.inf for x in limits)
+        if not are_valid or self.rtol >= 0.5:
             raise TaskError("atol must be 0 or more, and rtol from 0 to below 0.5")
         self._check_ranges()
         if set(self.fixed) - set(self.sizes):
@@ -110,11 +102,9 @@ class KernelTask(BaseTask):
         return Shapes(inputs, outputs)
 
     def _axes(self, name: str, text: Any) -> tuple[Affine, ...]:
-        words = (
-            re.sub(r"\s*\+\s*", "+", text).replace(",", " ").split()
-            if isinstance(text, str)
-            else None
-        )
+        words = None
+        if isinstance(text, str):
+            words = re.sub(r"\s*\+\s*", "+", text).replace(",", " ").split()
         if words is None or len(words) > self.LIMITS[1]:
             raise TaskError(
                 f"{name} must have up to {self.LIMITS[1]} axes, as in 'm k', not {text!r}"

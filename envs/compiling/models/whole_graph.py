@@ -12,9 +12,8 @@ from ....compiler.fusion.inlining import inlined
 from ....compiler.scheduling.rule import Rule
 
 LARGEST = 64.0  # of an observation's logarithms
-_STATE = (
-    3 + ACTIONS
-)  # whether the rule stores it, it is being decided or still open, and its action
+# A node also says whether the rule stores it, it is being decided or still open, and its action.
+_STATE = 3 + ACTIONS
 
 
 def graph_space() -> spaces.Graph:

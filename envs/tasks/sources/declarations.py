@@ -91,12 +91,8 @@ class Declaration:
     @cached_property
     def bodies(self) -> list[Node]:
         """Of the functions that it defines."""
-        found = (
-            x.child_by_field_name("body")
-            for x in _walk(self.node)
-            if x.type == "function_definition"
-        )
-        return [x for x in found if x]
+        functions = (x for x in _walk(self.node) if x.type == "function_definition")
+        return [body for x in functions if (body := x.child_by_field_name("body"))]
 
     @cached_property
     def defines(self) -> set[str] | None:
@@ -110,11 +106,8 @@ class Declaration:
         if node.type == "preproc_call":
             return None if "pack" in text_of(node) else names
         if node.type == "using_declaration":
-            return (
-                None
-                if "namespace" in text_of(node).split()
-                else {_path(node.named_children[-1])[-1]}
-            )
+            is_namespace = "namespace" in text_of(node).split()
+            return None if is_namespace else {_path(node.named_children[-1])[-1]}
         if node.type == "ERROR":
             return {text_of(x) for x in _walk(node) if x.type in _NAMES}
         for *_, name in declared:
@@ -125,12 +118,9 @@ class Declaration:
         for part in (node, node.child_by_field_name("type")):
             if part and (part is node or part.type in _TYPES and part.child_by_field_name("body")):
                 names.update(_path(x)[-1] for x in part.children_by_field_name("name"))
-                enumerators = _walk(part) if part.type == "enum_specifier" else ()
-                names.update(
-                    text_of(x.child_by_field_name("name"))
-                    for x in enumerators
-                    if x.type == "enumerator"
-                )
+                if part.type == "enum_specifier":
+                    enumerators = (x for x in _walk(part) if x.type == "enumerator")
+                    names.update(text_of(x.child_by_field_name("name")) for x in enumerators)
         return names
 
     def functions(self) -> Iterator[Function]:
@@ -138,19 +128,15 @@ class Declaration:
 
     def _functions(self, outer: Node, scope: tuple[str, ...], in_class: bool) -> Iterator[Function]:
         node = _inner(outer)
-        node = (
-            node.child_by_field_name("type") or node if node.type.endswith("declaration") else node
-        )
+        if node.type.endswith("declaration"):
+            node = node.child_by_field_name("type") or node
         name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
         if node.type in _TYPES and name and body:
             for member in body.named_children:
                 yield from self._functions(member, (*scope, _path(name)[-1]), in_class=True)
         declarators = list(_declarators(node.child_by_field_name("declarator")))
-        lists = [
-            x.child_by_field_name("parameters")
-            for x in declarators
-            if x.type == "function_declarator"
-        ]
+        heads = (x for x in declarators if x.type == "function_declarator")
+        lists = [x.child_by_field_name("parameters") for x in heads]
         if node.type == "function_definition" and lists and lists[-1]:
             head = _head(node)
             other = "device" if _ON_DEVICE.search(head) else "host"

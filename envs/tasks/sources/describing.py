@@ -91,11 +91,9 @@ def _size(type_: Any) -> int:
 def _offset(member: Any) -> int:
     """Its location is an expression: one operator, and a number in base 128."""
     place = _value(member, "data_member_location", 0)
-    return (
-        place
-        if isinstance(place, int)
-        else sum((x & 127) << 7 * at for at, x in enumerate(place[1:]))
-    )
+    if isinstance(place, int):
+        return place
+    return sum((x & 127) << 7 * at for at, x in enumerate(place[1:]))
 
 
 def _leaves(type_: Any, start: int) -> Iterator[Leaf]:

@@ -100,10 +100,7 @@ def output_slots(leaves: Sequence[Leaf], effect: Effect) -> list[Slot]:
     """Bytes share a word only if all of them are always written."""
     slots = slots_for(leaves, (at for at, always in effect.written.items() if always), inputs=False)
     for leaf in leaves:
-        sometimes = [
-            at
-            for at in range(leaf.offset, leaf.offset + leaf.size)
-            if effect.written.get(at) is False
-        ]
+        own = range(leaf.offset, leaf.offset + leaf.size)
+        sometimes = [at for at in own if effect.written.get(at) is False]
         slots += [x._replace(always=False) for x in slots_for([leaf], sometimes, inputs=False)]
     return sorted(slots, key=lambda slot: slot.offset)

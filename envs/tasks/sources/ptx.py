@@ -75,11 +75,8 @@ def _by_value(function: syntax.Function, variable: syntax.Variable, is_result: b
         )
     if size < 4:
         type_ = type_ if isinstance(type_, FloatType) else integer(size, variable.type[0] == "s")
-    leaves = (
-        [Leaf(0, 8, U32())]
-        if size == 8 and not variable.shape
-        else tiled([Leaf(0, min(size, 4), type_)], 4, size)
-    )
+    is_long = size == 8 and not variable.shape
+    leaves = [Leaf(0, 8, U32())] if is_long else tiled([Leaf(0, min(size, 4), type_)], 4, size)
     slots = tuple(slots_for(leaves, range(size), not is_result))
     cuda = type_.cuda if size == 4 else _BY_SIZE[size]
     role = "result" if is_result else "value"
@@ -104,12 +101,9 @@ def _retyped(signature: list[Parameter], given: Sequence[str], name: str) -> lis
     for side in ("inputs", "outputs"):
         for at, parameter in enumerate(signature):
             slots = tuple(x._replace(type=next(types)) for x in getattr(parameter, side))
-            one_word = slots and parameter.size == 4
-            cuda = (
-                slots[0].type.cuda + "*" * (parameter.role == "pointer")
-                if one_word
-                else parameter.cuda
-            )
+            cuda = parameter.cuda
+            if slots and parameter.size == 4:
+                cuda = slots[0].type.cuda + "*" * (parameter.role == "pointer")
             signature[at] = parameter._replace(cuda=cuda, **{side: slots})
     return signature
 
