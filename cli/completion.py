@@ -8,6 +8,7 @@ from typing import Any
 from .common import Result
 
 _SHELLS = ("bash", "zsh", "fish")
+_OWN_WORDS = {"compile": {"agent": ["ppo", "search", "rule", "random"]}}  # by command
 _ANY_FILE = ("FILE", "IMAGE", "CONFIG.yaml")
 
 
@@ -22,8 +23,8 @@ def _describe(parser: argparse.ArgumentParser, words: dict[str, list[str]]) -> N
     action: Any
     for action in parser._actions:
         if isinstance(action.choices, dict):
-            for command in action.choices.values():
-                _describe(command, words)
+            for name, command in action.choices.items():
+                _describe(command, words | _OWN_WORDS.get(name, {}))
         elif action.dest in words:
             action.choices = words[action.dest]
         elif action.metavar == "DIR":
@@ -37,13 +38,13 @@ def run(arguments: argparse.Namespace) -> Result:
 
     from ..agents.common.catalogue import AGENTS, KERNEL_AGENTS
     from ..agents.common.settings import PARTS
-    from ..envs import KERNELS, SUITES
+    from ..envs.tasks.loading import LISTED
 
     shell = arguments.shell or Path(os.environ.get("SHELL", "")).name
     if shell not in _SHELLS:
         raise ValueError(f"name your shell: {', '.join(_SHELLS)}")
-    tasks = [task.name for suite in SUITES.values() for task in suite] + list(KERNELS)
-    words = {"task": tasks, "tasks": [*SUITES, "kernels", *tasks], "without": list(PARTS)}
+    tasks = [task.name for suite in LISTED.values() for task in suite]
+    words = {"task": tasks, "tasks": [*LISTED, *tasks], "without": list(PARTS)}
     agents = list(AGENTS | KERNEL_AGENTS)
     words |= {"agent": agents, "agents": agents, "device": ["auto", "cpu", "cuda"]}
     _describe(arguments.whole_parser, words)

@@ -13,6 +13,9 @@ from ptxgym.cli import main
         ("sw", "sweep"),
         ("train floor", "floor-average"),
         ("train abs --agent mc", "mcmc"),
+        ("train murmur", "murmur-finaliser"),
+        ("sweep --tasks func", "functions"),
+        ("compile --agent se", "search"),
         ("mnist train --ep", "--epochs"),
     ],
 )
