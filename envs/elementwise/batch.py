@@ -134,8 +134,8 @@ class SynthesisBatch:
                 self.closeness[index] = min(self.closeness[index], NEAR_MISS)
             else:
                 right[index], self.closeness[index] = candidate, 1
-            is_right = cost is not None
-            scores = float(self.closeness[index]), is_right, cost if is_right else candidate.cost
+            closeness = float(self.closeness[index])
+            scores = closeness, cost is not None, candidate.cost if cost is None else cost
             if self._reward:
                 total[index] = self._reward(Outcome(self.scorer.program(candidate), *scores))
             else:

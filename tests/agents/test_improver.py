@@ -15,6 +15,7 @@ from ptxgym.agents.train.page import write_page
 from ptxgym.benchmarks.gallery import gallery
 from ptxgym.cli import main
 from ptxgym.envs import F32, U32, Scorer, Task, Verifier, find_task
+from ptxgym.envs.speed.estimates import estimate
 from ptxgym.envs.speed.rivals import Habits, Rivals
 from ptxgym.envs.tasks.suites.functions import FUNCTIONS
 from ptxgym.grammar import TABLE, Language, lower_body
@@ -136,7 +137,8 @@ def test_a_comparison_that_ptxas_drops_is_noticed():
 def test_the_estimate_knows_the_gallerys_losers(task, keeps):
     with Verifier(task, "cpu") as verifier:
         rivals, inputs = Rivals(verifier, Habits()), len(verifier.task.inputs)
-        ours = rivals.cycles_of(lower_body(Language().parse(gallery()[task]["sass"]), inputs, 1))
+        body = lower_body(Language().parse(gallery()[task]["sass"]), inputs, 1)
+        ours = estimate(body, verifier.device.arch).cycles
         assert rivals.estimated(ours).keep_yours == keeps
 
 
