@@ -6,7 +6,6 @@ from ...grammar.kernels import Statement
 from ...grammar.kernels.program import BARRIER, GRID, ONCHIP, REGISTERS, THREAD, Body
 from ...ptx_kernels.loops.layouts import accumulators
 from ..graph.buffers import Buffer
-from ..graph.expressions import TRUE
 from ..graph.indices import ZERO, Variable, delinearize, linearize
 from ..scheduling.loops import in_one_block
 from ..scheduling.matmuls.regions import StagedMatmul, on_chip_starts
@@ -59,7 +58,7 @@ def _into_tile(frame: Frame, layout: Layout, sums: Buffer, tile: Buffer, thread:
             places = (place * count + phase for place, count, phase in axes)
             offset = linearize([sample, column, *places], tile.strides)
             number = register + multiply.first(part, block)
-            out.put(tile, offset, sums.load(number), TRUE, frozenset(own))
+            out.put(tile, offset, sums.load(number))
     return tuple(out.outside)
 
 

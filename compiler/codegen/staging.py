@@ -44,7 +44,7 @@ def filled(
     value = zero_unless(inside, value)
     out.value(value)
     first = len(out.outside) - len(list(itertools.takewhile(_computes, reversed(out.outside))))
-    out.put(target, place + lane.index, value, inside, frozenset([rounds, planes, lane]))
+    out.put(target, place + lane.index, value, inside)
     return tuple(out.outside[:first]), tuple(out.outside[first:])
 
 
@@ -62,5 +62,5 @@ def cleared(frame: Frame, registers: Buffer, start: Expr | None = None) -> Body:
     each = Variable("I6", registers.storage_size)
     out = Statements.over(frame, each)
     start = constant(0, registers.type) if start is None else start
-    out.put(registers, each.index, start, TRUE, frozenset([each]))
+    out.put(registers, each.index, start)
     return tuple(out.outside)

@@ -207,8 +207,16 @@ class Statements:
             value = value.arguments[0].widened  # The store rounds.
         return self.in_register(self.value(value, mask), buffer.type)
 
-    def put(self, buffer: Buffer, offset: Index, value: Expr, mask: Expr, varies: Varying) -> None:
-        """Stores a value whose own loads are safe everywhere."""
+    def put(
+        self,
+        buffer: Buffer,
+        offset: Index,
+        value: Expr,
+        mask: Expr = TRUE,
+        varies: Varying | None = None,
+    ) -> None:
+        """Stores a value whose own loads are safe everywhere, by default over the whole tile."""
+        varies = frozenset(self.tile) if varies is None else varies
         source = self.stored(value, buffer)
         name = f"ST{LETTERS[self.frame.space_of(buffer)]}"
         offset, mask = self.located(buffer, offset, mask)

@@ -14,7 +14,6 @@ from ....grammar.kernels.program import BARRIER, GRID, ONCHIP, THREAD, Body
 from ....ptx_kernels.loops import Multiply, Pipeline, Term
 from ....ptx_kernels.loops.staged import ATOM, CHUNK, LINE, plane_bytes
 from ...graph.buffers import Buffer
-from ...graph.expressions import TRUE
 from ...graph.indices import ZERO, Variable
 from ...scheduling.attention import StagedAttention
 from ...scheduling.tiling.operands import Operand
@@ -106,7 +105,7 @@ class _Writer:
         plane = plane_bytes(self.sizes.block_m) // type.size
         place = column // each * plane + row * each + column % each
         for shares, weights in zip(self.shares, steps.weights, strict=True):
-            out.put(shares, place, weights.load(number), TRUE, frozenset(out.tile))
+            out.put(shares, place, weights.load(number))
         return *steps.in_quads(out), Statement(BARRIER)
 
     def _slot(self, body: Body) -> Loop:

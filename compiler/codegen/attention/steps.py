@@ -53,7 +53,7 @@ class Tile(NamedTuple):
     placed: Callable[[Any], Any]  # puts the element's coordinates into one of the node's terms
 
     def put(self, registers: Buffer, value: Expr) -> None:
-        self.out.put(registers, self.number, value, TRUE, frozenset(self.out.tile))
+        self.out.put(registers, self.number, value)
 
 
 class Steps:
@@ -137,7 +137,7 @@ class Steps:
             body += cleared(self.frame, self._total)
         out = Statements.over(self.frame)
         for number, bound in enumerate(self.blocks.interior() if self.node.interior else ()):
-            out.put(self._interior, ZERO + number, bound, TRUE, frozenset())
+            out.put(self._interior, ZERO + number, bound)
         return *body, *out.outside
 
     def weighed(self, pending: Sequence[int], vectors: Vectors, masks_held: bool = False) -> Body:
@@ -179,7 +179,7 @@ class Steps:
         inside = tile.inside & below(self.blocks.piece, 1)
         value = where(tile.placed(self.node.allowed), tile.placed(value), 0)
         if not buffer.base:
-            out.put(buffer, place, value.to(buffer.type), inside, frozenset(out.tile))
+            out.put(buffer, place, value.to(buffer.type), inside)
             return
         # Those that add to one element first add up their own: a thread, and then a warp's lanes.
         alike, value = frozenset(out.tile) - place.variables, where(inside, value, 0)
@@ -232,9 +232,9 @@ class Steps:
             offset = where(largest.eq(problem.lowest), 0, largest * -factor)
             share = apply("quickexp2", fma(logit, factor, offset))
         total = fma(total, fading, out.folded("add", share, along_row))
-        out.put(self._fading, _HALF.index, fading, TRUE, _ROW)
-        out.put(self._total, _HALF.index, total, TRUE, _ROW)
-        out.put(self._largest, _HALF.index, largest, TRUE, _ROW)
+        out.put(self._fading, _HALF.index, fading, varies=_ROW)
+        out.put(self._total, _HALF.index, total, varies=_ROW)
+        out.put(self._largest, _HALF.index, largest, varies=_ROW)
         tile.put(self.scores[0], share)
         if self.node.after_softmax is None or self.node.after_softmax is problem.share:
             return self.in_quads(out)
@@ -258,7 +258,7 @@ class Steps:
             out = Statements.over(self.frame, pair)
             halves = (source.load(pair.index * 2 + n) for n in (1, 0))
             word = Expr(f"F2FP.{type.name}", F32, *halves)
-            out.put(target, pair.index, word, TRUE, frozenset([pair]))
+            out.put(target, pair.index, word)
             body += tuple(out.outside)
         return body
 
@@ -268,7 +268,7 @@ class Steps:
         if problem.exponent:
             out = Statements.over(self.frame, _HALF, NO_STEP)
             total = self._across_quad(out, "add", self._total.load(_HALF.index))
-            out.put(self._total, _HALF.index, total, TRUE, _ROW)
+            out.put(self._total, _HALF.index, total)
             is_narrow = PRECISIONS[problem.precision].bits == 16
             inverse = f.quick_inverse(total) if is_narrow else 1 / total
             inverse = out.value(where(total.eq(0), node.empty_row, inverse * problem.scales[0]))
@@ -293,14 +293,14 @@ class Steps:
         once = below(held, self.problem.q_len) & below(_QUAD.index + blocks.piece, 1)
         for number, registers in enumerate((self._largest, self._total), 1):
             at = placed_at(self.node.places[number], [blocks.held], [held])
-            out.put(self.node.results[number], at, registers.load(_HALF.index), once, _ROW)
+            out.put(self.node.results[number], at, registers.load(_HALF.index), once)
         return self.in_quads(out)
 
     def stored(self, number: int) -> Body:
         """Each thread stores its own elements of one result."""
         result, tile = self.node.results[number], self._results(number)
         at, value = tile.placed(self.node.places[number]), self.sums[number].load(tile.number)
-        tile.out.put(result, at, value.to(result.type), tile.inside, frozenset(tile.out.tile))
+        tile.out.put(result, at, value.to(result.type), tile.inside)
         return self.in_quads(tile.out)
 
 

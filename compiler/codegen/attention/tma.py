@@ -17,7 +17,6 @@ from ....ptx_kernels.loops.staged import CHUNK, LINE
 from ...graph.buffers import Buffer
 from ...graph.expressions import (
     FALSE,
-    TRUE,
     as_index,
     below,
     value_of,
@@ -166,7 +165,7 @@ class _Consumers:
                 start_sums(out)
             if twin_line:
                 line = value_of(self.blocks.left // self.sweep.lines, S32)
-                out.put(twin_line, ZERO, line, TRUE, frozenset())
+                out.put(twin_line, ZERO, line)
             out.use(hopper.MmaWait(0))
             self.loop.summed.release(out, use)
 
@@ -255,8 +254,8 @@ class _Consumers:
         out.use(hopper.TmaWait(0))
         tile = self.steps.tile(width)
         place = tile.column // 8 * (WARP_ROWS * 8) + tile.row % WARP_ROWS * 8 + tile.column % 8
-        value, varies = self._twin_registers.load(tile.number), frozenset(tile.out.tile)
-        tile.out.put(self.loop.leaving, self._own_boxes // 4 + place, value, TRUE, varies)
+        value = self._twin_registers.load(tile.number)
+        tile.out.put(self.loop.leaving, self._own_boxes // 4 + place, value)
         out.extend(self.steps.in_quads(tile.out))
         out.use(hopper.SyncWarp(for_async=True))
         _, heads, rows, columns, *_ = sums.shape

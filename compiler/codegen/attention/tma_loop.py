@@ -13,7 +13,6 @@ from ....ptx_kernels.loops.staged import LINE
 from ...graph.buffers import placed_at
 from ...graph.expressions import (
     FALSE,
-    TRUE,
     Expr,
     as_index,
     below,
@@ -119,7 +118,7 @@ class TmaLoop:
         ticket = Variable("I22", tiles)
 
         def tell(out: Statements, number: Index) -> None:
-            out.put(self.numbers, place, value_of(number, S32), TRUE, frozenset())
+            out.put(self.numbers, place, value_of(number, S32))
 
         def draw(out: Statements) -> None:
             counter = self.frame.name_of(self.region.counter)  # pyright: ignore[reportArgumentType]
@@ -162,7 +161,7 @@ class TmaLoop:
             place = delinearize(as_index(value_of(number), tiles), [x.size for x in grid])
             run_once(out, dict(zip(grid, place, strict=True)), tile)
 
-        out.put(self._uses, ZERO, constant(0, S32), TRUE, frozenset())
+        out.put(self._uses, ZERO, constant(0, S32))
         run_slot(
             out, hopper.Range(), self.round, each_round, ZERO, ZERO + self.round.size, ZERO + 1
         )
@@ -179,7 +178,7 @@ class TmaLoop:
             values |= {} if step is self.blocks.step.index else {self.blocks.step: step}
         run_once(own, values, write)
         if step is not None:
-            own.put(self._uses, ZERO, uses + 1, TRUE, frozenset())
+            own.put(self._uses, ZERO, uses + 1)
         out.extend(own.outside)
 
     def each_step(self, out: Statements, first: Index, end: Index, write: Write) -> None:

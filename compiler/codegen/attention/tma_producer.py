@@ -78,7 +78,7 @@ class Producer:
             own.value(value)
         self.loop.streamed.wait_until_empty(own, self.loop.use.index)
         for (array, start), value in zip(places.values(), values, strict=True):
-            own.put(array, start + column, value, below(column, lines), frozenset(own.tile))
+            own.put(array, start + column, value, below(column, lines))
         self.loop.streamed.commit(own, self.loop.use.index)
         out.extend(own.outside)
 

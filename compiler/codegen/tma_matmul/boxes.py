@@ -108,12 +108,12 @@ class Boxes:
         pairs = out.frame.declare("pairs", F32, WIDEST // 4, REGISTERS)
         value = pieces.value(export.body, piece)
         value = (value.arguments[0] if value.op == "cast" else value).to(F32)  # Packing rounds it.
-        out.put(results, pieces.register(piece), value, TRUE, pieces.variables(piece))
+        out.put(results, pieces.register(piece), value, varies=pieces.variables(piece))
         pair = Variable("I6", pairs.storage_size)
         packing = Statements.over(out.frame, pair)
         halves = (results.load(pair.index * 2 + half) for half in (1, 0))
         word = Expr(f"F2FP.{export.output.type.name}", F32, *halves)
-        packing.put(pairs, pair.index, word, TRUE, frozenset([pair]))
+        packing.put(pairs, pair.index, word)
         out.extend(packing)
 
     def store(self, export: Export, piece: Piece) -> None:
@@ -156,5 +156,5 @@ class Boxes:
         value = halves.load((box + swizzled(offset)) // 2)
         copying = Statements.over(frame, outer, inner)
         place, guard = placing(export.place), placing(export.guard)
-        copying.put(export.output, place, value, guard, frozenset(copying.tile))
+        copying.put(export.output, place, value, guard)
         self._out.extend(copying)

@@ -143,11 +143,11 @@ class EpilogueWriter:
                 number = eighth.index * 4 + (half.index + round) * 2 + pair.index
                 place = offset(*accumulators(width).place(lane, number))
                 value = self._sums.load(number + first)
-                writing.put(scratch, place, value, TRUE, frozenset(writing.tile))
+                writing.put(scratch, place, value)
                 reading = Statements.over(frame, line, four)
                 number = (line.index + round * line.size) * 4 + four.index
                 value = scratch.load(offset(*in_rows(width).place(lane, number)))
-                reading.put(moved, number + first, value, TRUE, frozenset(reading.tile))
+                reading.put(moved, number + first, value)
                 for statements in (writing, reading):
                     out.use(hopper.SyncWarp())
                     out.extend(statements)

@@ -15,7 +15,7 @@ from ....ptx_kernels.launching import ceil_div, round_up
 from ....ptx_kernels.loops import hopper
 from ....ptx_kernels.loops.layouts import TF32_FRAGMENTS, SharedTile, wgmma
 from ...graph.buffers import placed_at
-from ...graph.expressions import TRUE, as_index, below, value_of, where
+from ...graph.expressions import as_index, below, value_of, where
 from ...graph.indices import ZERO, Index, Variable, delinearize
 from ...graph.padding import row_of_tile, times
 from ...graph.types import F32, S32
@@ -86,7 +86,7 @@ class _Writer:
         return as_index(self.uses.load(ZERO), _MOST_USES)
 
     def _set_uses(self, out: Statements, count: Index) -> None:
-        out.put(self.uses, ZERO, value_of(count, S32), TRUE, frozenset())
+        out.put(self.uses, ZERO, value_of(count, S32))
 
     def _steps(self, out: Statements, number: Index) -> Index:
         """Of the tile with this number."""
@@ -277,7 +277,7 @@ class _Writer:
             parts = tf32_parts(value) if self.is_split else [value]
             for array, part in zip((name, "low"), parts, strict=False):
                 registers = frame.declare(array, F32, self.tiles.blocks * depth // 2, REGISTERS)
-                inner.put(registers, register, part, TRUE, frozenset(inner.tile))
+                inner.put(registers, register, part)
         out.extend(inner)
         return name
 
@@ -312,7 +312,7 @@ class _Writer:
         each = Variable("I6", fresh.storage_size)
         inner = Statements.over(frame, each)
         total = self.sums.load(each.index) + fresh.load(each.index)
-        inner.put(self.sums, each.index, total, TRUE, frozenset([each]))
+        inner.put(self.sums, each.index, total)
         out.extend(inner)
 
     @property

@@ -6,7 +6,7 @@ from ....grammar.kernels.program import ONCHIP, REGISTERS
 from ....ptx_kernels.launching import ceil_div
 from ....ptx_kernels.loops import hopper
 from ....ptx_kernels.loops.layouts import SharedTile
-from ...graph.expressions import TRUE, below
+from ...graph.expressions import below
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.types import F32
 from ...scheduling.loops import WARP
@@ -65,7 +65,7 @@ class OperandSummer:
         place = swizzled(self._operand.offset(self._line, first + row.index))
         term = array.load(ring.at(use, self._start + place)[1] // type.size)
         total = totals.load(self._own.index) + inner.folded("add", term.to(F32), frozenset([row]))
-        inner.put(totals, self._own.index, total, TRUE, frozenset([self._own]))
+        inner.put(totals, self._own.index, total, varies=frozenset([self._own]))
         out.extend(inner)
 
     def sum_tile(self, out: Statements, tile: Tile, warp: Index, first: Index, uses: int) -> None:
@@ -100,5 +100,5 @@ class OperandSummer:
         place = (tile.part * sharers + turn) * lines + line
         guard = self._stores & below(self._line, self._operand.lines) & below(line, lines)
         inner = Statements.over(frame, self._own)
-        inner.put(self._partials, place, totals.load(self._own.index), guard, frozenset(inner.tile))
+        inner.put(self._partials, place, totals.load(self._own.index), guard)
         out.extend(inner)
