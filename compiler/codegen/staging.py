@@ -1,6 +1,7 @@
 """Writes the loads that bring an operand into shared memory, as the staged loop reads it."""
 
 import itertools
+from collections.abc import Callable
 
 from ...grammar.kernels import Affine, Loop, Statement
 from ...grammar.kernels.program import COPY, SLOT, Body
@@ -8,6 +9,7 @@ from ...ptx_kernels.launching import ceil_div
 from ..graph.buffers import Buffer, placed_at
 from ..graph.expressions import TRUE, Expr, below, constant
 from ..graph.indices import Index, Variable, delinearize
+from ..graph.types import F32, Type
 from ..scheduling.tiling.operands import Operand, as_copy, zero_unless
 from .frames import Frame
 from .statements import Statements
@@ -58,9 +60,22 @@ def slot(indices: list[Variable], body: Body) -> Loop:
     return loop  # pyright: ignore[reportPossiblyUnboundVariable]
 
 
-def cleared(frame: Frame, registers: Buffer, start: Expr | None = None) -> Body:
+def assigned(frame: Frame, registers: Buffer, value: Callable[[Index], Expr]) -> Body:
+    """Sets each register. `value` takes its number."""
     each = Variable("I6", registers.storage_size)
     out = Statements.over(frame, each)
-    start = constant(0, registers.type) if start is None else start
-    out.put(registers, each.index, start)
+    out.put(registers, each.index, value(each.index))
     return tuple(out.outside)
+
+
+def cleared(frame: Frame, registers: Buffer) -> Body:
+    return assigned(frame, registers, lambda _: constant(0, registers.type))
+
+
+def packed(frame: Frame, source: Buffer, target: Buffer, type: Type) -> Body:
+    """Rounds floats to 16 bits, two to a register, as the tensor cores and stmatrix take them."""
+
+    def word(pair: Index) -> Expr:
+        return Expr(f"F2FP.{type.name}", F32, source.load(pair * 2 + 1), source.load(pair * 2))
+
+    return assigned(frame, target, word)

@@ -99,7 +99,7 @@ class _Writer:
         """Puts the weights where the next matmuls take them from."""
         steps, type = self.steps, self.problem.type
         if self.sizes.is_narrow:
-            return steps.packed(steps.weights, self.shares, self.sizes.type)
+            return steps.packed_weights(self.shares)
         out, number, row, column, *_ = steps.tile(self.sweep.lines)
         each = CHUNK // type.size
         plane = plane_bytes(self.sizes.block_m) // type.size

@@ -19,13 +19,13 @@ from ...graph.expressions import FALSE, TRUE, Expr, apply, below, constant, fma,
 from ...graph.indices import ZERO, Index, Variable, dense_strides, linearize
 from ...graph.problems import PRECISIONS, coordinate
 from ...graph.terms import replacing, substitution, walk
-from ...graph.types import F32, S32, Type
+from ...graph.types import F32, S32
 from ...scheduling.attention_blocks import AttentionBlocks
 from ...scheduling.tiling.tilings import GROUP, ROWS
 from ..frames import Frame, enclosed
 from ..opcodes import opcode
 from ..rings import run_once
-from ..staging import cleared
+from ..staging import assigned, cleared, packed
 from ..statements import NO_STEP, Statements, Value
 
 _HALF, _LANE, _QUAD = Variable("I5", 2), Variable("I6", 2), Variable("I3", 4)
@@ -133,7 +133,7 @@ class Steps:
         """Before a block's first step."""
         body = sum((cleared(self.frame, sums) for sums in self.sums), ())
         if self.problem.exponent:
-            body += cleared(self.frame, self._largest, self.problem.lowest)
+            body += assigned(self.frame, self._largest, lambda _: self.problem.lowest)
             body += cleared(self.frame, self._total)
         out = Statements.over(self.frame)
         for number, bound in enumerate(self.blocks.interior() if self.node.interior else ()):
@@ -250,17 +250,10 @@ class Steps:
         tile.put(self.sums[0], self.sums[0].load(tile.number) * self._fading.load(_HALF.index))
         return tuple(tile.out.outside)
 
-    def packed(self, sources: Sequence[Buffer], targets: Sequence[Buffer], type: Type) -> Body:
-        """Two to a register, as the tensor cores take their first operand."""
-        body = ()
-        for source, target in zip(sources, targets, strict=False):
-            pair = Variable("I6", source.storage_size // 2)
-            out = Statements.over(self.frame, pair)
-            halves = (source.load(pair.index * 2 + n) for n in (1, 0))
-            word = Expr(f"F2FP.{type.name}", F32, *halves)
-            out.put(target, pair.index, word)
-            body += tuple(out.outside)
-        return body
+    def packed_weights(self, shares: Sequence[Buffer]) -> Body:
+        pairs = zip(self.weights, shares, strict=True)
+        type = PRECISIONS[self.problem.precision]
+        return sum((packed(self.frame, *pair, type) for pair in pairs), ())
 
     def scaled(self) -> Body:
         """Turns the sums into the results."""

@@ -22,7 +22,6 @@ from ...graph.expressions import (
     value_of,
 )
 from ...graph.indices import ZERO, Index, Variable
-from ...graph.problems import PRECISIONS
 from ...graph.types import F32, S32
 from ...scheduling.tiling.tilings import ROWS
 from ...scheduling.tma_attention import TmaAttention, as_lines
@@ -30,6 +29,7 @@ from ...scheduling.tma_sweeps import BOX, WARP_BOX, WARP_ROWS
 from ...target import Target
 from ..frames import Frame, enclosed
 from ..rings import Address, run_once, run_slot, swizzled
+from ..staging import packed
 from ..statements import Statements
 from .steps import Steps
 from .tma_loop import MOST_USES, TmaLoop, Write, of_first_lane
@@ -84,10 +84,6 @@ class _Consumers:
         """Each score is ready once no more than its `pending` groups of wgmma run."""
         out.extend(self.steps.weighed(pending, self.loop.vector_places(), self.sweep.takes_twin))
 
-    def _pack(self, out: Statements) -> None:
-        type = PRECISIONS[self.problem.precision]
-        out.extend(self.steps.packed(self.steps.weights, self.shares, type))
-
     def _with_one_score(self, out: Statements, first: Index, end: Index) -> None:
         use = self.loop.use.index
         earlier = as_index(value_of(use) - 1, MOST_USES)
@@ -113,7 +109,7 @@ class _Consumers:
         def first_step(out: Statements) -> None:
             self._start_scores(out)
             weigh(out, 0)
-            self._pack(out)
+            out.extend(self.steps.packed_weights(self.shares))
 
         def later_step(out: Statements) -> None:
             self._start_scores(out)
@@ -123,7 +119,7 @@ class _Consumers:
             # loop. This one ends at once.
             self.loop.held.wait(out, self.loop.round.index)
             end_earlier_sums(out)
-            self._pack(out)
+            out.extend(self.steps.packed_weights(self.shares))
 
         def last_sums(out: Statements) -> None:
             self.loop.held.release(out, self.loop.round.index)
@@ -143,7 +139,7 @@ class _Consumers:
         def step(out: Statements, is_first: bool = False) -> None:
             self._start_scores(out)
             self._weigh(out, 1, 0)
-            self._pack(out)
+            out.extend(self.steps.packed_weights(self.shares))
             if self.loop.summed is not self.loop.streamed:
                 self.loop.streamed.release(out, use)
                 self.loop.summed.wait(out, use)
@@ -281,7 +277,7 @@ class _Consumers:
             out.extend(self.steps.stored(number))
             return
         words = self.frame.declare(f"{'ab'[number]}words", F32, width // 4, REGISTERS)
-        out.extend(self.steps.packed([self.steps.sums[number]], [words], lines.buffer.type))
+        out.extend(packed(self.frame, self.steps.sums[number], words, lines.buffer.type))
         copy = hopper.TmaStore(self.frame.add_map(lines.buffer, lines.tensor_map(WARP_ROWS)))
         line = blocks.top + self.group.index * ROWS + self.warp.index * WARP_ROWS
 

@@ -9,7 +9,7 @@ from ....ptx_kernels.loops.staged import CHUNK, LINE
 from ...fusion.regions import Export
 from ...fusion.work import Access
 from ...graph.buffers import placed_at
-from ...graph.expressions import TRUE, Expr, below
+from ...graph.expressions import TRUE, below
 from ...graph.indices import ZERO, Index, Variable, delinearize, transparent
 from ...graph.terms import substitution
 from ...graph.types import BF16, F16, F32, U8
@@ -18,6 +18,7 @@ from ...scheduling.tiling.tilings import ROWS
 from ...scheduling.tiling.tma_operands import Tensor, matrices_at
 from ...scheduling.vectors import aligned
 from ..rings import swizzled
+from ..staging import packed
 from ..statements import Statements
 from .pieces import WIDEST, Holder, Piece, Pieces
 
@@ -109,12 +110,7 @@ class Boxes:
         value = pieces.value(export.body, piece)
         value = (value.arguments[0] if value.op == "cast" else value).to(F32)  # Packing rounds it.
         out.put(results, pieces.register(piece), value, varies=pieces.variables(piece))
-        pair = Variable("I6", pairs.storage_size)
-        packing = Statements.over(out.frame, pair)
-        halves = (results.load(pair.index * 2 + half) for half in (1, 0))
-        word = Expr(f"F2FP.{export.output.type.name}", F32, *halves)
-        packing.put(pairs, pair.index, word)
-        out.extend(packing)
+        out.extend(packed(out.frame, results, pairs, export.output.type))
 
     def store(self, export: Export, piece: Piece) -> None:
         out, holder, tensor = self._out, self._holder, stored_by_tma(self._tiles, export)

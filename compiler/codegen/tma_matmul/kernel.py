@@ -27,7 +27,7 @@ from ...scheduling.tiling.tma_tilings import takes_a_from_registers
 from ...target import Target
 from ..frames import Frame, enclosed
 from ..rings import Ring, run_once, run_slot, swizzled
-from ..staging import cleared
+from ..staging import assigned, cleared
 from ..statements import Statements
 from .epilogue import EpilogueWriter
 from .order import Tile, TileOrder
@@ -309,11 +309,7 @@ class _Writer:
         out.use(multiply(high, sums="fresh"), ZERO, b)
         out.use(hopper.MmaWait(0))
         self.ring.release(out, use)
-        each = Variable("I6", fresh.storage_size)
-        inner = Statements.over(frame, each)
-        total = self.sums.load(each.index) + fresh.load(each.index)
-        inner.put(self.sums, each.index, total)
-        out.extend(inner)
+        out.extend(assigned(frame, self.sums, lambda n: self.sums.load(n) + fresh.load(n)))
 
     @property
     def _starts_afresh(self) -> bool:
