@@ -177,7 +177,8 @@ class _Builder(Statements):
             return part
         value = self.value(part)
         total = self.started(op, operand, value.varies & self.of_rows)
-        self.fold(opcode(op, operand.type), total, value, value.varies)
+        adding = self.statement(opcode(op, operand.type), total, total, value)
+        self.add(value.varies, adding, alone=True)
         return self.named(total, operand.type)
 
     def _streamed(self, name: str, centre: Expr, *values: Expr) -> Expr:
@@ -200,12 +201,8 @@ class _Builder(Statements):
 
     def finish(self, reduction: Expr, share: Expr) -> None:
         total = self.value(share)
-        name = opcode(reduction.arguments[0], reduction.type)
         for coordinate in (self.thread, self.rank):
-            if coordinate.size > 1:
-                own = total
-                total = self.register(reduction.type, total.varies)
-                self.across(REDUCE, name, total, own, coordinate)
+            total = self.reduced(reduction.arguments[0], reduction.type, total, coordinate)
         self.known[reduction, TRUE] = total
 
     def add_to_band(self, total: Value, store: Store) -> None:
@@ -221,9 +218,7 @@ class _Builder(Statements):
 
     def store_band(self, total: Value, store: Store) -> None:
         type = store.value.type
-        if self.row_thread.size > 1:
-            own, total = total, self.register(type, total.varies)
-            self.across(REDUCE, opcode(store.node.op, type), total, own, self.row_thread)
+        total = self.reduced(store.node.op, type, total, self.row_thread)
         mask = self.in_columns & below(self.row_thread.index, 1)
         offset = self.placed_in_band(store.offset)
         self.put(store.buffer, offset, self.named(total, type), mask, self.of_columns)

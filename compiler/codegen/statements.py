@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...grammar.kernels import Affine, Loop, Place, Statement
 from ...grammar.kernels.opcodes import OPCODES
-from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, UNROLL, USE, VECTOR
+from ...grammar.kernels.program import ASSERT, LETTERS, ONCHIP, REDUCE, UNROLL, USE, VECTOR
 from ...grammar.kernels.writer import reciprocal
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
@@ -137,13 +137,17 @@ class Statements:
         """A register of its own."""
         return self.in_register(self.value(identity(op, like.type)), like.type, varies)
 
-    def fold(self, name: str, total: Value, value: Value, varies: Varying) -> None:
-        self.add(varies, self.statement(name, total, total, value), alone=True)
-
     def across(self, family: str, name: str, result: Value, value: Value, by: Variable) -> None:
-        if by.size > 1:
-            index = Value(Affine.named(by.name))
-            self.add(result.varies, self.statement(f"{family}.{name}", result, value, index))
+        index = Value(Affine.named(by.name))
+        self.add(result.varies, self.statement(f"{family}.{name}", result, value, index))
+
+    def reduced(self, op: str, type: Type, value: Value, by: Variable) -> Value:
+        """Over the threads that differ only in one coordinate. Each of them gets the result."""
+        if by.size == 1:
+            return value
+        result = self.register(type, value.varies)
+        self.across(REDUCE, opcode(op, type), result, value, by)
+        return result
 
     def named(self, value: Value, type: Type) -> Expr:
         """An expression that stands for a register."""

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ....grammar.kernels.program import ATOMIC, REDUCE, REGISTERS, SPLIT, Body
+from ....grammar.kernels.program import ATOMIC, REGISTERS, SPLIT, Body
 from ....ptx_kernels.loops import hopper
 from ....ptx_kernels.loops.layouts import accumulators
 from ...fusion.softmaxes import unrounded
@@ -124,10 +124,7 @@ class Steps:
         return enclosed([(SPLIT, self._team), (SPLIT, _QUAD)], body) if body else ()
 
     def _across_quad(self, out: Statements, op: str, x: Expr) -> Expr:
-        value = out.value(x)
-        result = out.register(x.type, value.varies)
-        out.across(REDUCE, opcode(op, x.type), result, value, _QUAD)
-        return out.named(result, x.type)
+        return out.named(out.reduced(op, x.type, out.value(x), _QUAD), x.type)
 
     def started(self) -> Body:
         """Before a block's first step."""
