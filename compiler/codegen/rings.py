@@ -7,14 +7,15 @@ from ...grammar.kernels.program import ONCHIP
 from ...ptx_kernels.loops import hopper
 from ...ptx_kernels.loops.staged import CHUNK, LINE
 from ..graph.buffers import Buffer
-from ..graph.expressions import FALSE, TRUE, Expr, as_index, value_of
+from ..graph.expressions import FALSE, TRUE, Expr, as_index, constant, value_of
 from ..graph.indices import ZERO, Index, Variable
-from ..graph.types import S64, U8
+from ..graph.types import S32, S64, U8
 from .frames import Frame
 from .staging import slot
 from .statements import Statements
 
 Address = tuple[Buffer, Index]  # so many bytes into an array in shared memory
+MOST_USES = 1 << 30  # of a ring, by one block
 
 
 class Ring:
@@ -85,6 +86,11 @@ def swizzled(offset: Index) -> Index:
     """Where a byte of some boxes lies. Each row has its chunks in an order of its own."""
     chunk = as_index(value_of(offset % LINE // CHUNK) ^ value_of(offset // LINE % 8), 8)
     return offset // LINE * LINE + chunk * CHUNK + offset % CHUNK
+
+
+def of_first_lane(value: Expr) -> Expr:
+    """It tells ptxas that the lanes agree on a number, which may then go in a uniform register."""
+    return Expr("SHFL.IDX", S32, value, constant(0, S32))
 
 
 def run_slot(

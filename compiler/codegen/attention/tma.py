@@ -28,11 +28,11 @@ from ...scheduling.tma_attention import TmaAttention, as_lines
 from ...scheduling.tma_sweeps import BOX, WARP_BOX, WARP_ROWS
 from ...target import Target
 from ..frames import Frame, enclosed
-from ..rings import Address, run_once, run_slot, swizzled
+from ..rings import MOST_USES, Address, of_first_lane, run_once, run_slot, swizzled
 from ..staging import packed
 from ..statements import Statements
 from .steps import Steps
-from .tma_loop import MOST_USES, TmaLoop, Write, of_first_lane
+from .tma_loop import TmaLoop, Write
 from .tma_producer import Producer
 
 _PIECE_BYTES = WARP_ROWS * 8 * 4  # of the twin's sums: a warp's rows of eight columns

@@ -26,16 +26,10 @@ from ...scheduling.tma_attention import TmaAttention, line_vectors
 from ...scheduling.tma_sweeps import BARRIER_BYTES, WARP_BOX
 from ...target import Target
 from ..frames import Frame
-from ..rings import Address, Ring, run_once, run_slot
+from ..rings import MOST_USES, Address, Ring, of_first_lane, run_once, run_slot
 from ..statements import Statements
 
 Write = Callable[[Statements], None]
-MOST_USES = 1 << 30
-
-
-def of_first_lane(value: Expr) -> Expr:
-    """It tells ptxas that the lanes agree on a number, which may then go in a uniform register."""
-    return Expr("SHFL.IDX", S32, value, constant(0, S32))
 
 
 class TmaLoop:
@@ -123,10 +117,8 @@ class TmaLoop:
         def draw(out: Statements) -> None:
             counter = self.frame.name_of(self.region.counter)  # pyright: ignore[reportArgumentType]
             last = [ZERO + tiles - 1] if self.frame.is_padded else []
-            drawing, number = (
-                hopper.Ticket(counter, 0 if last else tiles),
-                ticket.index + self.block.size,
-            )
+            drawing = hopper.Ticket(counter, 0 if last else tiles)
+            number = ticket.index + self.block.size
             run_slot(out, drawing, ticket, lambda out: tell(out, number), *last)
 
         self.tickets.wait_until_empty(out, now)

@@ -15,13 +15,13 @@ from ...fusion.epilogues.in_registers import ACROSS, DOWN
 from ...fusion.regions import Export
 from ...fusion.work import Access, loads
 from ...graph.buffers import Buffer
-from ...graph.expressions import TRUE, Expr, as_index, below, value_of
+from ...graph.expressions import TRUE, as_index, below, value_of
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.terms import substitution, walk
-from ...graph.types import F32, S32
+from ...graph.types import F32
 from ...scheduling.matmuls.regions import TmaMatmul
 from ...scheduling.vectors import aligned
-from ..rings import Ring
+from ..rings import Ring, of_first_lane
 from ..statements import Statements
 from .boxes import BOX_BYTES, Boxes, leaves_in_boxes, prefetch, stored_by_tma
 from .inputs import InputReader, RingInputs
@@ -115,8 +115,7 @@ class EpilogueWriter:
     def begin(self, out: Statements, tile: Tile, thread: Index, group: Index) -> Holder:
         """Comes before a tile's MMAs. `thread` counts within its warpgroup."""
         corner = self.corner(tile, group)
-        # The shuffle tells ptxas that the lanes agree on their warp.
-        warp = Expr("SHFL.IDX", S32, value_of(thread // 32), value_of(0))
+        warp = of_first_lane(value_of(thread // 32))
         holder = Holder(thread, group, group * 4 + out.held(as_index(warp, 4)), corner)
         direct = [access for access in self._loads if access not in self.inputs.tensors]
         prefetch(out, self._tiles, holder, direct)

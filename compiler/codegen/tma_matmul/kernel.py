@@ -26,7 +26,7 @@ from ...scheduling.tiling.tma_operands import PLANE, Coordinates, Tensor, tf32_p
 from ...scheduling.tiling.tma_tilings import takes_a_from_registers
 from ...target import Target
 from ..frames import Frame, enclosed
-from ..rings import Ring, run_once, run_slot, swizzled
+from ..rings import MOST_USES, Ring, run_once, run_slot, swizzled
 from ..staging import assigned, cleared
 from ..statements import Statements
 from .epilogue import EpilogueWriter
@@ -36,7 +36,6 @@ from .spare_warps import OperandSummer, write_side_jobs
 _REGISTERS = {1: (0, 0), 2: (232, 40), 3: (160, 32)}  # of a consumer and a producer, by consumers
 _MOST_STAGES, _MOST_BOX_ROWS, _WIDEST_MMA = 12, 256, 256
 _BARRIER_BYTES = 16 * _MOST_STAGES
-_MOST_USES = 1 << 30  # of the ring, by one block
 _TURN = 1  # The named barrier of this number plus g tells warpgroup g to multiply, in ping-pong.
 _ONE = ZERO + 1
 
@@ -83,7 +82,7 @@ class _Writer:
 
     @property
     def _next_use(self) -> Index:
-        return as_index(self.uses.load(ZERO), _MOST_USES)
+        return as_index(self.uses.load(ZERO), MOST_USES)
 
     def _set_uses(self, out: Statements, count: Index) -> None:
         out.put(self.uses, ZERO, value_of(count, S32))
@@ -318,7 +317,7 @@ class _Writer:
 
     def _consume_tile(self, out: Statements, number: Index) -> None:
         first, steps = out.held(self._next_use), self._steps(out, number)
-        use = Variable("I8", _MOST_USES)
+        use = Variable("I8", MOST_USES)
         multiply = self._multiply_registers if self.in_registers else self._multiply_shared
         multiply = self._multiply_split if self.is_split else multiply
 
