@@ -17,12 +17,12 @@ from ..scheduling.matmuls.regions import StagedMatmul, TmaMatmul
 from ..scheduling.schedules import ScheduledRegion, Schedules
 from ..scheduling.tma_attention import TmaAttention
 from ..target import Target, Targets
-from .attention.staged import staged_attention_kernel
+from .attention.staged import StagedAttentionWriter
 from .attention.tma import tma_attention_kernel
 from .frames import Frame
 from .loops import loop_kernel
 from .staged_matmul import staged_kernel
-from .tma_matmul.kernel import tma_kernel
+from .tma_matmul.kernel import TmaMatmulWriter
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +55,11 @@ class Kernels(Stage[GeneratedKernel | Call]):
 def _body(frame: Frame, step: ScheduledRegion, target: Target) -> Body:
     region = step.region
     if isinstance(region, StagedAttention):
-        return staged_attention_kernel(frame, region, target)
+        return StagedAttentionWriter(frame, region, target).body()
     if isinstance(region, TmaAttention):
         return tma_attention_kernel(frame, region, target)
     if isinstance(region, TmaMatmul):
-        return tma_kernel(frame, region, target)
+        return TmaMatmulWriter(frame, region, target).body()
     if isinstance(region, StagedMatmul):
         return staged_kernel(frame, region, target)
     assert isinstance(region, LoopRegion) and isinstance(step.schedule, Schedule)

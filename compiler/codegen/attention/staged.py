@@ -26,7 +26,7 @@ from ..statements import Statements
 from .steps import Steps
 
 
-class _Writer:
+class StagedAttentionWriter:
     def __init__(self, frame: Frame, region: StagedAttention, target: Target) -> None:
         self.frame, self.region, self.target = frame, region, target
         self.blocks, self.sizes = region.blocks, region.sizes
@@ -136,7 +136,3 @@ class _Writer:
         body += sum(map(steps.stored, range(len(steps.sums))), steps.statistics_stored())
         grid = [(GRID, variable) for variable in self.blocks.grid]
         return enclosed([*grid, (THREAD, self.thread)], body)
-
-
-def staged_attention_kernel(frame: Frame, region: StagedAttention, target: Target) -> Body:
-    return _Writer(frame, region, target).body()

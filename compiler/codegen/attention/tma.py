@@ -147,7 +147,7 @@ class _Consumers:
             if takes_twin:
                 if len(later) > 1:
                     self._start_sums(out, later.pop(0), use)
-                self._share_slopes(out, lags)
+                self._share_slopes(out)
 
             def start_sums(out: Statements) -> None:
                 for number in later:
@@ -188,20 +188,18 @@ class _Consumers:
     ) -> None:
         """Puts some columns of a warp's packed registers into swizzled boxes of 16 rows."""
         lane = self.loop.thread.index % 32
+        name = self.frame.name_of(registers)
         for column in columns[::16]:
             array, start = box((column - columns.start) // BOX)
-            address = (
-                array,
-                start + swizzled(lane % 16 * LINE + lane // 16 * CHUNK + column % BOX * 2),
-            )
-            out.use(hopper.MoveMatrices(self.frame.name_of(registers), column // 4, True), address)
+            start += swizzled(lane % 16 * LINE + lane // 16 * CHUNK + column % BOX * 2)
+            out.use(hopper.MoveMatrices(name, column // 4, True), (array, start))
 
-    def _share_slopes(self, out: Statements, lags: bool) -> None:
+    def _share_slopes(self, out: Statements) -> None:
         """One mbarrier counts the warps that have written a step's first weights."""
         sizes, use, written = self.sizes, self.loop.use.index, (self.loop.slopes_written, ZERO)
         start = use % sizes.slope_stages * sizes.slope_bytes
         start += (self.group.index * 4 + self.warp.index) * WARP_BOX
-        if lags:  # It also shows that nobody still reads the stage of three steps ago.
+        if self.sweep.lags:  # It also shows that nobody still reads the stage of three steps ago.
             out.use(hopper.Wait(), written, (use + 1) % 2)
 
         def box(number: int) -> Address:
@@ -210,7 +208,7 @@ class _Consumers:
         self._store_matrices(out, self.shares[0], range(self.sweep.lines), box)
         out.use(hopper.SyncWarp(for_async=True))
         out.use(hopper.Arrive(), written)
-        if not lags:
+        if not self.sweep.lags:
             out.use(hopper.Wait(), written, use % 2)
 
     @property
@@ -230,13 +228,11 @@ class _Consumers:
         box_bytes, across = sizes.block_m * LINE, ceil_div(sizes.widths[0], BOX)
         a = SharedTile(type, ROWS, sizes.block_m, along_k=False)
         b = SharedTile(type, sizes.twin_width, sizes.block_m, along_k=False)
+        stage = use % sizes.slope_stages * sizes.slope_bytes
         for start in range(0, sizes.twin_parts, self.sweep.groups):
             part = self.group.index + start
             down, box = part // across, self.blocks.piece * across + part % across
-            slopes = (
-                self.loop.slopes,
-                use % sizes.slope_stages * sizes.slope_bytes + down * box_bytes,
-            )
+            slopes = self.loop.slopes, stage + down * box_bytes
             held = self.loop.held.at(self.loop.round.index, box * box_bytes)
             self._multiply(out, self._twin_registers, (a, slopes), (b, held), fresh=True)
             if not start:

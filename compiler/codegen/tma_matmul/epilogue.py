@@ -127,11 +127,8 @@ class EpilogueWriter:
         scratch = frame.declare("leaving", F32, self._warps_bytes // F32.size, ONCHIP, self._start)
         moved = frame.declare("moved", F32, self._sums.storage_size, REGISTERS)
         eighth, half = Variable("I4", width // 8), Variable("I5", 2 // rounds)
-        pair, four, line = (
-            Variable("I6", 2),
-            Variable("I6", 4),
-            Variable("I5", width // 8 // rounds),
-        )
+        pair, four = Variable("I6", 2), Variable("I6", 4)
+        line = Variable("I5", width // 8 // rounds)
 
         def offset(row: Index, column: Index) -> Index:
             return (holder.warp * rows + row % rows) * pitch + column

@@ -52,7 +52,7 @@ def _looked_up(values: Sequence[int], position: Index) -> Index:
     return as_index(value, max(values) - min(values) + 1) + min(values)
 
 
-class _Writer:
+class TmaMatmulWriter:
     def __init__(self, frame: Frame, region: TmaMatmul, target: Target) -> None:
         self.frame, self.tiles, self.tiling = frame, region.tiles, region.tiling
         self.region = region
@@ -64,6 +64,7 @@ class _Writer:
         self.in_registers = takes_a_from_registers(gemm, a_along_k)
         self.a_tile = SharedTile(type, self.tiles.rows, gemm.depth, a_along_k)
         self.b_tile = SharedTile(type, self.tiling.width, gemm.depth, self.bs[0].along_k)
+        self._own_b_tile = self.b_tile._replace(lines=self.tiles.tiling.width)  # of one matmul
         self.thread = Variable("I9", self.tiles.threads)
         self.group = Variable("I2", self.tiles.consumers)
         frame.write_to(region.outputs)
@@ -100,11 +101,6 @@ class _Writer:
         if is_image:
             described = described._replace(windows=tuple(x.im2col for x in self.gemm.walks))
         return self.frame.add_map(tensor.buffer, described)
-
-    @functools.cached_property
-    def _own_b_tile(self) -> SharedTile:
-        """That of one matmul."""
-        return self.b_tile._replace(lines=self.tiles.tiling.width)
 
     @functools.cached_property
     def _maps(self) -> list[str]:
@@ -371,7 +367,3 @@ class _Writer:
         run_slot(out, producer, Variable("I2", 1), produce)
         run_slot(out, hopper.Role(0, consumers, most), self.group, self._consume)
         return enclosed([(GRID, self.order.block), (THREAD, self.thread)], tuple(out.outside))
-
-
-def tma_kernel(frame: Frame, region: TmaMatmul, target: Target) -> Body:
-    return _Writer(frame, region, target).body()

@@ -1,11 +1,13 @@
 """Writes what the three warps beside the producer do: side jobs, or the sums of an operand."""
 
+import functools
 from collections.abc import Sequence
 
 from ....grammar.kernels.program import ONCHIP, REGISTERS
 from ....ptx_kernels.launching import ceil_div
 from ....ptx_kernels.loops import hopper
 from ....ptx_kernels.loops.layouts import SharedTile
+from ...graph.buffers import Buffer
 from ...graph.expressions import below
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.types import F32
@@ -50,19 +52,16 @@ class OperandSummer:
         self._type = region.operands[self._is_b].buffer.type
         self._own = Variable("I6", 1 << (ceil_div(operand.lines, WARP) - 1).bit_length())
         lanes = ceil_div(operand.lines, self._own.size)  # Any others repeat the first ones' work.
-        self._line, self._stores = (
-            lane % lanes * self._own.size + self._own.index,
-            below(lane, lanes),
-        )
+        self._line = lane % lanes * self._own.size + self._own.index
+        self._stores = below(lane, lanes)
         self._sharers = region.tiles.grid[not self._is_b] * SPARE_WARPS
 
-    def _add_rows(self, out: Statements, use: Index, first: Index) -> None:
+    def _add_rows(self, out: Statements, totals: Buffer, use: Index, group: Variable) -> None:
         frame, ring, type = out.frame, self._ring, self._type
         array = frame.declare("summed", type, ring.stages * ring.size // type.size, ONCHIP)
-        totals = frame.declare("totals", F32, self._own.size, REGISTERS)
         row = Variable("I5", _ROWS)
         inner = Statements.over(frame, row, self._own)
-        place = swizzled(self._operand.offset(self._line, first + row.index))
+        place = swizzled(self._operand.offset(self._line, group.index * _ROWS + row.index))
         term = array.load(ring.at(use, self._start + place)[1] // type.size)
         total = totals.load(self._own.index) + inner.folded("add", term.to(F32), frozenset([row]))
         inner.put(totals, self._own.index, total, varies=frozenset([self._own]))
@@ -74,6 +73,7 @@ class OperandSummer:
         own, other = (tile.left, tile.top) if self._is_b else (tile.top, tile.left)
         turn = out.held(other * SPARE_WARPS + warp)
         step, group = Variable("I8", uses), Variable("I4", self._operand.depth // _ROWS)
+        totals = frame.declare("totals", F32, self._own.size, REGISTERS)
 
         def add_step(out: Statements) -> None:
             use = first + step.index
@@ -81,19 +81,12 @@ class OperandSummer:
 
             def add_groups(out: Statements) -> None:
                 start = (turn + step.index * (-group.size % sharers)) % sharers
-                loop = start, ZERO + group.size, ZERO + sharers
-                run_slot(
-                    out,
-                    hopper.Range(),
-                    group,
-                    lambda out: self._add_rows(out, use, group.index * _ROWS),
-                    *loop,
-                )
+                add = functools.partial(self._add_rows, totals=totals, use=use, group=group)
+                run_slot(out, hopper.Range(), group, add, start, ZERO + group.size, ZERO + sharers)
 
             run_once(out, {}, add_groups, below(step.index, self._tiles.steps))
             ring.release_after_loads(out, use)
 
-        totals = frame.declare("totals", F32, self._own.size, REGISTERS)
         out.extend(cleared(frame, totals))
         run_slot(out, hopper.Range(), step, add_step, ZERO, ZERO + uses, ZERO + 1)
         line, lines = own * self._operand.lines + self._line, self._partials.shape[1]
