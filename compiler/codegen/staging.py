@@ -68,8 +68,8 @@ def assigned(frame: Frame, registers: Buffer, value: Callable[[Index], Expr]) ->
     return tuple(out.outside)
 
 
-def cleared(frame: Frame, registers: Buffer) -> Body:
-    return assigned(frame, registers, lambda _: constant(0, registers.type))
+def cleared(frame: Frame, registers: Buffer, start: float = 0) -> Body:
+    return assigned(frame, registers, lambda _: constant(start, registers.type))
 
 
 def packed(frame: Frame, source: Buffer, target: Buffer, type: Type) -> Body:

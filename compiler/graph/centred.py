@@ -7,8 +7,6 @@ So a row that does not fit in registers is read once for both.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from . import functions as f
 from .expressions import Expr, apply, constant, fma, identity, where
 
@@ -25,8 +23,7 @@ class Exponentials(NamedTuple):
         return self.exp(x - centre)
 
     def start(self, x: Expr) -> State:
-        # From a finite start, a stretch of -inf adds 0 and not NaN.
-        return constant(float(np.finfo(f"f{x.type.size}").min), x.type), constant(0, x.type)
+        return constant(x.type.lowest, x.type), constant(0, x.type)
 
     def step(self, state: State, inside: Expr, local: Local, x: Expr) -> State:
         (before, total) = state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -161,6 +162,10 @@ def where(condition: Expr, a: Expr | Number, b: Expr | Number) -> Expr:
 
 def masked(condition: Expr, value: Expr, other: Expr | Number = 0) -> Expr:
     return _simplest("masked", value.type, condition, *_alike(value, other))
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(Expr.__and__, conditions, TRUE)
 
 
 def and_then(first: Expr, second: Expr) -> Expr:

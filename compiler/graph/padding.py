@@ -4,12 +4,11 @@ A graph is planned at the largest sizes of a bucket, so its arrays have room to 
 axes. What lies in that padding means nothing, and whatever combines elements must leave it out.
 """
 
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .expressions import TRUE, Expr, apply, as_index, below, value_of
+from .expressions import TRUE, Expr, all_of, apply, as_index, below, value_of
 from .indices import ZERO, Index, delinearize, opaque, weighted
 
 ROW_GRANULE = 8  # A matmul's epilogue may store so many neighbouring rows as one vector.
@@ -55,10 +54,6 @@ class Digit(NamedTuple):
         return TRUE if self.extent is ZERO + self.room else below(place, self.extent)
 
 
-def _all(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(Expr.__and__, conditions, TRUE)
-
-
 class Padding(NamedTuple):
     """Which elements of a padded array exist. Each axis has its digits, the slowest first."""
 
@@ -69,7 +64,7 @@ class Padding(NamedTuple):
             yield from zip(digits, delinearize(index, [x.room for x in digits]), strict=True)
 
     def holds(self, indices: Sequence[Index]) -> Expr:
-        return _all(digit.holds(place) for digit, place in self._digits(indices))
+        return all_of(digit.holds(place) for digit, place in self._digits(indices))
 
     def position(self, indices: Sequence[Index]) -> Index:
         """How many elements that exist come before this one."""
@@ -114,4 +109,4 @@ class RuntimeLayout(NamedTuple):
         """The offset in memory, and whether the element exists."""
         places = delinearize(offset, [digit.room for digit in self.digits])
         real = sum(map(times, places, self.strides), ZERO)
-        return real, _all(map(Digit.holds, self.digits, places))
+        return real, all_of(map(Digit.holds, self.digits, places))

@@ -3,11 +3,9 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from . import functions as f
 from .buffers import Shape
-from .expressions import Expr, apply, constant
+from .expressions import Expr, apply
 from .indices import Variable
 from .types import BF16, F16, F32, F64, Type
 
@@ -110,11 +108,6 @@ class AttentionProblem(NamedTuple):
     def multiplications(self) -> int:
         scores = self.batch * self.heads * self.q_len * self.kv_len
         return scores * (sum(self.depths) + sum(self.widths))
-
-    @property
-    def lowest(self) -> Expr:
-        """A softmax starts from it, so that a stretch of -inf adds 0 and not NaN."""
-        return constant(float(np.finfo(f"f{self.type.size}").min), self.type)
 
     def is_tiled_by(self, held: int, streamed: int) -> bool:
         """Whether a tile of so many lines lies within one block of the mask."""

@@ -45,6 +45,11 @@ class Type(Enum):
         low = -(1 << self.bits - 1) * self.is_signed
         return low, low + (1 << self.bits) - 1
 
+    @property
+    def lowest(self) -> float:
+        """A softmax starts from this finite float, so that a stretch of -inf adds 0 and not NaN."""
+        return float(np.finfo(f"f{self.size}").min)
+
     def fitted(self, value: Number) -> Number:
         """Rounded, or wrapped around."""
         if self is BOOL:

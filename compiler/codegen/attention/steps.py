@@ -4,7 +4,6 @@ Each warpgroup holds 64 lines. Scores stay in the registers that the first matmu
 and the weights take their places there.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from ....ptx_kernels.loops.layouts import accumulators
 from ...fusion.softmaxes import unrounded
 from ...graph import functions as f
 from ...graph.buffers import Buffer, placed_at
-from ...graph.expressions import FALSE, TRUE, Expr, apply, below, constant, fma, value_of, where
+from ...graph.expressions import FALSE, TRUE, Expr, all_of, apply, below, fma, value_of, where
 from ...graph.indices import ZERO, Index, Variable, dense_strides, linearize
 from ...graph.problems import PRECISIONS, coordinate
 from ...graph.terms import replacing, substitution, walk
@@ -25,7 +24,7 @@ from ...scheduling.tiling.tilings import GROUP, ROWS
 from ..frames import Frame, enclosed
 from ..opcodes import opcode
 from ..rings import run_once
-from ..staging import assigned, cleared, packed
+from ..staging import cleared, packed
 from ..statements import NO_STEP, Statements, Value
 
 _HALF, _LANE, _QUAD = Variable("I5", 2), Variable("I6", 2), Variable("I3", 4)
@@ -99,7 +98,7 @@ class Steps:
             {across: left + column} if across else {}
         )
         guards = [(below(at, variable.size), at.variables) for variable, at in places.items()]
-        inside = functools.reduce(Expr.__and__, (guard for guard, _ in guards))
+        inside = all_of(guard for guard, _ in guards)
         out = _TileStatements(self.frame, NO_STEP, digits, guards)
         return Tile(out, number, row, column, inside, substitution(places))
 
@@ -130,7 +129,7 @@ class Steps:
         """Before a block's first step."""
         body = sum((cleared(self.frame, sums) for sums in self.sums), ())
         if self.problem.exponent:
-            body += assigned(self.frame, self._largest, lambda _: self.problem.lowest)
+            body += cleared(self.frame, self._largest, self.problem.type.lowest)
             body += cleared(self.frame, self._total)
         out = Statements.over(self.frame)
         for number, bound in enumerate(self.blocks.interior() if self.node.interior else ()):
@@ -184,7 +183,7 @@ class Steps:
         for lanes, distances in ((_QUAD, (1, 2)), (self._team, (4, 8, 16))):
             if lanes not in place.variables and value.type is F32:
                 for distance in distances:
-                    value += Expr("SHFL.BFLY", F32, value, constant(distance, S32))
+                    value += Expr("SHFL.BFLY", F32, value, value_of(distance))
                 inside = placed_at(inside, [lanes], [ZERO]) & below(lanes.index % 8, 1)
         inside = placed_at(inside, alike, [ZERO] * len(alike))
         element, term = out.element(buffer, place, TRUE), out.stored(value, buffer)
@@ -226,7 +225,7 @@ class Steps:
         if PRECISIONS[problem.precision].bits == 16 and self.node.weights[0] is problem.score(0):
             # This saves an instruction. A huge logit, as from an added mask, would not cancel.
             factor = problem.exponent * f.LOG2_E
-            offset = where(largest.eq(problem.lowest), 0, largest * -factor)
+            offset = where(largest.eq(problem.type.lowest), 0, largest * -factor)
             share = apply("quickexp2", fma(logit, factor, offset))
         total = fma(total, fading, out.folded("add", share, along_row))
         out.put(self._fading, _HALF.index, fading, varies=_ROW)

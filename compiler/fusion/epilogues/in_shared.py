@@ -14,7 +14,7 @@ from typing import Any
 from ...graph.buffers import Buffer, Shape, indices_of, placed_at, variables_of
 from ...graph.builder import GraphBuilder
 from ...graph.centred import KINDS
-from ...graph.expressions import TRUE, Expr, fma, identity, masked, where, within
+from ...graph.expressions import Expr, all_of, fma, identity, masked, where, within
 from ...graph.indices import (
     Index,
     Indices,
@@ -29,10 +29,6 @@ from ..regions import Export
 from ..work import loads
 from .common import Epilogue, Member, buffers_in
 from .spans import Axis, Span, UnfitError, followed
-
-
-def _all(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(Expr.__and__, conditions, TRUE)
 
 
 def _space_of(axes: Iterable[Axis]) -> Shape:
@@ -102,7 +98,7 @@ class SharedEpilogue(Epilogue):
         local = list(map(Axis.local, axes, coordinates))
         value = placed_at(value, variables_of(_space_of(axes)), local)
         # Beyond the result's edge, an index may pass the end of what the block keeps.
-        return masked(_all(map(within, local, _space_of(axes))), value)
+        return masked(all_of(map(within, local, _space_of(axes))), value)
 
     def _in_block(self, value: Expr, axes: list[Axis]) -> Expr:
         """Members come from the block's own arrays, and other loads keep within theirs."""
@@ -124,7 +120,7 @@ class SharedEpilogue(Epilogue):
             if offset.low >= 0 and offset.high < buffer.memory.storage_size:
                 return term
             moving = ((axis, at) for axis, at in own if offset.variables & axis.whole(at).variables)
-            return masked(_all(axis.inside(at) for axis, at in moving), term)
+            return masked(all_of(axis.inside(at) for axis, at in moving), term)
 
         return resolved(substitution(_whole_indices(axes))(marked(value)))
 
@@ -133,7 +129,7 @@ class SharedEpilogue(Epilogue):
         space = _space_of(axes)
         if op:
             own = zip(axes, indices_of(space), strict=True)
-            inside = _all(axis.inside(at) for axis, at in own if axis.is_reduced)
+            inside = all_of(axis.inside(at) for axis, at in own if axis.is_reduced)
             body = where(inside, body, identity(op, body.type))
         steps = dict(zip(variables_of(like.space), like.output.strides, strict=True))
 
@@ -156,7 +152,7 @@ class SharedEpilogue(Epilogue):
     def _export(self, target: Buffer, axes: list[Axis], value: Expr, place: Index) -> None:
         axes = _without_reduced(axes)
         space = _space_of(axes)
-        guard = _all(map(Axis.inside, axes, indices_of(space)))
+        guard = all_of(map(Axis.inside, axes, indices_of(space)))
         place = substitution(_whole_indices(axes))(place)
         self.nodes.append(Export(output=target, space=space, body=value, place=place, guard=guard))
 

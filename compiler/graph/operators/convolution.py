@@ -1,13 +1,12 @@
 """Convolutions and their gradients. With enough channels they are matmuls, and else direct sums."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 
 from ..buffers import Shape, View
 from ..builder import Body
-from ..expressions import Expr, below, masked
+from ..expressions import Expr, all_of, below, masked
 from ..indices import ZERO, Index, Indices, delinearize, dense_strides, linearize
 from ..problems import PRECISIONS, Contraction, Window
 from .depthwise import DirectConvolution
@@ -128,7 +127,7 @@ class Convolution(DirectConvolution):
         def body(i: Indices) -> Expr:
             places = [x // size for x, size in zip(i[2:], self.taps, strict=True)]
             taps = [x % size for x, size in zip(i[2:], self.taps, strict=True)]
-            inside = functools.reduce(Expr.__and__, map(below, places, over[1:]))
+            inside = all_of(map(below, places, over[1:]))
             row = linearize((i[0], *places), dense_strides(over))
             return masked(inside, result[0, row, self._patch_number((i[1], *taps))])
 

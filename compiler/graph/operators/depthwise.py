@@ -7,7 +7,7 @@ from typing import Any
 
 from ..buffers import Shape, View
 from ..builder import Body, GraphBuilder
-from ..expressions import Expr, fma, masked, value_of, where, within
+from ..expressions import Expr, all_of, fma, masked, value_of, where, within
 from ..indices import ZERO, Indices, delinearize, dense_strides, linearize
 from .movement import padded
 from .pooling import Sliding, each_axis
@@ -81,9 +81,9 @@ class DirectConvolution:
         def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
             outer = i[1] // self.inputs * self.outputs + r[0]
             places, taps, are_taps = zip(*map(Sliding.cover, axes, i[2:], r[1:]), strict=True)
-            is_tap = functools.reduce(Expr.__and__, are_taps)
+            is_tap = all_of(are_taps)
             weight = masked(is_tap, self._transposed_weight((i[1], r[0], *taps)))
-            inside = functools.reduce(Expr.__and__, map(within, places, strided.shape[2:]), is_tap)
+            inside = all_of([is_tap, *map(within, places, strided.shape[2:])])
             return masked(inside, strided[(i[0], outer, *places)]), weight
 
         return self._sum(shape, (self.outputs, *(axis.covers for axis in axes)), factors)

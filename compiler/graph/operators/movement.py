@@ -1,11 +1,10 @@
 """Padding and concatenation."""
 
-import functools
 from collections.abc import Sequence
 
 from ..buffers import View
 from ..builder import Body, GraphBuilder
-from ..expressions import TRUE, Expr, below, masked, within
+from ..expressions import Expr, all_of, below, masked, within
 from ..indices import Index, Indices, with_index
 from ..types import Type
 
@@ -13,8 +12,7 @@ _MOST_PARTS = 32  # that one map chooses among. A longer concatenation is a tree
 
 
 def padded(x: View, indices: Sequence[Index], fill: Expr | float = 0) -> Expr:
-    inside = functools.reduce(Expr.__and__, map(within, indices, x.shape), TRUE)
-    return masked(inside, x[indices], fill)
+    return masked(all_of(map(within, indices, x.shape)), x[indices], fill)
 
 
 def concatenated(graph: GraphBuilder, parts: Sequence[View], axis: int, type: Type) -> Body:

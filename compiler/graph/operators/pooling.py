@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..buffers import Shape, View
 from ..builder import Body, GraphBuilder
 from ..centred import matches
-from ..expressions import TRUE, Expr, below, masked, value_of, where, within
+from ..expressions import TRUE, Expr, all_of, below, masked, value_of, where, within
 from ..indices import Index, Indices, dense_strides, linearize
 from ..types import S32
 
@@ -83,7 +83,7 @@ def sliding(
     def tap(i: Indices) -> tuple[Indices, Expr]:
         parts = zip(i[-2 * rank : -rank], i[-rank:], stride, dilation, padding, strict=True)
         at = [out * step + n * gap - pad for out, n, step, gap, pad in parts]
-        return (*i[: -2 * rank], *at), functools.reduce(Expr.__and__, map(within, at, lengths))
+        return (*i[: -2 * rank], *at), all_of(map(within, at, lengths))
 
     def covered(out: Index, taps: int, step: int, pad: int, length: int) -> Expr:
         start = value_of(out * step - pad, S32)
@@ -94,7 +94,7 @@ def sliding(
 
     def cover(i: Indices) -> tuple[Indices, Expr]:
         results, _, exist = zip(*map(Sliding.cover, axes, i[-2 * rank :], i[-rank:]), strict=True)
-        return (*i[: -2 * rank], *results), functools.reduce(Expr.__and__, exist)
+        return (*i[: -2 * rank], *results), all_of(exist)
 
     return Pooling(
         tuple(size),
@@ -121,7 +121,7 @@ def adaptive(x: View, shape: Sequence[int]) -> Pooling:
         spans = list(map(bounds, i[-2 * rank : -rank], lengths, counts))
         at = [start + n for (start, _), n in zip(spans, i[-rank:], strict=True)]
         inside = (below(index, end) for index, (_, end) in zip(at, spans, strict=True))
-        return (*i[: -2 * rank], *at), functools.reduce(Expr.__and__, inside)
+        return (*i[: -2 * rank], *at), all_of(inside)
 
     def count(i: Indices) -> Expr:
         return _product(value_of(b - a, S32) for a, b in map(bounds, i[-rank:], lengths, shape))
@@ -152,7 +152,7 @@ def gradient(
 
     def term(i: Indices) -> Expr:
         result, is_held = pooling.cover(i)
-        exists = functools.reduce(Expr.__and__, map(within, result[-rank:], shape[-rank:]), is_held)
+        exists = all_of([is_held, *map(within, result[-rank:], shape[-rank:])])
         return masked(exists, share(i[:-rank], result))
 
     return pooling._replace(taps=pooling.covers).reduce(graph, "add", x, x.shape, term)
