@@ -21,7 +21,7 @@ from ..fusion.work import Access, Store, Work, depth
 from ..graph.buffers import Buffer
 from ..graph.centred import KINDS
 from ..graph.expressions import FALSE, TRUE, Expr, below, identity, where, within
-from ..graph.indices import ZERO, Index, Variable, dense_strides, linearize, opaque
+from ..graph.indices import ZERO, Index, Variable, number_of, opaque
 from ..graph.nodes import Scatter
 from ..graph.padding import Padding
 from ..graph.terms import Term, substitution, walk
@@ -33,11 +33,6 @@ from .opcodes import opcode
 from .private_copies import PrivateCopies
 from .skipping import exit_if, exit_if_idle, is_runtime_bound
 from .statements import NO_STEP, Statements, Value
-
-
-def _number(*digits: Variable) -> Index:
-    strides = dense_strides([digit.size for digit in digits])
-    return linearize([digit.index for digit in digits], strides)
 
 
 def _columns_vary(frame: Frame, work: Work) -> bool:
@@ -66,13 +61,13 @@ class _Builder(Statements):
         down = [self.row_thread] if along else [self.row_thread, self.lane]
         across = [self.thread, self.lane] if along else [self.thread]
         (down if columns == 1 else across).insert(0, self.unroll)
-        at_once = _number(*down).high + 1
+        at_once = number_of(*down).high + 1
         band = work.band or at_once
         self.block = Variable(block, -(-rows // band))
         self.round = Variable("I8", -(-band // at_once))
-        in_band = _number(self.round, *down)
+        in_band = number_of(self.round, *down)
         row = self.block.index * band + in_band
-        column = _number(step, self.rank, *across)
+        column = number_of(step, self.rank, *across)
         width = schedule.width if along else 1
         if resizes and band > 1 and rows > 1:
             row = opaque(row, row.high + 1, 1 if along else schedule.width)

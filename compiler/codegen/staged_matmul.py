@@ -6,7 +6,7 @@ from ...grammar.kernels import Statement
 from ...grammar.kernels.program import BARRIER, GRID, ONCHIP, REGISTERS, THREAD, Body
 from ...ptx_kernels.loops.layouts import accumulators
 from ..graph.buffers import Buffer
-from ..graph.indices import ZERO, Variable, delinearize, linearize
+from ..graph.indices import ZERO, Variable, delinearize, linearize, number_of
 from ..scheduling.loops import in_one_block
 from ..scheduling.matmuls.regions import StagedMatmul, on_chip_starts
 from ..scheduling.tiling.operands import Operand
@@ -46,7 +46,7 @@ def _into_tile(frame: Frame, layout: Layout, sums: Buffer, tile: Buffer, thread:
     tiling, multiply = layout.tiling, layout.multiply
     across, down, in_group = delinearize(thread.index, (tiling.across, tiling.down, GROUP))
     own = Variable("I4", multiply.width // 8), Variable("I5", 2), Variable("I6", 2)
-    register = linearize([variable.index for variable in own], (4, 2, 1))
+    register = number_of(*own)
     row, column = accumulators(multiply.width).place(in_group, register)
     column += across * multiply.width
     out = Statements.over(frame, *own)

@@ -63,8 +63,9 @@ class Buffer:
     @property
     def is_dense(self) -> bool:
         """Whether its elements fill its memory, each with a place of its own."""
-        order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
-        steps = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
+        steps = zip(
+            self.shape, self.strides, dense_strides(self.shape, self.view.order), strict=True
+        )
         return all(size == 1 or own == dense for size, own, dense in steps)
 
     @property

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
-from .buffers import Buffer, Shape, View, indices_of, variables_of
+from .buffers import Buffer, Shape, View, indices_of, placed_at, variables_of
 from .expressions import Expr, apply, identity
 from .graph import Graph
 from .indices import ZERO, Index, Indices, delinearize, dense_strides, linearize
 from .nodes import Empty, Loop, Map, Matmul, Node, Origin, Reduce, Scan, Scatter, Write
 from .problems import PRECISIONS, Contraction
-from .terms import substitution
 from .types import F32, F64, Type
 
 UNROLLED_TERMS = 9  # A reduction of no more is written out, and fuses as a map does.
@@ -124,7 +123,7 @@ class GraphBuilder:
             return self._loop(Reduce, output, tuple(space), value, op=op, axes=(*sorted(axes),))
         reduced = [variables_of(space)[axis] for axis in axes]
         points = (delinearize(ZERO + n, lengths) for n in range(math.prod(lengths)))
-        terms = [substitution(dict(zip(reduced, point, strict=True)))(value) for point in points]
+        terms = [placed_at(value, reduced, point) for point in points]
         if op == "add" and value.type is F32 and math.prod(space) <= _TINY:
             terms = [term.to(F64) for term in terms]  # It costs nothing, and hides the order.
         return self.map(shape, lambda _: _in_pairs(op, terms).to(value.type), strides)

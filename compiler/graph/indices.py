@@ -126,14 +126,8 @@ class Index(Term):
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __floordiv__(self, divisor: int) -> Index:
-        return self._quotient(divisor)
-
-    def __mod__(self, divisor: int) -> Index:
-        return self._remainder(divisor)
-
     @_remembered
-    def _quotient(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: int) -> Index:
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole
@@ -149,7 +143,7 @@ class Index(Term):
         return whole + Quotient(rest, divisor).index
 
     @_remembered
-    def _remainder(self, divisor: int) -> Index:
+    def __mod__(self, divisor: int) -> Index:
         rest = self._split(divisor)[1]
         if rest.high < divisor:
             return rest
@@ -262,12 +256,7 @@ def transparent(term: Any) -> Any:
     """As it would be if nothing in it were opaque."""
     if not any(isinstance(part, Opaque) for part in walk(term)):
         return term
-
-    @rewriter
-    def spelled_out(part: Any) -> Any:
-        return opened(part) if isinstance(part, Index) else part
-
-    return spelled_out(term)
+    return rewriter(lambda part: opened(part) if isinstance(part, Index) else part)(term)
 
 
 def with_index(indices: tuple[Any, ...], axis: int, index: Any) -> tuple[Any, ...]:
@@ -284,6 +273,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 
 def linearize(indices: Sequence[Index | int], strides: Sequence[int], offset: int = 0) -> Index:
     return weighted(zip(indices, strides, strict=True), offset)
+
+
+def number_of(*digits: Variable) -> Index:
+    """The number that has these digits, the slowest first."""
+    return linearize([x.index for x in digits], dense_strides([x.size for x in digits]))
 
 
 def delinearize(

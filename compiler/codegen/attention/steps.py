@@ -15,7 +15,7 @@ from ...fusion.softmaxes import unrounded
 from ...graph import functions as f
 from ...graph.buffers import Buffer, placed_at
 from ...graph.expressions import FALSE, TRUE, Expr, all_of, apply, below, fma, value_of, where
-from ...graph.indices import ZERO, Index, Variable, dense_strides, linearize
+from ...graph.indices import ZERO, Index, Variable, number_of
 from ...graph.problems import PRECISIONS, coordinate
 from ...graph.terms import replacing, substitution, walk
 from ...graph.types import F32, S32
@@ -89,8 +89,7 @@ class Steps:
         """Its columns may stand for those of a variable, from `left` on."""
         # Each 16 columns have a variable of their own, so that what they share is computed once.
         digits = Variable("I4", columns // 16), Variable("I1", 2), _HALF, _LANE
-        strides = dense_strides([digit.size for digit in digits])
-        number = linearize([digit.index for digit in digits], strides)
+        number = number_of(*digits)
         thread = self._team.index % (GROUP // 4) * 4 + _QUAD.index
         row, column = accumulators(columns).place(thread, number)
         row += self._group * ROWS

@@ -11,7 +11,7 @@ from ...fusion.epilogues.in_registers import ACROSS, DOWN
 from ...graph.buffers import Buffer
 from ...graph.centred import KINDS
 from ...graph.expressions import TRUE, Expr, apply, below, value_of
-from ...graph.indices import Index, Variable, dense_strides, linearize, opaque
+from ...graph.indices import Index, Variable, number_of, opaque
 from ...graph.padding import ROW_GRANULE
 from ...graph.terms import replacing, substitution, walk
 from ...graph.types import S32
@@ -92,9 +92,7 @@ class Pieces:
         return frozenset(self._digits(piece))
 
     def register(self, piece: Piece) -> Index:
-        variables = list(self._digits(piece))[::-1]
-        strides = dense_strides([variable.size for variable in variables])
-        return linearize([variable.index for variable in variables], strides)
+        return number_of(*reversed(self._digits(piece)))
 
     def place(self, piece: Piece, register: Index) -> tuple[Index, Index]:
         """A row and a column within the piece."""

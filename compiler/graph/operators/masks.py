@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..buffers import View
+from ..buffers import View, placed_at
 from ..builder import GraphBuilder
 from ..expressions import TRUE, Expr, as_index, below, constant, masked, value_of, where
 from ..indices import Index, Indices, Variable
-from ..terms import substitution
 from ..types import S32
 from .random import philox
 
@@ -66,7 +65,7 @@ def packed(graph: GraphBuilder, allowed: Expr, variables: Sequence[Variable]) ->
 
     def bit(i: Indices) -> Expr:
         line = i[2] * _BITS + i[4]
-        own = substitution(dict(zip(variables, (*i[:2], i[3], line), strict=True)))(allowed)
+        own = placed_at(allowed, variables, (*i[:2], i[3], line))
         return where(masked(below(line, variables[3].size), own, False), one << value_of(i[4]), 0)
 
     words = graph.shared(graph.reduce("add", (*outer, count, lines, _BITS), [4], bit))

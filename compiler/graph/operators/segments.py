@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..buffers import Shape, View, indices_of, placed_at, variables_of
 from ..builder import Body, GraphBuilder, Update
 from ..expressions import Expr, and_then, as_index, constant, masked, value_of
-from ..indices import Index, Indices, Variable, delinearize, dense_strides, linearize, with_index
+from ..indices import Index, Indices, Variable, delinearize, number_of, with_index
 
 _LEAST_ELEMENTS, _LEAST_ROW = 1 << 16, 8  # For less, the further kernels do not pay.
 Adder = Callable[[View, Sequence[int], Update], View]  # a scatter that adds
@@ -64,9 +64,8 @@ def summed_rows(
     leaders = graph.scatter("min", nobody, [count], numbered)
 
     def unless_leader(_: Indices) -> tuple[Sequence[Index], Expr, Expr]:
-        own = linearize([key.index for key in rows.keys], dense_strides(sizes))
         leader = leaders[[place[axis]]]
-        follows = and_then(guard, leader.ne(value_of(own)))
+        follows = and_then(guard, leader.ne(value_of(number_of(*rows.keys))))
         return with_index((*place,), axis, as_index(leader, count)), value, follows
 
     zeros = graph.map(with_index(shape, axis, count), lambda _: constant(0, value.type))
