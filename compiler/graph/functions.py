@@ -94,8 +94,6 @@ def by_reciprocal(a: Expr, b: Expr) -> Expr:
     """The rounded float32 quotient by Markstein's correction, which pays where many share `b`."""
     if b.number is not None and 2.0**-126 <= abs(b.number) <= 2.0**126:
         inverse = constant(1 / b.number, F32)
-        if abs(math.frexp(b.number)[0]) == 0.5:
-            return a * inverse
     else:
         scale = where(abs(b) > 2.0**126, 0.25, where(abs(b) < 2.0**-126, 2.0**24, constant(1, F32)))
         a, b = a * scale, b * scale
@@ -210,7 +208,7 @@ def power(x: Expr, y: Expr) -> Expr:
     else:
         size = _double_power(abs(x), y)
     whole = rint(y).eq(y)
-    is_odd = rint(y).eq(y) & rint(y * 0.5).ne(y * 0.5)
+    is_odd = whole & rint(y * 0.5).ne(y * 0.5)
     size = where(y.eq(0) | abs(x).eq(1) & (~is_nan(y) | (x > 0)), 1, size)
     return where((x < 0) & ~whole & ~is_inf(x), math.nan, where(is_odd, copysign(size, x), size))
 

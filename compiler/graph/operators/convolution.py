@@ -45,14 +45,14 @@ class Convolution(DirectConvolution):
         is_dense = self.inputs * self.outputs >= _LEAST_PAIRS
         return self.weight.type.is_float and is_dense and work >= LEAST_MULTIPLICATIONS
 
+    def _windows(self, sizes: Shape, lengths: Shape) -> tuple[Window, ...]:
+        return tuple(map(Window, sizes, lengths, self.taps, *self.settings))
+
     def _matmul(
         self, x: View, shape: Shape, channels_last: bool, b: Body, transposed: bool
     ) -> Body:
         sizes, lengths = x.shape[2:], shape[2:]
-        each = itertools.starmap(
-            Window, zip(sizes, lengths, self.taps, *self.settings, strict=True)
-        )
-        windows, counts = zip(*_merged(list(each)), strict=True)
+        windows, counts = zip(*_merged(self._windows(sizes, lengths)), strict=True)
         ends = [0, *itertools.accumulate(counts)]
         parts = [slice(*pair) for pair in itertools.pairwise(ends)]
 
@@ -87,15 +87,13 @@ class Convolution(DirectConvolution):
     def _patch_size(self) -> int:
         return self.inputs * math.prod(self.taps)
 
-    def _in_patch(self, number: Index) -> Indices:
-        """A channel and the taps, in the order in which the weights lie."""
-        shape = self.weight.shape[1:]
-        order = [axis - 1 for axis in self.weight.order if axis]
-        return delinearize(number, shape, dense_strides(shape, order))
+    @property
+    def _patch_strides(self) -> Shape:
+        """Of a channel and the taps, in the order in which the weights lie."""
+        return dense_strides(self.weight.shape[1:], [x - 1 for x in self.weight.order if x])
 
-    def _patch_number(self, indices: Indices) -> Index:
-        order = [axis - 1 for axis in self.weight.order if axis]
-        return linearize(indices, dense_strides(self.weight.shape[1:], order))
+    def _in_patch(self, number: Index) -> Indices:
+        return delinearize(number, self.weight.shape[1:], self._patch_strides)
 
     def _patch(self, wide: View, over: Shape, row: Index, number: Index) -> Expr:
         sample, *at = delinearize(row, over)
@@ -129,7 +127,7 @@ class Convolution(DirectConvolution):
             taps = [x % size for x, size in zip(i[2:], self.taps, strict=True)]
             inside = all_of(map(below, places, over[1:]))
             row = linearize((i[0], *places), dense_strides(over))
-            return masked(inside, result[0, row, self._patch_number((i[1], *taps))])
+            return masked(inside, result[0, row, linearize((i[1], *taps), self._patch_strides)])
 
         return body
 
@@ -140,7 +138,7 @@ class Convolution(DirectConvolution):
             lambda i: self._patch(wide, over, i[1], i[0]),
             *(self.outputs, self._patch_size, math.prod(over)),
         )
-        return lambda i: result[0, i[0], self._patch_number(i[1:])]
+        return lambda i: result[0, i[0], linearize(i[1:], self._patch_strides)]
 
     def strided_side(self, wide: View, shape: Shape, channels_last: bool) -> Body:
         if not self._is_matmul(shape):
@@ -190,8 +188,7 @@ class Convolution(DirectConvolution):
         if self._cuts_patches:
             return self._patches_gradient(wide, strided)
         over, taps = (strided.shape[0], *strided.shape[2:]), math.prod(self.taps)
-        sizes = wide.shape[2:], strided.shape[2:], self.taps, *self.settings
-        windows = tuple(itertools.starmap(Window, zip(*sizes, strict=True)))
+        windows = self._windows(wide.shape[2:], strided.shape[2:])
         if all(window.is_pointwise for window in windows):
             return self._pointwise_gradient(wide, strided)
 

@@ -46,13 +46,10 @@ class Resampling(NamedTuple):
         left = apply("floor", point)
         beyond = point - left
         taps = {0: constant(1, self.type)}
-        if self.kind in (LINEAR, CUBIC):
-            is_linear = self.kind == LINEAR
-            taps = (
-                {0: 1 - beyond, 1: beyond}
-                if is_linear
-                else dict(enumerate(cubic_weights(beyond), -1))
-            )
+        if self.kind == LINEAR:
+            taps = {0: 1 - beyond, 1: beyond}
+        elif self.kind == CUBIC:
+            taps = dict(enumerate(cubic_weights(beyond), -1))
         own = value_of(element).to(self.type)
         shares = (
             where((left + n).max(0).min(self.length - 1).eq(own), x, 0) for n, x in taps.items()
@@ -62,15 +59,13 @@ class Resampling(NamedTuple):
     def reach(self) -> range:
         """How far from `n * new_length // length` the results lie that element n goes into."""
         number = np.dtype(f"f{self.type.size}").type
+        scale, before, after = map(number, (self.scale, self.before, self.after))
         results = np.arange(self.new_length)
-        points = (results.astype(number) + number(self.before)) * number(self.scale) - number(
-            self.after
-        )
+        points = (results.astype(number) + before) * scale - after
         last = np.ceil(points) if self.kind in (LINEAR, CUBIC) else np.floor(points)
         ends = np.array([np.floor(points) - (self.kind == CUBIC), last + (self.kind == CUBIC)])
-        distances = (
-            results - ends.astype(int).clip(0, self.length - 1) * self.new_length // self.length
-        )
+        elements = ends.astype(int).clip(0, self.length - 1)
+        distances = results - elements * self.new_length // self.length
         return range(int(distances.min()), int(distances.max()) + 1)
 
 

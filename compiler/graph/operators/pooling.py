@@ -55,11 +55,8 @@ class Sliding(NamedTuple):
             return at - number * self.dilation, number, TRUE
         offset = at % self.stride + number * self.stride
         tap = offset // self.dilation
-        return (
-            at // self.stride - number,
-            tap,
-            below(tap, self.taps) & below(offset % self.dilation, 1),
-        )
+        is_tap = below(tap, self.taps) & below(offset % self.dilation, 1)
+        return at // self.stride - number, tap, is_tap
 
 
 def each_axis(values: Any, rank: int) -> list[int]:
