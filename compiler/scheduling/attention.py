@@ -13,7 +13,7 @@ from ..graph.problems import coordinate
 from ..target import Target, Targets
 from .attention_blocks import AttentionBlocks, TiledAttention
 from .rule import Rule
-from .schedules import Footprint, ScheduledRegion
+from .schedules import Footprint
 from .sweeps import Sweep, SweepSizes
 from .tiling.operands import Operand, zero_unless
 from .tiling.tilings import GROUP, ROWS
@@ -34,10 +34,10 @@ class StagedAttention(TiledAttention):
         packs = (buffer for operand in self.streamed for buffer in operand.buffers)
         return tuple(sorted({*self.anchor.inputs, *packs}, key=lambda buffer: buffer.id))
 
-    def scheduled(self) -> ScheduledRegion:
-        sizes, sweep = self.sizes, self.sizes.sweep
-        footprint = Footprint(sweep.groups * GROUP, sizes.registers, sizes.shared_bytes)
-        return self._scheduled(sweep, sweep.describe(self.anchor.problem), footprint)
+    @property
+    def footprint(self) -> Footprint:
+        sizes = self.sizes
+        return Footprint(sizes.sweep.groups * GROUP, sizes.registers, sizes.shared_bytes)
 
 
 def _operand(

@@ -1,6 +1,7 @@
 """Which lines each block of attention takes, whichever loop it runs in."""
 
 import functools
+from typing import Any
 
 from ...ptx_kernels.launching import ceil_div, round_up
 from ..fusion.regions import AttentionRegion
@@ -14,8 +15,6 @@ from ..graph.terms import substitution
 from ..graph.types import S32
 from ..target import Target
 from .schedules import Footprint, ScheduledRegion
-from .sweeps import Sweep
-from .tma_sweeps import TmaSweep
 
 _MOST_WAVES = 4
 
@@ -104,20 +103,20 @@ class AttentionBlocks:
 
 class TiledAttention(AttentionRegion):
     blocks: AttentionBlocks
+    sizes: Any  # a `BlockSizes` of its loop
 
-    def scheduled(self) -> ScheduledRegion:
+    @property
+    def footprint(self) -> Footprint:
         raise NotImplementedError
 
-    def _scheduled(
-        self, schedule: Sweep | TmaSweep, description: str, footprint: Footprint
-    ) -> ScheduledRegion:
-        problem = self.anchor.problem
+    def scheduled(self) -> ScheduledRegion:
+        problem, sweep = self.anchor.problem, self.sizes.sweep
         return ScheduledRegion(
             origins=self.origins,
             region=self,
-            schedule=schedule,
-            description=description,
-            footprint=footprint,
+            schedule=sweep,
+            description=sweep.describe(problem),
+            footprint=self.footprint,
             subject=problem,
             bytes_moved=sum(buffer.nbytes for buffer in (*self.anchor.inputs, *self.outputs)),
             multiplications=problem.multiplications,

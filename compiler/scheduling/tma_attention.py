@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...ptx_kernels.launching import ceil_div, round_up
+from ...ptx_kernels.launching import ceil_div
 from ...runtime.tensor_maps import TensorMap
 from ..fusion.work import instruction_count, loads
-from ..graph.buffers import Buffer, placed_at
+from ..graph.buffers import Buffer
 from ..graph.builder import GraphBuilder
-from ..graph.expressions import TRUE, Expr, below, masked
+from ..graph.expressions import TRUE, Expr
 from ..graph.indices import ZERO, Index, Indices, Quotient, Remainder, Variable, linearize
 from ..graph.nodes import Attention, Map
 from ..graph.operators.attention import zeros_to_add_to
@@ -19,7 +19,8 @@ from ..graph.terms import Term, walk
 from ..graph.types import F32, S32
 from ..target import Target
 from .attention_blocks import AttentionBlocks, TiledAttention
-from .schedules import Footprint, ScheduledRegion
+from .schedules import Footprint
+from .tiling.tma_operands import padded_copy
 from .tma_sweeps import WARP_ROWS, TmaFacts, TmaSizes, TmaSweep
 
 _MOST_VECTORS = 4
@@ -107,13 +108,7 @@ def copied_bytes(node: Attention) -> int:
 
 def _copy(builder: GraphBuilder, node: Attention, value: Expr, line: Variable, size: int) -> Lines:
     variables = *_outer_variables(node, value), line, coordinate(size)
-    shape = *(variable.size for variable in variables[:-1]), round_up(size, 8)
-    type = PRECISIONS[node.problem.precision]
-
-    def body(i: Indices) -> Expr:
-        return masked(below(i[-1], size), placed_at(value, variables, i).to(type))
-
-    made = builder.map(shape, body)
+    made = padded_copy(builder, value.to(PRECISIONS[node.problem.precision]), variables, 8)
     offset = linearize([variable.index for variable in variables], made.strides)
     lines = as_lines(made.buffer, offset, line, size)
     assert lines
@@ -179,10 +174,9 @@ class TmaAttention(TiledAttention):
         for own in filter(None, (self.twin_sums, self.counter)):
             yield own, own.place, TRUE
 
-    def scheduled(self) -> ScheduledRegion:
-        sizes, sweep = self.sizes, self.sizes.sweep
-        footprint = Footprint(sizes.threads, sizes.launch_registers, sizes.shared_bytes)
-        return self._scheduled(sweep, sweep.describe(self.anchor.problem), footprint)
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.sizes.threads, self.sizes.launch_registers, self.sizes.shared_bytes)
 
 
 def _add_twin(builder: GraphBuilder, node: Attention, sums: Buffer) -> None:

@@ -8,7 +8,7 @@ from ....ptx_kernels.launching import round_up
 from ....ptx_kernels.loops.staged import CHUNK
 from ....runtime.tensor_maps import MOST_AXES, TensorMap
 from ...fusion.work import bytes_moved, first_step, loads
-from ...graph.buffers import Buffer, placed_at
+from ...graph.buffers import Buffer, View, placed_at
 from ...graph.builder import GraphBuilder
 from ...graph.expressions import Expr, below, masked, where
 from ...graph.indices import Index, Indices, Variable, delinearize, linearize
@@ -127,23 +127,22 @@ class Operand(NamedTuple):
             value = where(below(PLANE.index, 1), *tf32_parts(value))
             order.append(PLANE)
         order.append(fast)
-        buffer, strides = _packed(builder, value, order, CHUNK // self.type.size)
-        tensor = matrices_at(buffer, linearize([x.index for x in order], strides), line, k)
+        made = builder.shared(padded_copy(builder, value, order, CHUNK // self.type.size))
+        tensor = matrices_at(
+            made.buffer, linearize([x.index for x in order], made.strides), line, k
+        )
         assert tensor
         return tensor
 
 
-def _packed(
-    builder: GraphBuilder, value: Expr, order: Sequence[Variable], multiple: int
-) -> tuple[Buffer, Sequence[int]]:
+def padded_copy(graph: GraphBuilder, value: Expr, order: Sequence[Variable], multiple: int) -> View:
     """A new map, whose last axis is padded with zeros to a multiple."""
     *outer, last = (variable.size for variable in order)
 
     def body(indices: Indices) -> Expr:
         return masked(below(indices[-1], last), placed_at(value, order, indices))
 
-    made = builder.shared(builder.map((*outer, round_up(last, multiple)), body))
-    return made.buffer, made.strides
+    return graph.map((*outer, round_up(last, multiple)), body)
 
 
 class Image(NamedTuple):
@@ -172,10 +171,10 @@ class Image(NamedTuple):
         group, own = Variable("group", self.groups), Variable("own", channel.size // self.groups)
         value = placed_at(self.value, [channel], [group.index * own.size + own.index]).to(self.type)
         multiple = max(self.multiple, CHUNK // self.type.size)
-        buffer, strides = _packed(builder, value, [*outer, group, own], multiple)
+        made = builder.shared(padded_copy(builder, value, [*outer, group, own], multiple))
         channels = Variable("channel", self.groups * round_up(own.size, multiple))
-        axes = map(Axis, (x.index for x in (*outer, channels)), (*strides[:-2], 1))
-        return Tensor(buffer, 0, tuple(axes))
+        axes = map(Axis, (x.index for x in (*outer, channels)), (*made.strides[:-2], 1))
+        return Tensor(made.buffer, 0, tuple(axes))
 
 
 def tf32_parts(x: Expr) -> tuple[Expr, Expr]:
