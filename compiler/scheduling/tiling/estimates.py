@@ -26,7 +26,7 @@ from .listing import (
     resident,
     units,
 )
-from .tilings import TMA, Layout, Tiling
+from .tilings import TMA, Cycles, Layout, Tiling
 
 _SCATTERED_COPY = 1.8  # cycles for each chunk that cp.async takes from a line into a plane
 
@@ -58,19 +58,6 @@ class _Costs(NamedTuple):
 
 
 _COSTS = _Costs()
-
-
-class Cycles(NamedTuple):
-    """Of one multiprocessor: in all, for the parts of a step, and for a tile's epilogue."""
-
-    total: Any
-    multiplying: Any
-    filling: Any
-    fetching: Any
-    epilogue: Any
-    tiles: Any  # on the whole card
-    resident: Any
-    registers: Any = 0
 
 
 class Estimate(NamedTuple):
@@ -119,7 +106,6 @@ tilings = functools.lru_cache(maxsize=16)(Tilings)
 
 def _estimate(layout: Layouts, waves: np.ndarray, facts: MatmulFacts, target: Target) -> Estimate:
     is_streamed = layout.tiling.unit == TMA
-    cycles = (_streamed_cycles if is_streamed else _staged_cycles)(layout, facts, target)
     before = reading = 0
     for side, is_b in ((facts.a, False), (facts.b, True)):
         planes = 1 + (is_b and is_streamed and layout.precision == "split")
@@ -129,12 +115,13 @@ def _estimate(layout: Layouts, waves: np.ndarray, facts: MatmulFacts, target: Ta
             (side.bytes_read + size) / target.bytes_a_second + target.launch_seconds
         )
         reading += np.where(stored, size, side.bytes_read) / target.bytes_a_second
-    working = cycles.total / target.hertz
     if is_streamed:
         tiles = Tiles(facts.gemm, layout.tiling)
-        seconds = before + tma_tilings.seconds(tiles, working, reading, target)
+        cycles = tma_tilings.cycles(tiles, facts.tma_sides, target)
+        seconds = before + tma_tilings.seconds(tiles, cycles.total / target.hertz, reading, target)
     else:
-        seconds = before + np.hypot(working, reading)
+        cycles = _staged_cycles(layout, facts, target)
+        seconds = before + np.hypot(cycles.total / target.hertz, reading)
     if not target.is_gpu and facts.problem.precision in ("split", "f64"):
         seconds = _cpu_seconds(layout)
     return Estimate(layout, waves, cycles, before, reading, seconds)
@@ -153,12 +140,6 @@ def _cpu_seconds(layout: Layouts) -> Any:
         2e-4 * (instructions(layout) + 20 * (layout.sums + filled))
         + 4e-11 * step * layout.steps * layout.blocks
     )
-
-
-def _streamed_cycles(layout: Layout, facts: MatmulFacts, target: Target) -> Cycles:
-    tiles = Tiles(facts.gemm, layout.tiling)
-    total, multiplying, fetching, epilogue = tma_tilings.cycles(tiles, facts.tma_sides, target)
-    return Cycles(total, multiplying, 0, fetching, epilogue, tiles.count, 1)
 
 
 def _multiplying(layout: Layout) -> Any:
@@ -186,12 +167,8 @@ def _filling(layout: Layout, facts: MatmulFacts) -> tuple[Any, Any]:
         if side.is_plain:
             each = np.where(layout.swizzled, _COSTS.copy, _SCATTERED_COPY)
         else:
-            each = (
-                CHUNK
-                / layout.type.size
-                * (_COSTS.load + side.instruction_count * _COSTS.instruction)
-                * waste
-            )
+            element = _COSTS.load + side.instruction_count * _COSTS.instruction
+            each = CHUNK / layout.type.size * element * waste
         own += lines * chunks * np.where(is_laid_out, _COSTS.copy, each)
         fetching += lines * chunks * waste * _COSTS.fetch
     return own, fetching

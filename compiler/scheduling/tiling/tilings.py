@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....ptx_kernels.launching import ceil_div, round_up
 from ....ptx_kernels.loops import Multiply, Pipeline, Term
@@ -48,6 +48,19 @@ class Tiling(NamedTuple):
         if self.parts > 1:
             facts.append(f"{self.parts} parts")
         return ", ".join(facts)
+
+
+class Cycles(NamedTuple):
+    """Of one multiprocessor: in all, for the parts of a step, and for a tile's epilogue."""
+
+    total: Any
+    multiplying: Any
+    filling: Any
+    fetching: Any
+    epilogue: Any
+    tiles: Any  # on the whole card
+    resident: Any
+    registers: Any = 0
 
 
 def block_variable(number: int, size: int) -> Index:

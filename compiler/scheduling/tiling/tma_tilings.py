@@ -10,7 +10,7 @@ from ....ptx_kernels.launching import ceil_div, round_up
 from ....ptx_kernels.loops.staged import CHUNK, LINE
 from ...target import Target
 from .gemms import Gemm, Tiles
-from .tilings import ROWS
+from .tilings import ROWS, Cycles
 
 _USUAL_WIDTHS, _WIDEST, WHOLE_ROWS = (64, 128, 192, 256), 256, 384
 _MOST_SUMS = {1: 128, 2: 128, 3: 96}  # in a thread, by the consumers. The epilogue needs the rest.
@@ -105,13 +105,6 @@ class _Costs(NamedTuple):
 COSTS = _Costs()
 
 
-class TileCycles(NamedTuple):
-    total: Any
-    multiplying: Any  # in a step
-    fetching: Any
-    epilogue: Any  # of a tile
-
-
 def _softly(first: Any, second: Any, power: float) -> Any:
     """The larger of two times, and a little more if the other is near it."""
     return (first**power + second**power) ** (1 / power)
@@ -162,7 +155,7 @@ def _epilogue(tiles: Tiles, sides: Sides) -> Any:
     return COSTS.tile + tiles.rows * each_row * np.where(tiles.sharing == 1, COSTS.alone, 1)
 
 
-def cycles(tiles: Tiles, sides: Sides, target: Target) -> TileCycles:
+def cycles(tiles: Tiles, sides: Sides, target: Target) -> Cycles:
     gemm, tiling = tiles.gemm, tiles.tiling
     multiplying, fetching = _multiplying(tiles, sides), _fetching(tiles, sides, target)
     step = _softly(multiplying, fetching, COSTS.overlap)
@@ -179,7 +172,7 @@ def cycles(tiles: Tiles, sides: Sides, target: Target) -> TileCycles:
         side_by_side = side_by_side + (rounds - before) * hidden
         before = rounds
     total = total + np.where(tiling.alternates, side_by_side + epilogue, in_turn)
-    return TileCycles(total, multiplying, fetching, epilogue)
+    return Cycles(total, multiplying, 0, fetching, epilogue, tiles.count, resident=1)
 
 
 def seconds(tiles: Tiles, working: Any, reading: Any, target: Target) -> Any:
