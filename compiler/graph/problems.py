@@ -66,10 +66,13 @@ class Contraction(NamedTuple):
         return len(self.windows) == 1 and self.groups == 1 and self.windows[0].is_pointwise
 
     @property
+    def taps(self) -> int:
+        return math.prod(window.taps for window in self.windows)
+
+    @property
     def multiplications(self) -> int:
         places = (window.size if self.transposed else window.length for window in self.windows)
-        terms = self.channels * math.prod(window.taps for window in self.windows)
-        return math.prod((*self.shape[:2], *places, terms))
+        return math.prod((*self.shape[:2], *places, self.channels, self.taps))
 
 
 class AttentionProblem(NamedTuple):

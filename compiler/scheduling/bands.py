@@ -11,7 +11,7 @@ from ...ptx_kernels.launching import ceil_div, round_up
 from ..fusion.work import Store, Work
 from ..graph.nodes import Scatter
 from ..target import Target
-from .loops import MOST_THREADS, WARP, Schedule, streams, widest_vector
+from .loops import MOST_THREADS, WARP, Schedule, power_above, streams, widest_vector
 
 _BLOCK_THREADS, _RESIDENT_THREADS = 128, 512  # of a block at least, and of a multiprocessor
 _ELEMENTS, _MOST_ELEMENTS = 16, 32  # of a row, that a thread keeps
@@ -26,7 +26,7 @@ def band_by_rule(rows: int, columns: int, target: Target) -> int:
     """All blocks run at once. A block takes short rows side by side."""
     if rows < _LEAST_ROWS:
         return 0
-    threads = 1 << (ceil_div(columns, _ELEMENTS) - 1).bit_length()  # for a row
+    threads = power_above(columns / _ELEMENTS)  # for a row
     blocks = target.multiprocessors * _RESIDENT_THREADS // max(threads, _BLOCK_THREADS)
     return round_up(max(ceil_div(rows, blocks), _LEAST_BAND), max(_BLOCK_THREADS // threads, 1))
 

@@ -76,11 +76,11 @@ def reach(work: Work, width: int) -> int:
     return work.column.size + (row_start(work, width) % width).high
 
 
-def _power_above(x: float) -> int:
+def power_above(x: float) -> int:
     return 1 << (max(int(-(-x // 1)), 1) - 1).bit_length()
 
 
-def _power_below(x: float) -> int:
+def power_below(x: float) -> int:
     return 1 << max(int(x), 1).bit_length() - 1
 
 
@@ -141,7 +141,7 @@ def widest_vector(work: Work, variable: Variable) -> int:
     width = min(
         16 // min(sizes),
         32 // max(sizes),
-        _power_below(_MOST_INSTRUCTIONS / (work.instruction_count + 1)),
+        power_below(_MOST_INSTRUCTIONS / (work.instruction_count + 1)),
     )
     while width > 1:
         whole = (access for access in moving if moves_in_vectors(access, work, variable, width))
@@ -160,29 +160,29 @@ def streams(work: Work) -> int:
 def by_rule(work: Work, target: Target) -> Schedule:
     """Fills the card with threads first, and then gives each thread more elements."""
     rows, columns, along = work.row.size, work.column.size, work.runs_along_columns
-    share = _power_below(rows * columns / (target.multiprocessors * MOST_THREADS))
+    share = power_below(rows * columns / (target.multiprocessors * MOST_THREADS))
     most = max(1, min(_MOST_INSTRUCTIONS // (work.instruction_count + 1), _MOST_ELEMENTS))
     width = widest_vector(work, work.column if along else work.row)
     if columns == 1:
         is_streaming = all(first_step(offset, work.row) <= 1 for _, offset in work.accesses)
-        most = min(most, _power_below(_MOST_LOADED / len(work.accesses)))
+        most = min(most, power_below(_MOST_LOADED / len(work.accesses)))
         width = min(width, 2 * share if rows > 4096 else 1, max(most, 4 // len(work.stores), 1))
         if width == 4 and share >= 64 and is_streaming:
             return Schedule(False, width, 1, 512)
-        unroll = _power_below(min(share, most, 16 if width > 2 else 8, 2 * width + 6) / width)
+        unroll = power_below(min(share, most, 16 if width > 2 else 8, 2 * width + 6) / width)
         return Schedule(False, width, min(unroll, 2 if width > 2 else 8), 128)
     if along:
         return _along(work, target, width, share, most)
     width = min(width, share, 8)
-    unroll = min(_power_below(most / width / streams(work)), _power_below(columns), 8)
+    unroll = min(power_below(most / width / streams(work)), power_below(columns), 8)
     if work.scans:
         return Schedule(False, 1 if rows < 1 << 18 else width, unroll, 64)
     if width == 1 and rows >= 512 * target.multiprocessors and columns >= 256:
         return Schedule(False, 1, min(unroll, 4), 128, 4)  # Wide, since the lines are not aligned.
-    row_threads = min(_power_above(rows / width), WARP)
+    row_threads = min(power_above(rows / width), WARP)
     if rows * columns >= 1 << 20 and row_threads == WARP:  # Narrower blocks fill more of the card.
-        row_threads = min(max(_power_above(rows / width / target.multiprocessors), 8), WARP)
-    column_threads = min(_power_above(columns / unroll), 256 // row_threads)
+        row_threads = min(max(power_above(rows / width / target.multiprocessors), 8), WARP)
+    column_threads = min(power_above(columns / unroll), 256 // row_threads)
     if rows >= target.multiprocessors * MOST_THREADS * width:
         column_threads = 1
     return Schedule(False, width, unroll, max(row_threads, 128 // column_threads), column_threads)
@@ -191,16 +191,16 @@ def by_rule(work: Work, target: Target) -> Schedule:
 def _along(work: Work, target: Target, width: int, share: int, most: int) -> Schedule:
     columns = work.column.size
     is_packed = _is_packed(max(work.accesses, key=bytes_moved), work.column)
-    held = _MOST_ELEMENTS if is_packed else 32 // _power_below(streams(work))
+    held = _MOST_ELEMENTS if is_packed else 32 // power_below(streams(work))
     wanted = max(width, min(share, most, held))
-    width = min(width, _power_below(columns / WARP)) if columns < 256 and share < 8 else width
-    threads = min(_power_above(columns / wanted), MOST_THREADS)
+    width = min(width, power_below(columns / WARP)) if columns < 256 and share < 8 else width
+    threads = min(power_above(columns / wanted), MOST_THREADS)
     unroll = ceil_div(reach(work, width), threads * width)
     registers = held + width * (threads < MOST_THREADS)
     worth_keeping = columns <= 16384 or work.passes > 1 and work.row.size >= target.multiprocessors
     if unroll * width > min(most, registers, wanted * 2) or not worth_keeping:
-        return _long_rows(work, target, width, _power_below(min(most, 32) / width))
-    row_threads = max(1, min(128 // threads, _power_above(work.row.size)), WARP // threads)
+        return _long_rows(work, target, width, power_below(min(most, 32) / width))
+    row_threads = max(1, min(128 // threads, power_above(work.row.size)), WARP // threads)
     return Schedule(True, width, unroll, row_threads, threads)
 
 
@@ -217,37 +217,37 @@ def _long_rows(work: Work, target: Target, width: int, unroll: int) -> Schedule:
             )
     needed = 2 * target.multiprocessors / rows if work.passes == 1 else columns / 8192
     is_few = rows * target.largest_cluster <= target.multiprocessors
-    cluster = min(_power_below(needed), _power_below(columns / 4096), target.largest_cluster)
+    cluster = min(power_below(needed), power_below(columns / 4096), target.largest_cluster)
     cluster = cluster if target.has_clusters and not work.scans else 1
     threads = 512 if is_few or work.passes > 1 and cluster == 1 else 256
     # Larger blocks with shorter tiles are faster, unless a partly empty step leaves some waiting.
     if work.passes > 1 and not is_few and not columns % (256 * unroll * width * cluster):
         threads, unroll = 512, max(unroll // 2, 1)
-    threads = min(threads, _power_above(columns / width / unroll))
+    threads = min(threads, power_above(columns / width / unroll))
     return Schedule(True, width, unroll, max(WARP // threads, 1), threads, cluster)
 
 
 def in_one_block(work: Work, threads: int, tile: Buffer) -> Schedule:
     """For a matmul's epilogue, whose operands are in shared memory."""
     rows, columns = work.row.size, work.column.size
-    most = _power_below(min(16, _MOST_INSTRUCTIONS / 4 / (work.instruction_count + 1)))
+    most = power_below(min(16, _MOST_INSTRUCTIONS / 4 / (work.instruction_count + 1)))
     tile_loads = sum(access.buffer is tile for access in work.reads)
     if columns == 1 and rows < tile.storage_size and tile_loads >= 4:
         return Schedule(False, 1, 1, threads)  # A window's neighbouring loads become vectors.
     if columns == 1:
-        width = min(widest_vector(work, work.row), _power_below(rows / threads))
-        return Schedule(False, width, _power_below(min(most, rows / threads) / width), threads)
+        width = min(widest_vector(work, work.row), power_below(rows / threads))
+        return Schedule(False, width, power_below(min(most, rows / threads) / width), threads)
     leaves = any(store.in_every_column for store in work.stores)
     along = work.runs_along_columns
     if along:
-        width = min(widest_vector(work, work.column), _power_below(columns / 4))
-        sharing = max(_power_above(threads / rows), _power_above(columns / 32), 4)
+        width = min(widest_vector(work, work.column), power_below(columns / 4))
+        sharing = max(power_above(threads / rows), power_above(columns / 32), 4)
         sharing = max(sharing, 64 // width // 2) if leaves else sharing
-        sharing = min(sharing, _power_above(columns / width), threads)
+        sharing = min(sharing, power_above(columns / width), threads)
     else:
         width = 1
-        sharing = min(_power_below(threads / min(rows, threads)), _power_above(columns))
-        sharing = max(sharing, min(_power_above(columns / 64), threads // WARP))
+        sharing = min(power_below(threads / min(rows, threads)), power_above(columns))
+        sharing = max(sharing, min(power_above(columns / 64), threads // WARP))
     unroll = min(ceil_div(columns, sharing * width), max(most * 4 // width, 1))
     return Schedule(along, width, unroll, threads // sharing, sharing)
 
@@ -264,8 +264,8 @@ def parts_by_rule(work: Work, target: Target) -> int:
     else:
         width = widest_vector(work, work.row)
         blocks, least = ceil_div(rows, WARP * width), 128
-        least *= max(1, WARP // _power_above(rows))
+        least *= max(1, WARP // power_above(rows))
         if blocks >= 2 * target.multiprocessors or columns <= 4 * least:
             return 1
         wanted = min(16 / width, 8) * target.multiprocessors / blocks
-    return _power_below(min(wanted, columns / least))
+    return power_below(min(wanted, columns / least))

@@ -11,7 +11,7 @@ from ...graph.buffers import Buffer
 from ...graph.expressions import below
 from ...graph.indices import ZERO, Index, Variable
 from ...graph.types import F32
-from ...scheduling.loops import WARP
+from ...scheduling.loops import WARP, power_above
 from ...scheduling.matmuls.regions import SPARE_WARPS, SideJob, TmaMatmul
 from ..loops import in_one_warp
 from ..rings import Ring, run_once, run_slot, swizzled
@@ -50,7 +50,7 @@ class OperandSummer:
         self._partials, self._is_b = region.sums
         self._tiles, self._ring, self._operand, self._start = region.tiles, ring, operand, start
         self._type = region.operands[self._is_b].buffer.type
-        self._own = Variable("I6", 1 << (ceil_div(operand.lines, WARP) - 1).bit_length())
+        self._own = Variable("I6", power_above(operand.lines / WARP))
         lanes = ceil_div(operand.lines, self._own.size)  # Any others repeat the first ones' work.
         self._line = lane % lanes * self._own.size + self._own.index
         self._stores = below(lane, lanes)

@@ -33,8 +33,7 @@ class TilingFacts(NamedTuple):
         return [
             *(problem.batch, problem.groups, problem.channels, problem.filters),
             *(math.prod(problem.shape[2:]), len(problem.windows), last.length),
-            math.prod(window.taps for window in problem.windows),
-            *(last.stride, last.dilation, problem.transposed),
+            *(problem.taps, last.stride, last.dilation, problem.transposed),
             *(problem.precision == "tf32", problem.precision == "split", problem.is_plain_matmul),
             *(*a[1:], *b[1:], *flags, self.combines, *(x & -x for x in (last.size, last.length))),
             *(x & -x for x in (problem.channels, problem.filters)),
@@ -136,8 +135,7 @@ def _of_unit(estimate: Estimate, facts: MatmulFacts, target: Target) -> np.ndarr
 def _of_unfolding(convolution: Contraction | None) -> tuple[int, ...]:
     if not convolution:
         return 0, 0, 0
-    taps = math.prod(window.taps for window in convolution.windows)
-    return taps, convolution.windows[-1].stride, convolution.channels
+    return convolution.taps, convolution.windows[-1].stride, convolution.channels
 
 
 def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> Menu:

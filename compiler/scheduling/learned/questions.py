@@ -13,6 +13,7 @@ from ...fusion.choices import Cut, Handover, Rows
 from ...fusion.work import Work, bytes_moved
 from ...graph.problems import Contraction
 from ...target import Target
+from ..loops import power_below
 from ..windows import Windows
 from .menus import Menu, menu_of
 
@@ -52,8 +53,7 @@ def _of_matmul(problem: Contraction | None) -> tuple[float, ...]:
     if problem is None:
         return (0,) * 9
     last = problem.windows[-1]
-    taps = math.prod(window.taps for window in problem.windows)
-    sizes = problem.groups, problem.channels, problem.filters, taps, last.stride
+    sizes = problem.groups, problem.channels, problem.filters, problem.taps, last.stride
     return *sizes, last.size & -last.size, last.size, last.length, problem.transposed
 
 
@@ -79,7 +79,7 @@ def about_parts(work: Work, target: Target, is_spread: bool, by_rule: int) -> Qu
     """Reductions over the same rows give the same question, so that they are cut alike."""
     rows, columns, along = work.row.size, work.column.size, work.runs_along_columns
     filling = target.multiprocessors * (4 if along else 512) // rows
-    middle = by_rule if by_rule > 1 else 1 << max(filling.bit_length() - 1, 0)
+    middle = by_rule if by_rule > 1 else power_below(filling)
     others = (1, middle // 4, middle // 2, middle, middle * 2, middle * 4)[
         :: 1 if by_rule > 1 else 3
     ]

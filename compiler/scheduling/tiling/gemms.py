@@ -129,8 +129,9 @@ class Gemm:
     def row_shape(self) -> tuple[int, ...]:
         """The samples and the places. A weight gradient has taps, and whole boxes of channels."""
         if self.unfolding:
-            taps = math.prod(window.taps for window in self.unfolding.windows)
-            return taps, round_up(self.unfolding.channels, LINE // self.element_bytes)
+            return self.unfolding.taps, round_up(
+                self.unfolding.channels, LINE // self.element_bytes
+            )
         places = [walk.places for walk in self.walks] or self.problem.shape[2:]
         return self.problem.batch // self.samples, *places
 

@@ -11,6 +11,7 @@ from ....ptx_kernels.launching import ceil_div, round_up
 from ....ptx_kernels.loops.staged import CHUNK
 from ...graph.problems import PRECISIONS, Contraction, Window
 from ...target import Target
+from ..loops import power_above
 from .gemms import Gemm, Tiles
 from .tilings import ROWS, TMA, Layout, Patch, Tiling
 from .tma_tilings import Sides, choices
@@ -42,8 +43,12 @@ class MatmulFacts(NamedTuple):
     reductions: int = 0  # that are likely to join its epilogue
 
     @property
+    @functools.lru_cache(maxsize=64)  # noqa: B019
     def gemm(self) -> Gemm:
-        return gemm_of(self.problem, self.b_is_batched, self.a.along_k, self.unfolding)
+        """A's samples stay apart if each has a B of its own, or if merging them needs a copy."""
+        needs_copy = self.problem.is_pointwise and not self.a.along_k
+        stays_apart = self.b_is_batched or self.unfolding or needs_copy
+        return Gemm(self.problem, not stays_apart, self.unfolding)
 
     @property
     def tma_sides(self) -> Sides:
@@ -54,18 +59,9 @@ class MatmulFacts(NamedTuple):
         )
 
 
-@functools.lru_cache(maxsize=64)
-def gemm_of(
-    problem: Contraction, b_is_batched: bool, a_along_k: bool, unfolding: Contraction | None
-) -> Gemm:
-    """A's samples stay apart if each has a B of its own, or if merging them would need a copy."""
-    stays_apart = b_is_batched or unfolding or problem.is_pointwise and not a_along_k
-    return Gemm(problem, not stays_apart, unfolding)
-
-
 def units(facts: MatmulFacts, target: Target) -> list[str]:
     problem = facts.problem
-    terms = problem.channels * math.prod(window.taps for window in problem.windows)
+    terms = problem.channels * problem.taps
     if target.arch < 80:
         return ["fma"]
     precision, is_hopper = problem.precision, target.arch == 90
@@ -141,16 +137,12 @@ def _layouts(problem: Contraction, unit: str, box: Any, **fields: Any) -> Layout
     return Layouts(problem, Tiling(unit, tuple(box), **others | fields))
 
 
-def _power_above(x: int) -> int:
-    return 1 << (x - 1).bit_length()
-
-
 def _boxes(facts: MatmulFacts) -> np.ndarray:
     """The boxes that a block may take, with a row for each axis."""
     problem = facts.problem
     lengths = [ceil_div(x.length, x.stride if problem.transposed else 1) for x in problem.windows]
     limits = [1 if facts.b_is_batched else problem.batch, *lengths]
-    limits = [_power_above(limit) for limit in limits]
+    limits = [power_above(limit) for limit in limits]
     if limits[-1] < ROWS and max(limits[:-1]) < 8:  # Then 64 rows must be made up somehow.
         limits[-2 if limits[-1] <= 8 and problem.windows[1:] else -1] = 0
         limits = [x or (ROWS if n == len(lengths) else 8) for n, x in enumerate(limits)]
@@ -175,7 +167,7 @@ def _staged(facts: MatmulFacts, unit: str) -> Layouts:
     loops = []
     for stepped in range(1 if plain else len(problem.windows) + 1):
         is_deep = plain or stepped == len(problem.windows)
-        depths = sorted({min(x, _power_above(needed)) for x in ((4, 8) if is_deep else (2, 4))})
+        depths = sorted({min(x, power_above(needed)) for x in ((4, 8) if is_deep else (2, 4))})
         each = itertools.product(depths, teams, (2, 3, 4) if is_deep else (2,))
         loops += [(stepped, chunks, *team, stages) for chunks, team, stages in each]
     names = ("stepped", "chunks", "down", "across", "stages")
