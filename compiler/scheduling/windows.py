@@ -119,15 +119,6 @@ def _periods(space: tuple[int, ...], stores: tuple[Store, ...], fastest: int) ->
     return periods if math.prod(periods) <= _MOST_RESULTS else [1] * len(space)
 
 
-def _by_phases(
-    space: tuple[int, ...], stores: tuple[Store, ...], periods: Sequence[int]
-) -> tuple[tuple[int, ...], tuple[Store, ...]]:
-    """A thread takes a whole period, as of a strided gradient, and so knows which taps it has."""
-    smaller = tuple(size // period for size, period in zip(space, periods, strict=True))
-    corner = list(map(Index.__mul__, indices_of(smaller), periods))
-    return smaller, _at_each_point(space, stores, corner, periods)
-
-
 def windows_of(
     space: tuple[int, ...], stores: tuple[Store, ...], order: Sequence[int]
 ) -> Windows | None:
@@ -137,7 +128,11 @@ def windows_of(
     fastest = next((axis for axis in reversed(order) if space[axis] > 1), 0)
     periods = _periods(space, stores, fastest)
     if (phases := math.prod(periods)) > 1:
-        space, stores = _by_phases(space, stores, periods)
+        # A thread takes a whole period, as of a strided gradient, and so knows which taps it has.
+        smaller = tuple(size // period for size, period in zip(space, periods, strict=True))
+        corner = list(map(Index.__mul__, indices_of(smaller), periods))
+        stores = _at_each_point(space, stores, corner, periods)
+        space = smaller
     families = families_of(loads(*(store.value for store in stores)))
     windows = Windows(space, stores, families, phases)
     overlaps = max(map(len, families.values())) >= _LEAST_LOADS and windows.blocks[1:]

@@ -110,7 +110,6 @@ def _of_unit(estimate: Estimate, facts: MatmulFacts, target: Target) -> np.ndarr
         (problem.channels, layout.depth),
     )
     return stacked(
-        len(layout),
         *(_UNITS.index(unit), *box, *numbers, estimate.waves),
         *(*(unit == x for x in _UNITS), batch, places[-1], math.prod(box), *numbers),
         *(cycles.total / target.hertz * 16e6 / micro, estimate.before * 16e6 / micro),
@@ -143,23 +142,19 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
     listed = tilings(facts.facts, target)
     problem = facts.facts.problem
     epilogue_costs = EpilogueCosts(listed, facts.combines, dict(facts.epilogue_costs))
-    table = np.hstack([_of_unit(x, listed.facts, target) for x in listed.units])
     epilogue_cost = epilogue_costs.table()
+    table = np.hstack([_of_unit(x, listed.facts, target) for x in listed.units])
     fields = len(Tiling._fields) - 1 + _AXES
+    choices, waves, figures = table[:fields], table[fields], table[fields + 1 :]
     is_split = epilogue_costs.keys == SPLIT_K
     seconds = listed.seconds + epilogue_cost.seconds + target.launch_seconds
-    again = (
-        1.5 * math.prod(problem.shape) * PRECISIONS[problem.precision].size / target.bytes_a_second
-    )
-    later = epilogue_cost.later_seconds + is_split * facts.combines * (
-        again + target.launch_seconds
-    )
+    result_bytes = math.prod(problem.shape) * PRECISIONS[problem.precision].size
+    again = 1.5 * result_bytes / target.bytes_a_second + target.launch_seconds
+    later = epilogue_cost.later_seconds + is_split * facts.combines * again
     total = seconds + later
     rule = epilogue_costs.quickest()
     order = np.flatnonzero(total <= (1e9 if is_whole else _SLOWEST * total[rule]))
-    unit, *box, width, down, across, chunks, stepped, stages, _, cluster, alternates, waves = table[
-        : fields + 1
-    ]
+    unit, *box, width, down, across, chunks, stepped, stages, _, cluster, alternates = choices
     is_tma, coarse = unit == _UNITS.index(TMA), np.searchsorted(WIDTHS, width)
     codes = [unit, coarse, stepped, *map(exponent, (math.prod(box), box[3], box[2], box[1]))]
     # TMA has no chunks or teams to choose, so those steps settle its width and its rows.
@@ -177,8 +172,8 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
         facts.facts.reductions,
         *_of_unfolding(facts.facts.unfolding),
     )
-    columns = {"choices": table[:fields].astype(np.int16), "codes": np.array(codes)}
-    columns |= {"figures": np.vstack([table[fields + 1 :], stacked(len(micro), *more)])}
+    columns = {"choices": choices.astype(np.int16), "codes": np.array(codes)}
+    columns |= {"figures": np.vstack([figures, stacked(*more)])}
     columns |= {
         "revisions": is_tma * REVISION,
         "seconds": seconds,
@@ -201,7 +196,6 @@ def attention_menu(facts: AttentionFacts, target: Target, is_whole: bool = False
         for size, step in ((facts.q_len, 64 * groups), (facts.kv_len, lines))
     ]
     figures = stacked(
-        len(seconds),
         *(unit == 0, unit == 1, *choices[1:], blocks / units, resident, *rest, *idle),
         *((each * units / blocks - 1) * 16, np.ceil(each / resident), seconds * 1e6),
     )

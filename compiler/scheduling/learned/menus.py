@@ -61,9 +61,9 @@ def menu_of(
     return Menu(kind, facts, numbers, **kept, rule=int((order == rule).argmax()))
 
 
-def stacked(count: int, *columns: Any) -> np.ndarray:
+def stacked(*columns: Any) -> np.ndarray:
     """Each is an array, or one number for all rows."""
-    table = np.empty((len(columns), count), np.float32)
+    table = np.empty((len(columns), max(map(np.size, columns))), np.float32)
     for n, column in enumerate(columns):
         table[n] = column
     return table

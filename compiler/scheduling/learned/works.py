@@ -125,7 +125,6 @@ def _estimated(
     micro = np.sqrt(np.sqrt(np.square(np.square(limits)).sum(0))) + 0.8e6 * target.launch_seconds
     in_flight = np.minimum(blocks / units, resident) * threads * tile * facts.read_size
     figures = stacked(
-        len(along),
         *(*fields, threads, tile, held, blocks / units, steps, passes, idle.clip(0) * 16),
         *(*vectors, *used, neighbours * facts.read_size, width * facts.read_size, resident),
         *(registers * threads / 1024, waves, (each * units / blocks - 1) * 16),
