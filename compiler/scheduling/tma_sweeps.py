@@ -9,8 +9,8 @@ from ...ptx_kernels.launching import ceil_div, round_up
 from ...ptx_kernels.loops.staged import LINE
 from ..graph.problems import PRECISIONS, AttentionProblem
 from ..target import Target
-from .sweeps import BlockSizes
-from .tiling.tilings import GROUP, ROWS
+from .sweeps import BlockSizes, Sweep
+from .tiling.tilings import GROUP, ROWS, TMA
 
 BOX = 64  # the coordinates in a row of TMA's box
 WARP_ROWS, WARP_BOX = 16, 16 * LINE  # of a warp's sums, and the bytes of a box of those rows
@@ -38,10 +38,8 @@ class TmaSweep(NamedTuple):
     lags: bool = False  # whether the twin's sums come a step late, so that no warpgroup waits
 
     def describe(self, problem: AttentionProblem) -> str:
-        tiles = f"attention by tma, tiles of {self.groups * ROWS} x {self.lines}"
-        splits = f", {problem.splits} parts" if problem.splits > 1 else ""
         twin = ", with the queries' gradient" if self.takes_twin else ""
-        return f"{tiles}, {self.stages} stages{splits}{twin}"
+        return Sweep(TMA, self.groups, self.lines, self.stages, self.width).describe(problem) + twin
 
 
 class TmaOptions(NamedTuple):

@@ -59,10 +59,8 @@ def by_rows(space: tuple[int, ...], stores: tuple[Store, ...], order: Sequence[i
     offsets = [offset for _, offset in loads(*(store.value for store in stores))]
     if all(fastest in offset.variables or not offset.variables for offset in offsets):
         return None
-    row, column = (
-        Variable("row", math.prod(space) // fastest.size),
-        Variable("column", fastest.size),
-    )
+    row = Variable("row", math.prod(space) // fastest.size)
+    column = Variable("column", fastest.size)
     indices = spread(row.index, space, order[:-1]) | {order[-1]: column.index}
     placed = substitution({variables[axis]: index for axis, index in indices.items()})
     each = tuple(store.changed(placed)._replace(in_every_column=True) for store in stores)

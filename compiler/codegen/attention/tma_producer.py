@@ -83,14 +83,9 @@ class Producer:
         out.extend(own.outside)
 
     def produce(self, out: Statements) -> None:
-        def loading(out: Statements) -> None:
-            self.loop.each_tile(out, self._load_tile, draws=True)
-
-        def filling(out: Statements) -> None:
-            self.loop.each_tile(
-                out, functools.partial(self.loop.each_step, write=self._fill_vectors)
-            )
-
+        loading = functools.partial(self.loop.each_tile, write=self._load_tile, draws=True)
+        fill_tile = functools.partial(self.loop.each_step, write=self._fill_vectors)
+        filling = functools.partial(self.loop.each_tile, write=fill_tile)
         if not self.loop.vector_terms:
             loading(out)
             return
