@@ -31,9 +31,9 @@ class Fit:
         return functools.reduce(lambda total, c: fma(total, x, c), others, constant(first, x.type))
 
 
-def _odd(function: Callable[[Any], Any], slope: Any = 1) -> Callable[[Any], Any]:
-    """The p for which the function is x * slope + x**3 * p(x**2)."""
-    return lambda s: (function(_mp.sqrt(s)) / _mp.sqrt(s) - slope) / s
+def _odd(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The p for which the function is x + x**3 * p(x**2)."""
+    return lambda s: (function(_mp.sqrt(s)) / _mp.sqrt(s) - 1) / s
 
 
 def _scaled_erfc(t: Any) -> Any:
