@@ -55,7 +55,7 @@ def as_lines(buffer: Buffer, offset: Index, line: Variable, size: int) -> Lines 
     k = coordinate(size)
     if buffer.type.bits != 16 or not buffer.memory.aligned or buffer.memory.layout:
         return None
-    if offset.is_from_data or offset.step(k) != 1:
+    if offset.is_from_data or size > 1 and offset.step(k) != 1:
         return None
     terms = [(atom, stride) for atom, stride in offset.terms if atom is not k]
     if any(stride < 0 or stride % 8 for _, stride in terms) or offset.constant % 8:

@@ -278,6 +278,19 @@ def test_gradients_with_few_keys_err_at_most_twice_as_much_as_the_formulas(place
         assert (own - right).norm() <= 2 * (theirs - right).norm()
 
 
+@pytest.mark.parametrize("depth, width", [(16, 1), pytest.param(1, 1, marks=pytest.mark.long)])
+def test_tma_takes_heads_of_one_coordinate(place, hopper, depth, width):
+    def plain(queries, keys, values, _):
+        return attend(queries, keys, values)
+
+    shapes = (70, depth), (50, depth), (50, width), (70, width)
+    given = [torch.randn(1, 2, *shape).bfloat16().to(place) for shape in shapes]
+    sides = plain, compiled(plain, "tma")
+    with recording() as ran:
+        accuracy.check_call(*map(heads.with_gradients, sides), [*given, None])
+    assert any("attention by tma" in x.schedule for x in ran[0][0].kernels)
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("depth", [320, 512])
 def test_gradients_of_the_widest_heads_on_a_gpu(gpu, depth, is_causal):
