@@ -326,13 +326,17 @@ CASES: dict[str, Callable[[bool], Case]] = {
 }
 
 
-def case_of(name: str, device: torch.device, is_wide: bool = False) -> Case:
-    """One that `is_wide` computes in float32, from the same weights and inputs."""
+def case_of(name: str, device: torch.device) -> Case:
     torch.manual_seed(0)
     with device:
         case = CASES[name](device.type == "cpu")
     if case.dtype:
         case.to(case.dtype)
-    if is_wide:
-        case.widen()
     return case
+
+
+def exact_results(name: str, device: torch.device) -> list[Tensor]:
+    """In float32, from the same weights and inputs."""
+    (case := case_of(name, device)).widen()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return case.results(case.forward)

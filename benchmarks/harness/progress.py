@@ -2,19 +2,30 @@
 
 import sys
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...envs.tasks.base import digest
 from ...files import cache_folder
-from ...nn_ptx.backend.programs import fingerprint
+from ...runtime.checks import check_choice
 from .results import RESULTS
+
+Finished = tuple[str, list[dict[str, Any]], dict[str, Any]]  # as a suite's `run` returns it
+
+
+def chosen(only: Sequence[str], cases: Collection[str]) -> list[str]:
+    """The cases that `only` names, or else all."""
+    for name in only:
+        check_choice("case", name, cases)
+    return list(dict.fromkeys(only or cases))
 
 
 class Progress:
     """It goes on only with the same cases, settings, card and compiler."""
 
     def __init__(self, cases: Collection[str], device: str, *settings: Any) -> None:
+        from ...nn_ptx.backend.programs import fingerprint
+
         self._cases, self._device, self._lock = list(cases), device, threading.Lock()
         key = repr((self._cases, device, settings, fingerprint())).encode()
         self._path = cache_folder() / "benchmarks" / f"{digest(key)}.json"
@@ -40,9 +51,9 @@ class Progress:
             done = len(self.rows) + len(self._failures)
             print(f"[{done}/{len(self._cases)}] {case}: {news}", file=sys.stderr)
 
-    def finish(self) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
+    def finish(self, **more: Any) -> Finished:
         """The device, and the rows and failures in the order of the cases."""
         self._path.unlink(missing_ok=True)
         failures = {x: self._failures[x] for x in self._cases if x in self._failures}
         rows = [self.rows[x] for x in self._cases if x in self.rows]
-        return self._device, rows, {"failures": failures}
+        return self._device, rows, {"failures": failures, **more}

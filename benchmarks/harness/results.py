@@ -64,6 +64,12 @@ def row(
     return {"case": case, **times, "speedup": peer_seconds / seconds, "error": error, **more}
 
 
+def against_the_best(case: str, times: dict[str, float], error: float, **more: Any) -> Any:
+    """A row whose peer is the quickest of those beside "ours"."""
+    peer = min((side for side in times if side != "ours"), key=times.__getitem__)
+    return row(case, times["ours"], peer, times[peer], error, **more)
+
+
 def interval(table: np.ndarray) -> np.ndarray:
     """The bootstrap's 95% interval for the mean of a table of [cases, seeds]."""
     rng = np.random.default_rng(0)
@@ -88,6 +94,12 @@ def table(results: dict[str, Any]) -> str:
         more = ("" if x[key] is None else format(x[key], way) for key, (_, way) in extras.items())
         rows.append([x["case"], *times, speedup, f"{x['error']:.1g}", *more])
     return markdown_table(titles, rows)
+
+
+def with_notes(titles: list[str], lines: list[list[str]], notes: dict[str, Any]) -> str:
+    """A summary's table, and a list below it."""
+    listed = (f"- {subject}: {note}" for subject, note in notes.items())
+    return "\n".join([markdown_table(titles, lines), "", *listed]).strip()
 
 
 def report(name: str, results: dict[str, Any]) -> str:

@@ -2,8 +2,11 @@
 
 import os
 import queue
+import shutil
+import sys
+import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,6 +14,7 @@ from typing import Any, TypeVar
 
 from ...runtime.children import Child, Message, listen_to_parent
 from ...runtime.device import usable_cores
+from .progress import Progress
 
 _STARTING_SECONDS = 300
 _CACHES = ("PTXGYM_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -21,14 +25,33 @@ Result = TypeVar("Result")
 
 
 class Workers(AbstractContextManager["Workers"]):
-    """Each runs `module`, which calls `serve`. One step may take `limit` seconds, if any."""
+    """Each runs the module `{suite}_worker`, which calls `serve`.
 
-    def __init__(self, module: str, device: str, limit: float | None = None) -> None:
+    One step may take `limit` seconds, if any. `progress` has the cases that are still to do.
+    """
+
+    def __init__(
+        self,
+        suite: str,
+        device: str | None,
+        limit: float | None,
+        cases: Collection[str],
+        *settings: Any,
+    ) -> None:
+        from ...nn_ptx.backend.problems import device_name, torch_device
+
         if limit is not None and not 0 < limit < threading.TIMEOUT_MAX:
             raise ValueError(f"the limit must be a positive number of seconds, not {limit}")
-        self._command, self._limit = (module, device), limit
+        self.device = torch_device(device or "auto")
+        self.progress = Progress(cases, device_name(self.device), *settings)
+        self._command, self._limit = (f"{suite}_worker", str(self.device)), limit
         self._all, self.is_stopped = list[Child](), False
         self._own = threading.local()
+        self.folder = Path(tempfile.mkdtemp())
+
+    def caches(self, *names: str) -> dict[str, str]:
+        """The environment of a worker whose caches are at first empty."""
+        return {cache: str(self.folder.joinpath(*names, cache)) for cache in _CACHES}
 
     def map(
         self, solve: Callable[[Case], Result], cases: Iterable[Case], at_once: int
@@ -92,11 +115,16 @@ class Workers(AbstractContextManager["Workers"]):
         self.is_stopped = True
         for child in self._all:
             child.process.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def with_empty_caches(folder: Path) -> dict[str, str]:
-    """A worker's environment."""
-    return {name: str(folder / name) for name in _CACHES}
+def own_device() -> Any:
+    """PyTorch's, in a worker."""
+    import torch
+
+    if sys.argv[1] != "cpu":
+        torch.cuda.set_device(sys.argv[1])
+    return torch.device(sys.argv[1])
 
 
 def keep_to(first: int = 0, stop: int | None = None) -> None:

@@ -4,7 +4,6 @@ A row is PPO's, in the geometric mean of three seeds, and its peer is the rule.
 """
 
 import statistics
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,10 @@ import numpy as np
 
 from ...compiler.deciding.network import SHIPPED_MODEL_POLICY, ModelNetwork
 from ...envs.compiling.models.library import load_tasks
-from ...files import markdown_table
 from ...runtime.children import Child
-from ..harness.results import interval
-from ..harness.workers import Outcome, Workers, with_empty_caches
+from ..harness.progress import Finished, chosen
+from ..harness.results import interval, with_notes
+from ..harness.workers import Outcome, Workers
 
 SEEDS = 3
 POLICIES = [SHIPPED_MODEL_POLICY]
@@ -27,35 +26,26 @@ _OTHERS |= {"tuned": "PPO with measurements", "best": "The best of all"}
 
 def run(
     device_name: str | None, only: Sequence[str] = (), limit: float = 1800, measurements: int = 8
-) -> tuple[str, list[Outcome], dict[str, Any]]:
+) -> Finished:
     """The workers compile side by side, each on one core, and afterwards take turns on the card."""
     from ...nn_ptx.backend import Options
-    from ...nn_ptx.backend import problems as backend
-    from ..harness.progress import Progress
 
-    tests = [task.name for task in load_tasks().values() if task.split == "test"]
-    if unknown := set(only).difference(tests):
-        raise ValueError(f"there is no case {min(unknown)}: use {', '.join(tests)}")
+    tests = chosen(only, [task.name for task in load_tasks().values() if task.split == "test"])
     Options(measurements=measurements)
     steps = [ModelNetwork(path).fields["steps"] for path in POLICIES]
-    device = backend.torch_device(device_name or "auto")
-    progress = Progress(dict.fromkeys(only or tests), backend.device_name(device), measurements)
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        Workers(f"{__name__}_worker", str(device), limit) as workers,
-    ):
+    with Workers(__name__, device_name, limit, tests, measurements) as workers:
+        progress = workers.progress
 
         def compiled(name: str, core: int) -> tuple[Child, Outcome]:
-            child = workers.started(with_empty_caches(Path(folder, name)))
-            fields = {"measurements": measurements, "lock": f"{folder}/lock"}
+            child = workers.started(workers.caches(name))
+            fields = {"measurements": measurements, "lock": f"{workers.folder}/lock"}
             return child, workers.step(child, name=name, core=core, **fields)
 
         ready = workers.map_on_cores(compiled, names := list(progress.pending))
         for name, (child, found) in zip(names, ready, strict=True):
             progress.add(name, found if "failure" in found else workers.step(child) | found)
             child.stop()
-    name, rows, more = progress.finish()
-    return name, rows, more | {"measurements": measurements, "steps": steps}
+    return progress.finish(measurements=measurements, steps=steps)
 
 
 def ratio(rows: Sequence[Outcome], other: str) -> tuple[float, float, float]:
@@ -71,15 +61,13 @@ def ratio(rows: Sequence[Outcome], other: str) -> tuple[float, float, float]:
 
 
 def summary(results: dict[str, Any]) -> str:
-    notes = [f"- {case}: {why}" for case, why in results["failures"].items()]
+    titles, lines = ["PPO's speed over", "Geometric mean", "95% interval", "Least"], []
     if not (rows := results["rows"]):
-        return "\n".join(notes)
-    lines = []
+        return with_notes(titles, lines, results["failures"])
     for name in (name for name in _OTHERS if name in rows[0]["seconds_by_agent"]):
         least = min(row["seconds_by_agent"][name] / row["seconds"] for row in rows)
         mean, low, high = ratio(rows, name)
         lines.append([_OTHERS[name], f"{mean:.3f}", f"{low:.3f} to {high:.3f}", f"{least:.3f}"])
     share = statistics.fmean(row["agent_seconds"] / row["compile_seconds"] for row in rows)
-    notes.insert(0, f"- PPO's share of a cold compile, on average: {share:.0%}")
-    titles = ["PPO's speed over", "Geometric mean", "95% interval", "Least"]
-    return "\n".join([markdown_table(titles, lines), "", *notes])
+    notes = {"PPO's share of a cold compile, on average": f"{share:.0%}"}
+    return with_notes(titles, lines, notes | results["failures"])

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,9 +19,9 @@ from ...nn_ptx.backend.compiled import Compiled
 from ...nn_ptx.backend.explaining import recording
 from ...nn_ptx.backend.running import timing
 from ...nn_ptx.backend.tracing.storages import skip_idle_dropouts
-from ..cases.models import Case, case_of
+from ..cases.models import Case, case_of, exact_results
 from ..harness.results import row
-from ..harness.workers import Outcome, keep_to, serve
+from ..harness.workers import Outcome, keep_to, own_device, serve
 from .agents import POLICIES
 from .models_worker import call_times, check
 
@@ -97,9 +96,7 @@ def _steps(
     torch.cuda.empty_cache()
     yield found
     keep_to()
-    wide = case_of(name, device, is_wide=True)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = wide.results(wide.forward)
+    exact = exact_results(name, device)
     eager, errors = case.results(case.forward), []
     for way in checked:
         check(ours := case.results(way), eager, exact)
@@ -113,6 +110,4 @@ def _steps(
 
 
 if __name__ == "__main__":
-    if sys.argv[1] != "cpu":
-        torch.cuda.set_device(sys.argv[1])
-    serve(functools.partial(_steps, torch.device(sys.argv[1])))
+    serve(functools.partial(_steps, own_device()))

@@ -9,15 +9,14 @@ import itertools
 import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from ...files import markdown_table
 from ...runtime.children import Child
 from ...runtime.device import usable_cores
 from ...runtime.timing import HostEvent, Timer
-from ..harness.workers import Outcome, Workers, with_empty_caches
+from ..harness.progress import Finished
+from ..harness.results import with_notes
+from ..harness.workers import Outcome, Workers
 
 CASES = ("resnet50-1", "bert-1x128")
 _STARTS = {
@@ -30,13 +29,12 @@ run(x.bfloat16() if x.is_floating_point() else x).cpu()""",
 }
 
 
-def _start_seconds(folder: Path, side: str, device: str) -> float:
+def _start_seconds(workers: Workers, name: str, side: str) -> float:
     """The process leaves at once, so that its exit is not timed. AOTInductor keeps its caches."""
-    program = f"import numpy, os\n{_STARTS[side].format(device=device)}\nos._exit(0)"
-    environment = {**os.environ, **with_empty_caches(folder / side)} if side != "ours" else None
-    start = functools.partial(
-        subprocess.run, [sys.executable, "-c", program], check=True, cwd=folder, env=environment
-    )
+    program = f"import numpy, os\n{_STARTS[side].format(device=workers.device)}\nos._exit(0)"
+    environment = {**os.environ, **workers.caches(name, side)} if side != "ours" else None
+    command, folder = [sys.executable, "-c", program], workers.folder / name
+    start = functools.partial(subprocess.run, command, check=True, cwd=folder, env=environment)
     return Timer(HostEvent, warm_up=0, samples=3 if side == "ours" else 1).seconds(start)
 
 
@@ -45,30 +43,23 @@ def _sides(device: str) -> list[str]:
     return ["torch.compile", "ours"] if device == "cpu" else ["torch.compile", *_STARTS]
 
 
-def _compiled(workers: Workers, folder: Path, job: tuple[str, str]) -> tuple[Child, Outcome]:
+def _compiled(workers: Workers, job: tuple[str, str]) -> tuple[Child, Outcome]:
     name, side = job
     threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(1, usable_cores() // len(CASES) - 1))}
-    caches = with_empty_caches(folder / name / side)
+    caches = workers.caches(name, side)
     child = workers.started(caches | threads if side == "AOTInductor" else caches)
-    outcome = workers.step(child, name=name, side=side, folder=str(folder / name))
+    outcome = workers.step(child, name=name, side=side, folder=str(workers.folder / name))
     if side in _STARTS:
         child.stop()
     return child, outcome
 
 
-def run(device_name: str | None, limit: float = 900) -> tuple[str, list[Outcome], dict[str, Any]]:
-    from ...nn_ptx.backend import problems as backend
-    from ..harness.progress import Progress
-
-    device = backend.torch_device(device_name or "auto")
-    progress = Progress(CASES, backend.device_name(device))
-    names, sides = progress.pending, _sides(str(device))
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        Workers(f"{__name__}_worker", str(device), limit) as workers,
-    ):
+def run(device_name: str | None, limit: float = 900) -> Finished:
+    with Workers(__name__, device_name, limit, CASES) as workers:
+        progress = workers.progress
+        names, sides = progress.pending, _sides(str(workers.device))
         jobs = list(itertools.product(names, sides))
-        compile_one = functools.partial(_compiled, workers, Path(folder))
+        compile_one = functools.partial(_compiled, workers)
         ready = dict(zip(jobs, workers.map(compile_one, jobs, usable_cores()), strict=True))
         for name in names:
             failures = {x: ready[name, x][1]["failure"] for x in sides if ready[name, x][1]}
@@ -78,7 +69,7 @@ def run(device_name: str | None, limit: float = 900) -> tuple[str, list[Outcome]
                 continue
             outcome = workers.step(ready[name, sides[0]][0])
             if "failure" not in outcome:
-                start = functools.partial(_start_seconds, Path(folder, name), device=str(device))
+                start = functools.partial(_start_seconds, workers, name)
                 outcome["start_seconds"] = {"ours": start("ours")}
                 try:
                     if "AOTInductor" in outcome["seconds_by_peer"]:
@@ -91,21 +82,12 @@ def run(device_name: str | None, limit: float = 900) -> tuple[str, list[Outcome]
 
 
 def summary(results: dict[str, Any]) -> str:
-    rows = []
+    rows, notes = [], dict(results["failures"])
     for x in results["rows"]:
         starts, peer = x["start_seconds"], x["seconds_by_peer"].get("AOTInductor")
-        rows.append(
-            [
-                x["case"],
-                *(f"{starts[side]:.1f}" if side in starts else "" for side in _STARTS),
-                f"{peer / x['seconds']:.2f}" if peer else "",
-            ]
-        )
+        seconds = (f"{starts[side]:.1f}" if side in starts else "" for side in _STARTS)
+        rows.append([x["case"], *seconds, f"{peer / x['seconds']:.2f}" if peer else ""])
+        if failure := x.get("peer_failure"):
+            notes[f"{x['case']}, in AOTInductor"] = failure
     titles = ["Case", "Start, s", "AOTInductor's", "Speed-up of a call over AOTInductor"]
-    notes = [f"- {case}: {why}" for case, why in results["failures"].items()]
-    notes += [
-        f"- {x['case']}, in AOTInductor: {x['peer_failure']}"
-        for x in results["rows"]
-        if x.get("peer_failure")
-    ]
-    return "\n".join([markdown_table(titles, rows), "", *notes]).strip()
+    return with_notes(titles, rows, notes)

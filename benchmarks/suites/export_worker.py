@@ -1,7 +1,6 @@
 """The process that compiles one side of a network. That of `torch.compile` then times all sides."""
 
 import functools
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,9 @@ import torch
 
 from ... import nn_ptx
 from ...nn_ptx.backend import accuracy, compile_graph
-from ..cases.models import case_of
+from ..cases.models import case_of, exact_results
 from ..harness.results import row
-from ..harness.workers import Outcome, serve
+from ..harness.workers import Outcome, own_device, serve
 from .models_worker import call_times
 
 
@@ -51,9 +50,7 @@ def _steps(device: torch.device, name: str, side: str, folder: str) -> Iterator[
     ways: dict[str, Any] = {"ours": nn_ptx.load(exported, str(device)), "torch.compile": compiled}
     if package.exists():
         ways["AOTInductor"] = inductor.aoti_load_package(str(package))
-    wide = case_of(name, device, is_wide=True)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        (exact,) = wide.results(wide.forward)
+    (exact,) = exact_results(name, device)
     accuracy.check(ours := torch.from_dlpack(ways["ours"](x)), model(x), exact)
     times = call_times(case, {side: functools.partial(way, x) for side, way in ways.items()})
     seconds, error = times.pop("ours"), accuracy.relative_error(ours, exact)
@@ -61,6 +58,4 @@ def _steps(device: torch.device, name: str, side: str, folder: str) -> Iterator[
 
 
 if __name__ == "__main__":
-    if sys.argv[1] != "cpu":
-        torch.cuda.set_device(sys.argv[1])
-    serve(functools.partial(_steps, torch.device(sys.argv[1])))
+    serve(functools.partial(_steps, own_device()))

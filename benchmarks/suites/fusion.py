@@ -125,15 +125,6 @@ def _host_time(device: Device) -> dict[str, Any]:
     timer = Timer(HostEvent, rounds=15, before_turn=device.synchronize, warm_up=0, calls=500)
     works = {name: functools.partial(ways[name], x) for name in ("ours", "Inductor")}
     ours, theirs = timer.in_turns(works).values()
-    blank = dict.fromkeys(
-        ("rule_seconds", "rule_speedup", "share_of_floor", "peak_bytes", "peer_peak_bytes")
-    )
-    return row(
-        _HOST_TIME,
-        ours,
-        "Inductor",
-        theirs,
-        error,
-        **blank,
-        compile_seconds=ran[0][0].compile_seconds,
-    )
+    blank = "rule_seconds", "rule_speedup", "share_of_floor", "peak_bytes", "peer_peak_bytes"
+    more = dict.fromkeys(blank) | {"compile_seconds": ran[0][0].compile_seconds}
+    return row(_HOST_TIME, ours, "Inductor", theirs, error, **more)

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...files import markdown_table
 from ...runtime.device import usable_cores
+from ..harness.progress import Finished
+from ..harness.results import with_notes
 from ..harness.workers import Outcome, Workers
 
 _MOST_WORKERS = 16  # Each keeps a context on the card.
@@ -54,29 +55,21 @@ def run(
     folder: Path | None = None,
     only: Sequence[str] = (),
     limit: float = 600,
-) -> tuple[str, list[Outcome], dict[str, Any]]:
+) -> Finished:
     if folder is None:
         raise ValueError("kernelbench needs DIR, a checkout of ScalingIntelligence/KernelBench")
     problems = problems_in(Path(folder), only)
-    from ...nn_ptx.backend import problems as backend
-    from ..harness.progress import Progress
-
-    device = backend.torch_device(device_name or "auto")
-    workers = Workers(f"{__name__}_worker", str(device), limit)
-    sources = [x.read_bytes() for x in problems.values()]
-    progress = Progress(problems, backend.device_name(device), sources)
-    count = min(usable_cores(), _MOST_WORKERS) if device.type == "cuda" else 1
-    card = threading.Lock()
+    sources, card = [x.read_bytes() for x in problems.values()], threading.Lock()
 
     def solve(case: str) -> None:
         found = _outcome(workers, card, case, problems[case])
         if not workers.is_stopped:
-            progress.add(case, found)
+            workers.progress.add(case, found)
 
-    with workers:
-        workers.map(solve, progress.pending, count)
-    name, rows, more = progress.finish()
-    return name, rows, more | {"tf32": True}
+    with Workers(__name__, device_name, limit, problems, sources) as workers:
+        count = min(usable_cores(), _MOST_WORKERS) if workers.device.type == "cuda" else 1
+        workers.map(solve, workers.progress.pending, count)
+    return workers.progress.finish(tf32=True)
 
 
 def summary(results: dict[str, Any]) -> str:
@@ -97,7 +90,5 @@ def summary(results: dict[str, Any]) -> str:
             for found in ([y[x] for x in right] for y in columns):
                 lines[-1] += [f"{statistics.geometric_mean(found):.2f}" if found else ""]
                 lines[-1] += [str(sum(x > 1 for x in found))]
-    table = markdown_table(titles, lines)
     notes = {x: f"right with PyTorch's help: {why}" for x, why in helped.items()}
-    listed = "\n".join(f"- {case}: {why}" for case, why in (notes | results["failures"]).items())
-    return f"{table}\n\n{listed}".strip()
+    return with_notes(titles, lines, notes | results["failures"])

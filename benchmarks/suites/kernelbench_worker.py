@@ -13,7 +13,7 @@ from ...nn_ptx.backend import compile_graph
 from ...nn_ptx.backend.compile_only import NOT_STRICT, allow_warnings, compile_only, hollow
 from ...nn_ptx.backend.problems import Problem, call
 from ...nn_ptx.backend.running.timing import call_times
-from ..harness.results import row
+from ..harness.results import against_the_best
 from ..harness.workers import Outcome, cause_of, keep_to, serve
 
 
@@ -71,8 +71,8 @@ def _steps(device: torch.device, case: str, path: str, may_help: bool) -> Iterat
     _checked(problem, ways["ours"])
     problem = works = x = None
     torch.cuda.empty_cache()
-    seconds, by_rule, peer = times.pop("ours"), times.pop("rule"), min(times, key=times.__getitem__)
-    yield row(case, seconds, peer, times[peer], error, rule_seconds=by_rule, **more)
+    by_rule = times.pop("rule")
+    yield against_the_best(case, times, error, rule_seconds=by_rule, **more)
 
 
 if __name__ == "__main__":

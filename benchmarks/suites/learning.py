@@ -26,6 +26,7 @@ from ...envs.tasks.base import digest
 from ...files import markdown_table, new_figure, write_figure
 from ...runtime import DeviceError
 from ...runtime.device import usable_cores
+from ..harness.progress import Finished
 from ..harness.results import commit, interval, row
 from ..harness.workers import Outcome, Workers
 from .learning_worker import Contest
@@ -70,17 +71,11 @@ def _case(task: str, seed: int) -> str:
     return f"{task}, seed {seed}"
 
 
-def run(
-    device_name: str | None, folder: Path | None = None, only: Sequence[str] = ()
-) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
+def run(device_name: str | None, folder: Path | None = None, only: Sequence[str] = ()) -> Finished:
     """What is done is saved after each graph and seed."""
-    from ...nn_ptx.backend import problems as backend
-    from ..harness.progress import Progress
-
     if unknown := set(only).difference(SPLITS["test"]):
         raise ValueError(f"{min(unknown)} is no test graph: name them as in {SPLITS['test'][0]}")
     tasks, (policies, costs, timings) = only or SPLITS["test"], _files(folder and folder.absolute())
-    device = backend.torch_device(device_name or "auto")
     shared = str(costs), str(timings), TRIES, -(-MEASUREMENTS // SEEDS)
     contests = {
         _case(task, seed): Contest(task, seed, SEEDS, str(policy), *shared)
@@ -88,8 +83,8 @@ def run(
         for seed, policy in enumerate(policies)
     }
     files = digest(*(path.read_bytes() for path in (*policies, costs, timings)))
-    progress = Progress(contests, backend.device_name(device), commit(), TRIES, MEASUREMENTS, files)
-    workers, failures = Workers(f"{__name__}_worker", str(device)), []
+    workers = Workers(__name__, device_name, None, contests, commit(), TRIES, MEASUREMENTS, files)
+    progress, device, failures = workers.progress, workers.device, []
 
     def solve(case: str) -> None:
         child = workers.of_this_thread({"OMP_NUM_THREADS": "1"})
@@ -115,9 +110,7 @@ def _best_known(results: list[dict[str, Any]]) -> float:
     return min(*whole, *(seconds for x in results for *_, seconds in x["entries"]))
 
 
-def scored(
-    outcomes: Mapping[str, Outcome], tasks: Sequence[str]
-) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
+def scored(outcomes: Mapping[str, Outcome], tasks: Sequence[str]) -> Finished:
     """Intervals hold 95% of the scores when graphs and seeds are drawn again, with replacement."""
     logs, rows, device = defaultdict[tuple[str, int], Any](lambda: defaultdict(list)), [], ""
     for task in tasks:

@@ -6,23 +6,22 @@ The processes compile side by side, each on one core, and afterwards take turns 
 
 import functools
 import statistics
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from ...files import markdown_table
 from ...runtime.children import Child
-from ..harness.workers import Outcome, Workers, with_empty_caches
+from ..harness.progress import Finished, chosen
+from ..harness.results import with_notes
+from ..harness.workers import Outcome, Workers
 
 _AT_ONCE = 16
 
 
-def _prepared(workers: Workers, folder: Path, name: str, core: int) -> tuple[Child, Outcome]:
+def _prepared(workers: Workers, name: str, core: int) -> tuple[Child, Outcome]:
     """A worker that is ready to time the case, and what compiling took."""
 
     def compiled(only: str = "") -> tuple[Child, Outcome]:
-        child = workers.started(with_empty_caches(folder / name))
+        child = workers.started(workers.caches(name))
         return child, workers.step(child, name=name, core=core, only=only)
 
     child, cold = compiled()
@@ -41,26 +40,14 @@ def _prepared(workers: Workers, folder: Path, name: str, core: int) -> tuple[Chi
     return child, found | {"peer_warm_seconds": peer.get("Inductor")} | cold
 
 
-def run(
-    device_name: str | None, only: Sequence[str] = (), limit: float = 900
-) -> tuple[str, list[Outcome], dict[str, Any]]:
-    from ...nn_ptx.backend import problems as backend
+def run(device_name: str | None, only: Sequence[str] = (), limit: float = 900) -> Finished:
     from ..cases.models import CASES
-    from ..harness.progress import Progress
 
-    if unknown := set(only).difference(CASES):
-        raise ValueError(f"there is no case {min(unknown)}: use {', '.join(CASES)}")
-    device = backend.torch_device(device_name or "auto")
-    progress = Progress(dict.fromkeys(only or CASES), backend.device_name(device))
-    names = list(progress.pending)
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        Workers(f"{__name__}_worker", str(device), limit) as workers,
-    ):
-        prepare = functools.partial(_prepared, workers, Path(folder))
+    with Workers(__name__, device_name, limit, chosen(only, CASES)) as workers:
+        progress, prepare = workers.progress, functools.partial(_prepared, workers)
         # Those that wait for the card hold their memory on it.
-        for first in range(0, len(names), _AT_ONCE):
-            some = names[first : first + _AT_ONCE]
+        for first in range(0, len(progress.pending), _AT_ONCE):
+            some = progress.pending[first : first + _AT_ONCE]
             for name, (child, found) in zip(some, workers.map_on_cores(prepare, some), strict=True):
                 progress.add(name, found if "failure" in found else workers.step(child) | found)
                 child.stop()
@@ -76,15 +63,12 @@ def summary(results: dict[str, Any]) -> str:
         for x in results["rows"]
     ]
     titles = ["Case", "Launches", "Cold, s", "Inductor's", "Warm, s", "Inductor's", "Host MB"]
-    rows, notes = [x for x in results["rows"] if "/" not in x["case"]], []
+    rows, notes = [x for x in results["rows"] if "/" not in x["case"]], {}
     ratios = {
         "speed-up": [x["speedup"] for x in rows],
         "cold time over Inductor's": [x[keys[0]] / x[keys[1]] for x in rows if x[keys[1]]],
     }
     for title, found in ratios.items():
         if found:
-            notes.append(
-                f"- {title}, in the geometric mean: {statistics.geometric_mean(found):.2f}"
-            )
-    notes += [f"- {case}: {why}" for case, why in results["failures"].items()]
-    return "\n".join([markdown_table(titles, lines), "", *notes]).strip()
+            notes[f"{title}, in the geometric mean"] = f"{statistics.geometric_mean(found):.2f}"
+    return with_notes(titles, lines, notes | results["failures"])

@@ -12,9 +12,9 @@ from torch import Tensor
 from ...nn_ptx.backend import accuracy, compile_graph
 from ...nn_ptx.backend.explaining import recording
 from ...runtime.timing import HostEvent, Timer
-from ..cases.models import Case, case_of
-from ..harness.results import row
-from ..harness.workers import Outcome, keep_to, serve
+from ..cases.models import Case, case_of, exact_results
+from ..harness.results import against_the_best
+from ..harness.workers import Outcome, keep_to, own_device, serve
 
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS, _SETTLING_CALLS = 5, 0.15, 300, 5
 
@@ -25,15 +25,18 @@ def _compiled(function: Callable[..., Any], way: str, is_strict: bool = True) ->
     return torch.compile(function, fullgraph=True, dynamic=False, **chosen)
 
 
-def _timer(case: Case, **method: Any) -> Timer:
+def idle_timer(device: torch.device, **method: Any) -> Timer:
     """By the host's clock, from an idle card to an idle card."""
-    wait = torch.get_device_module(case.given.device).synchronize
 
     def clock() -> HostEvent:
-        wait()
+        torch.get_device_module(device).synchronize()
         return HostEvent()
 
-    return Timer(clock, before_turn=case.start, warm_up=0, **method)
+    return Timer(clock, warm_up=0, **method)
+
+
+def _timer(case: Case, **method: Any) -> Timer:
+    return idle_timer(case.given.device, before_turn=case.start, **method)
 
 
 def call_times(
@@ -97,20 +100,14 @@ def _steps(device: torch.device, name: str, core: int, only: str = "") -> Iterat
     if is_gpu:  # Inductor keeps a pool from its first call on.
         peaks["Inductor"], its_pool = _peak_bytes(case, ways["Inductor"]), _kept_bytes(case) - kept
         peaks["ours"] = _peak_bytes(case, ways["ours"]) - its_pool
-    wide = case_of(name, device, is_wide=True)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = wide.results(wide.forward)
+    exact = exact_results(name, device)
     torch.backends.cudnn.benchmark, ways["eager"] = True, case.forward
     ours, eager = (case.results(ways[x]) for x in ("ours", "eager"))
     check(ours, eager, exact)
     error, eager_error = (accuracy.relative_error(x[0], exact[0]) for x in (ours, eager))
-    times = call_times(case, ways)
-    seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)
     more = {"peak_bytes": peaks.get("ours"), "peer_peak_bytes": peaks.get("Inductor")}
-    yield row(name, seconds, peer, times[peer], error, eager_error=eager_error, **more)
+    yield against_the_best(name, call_times(case, ways), error, eager_error=eager_error, **more)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] != "cpu":
-        torch.cuda.set_device(sys.argv[1])
-    serve(functools.partial(_steps, torch.device(sys.argv[1])))
+    serve(functools.partial(_steps, own_device()))

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...files import markdown_table
 from ...runtime.children import Child
 from ...runtime.device import usable_cores
-from ..harness.results import table
+from ..harness.progress import Finished
+from ..harness.results import table, with_notes
 from ..harness.workers import Outcome, Workers
 
 if TYPE_CHECKING:
@@ -42,15 +42,8 @@ def _chosen(only: Sequence[str], seed: int) -> dict[str, str]:
 
 def run(
     device_name: str | None, only: Sequence[str] = (), limit: float = 600, seed: int = 0
-) -> tuple[str, list[Outcome], dict[str, Any]]:
-    from ...nn_ptx.backend import problems as backend
-    from ..harness.progress import Progress
-
+) -> Finished:
     chosen = _chosen(only, seed)
-    device = backend.torch_device(device_name or "auto")
-    if device.type != "cuda":
-        raise ValueError("operations needs a GPU: its cases are too large for the CPU device")
-    progress = Progress(chosen, backend.device_name(device), seed)
     checking = threading.Semaphore(_MOST_CHECKS)
 
     def prepare(name: str) -> tuple[Child, Outcome]:
@@ -61,8 +54,10 @@ def run(
                 found = workers.step(child)
         return child, found
 
-    with Workers(f"{__name__}_worker", str(device), limit) as workers:
-        pending = progress.pending
+    with Workers(__name__, device_name, limit, chosen, seed) as workers:
+        if workers.device.type != "cuda":
+            raise ValueError("operations needs a GPU: its cases are too large for the CPU device")
+        progress, pending = workers.progress, workers.progress.pending
         while pending:  # A worker that dies takes its ready cases along, so those start again.
             ready = workers.map(prepare, pending, min(usable_cores(), _MOST_WORKERS))
             names, pending = pending, []
@@ -73,8 +68,7 @@ def run(
                     progress.add(name, workers.step(child, name=name) | {"group": chosen[name]})
                 else:
                     pending.append(name)
-    name, rows, more = progress.finish()
-    return name, rows, more | {"seed": seed}
+    return progress.finish(seed=seed)
 
 
 def summary(results: dict[str, Any]) -> str:
@@ -88,8 +82,7 @@ def summary(results: dict[str, Any]) -> str:
             lines.append([group, str(len(rows)), *(f"{x:.2f}" for x in figures), str(faster)])
     titles = ["Cases", "Count", "Geometric mean", "Least", "Faster"]
     helped = {x["case"]: f"left to PyTorch: {x['help']}" for x in results["rows"] if x["help"]}
-    notes = [f"- {case}: {why}" for case, why in (helped | results["failures"]).items()]
-    return "\n".join([markdown_table(titles, lines), "", *notes]).strip()
+    return with_notes(titles, lines, helped | results["failures"])
 
 
 def without_drawn_rows(results: dict[str, Any]) -> str:

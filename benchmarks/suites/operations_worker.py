@@ -1,7 +1,6 @@
 """The process that compiles and checks single operations, and times them when it is their turn."""
 
 import functools
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,8 +15,8 @@ from ...nn_ptx.backend.explaining import recording
 from ...nn_ptx.backend.trees import tensors_in
 from ..cases.operations import Maker
 from ..harness.racing import open_beside_torch, peak_bytes, race
-from ..harness.results import row
-from ..harness.workers import Outcome, cause_of, serve
+from ..harness.results import against_the_best
+from ..harness.workers import Outcome, cause_of, own_device, serve
 from .operations import groups
 
 Function = Callable[..., Any]
@@ -113,12 +112,11 @@ class _Cases:
         device, call = open_beside_torch(str(self._device)), _Call.of(name, make, self._device)
         works = {way: functools.partial(function, *call.inputs) for way, function in ways.items()}
         times = race(device, {}, works)
-        seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)
         more["peak_bytes"] = peak_bytes(device, works["ours"])
         more["peer_peak_bytes"] = peak_bytes(device, works["Inductor"])
         del call, works
         torch.cuda.empty_cache()
-        yield row(name, seconds, peer, times[peer], **more)
+        yield against_the_best(name, times, **more)
 
     def steps_of(self, name: str, group: str = "", seed: int = 0) -> Iterator[Outcome]:
         return self._prepare(group, name, seed) if group else self._time(name)
@@ -126,6 +124,5 @@ class _Cases:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    torch.cuda.set_device(sys.argv[1])
     torch.backends.cudnn.benchmark = True
-    serve(_Cases(torch.device(sys.argv[1])).steps_of)
+    serve(_Cases(own_device()).steps_of)

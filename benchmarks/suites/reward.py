@@ -27,6 +27,7 @@ from ...files import markdown_table
 from ...runtime import Device, open_device
 from ...runtime.device import usable_cores
 from ..cases.answers import CASES, FITTED, answers, problem
+from ..harness.progress import Finished, chosen
 from ..harness.results import recorded, row
 
 _LEVEL, _PRIOR, _STEPS = 0.4, 0.15, 30  # How much absolute times and the present weights count.
@@ -67,12 +68,8 @@ def _recorded_times() -> dict[str, Any]:
     return {x["case"]: x["seconds"] for x in recorded("reward")["rows"]}
 
 
-def run(
-    device_name: str | None, only: Sequence[str] = ()
-) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
-    if unknown := set(only) - CASES.keys():
-        raise ValueError(f"there is no problem {min(unknown)}: use {', '.join(CASES)}")
-    device, names = open_device(device_name or "auto"), only or list(CASES)
+def run(device_name: str | None, only: Sequence[str] = ()) -> Finished:
+    names, device = chosen(only, CASES), open_device(device_name or "auto")
     times = _measured_times(device, names) if device.is_gpu else _recorded_times()
     cases = {
         f"{x}/{label}": (problem(x), text) for x in names for label, text in answers(x).items()
@@ -123,23 +120,10 @@ def summary(results: dict[str, Any]) -> str:
             ]
             worst = min(scores, key=scores.__getitem__)
             cells = f"{statistics.mean(scores.values()):.2f}", f"{scores[worst]:.2f} ({worst})"
-            lines.append(
-                [
-                    title,
-                    str(len(scores)),
-                    str(len(misses)),
-                    *cells,
-                    f"{statistics.median(misses):.2f}",
-                ]
-            )
-    titles = [
-        "",
-        "Problems",
-        "Right kernels",
-        "Mean rank correlation",
-        "The least",
-        "Median factor of error",
-    ]
+            error = f"{statistics.median(misses):.2f}"
+            lines.append([title, str(len(scores)), str(len(misses)), *cells, error])
+    titles = ["", "Problems", "Right kernels", "Mean rank correlation", "The least"]
+    titles.append("Median factor of error")
     right = results["answers"] - len(results["failures"])
     rate = (
         f"{right} of {results['answers']} answers are right, and {len(results['rows'])} of them "

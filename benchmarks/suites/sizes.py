@@ -6,23 +6,22 @@ and afterwards take turns on the card. A row `CASE/specialised` is one of `bench
 
 import functools
 import statistics
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from ...files import markdown_table
 from ...runtime.children import Child
-from ..harness.results import row
-from ..harness.workers import Outcome, Workers, with_empty_caches
+from ..harness.progress import Finished, chosen
+from ..harness.results import against_the_best, with_notes
+from ..harness.workers import Outcome, Workers
 
 _ROUNDS, _SPECIALISED = 3, "specialised"
+_RIVALS = {"cpu": ["ours", "eager"], "cuda": ["ours", "eager", "Inductor"]}
 Side = tuple[Child, Outcome]
 
 
-def _prepared(workers: Workers, folder: Path, job: tuple[str, str], core: int) -> Side:
+def _prepared(workers: Workers, job: tuple[str, str], core: int) -> Side:
     name, side = job
-    child = workers.started(with_empty_caches(folder / name / side))
+    child = workers.started(workers.caches(name, side))
     return child, workers.step(child, name=name, side=side, core=core)
 
 
@@ -37,39 +36,29 @@ def _timed(workers: Workers, name: str, sides: dict[str, Side]) -> Outcome:
             return outcome
         passes[side].append(outcome["seconds"])
     times = {side: statistics.median(seconds) for side, seconds in passes.items()}
-    seconds, peer = times.pop("ours"), min(times, key=times.__getitem__)
     first = {side: outcome["first"] for side, (_, outcome) in sides.items()}
     more = {"compile_seconds": first["ours"], "peer_compile_seconds": first.get("Inductor")}
-    error = sides["ours"][1]["error"]
-    return row(name, seconds, peer, times[peer], error, **more, seconds_by_peer=times)
+    more["seconds_by_peer"] = {side: times[side] for side in sides if side != "ours"}
+    return against_the_best(name, times, sides["ours"][1]["error"], **more)
 
 
-def run(
-    device_name: str | None, only: Sequence[str] = (), limit: float = 900
-) -> tuple[str, list[Outcome], dict[str, Any]]:
-    from ...nn_ptx.backend import problems as backend
+def run(device_name: str | None, only: Sequence[str] = (), limit: float = 900) -> Finished:
     from ..cases import fusion, sizes
-    from ..harness.progress import Progress
 
-    device = backend.torch_device(device_name or "auto")
-    peers = ["eager", "Inductor"] if device.type == "cuda" else ["eager"]
-    sides = {name: ["ours", *peers] for name in sizes.CASES}
-    sides |= {f"{name}/{_SPECIALISED}": [_SPECIALISED] for name in fusion.CASES}
-    if unknown := set(only).difference(sides):
-        raise ValueError(f"there is no case {min(unknown)}: use {', '.join(sides)}")
-    progress = Progress(dict.fromkeys(only or sides), backend.device_name(device))
-    jobs = [(name, side) for name in progress.pending for side in sides[name]]
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        Workers(f"{__name__}_worker", str(device), limit) as workers,
-    ):
-        prepare = functools.partial(_prepared, workers, Path(folder))
+    names = chosen(only, [*sizes.CASES, *(f"{name}/{_SPECIALISED}" for name in fusion.CASES)])
+    with Workers(__name__, device_name, limit, names) as workers:
+        rivals = _RIVALS[workers.device.type]
+        pending = workers.progress.pending
+        sides = {name: rivals if name in sizes.CASES else [_SPECIALISED] for name in pending}
+        jobs = [(name, side) for name in sides for side in sides[name]]
+        prepare = functools.partial(_prepared, workers)
         ready = dict(zip(jobs, workers.map_on_cores(prepare, jobs), strict=True))
-        for name in progress.pending:
-            progress.add(name, _timed(workers, name, {x: ready[name, x] for x in sides[name]}))
-            for side in sides[name]:
-                ready[name, side][0].stop()
-    return progress.finish()
+        for name in sides:
+            own = {side: ready[name, side] for side in sides[name]}
+            workers.progress.add(name, _timed(workers, name, own))
+            for child, _ in own.values():
+                child.stop()
+    return workers.progress.finish()
 
 
 def summary(results: dict[str, Any]) -> str:
@@ -77,8 +66,8 @@ def summary(results: dict[str, Any]) -> str:
     keys = "compile_seconds", "peer_compile_seconds"
     programs = [x for x in results["rows"] if x["peer"] != _SPECIALISED]
     lines = [[x["case"], *(f"{x[key]:.1f}" if x[key] else "" for key in keys)] for x in programs]
-    notes = [f"- {case}: {why}" for case, why in results["failures"].items()]
+    notes = dict(results["failures"])
     if shares := [x["speedup"] for x in results["rows"] if x["peer"] == _SPECIALISED]:
         mean = statistics.geometric_mean(shares)
-        notes.append(f"- share of the specialised speed, in the geometric mean: {mean:.2f}")
-    return "\n".join([markdown_table(["Case", "First pass, s", "Inductor's"], lines), "", *notes])
+        notes["share of the specialised speed, in the geometric mean"] = f"{mean:.2f}"
+    return with_notes(["Case", "First pass, s", "Inductor's"], lines, notes)

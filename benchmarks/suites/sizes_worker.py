@@ -1,7 +1,6 @@
 """The process that runs one side of a case whose sizes change, or one kernel at an odd size."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 
 from ...compiler.graph.indices import with_index
 from ...nn_ptx.backend import accuracy, compile_graph
-from ...runtime.timing import HostEvent, Timer
 from ..cases import fusion
 from ..cases.sizes import Calls, Setting, calls_of
 from ..harness.racing import open_beside_torch, race
 from ..harness.results import row
-from ..harness.workers import Outcome, keep_to, serve
+from ..harness.workers import Outcome, keep_to, own_device, serve
+from .models_worker import idle_timer
 
 _OURS: dict[str, Any] = {"backend": compile_graph, "options": {"strict": True}}
 _SIDES = {"ours": functools.partial(torch.compile, **_OURS), "Inductor": torch.compile}
@@ -24,13 +23,7 @@ _VARYING = {"rope": 4096, "attention": 4096, "int4-gemv": 28672, "gemv": 14336} 
 
 
 def _seconds(device: torch.device, calls: Calls) -> float:
-    """By the host's clock, from an idle card to an idle card."""
-
-    def clock() -> HostEvent:
-        torch.get_device_module(device).synchronize()
-        return HostEvent()
-
-    return Timer(clock, warm_up=0).seconds(lambda: [call() is None for call in calls])
+    return idle_timer(device).seconds(lambda: [call() is None for call in calls])
 
 
 def _error(name: str, device: torch.device, calls: Calls) -> float:
@@ -96,6 +89,4 @@ def _steps(device: torch.device, name: str, side: str, core: int) -> Iterator[Ou
 
 
 if __name__ == "__main__":
-    if sys.argv[1] != "cpu":
-        torch.cuda.set_device(sys.argv[1])
-    serve(functools.partial(_steps, torch.device(sys.argv[1])))
+    serve(functools.partial(_steps, own_device()))

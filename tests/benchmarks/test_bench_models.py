@@ -26,7 +26,7 @@ def skip_without_its_library(name):
 
 
 def test_an_unknown_case_is_refused():
-    with pytest.raises(ValueError, match="there is no case bert: use resnet50-1"):
+    with pytest.raises(ValueError, match="unknown case 'bert': use resnet50-1"):
         models.run("cpu", ["bert"])
 
 
@@ -47,8 +47,7 @@ def test_a_case_is_compiled_twice_checked_and_timed(name):
 )
 def test_the_check_sees_a_wrong_early_layer(name):
     case = skip_without_its_library(name)
-    wide = model_cases.case_of(name, torch.device("cpu"), is_wide=True)
-    eager, exact = case.results(case.forward), wide.results(wide.forward)
+    eager, exact = case.results(case.forward), model_cases.exact_results(name, torch.device("cpu"))
     models_worker.check(case.results(case.forward), eager, exact)
     matrices = [(key, x) for key, x in case.model.named_parameters() if x.dim() > 1][3:]
     # In an untrained model, the queries and keys of attention change next to nothing.

@@ -4,7 +4,7 @@ from ptxgym.benchmarks.suites import sizes
 
 
 def test_an_unknown_case_is_refused():
-    with pytest.raises(ValueError, match="there is no case bert: use embed"):
+    with pytest.raises(ValueError, match="unknown case 'bert': use embed"):
         sizes.run("cpu", ["bert"])
 
 
