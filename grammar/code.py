@@ -89,10 +89,8 @@ def encode(program: Program, instructions: Sequence[Instruction]) -> tuple[np.nd
         operands = (statement.result, statement.guard, *statement.sources)
         if any(isinstance(x, Register) and x.index >= REGISTERS for x in operands):
             raise ValueError(f"{statement} uses a register that the screen does not have")
-        words[OPCODE], words[RESULT] = (
-            instructions.index(statement.instruction),
-            _row(statement.result),
-        )
+        words[OPCODE] = instructions.index(statement.instruction)
+        words[RESULT] = _row(statement.result)
         words[GUARD] = 2 * _row(statement.guard) + statement.guard.negated if statement.guard else 0
         for index, source in enumerate(statement.sources):
             words[SOURCES + index] = source.bits if isinstance(source, Immediate) else _row(source)

@@ -77,12 +77,8 @@ def prior(words: Sequence[Word]) -> np.ndarray:
         Role.END: 1,
         Role.SPELL: 1,
     }
-    return np.array(
-        [
-            12 if x.text in _SMALL else 2 if "SET" in x.text else weights.get(x.role, 2)
-            for x in words
-        ]
-    )
+    usual = (2 if "SET" in word.text else weights.get(word.role, 2) for word in words)
+    return np.where([word.text in _SMALL for word in words], 12, list(usual))
 
 
 def spelling(statement: Statement) -> list[str]:

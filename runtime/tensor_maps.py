@@ -40,14 +40,8 @@ class TensorMap(NamedTuple):
         strides = *self.strides[::-1], *[0] * missing
         shape = *self.shape[::-1], *[1] * missing
         windows = *self.windows[::-1], *[(0, 1, 1)] * (MOST_AXES - 2 - len(self.windows))
-        numbers = (
-            self.size,
-            self.box_rows,
-            self.rounds,
-            self.group,
-            *shape,
-            *sum(zip(*windows, strict=True), ()),
-        )
+        of_windows = sum(zip(*windows, strict=True), ())
+        numbers = self.size, self.box_rows, self.rounds, self.group, *shape, *of_windows
         return struct.pack("<5Q9I9i", pointer + self.offset, *strides, *numbers).ljust(BYTES, b"\0")
 
     def for_gpu(self, api: Any, pointer: int) -> tuple[Any, Any]:

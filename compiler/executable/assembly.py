@@ -90,15 +90,8 @@ class Assembler:
         anchors = [x for part in parts for x in part.scheduled.region.anchor.origins[-1:]]
         operations = tuple(dict.fromkeys(origin.name for origin in origins))
         name = _entry_name(operations)
-        key = (
-            name,
-            text,
-            *(part.resizing for part in parts),
-            device,
-            overlaps,
-            overwrites,
-            prefetched,
-        )
+        resizings = tuple(part.resizing for part in parts)
+        key = name, text, *resizings, device, overlaps, overwrites, prefetched
         if key not in self._lowered:
             whole = side_by_side(entries, is_coherent=overlaps or overwrites)
             whole = whole.overlapping(prefetched) if overlaps else whole

@@ -63,9 +63,8 @@ class Buffer:
     @property
     def is_dense(self) -> bool:
         """Whether its elements fill its memory, each with a place of its own."""
-        steps = zip(
-            self.shape, self.strides, dense_strides(self.shape, self.view.order), strict=True
-        )
+        packed = dense_strides(self.shape, self.view.order)
+        steps = zip(self.shape, self.strides, packed, strict=True)
         return all(size == 1 or own == dense for size, own, dense in steps)
 
     @property

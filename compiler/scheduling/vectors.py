@@ -27,12 +27,8 @@ def in_whole_vectors(buffer: Buffer, width: int) -> bool:
 
 def holds_vectors(buffer: Buffer, width: int) -> bool:
     """Whether its ragged rows can move in vectors, but for their ends."""
-    return (
-        in_whole_vectors(buffer, width)
-        or buffer.memory.aligned
-        and not buffer.is_dense
-        and not buffer.memory.layout
-    )
+    has_gaps = not buffer.is_dense and not buffer.memory.layout
+    return in_whole_vectors(buffer, width) or buffer.memory.aligned and has_gaps
 
 
 def row_start(work: Work, width: int) -> Index:

@@ -271,16 +271,12 @@ def transposed_convolution(g: Layers) -> View:
 
 
 def _heads(g: Layers, is_decoding: bool) -> Heads:
-    heads, depth = (
-        g.size(1, 32),
-        g.rng.choice([32, 64, 64, 80, 128, 128, 256][: 1 if g.small else 7]),
-    )
+    heads = g.size(1, 32)
+    depth = g.rng.choice([32, 64, 64, 80, 128, 128, 256][: 1 if g.small else 7])
     keys, group = g.size(64, 8192), g.rng.choice([1, 1, 4])
     queries = g.size(1, 8) if is_decoding else keys if g.chance(0.8) else g.size(64, 4096)
-    images, order = (
-        g.leading(heads, keys, depth, 2, most=130),
-        (0, 2, 1, 3) if g.chance(0.5) else None,
-    )
+    images = g.leading(heads, keys, depth, 2, most=130)
+    order = (0, 2, 1, 3) if g.chance(0.5) else None
     q = g.input(images, heads * group, queries, depth, order=order)
     k, v = (g.input(images, heads, keys, depth, order=order) for _ in "kv")
     return Heads(

@@ -153,11 +153,8 @@ class Statement:
 
     @property
     def read(self) -> list[Place]:
-        return (
-            []
-            if self.opcode in LOADS
-            else self.places[{ASSERT: 0, EXIT: 0, COPY: 2}.get(self.opcode, 1) :]
-        )
+        first = {ASSERT: 0, EXIT: 0, COPY: 2}.get(self.opcode, 1)
+        return [] if self.opcode in LOADS else self.places[first:]
 
     def with_places(self, change: Callable[[Place], Place]) -> Statement:
         operands = tuple(change(x) if isinstance(x, Place) else x for x in self.operands)

@@ -51,11 +51,8 @@ def _halves(kernel: Kernel, loop: Loop, factor: int, kind: str) -> tuple[Loop, L
         guards = [Guard(x.replaced(loop.index, whole), limit) for x, limit in statement.guards]
         # A thread past the end may compute what it likes, but an extra round of a loop may not.
         element = statement.element
-        needs = (
-            statement.opcode != BARRIER
-            if loop.kind != GRID
-            else element and element.mentions(loop.index)
-        )
+        mentions = element and element.mentions(loop.index)
+        needs = mentions if loop.kind == GRID else statement.opcode != BARRIER
         if needs and not divides:  # An earlier split's guard on the same sum is at least as strict.
             guards += [guard] * (not any(_implies(x, guard) for x in guards))
         return (replace(statement.with_places(renamed), guards=tuple(guards)),)
@@ -151,11 +148,8 @@ def vectorise(kernel: Kernel, index: str, factor: int) -> Kernel | None:
             any(place.name == register.name for place in x.places) for x in kernel.statements
         )
         # It can go first if it alone fills the register, in each round before any use.
-        alone = (
-            users[0] is load
-            and len(users) == everywhere
-            and all(not x.written or x.written.name != register.name for x in users[1:])
-        )
+        is_rewritten = any(x.written and x.written.name == register.name for x in users[1:])
+        alone = users[0] is load and len(users) == everywhere and not is_rewritten
         simple = all(
             x.kind in UNROLLED and len(x.body) == 1 and register.mentions(x.index) for x in around
         )
@@ -171,11 +165,9 @@ def vectorise(kernel: Kernel, index: str, factor: int) -> Kernel | None:
             hoisted.append(moved)
             body = swapped(body, load)
     body = each_statement(body, lambda x: (_subscripted(names, inner.index)(x),))
-    return (
-        _with(kernel, loop, replace(outer, body=(*hoisted, replace(inner, body=body))))
-        if hoisted and body
-        else None
-    )
+    if not (hoisted and body):
+        return None
+    return _with(kernel, loop, replace(outer, body=(*hoisted, replace(inner, body=body))))
 
 
 def reorder(kernel: Kernel, index: str) -> Kernel | None:

@@ -65,11 +65,9 @@ def _without_running_statistics(
 ) -> Any:
     """In training, a batch norm's gradient takes them and does not read them."""
     _, _, mean, inverse, is_training, *more = rest
-    return (
-        op(gradient, x, weight, None, None, mean, inverse, True, *more)
-        if is_training
-        else NotImplemented
-    )
+    if not is_training:
+        return NotImplemented
+    return op(gradient, x, weight, None, None, mean, inverse, True, *more)
 
 
 def _from_offsets(rank: int, op: Any, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:

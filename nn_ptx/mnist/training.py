@@ -92,13 +92,8 @@ def follow(
         order, done = order[count:], done + len(losses[-1])
         seconds += time.perf_counter() - start
         if done == last or (done % EVALUATE_EVERY == 0 if often else not len(order)):
-            point = Point(
-                done,
-                done / in_epoch,
-                seconds,
-                float(np.concatenate(losses).mean(dtype=float)),
-                accuracy(),
-            )
+            loss = float(np.concatenate(losses).mean(dtype=float))
+            point = Point(done, done / in_epoch, seconds, loss, accuracy())
             losses.clear()
             yield point
             if recipe.target_accuracy is not None and point.test_accuracy >= recipe.target_accuracy:

@@ -93,11 +93,8 @@ def choose_tile(device: Device, precision: str, batch: int, m: int, n: int, k: i
         if room / 3 <= count <= room and k >= 4 * _LEAST_SPAN * tile.slices:
             return tile
     kind = WgmmaTile if is_hopper(device) and precision != "fp64" else MmaTile
-    tensor = [
-        x
-        for x in tiles
-        if isinstance(x, kind) and not x.is_thin and (device.is_gpu or precision != "fp64")
-    ]
+    has_cores = device.is_gpu or precision != "fp64"
+    tensor = [x for x in tiles if isinstance(x, kind) and not x.is_thin and has_cores]
     ordinary = _best(device, registers, batch, m, n)
     if device.is_gpu and k >= 4 * _LEAST_SPAN and ordinary.threads < 128:
         # Cutting k fills the card, so the tile only has to fit the matrix.

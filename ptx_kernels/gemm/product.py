@@ -149,11 +149,8 @@ def _add_wgmma(launches: Launches, product: Product, tile: WgmmaTile, length: in
     if tile.is_thin:
         length = round_up(ceil_div(product.k, tile.slices), loop.depth)
     clusters = blocks(tile, batch, round_up(m, tile.rows * tile.cluster), n) // tile.cluster
-    at_once = (
-        clusters
-        if tile.slices > 1
-        else min(clusters, max(device.multiprocessors // tile.cluster, 1))
-    )
+    filling = max(device.multiprocessors // tile.cluster, 1)
+    at_once = clusters if tile.slices > 1 else min(clusters, filling)
     launches.keep(a, b)
     launches.add(
         product.kernel(tile, L=loop, aligned=_is_aligned(c, 2 * c.dtype.itemsize)),

@@ -164,11 +164,8 @@ class WgmmaTile(Tile):
 
     @property
     def name(self) -> str:
-        return (
-            super().name
-            + f"x{self.cluster}" * (self.cluster > 1)
-            + f"/{self.slices}" * (self.slices > 1)
-        )
+        cluster = f"x{self.cluster}" * (self.cluster > 1)
+        return super().name + cluster + f"/{self.slices}" * (self.slices > 1)
 
     @property
     def places(self) -> Places:

@@ -107,13 +107,8 @@ def about_block(windows: Windows, blocks: list[tuple[int, ...]], target: Target)
     if (elements := math.prod(windows.space)) < _LEAST_ELEMENTS:
         return None
     access, starts = max(windows.families.items(), key=lambda x: bytes_moved(x[0]))
-    context = (
-        elements,
-        windows.space[-1],
-        len(starts),
-        access.buffer.type.size,
-        len(windows.families),
-    )
+    element_bytes, families = access.buffer.type.size, len(windows.families)
+    context = elements, windows.space[-1], len(starts), element_bytes, families
     context += (
         windows.instruction_count,
         8 * access.buffer.storage_size / elements,

@@ -129,9 +129,8 @@ class Gemm:
     def row_shape(self) -> tuple[int, ...]:
         """The samples and the places. A weight gradient has taps, and whole boxes of channels."""
         if self.unfolding:
-            return self.unfolding.taps, round_up(
-                self.unfolding.channels, LINE // self.element_bytes
-            )
+            channels = round_up(self.unfolding.channels, LINE // self.element_bytes)
+            return self.unfolding.taps, channels
         places = [walk.places for walk in self.walks] or self.problem.shape[2:]
         return self.problem.batch // self.samples, *places
 

@@ -128,9 +128,8 @@ class Operand(NamedTuple):
             order.append(PLANE)
         order.append(fast)
         made = builder.shared(padded_copy(builder, value, order, CHUNK // self.type.size))
-        tensor = matrices_at(
-            made.buffer, linearize([x.index for x in order], made.strides), line, k
-        )
+        offset = linearize([x.index for x in order], made.strides)
+        tensor = matrices_at(made.buffer, offset, line, k)
         assert tensor
         return tensor
 

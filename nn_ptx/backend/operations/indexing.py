@@ -182,11 +182,9 @@ def _scatter_reduce(
     def mean(i: Indices) -> Expr:
         value = total[i].to(site.type).widened
         count = counts[i].max(1).to(site.type.compute_type)
-        return (
-            value / count
-            if site.type.is_float
-            else where(value < 0, value - count + 1, value) / count
-        )
+        if site.type.is_float:
+            return value / count
+        return where(value < 0, value - count + 1, value) / count
 
     return mean
 

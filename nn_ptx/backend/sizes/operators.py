@@ -226,10 +226,8 @@ def _rank_of(step: Step) -> int:
 def _average(pad: Padder, step: Step, *args: Any) -> Padded:
     tensors = [pad.plain(x) for x in args if isinstance(x, Padded)]
     settings = args[len(tensors) :]
-    _, _, padding, ceil_mode, counts_padding, *_ = (
-        *settings,
-        *(0, 0, 0, False, True)[len(settings) :],
-    )
+    defaults = (0, 0, 0, False, True)[len(settings) :]
+    _, _, padding, ceil_mode, counts_padding, *_ = *settings, *defaults
     dims = range(-_rank_of(step), 0)
     if ceil_mode or not counts_padding and any(leaves_of(padding)):
         fixed(*(tensors[-1].axes[dim].size for dim in dims))

@@ -73,14 +73,8 @@ class Divergence:
     @property
     def most_live_words(self) -> int:
         """The 32-bit registers that the kernel needs at once, between its pieces."""
-        return max(
-            sum(
-                -(-self._registers[x].bits // 32)
-                for x in _members(live)
-                if self._registers[x].bits > 1
-            )
-            for live in self._live_in
-        )
+        sizes = ([self._registers[x].bits for x in _members(live)] for live in self._live_in)
+        return max(sum(-(-bits // 32) for bits in own if bits > 1) for own in sizes)
 
     def _bits(self, operands: Iterable[Operand]) -> int:
         return sum({self._bit[x] for x in operands if isinstance(x, Register)})

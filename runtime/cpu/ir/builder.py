@@ -52,15 +52,8 @@ class Builder:
     def __str__(self) -> str:
         head = f"{self.result or 'void'} @{self.name}({', '.join(map(str, self.arguments))})"
         last = ["unreachable" if self.result else "ret void"] * self._open
-        return "\n".join(
-            [
-                f"define {head} {'alwaysinline ' * self.inline}#0 {{",
-                *self._stack,
-                *self._lines,
-                *last,
-                "}",
-            ]
-        )
+        opening = f"define {head} {'alwaysinline ' * self.inline}#0 {{"
+        return "\n".join([opening, *self._stack, *self._lines, *last, "}"])
 
     def label(self) -> str:
         self._names += 1

@@ -134,11 +134,8 @@ class Site:
 
     def _fast(self, stride: int) -> tuple[Value, list[Value]]:
         """Whether the fast path applies, and the host's address of each group if it does."""
-        c, key, remembered = (
-            self.op.c,
-            (*self._key, stride, self.size, self.group),
-            self.op.running.remembered,
-        )
+        c, remembered = self.op.c, self.op.running.remembered
+        key = *self._key, stride, self.size, self.group
         if key not in remembered:
             pattern = self._pattern(stride)
             if self.space == Access.SHARED:

@@ -36,10 +36,8 @@ def atomic(op: Op) -> None:
     drop_cache_hints(op)
     op.pick(*SCOPES)
     ordering = op.pick("relaxed", "acquire", "release", "acq_rel")
-    space, operation = (
-        op.pick("global", "shared", "shared::cta", "shared::cluster"),
-        op.need(*_TYPES),
-    )
+    space = op.pick("global", "shared", "shared::cta", "shared::cluster")
+    operation = op.need(*_TYPES)
     type_ = op.need(*_TYPES[operation])
     if type_ in HALF_TYPES:
         op.need("noftz")

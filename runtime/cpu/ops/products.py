@@ -42,11 +42,8 @@ class Types(NamedTuple):
     @property
     def go_together(self) -> bool:
         if self.a[0] in "su":
-            return (
-                self.b[0] in "su"
-                and BITS[self.a] == BITS[self.b] < 32
-                and self[::3] == ("s32",) * 2
-            )
+            are_narrow = self.b[0] in "su" and BITS[self.a] == BITS[self.b] < 32
+            return are_narrow and self[::3] == ("s32",) * 2
         sums = {"f16": {"f16", "f32"}, "f64": {"f64"}, "f32": set()}.get(self.a, {"f32"})
         return self.a == self.b and {self.c, self.d} <= sums and not self.saturates
 
@@ -64,11 +61,8 @@ def multiply_tile(
         return [_exact(op, types, n % 2, x, a[n // 2 :: rows], b) for n, x in enumerate(c)]
     if types.c == "f16":
         c = [widen(half, F16).as_int() for x in c for half in halves(x)]
-    data, depth, is_half = (
-        op.running.data,
-        4 * per_register(types.a) * len(b),
-        types[::3] == ("f16",) * 2,
-    )
+    data, depth = op.running.data, 4 * per_register(types.a) * len(b)
+    is_half = types[::3] == ("f16",) * 2
     for index, value in enumerate([*c, *a, *b]):
         data.at(index * REGISTER_BYTES).store(value)
     op.b.call(tile_function(op.b.unit, types.a, depth, is_half), None, data)
