@@ -1,4 +1,7 @@
-"""Plans for an H100 keep their kernels, and assemble. After a wanted change, run this file."""
+"""Plans for an H100 keep their kernels, and assemble.
+
+After a wanted change, run this file with PYTHONPATH=tests.
+"""
 
 import json
 import re
