@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -155,11 +156,10 @@ class Runner:
 
     def _output_getters(self) -> Iterator[Getter]:
         """The caller may write to an input or a result while a view of it is saved for later."""
-        reachable = set(range(self._executable.num_inputs))
-        for output in self._executable.outputs:
-            arrays = set(arrays_in(output))
-            yield self._getter(output, is_tracked=arrays <= reachable)
-            reachable |= arrays
+        outputs = self._executable.outputs
+        holders = Counter([*range(self._executable.num_inputs), *arrays_in(tuple(outputs))])
+        for output in outputs:
+            yield self._getter(output, is_tracked=any(holders[x] > 1 for x in arrays_in(output)))
 
     def _getter(self, value: Any, is_tracked: bool = False) -> Getter:
         if isinstance(value, ArrayView):

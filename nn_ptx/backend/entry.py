@@ -74,9 +74,8 @@ class Tracing:
         writes = [x.mutates_data for x in about.input_info]
         if about.num_forward < len(module.graph.output_node().args[0]):  # pyright: ignore[reportArgumentType]
             self._saved = SavedTensors(list(about.bw_donated_idxs or ()))
-        if (
-            about.bw_donated_idxs
-        ):  # PyTorch would refuse `retain_graph`, which we look at ourselves.
+        # PyTorch would refuse `retain_graph`, which we look at ourselves.
+        if about.bw_donated_idxs:
             about.bw_donated_idxs.clear()
         take_flex_attention(module)
         aliasing = aliasing_steps(module, about.num_forward)
@@ -84,6 +83,7 @@ class Tracing:
             self._saved = None
             made = Uncached(in_pieces(module, self._options, aliasing), writes)
         else:
+            saving.keep_version_counters(module, about)
             made = Compiled(Traced.of(module), self._options, True, self._saved, writes=writes)
         self._passes.append(made)
         return made

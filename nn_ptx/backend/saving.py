@@ -171,6 +171,15 @@ def _is_the_callers(node: Node) -> bool:
     return owner.op == "placeholder" or bool(times_returned(owner))
 
 
+def keep_version_counters(forward: GraphModule, about: Any) -> None:
+    """AOTAutograd gives a returned view a new counter, which hides writes to a saved tensor."""
+    results: Any = forward.graph.output_node().args[0]
+    owners = [views_behind(x)[0] if isinstance(x, Node) else None for x in results]
+    returned, saved = owners[about.num_mutated_inp_runtime_indices :], owners[about.num_forward :]
+    hidden = [index for index in about.unsafe_view_out_indices if returned[index] not in saved]
+    about.unsafe_view_out_indices, about.num_unsafe_view_outputs = hidden, len(hidden)
+
+
 def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:
     _without_round_trips(module)
     _masks_from_inputs(module)

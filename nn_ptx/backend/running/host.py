@@ -107,8 +107,8 @@ class TorchHost:
 
     @staticmethod
     def tracked_view(x: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
-        """It shares the tensor's version counter, so autograd refuses it after a write."""
-        return x.as_strided(shape, strides, x.storage_offset() + offset)
+        """It shares only the tensor's version counter, so autograd refuses it after a write."""
+        return x.as_strided(shape, strides, x.storage_offset() + offset).detach()
 
     def allocator(self, array: Array) -> Callable[..., Tensor]:
         """PyTorch's fast allocator knows only the current card, so it is used with just one."""

@@ -272,3 +272,22 @@ def test_a_result_may_be_overwritten_where_only_a_copy_of_it_is_saved(place):
     normed.detach().zero_()
     y.sum().backward()
     torch.testing.assert_close(weight.grad, expected.bfloat16())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_to_a_returned_view_of_a_saved_tensor_is_an_error_as_in_eager(place, dynamic):
+    def layers(x, weight):
+        hidden = [(x * scale).exp() for scale in (1, 2, 3, 4)]
+        loss = sum((own @ weight).sum() for own in hidden)
+        first, second, third, fourth = hidden
+        return loss, first[:, 0], second.view(-1), third.detach().T, *fourth.chunk(2)
+
+    x, weight = (randn(size, device=place, requires_grad=True) for size in ([8, 12], [12, 6]))
+    for way in (layers, strictly(layers, dynamic=dynamic)):
+        way(x, weight)[0].backward()
+        for written in range(1, 5):
+            results = way(x, weight)
+            results[written].detach().add_(1)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                results[0].backward()
+        assert way(x, weight)[1].mul_(2).requires_grad
