@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..tensors import without_collection
-from . import saving
+from . import saving, settings
 from .activations import ask_about_activations
 from .attention import traced_whole
 from .caching import Cacheable, Uncached, cached, for_aot_compile
@@ -32,6 +32,7 @@ from .tracing.storages import aliasing_steps, skip_idle_dropouts
 from .versions import naming_versions
 
 _MIXED_OVERLAP = "a graph", "it writes to an input that overlaps one of another type or storage"
+_DUAL_LEVEL = "a graph", "forward-mode gradients would be lost in it"
 
 
 class Tracing:
@@ -112,6 +113,9 @@ def compile_graph(
 def compile_with(
     chosen: Options, graph: GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
+    if settings.is_in_dual_level():
+        chosen.report([_DUAL_LEVEL])
+        return graph.forward
     skip_idle_dropouts(graph)
     first = Tracing(graph, example_inputs, chosen)
     if not any(first.writes):

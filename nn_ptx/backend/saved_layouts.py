@@ -15,6 +15,7 @@ from .tracing.nodes import times_returned, views_behind, with_views
 
 aten = torch.ops.aten
 _TYPES = torch.float16, torch.bfloat16, torch.float32
+_WRITES = aten.copy_.default, aten.set_.source_Tensor
 _SMALL_BYTES, _LEAST_BUNDLED, _MOST_BUNDLED = 64 << 10, 8, 32
 
 
@@ -137,5 +138,21 @@ def lay_out_saved_tensors(
         for first in range(0, len(nodes) - _LEAST_BUNDLED + 1, _MOST_BUNDLED):
             own = nodes[first : first + _MOST_BUNDLED]
             _bundle(output, own, [inputs[node.name] for node in own])
-    forward.recompile()
-    backward.recompile()
+
+
+def _writes(module: GraphModule) -> dict[Node, Node]:
+    """For each input that is overwritten, the node that does so at the graph's end."""
+    writes = (node for node in module.graph.nodes if node.target in _WRITES)
+    return {write.all_input_nodes[0]: write for write in writes}
+
+
+def save_old_values(forward: GraphModule, backward: GraphModule, num_user_outputs: int) -> None:
+    """The partitioner may save an input that the forward pass goes on to overwrite."""
+    output, writes = forward.graph.output_node(), _writes(forward)
+    results: Any = output.args[0]
+    destinations = {node.name for node in _writes(backward)}
+    saved = list(results[num_user_outputs:])
+    for number, node in enumerate(saved):
+        if (write := writes.get(views_behind(node)[0])) and node.name not in destinations:
+            saved[number] = _inserted(write.prev, aten.clone.default, node)
+    output.args = ((*results[:num_user_outputs], *saved),)

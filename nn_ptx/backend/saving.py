@@ -20,7 +20,7 @@ from ...compiler.graph.indices import dense_strides
 from ...compiler.graph.operators.pooling import each_axis
 from .operations.windows import INTERPOLATIONS
 from .recomputing import recompute_scores
-from .saved_layouts import lay_out_saved_tensors
+from .saved_layouts import lay_out_saved_tensors, save_old_values
 from .tracing.nodes import has_tag, times_returned, views_behind
 
 aten = torch.ops.aten
@@ -186,4 +186,7 @@ def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:
     recompute_scores(module)
     passes = min_cut_rematerialization_partition(module, *given, **options)
     lay_out_saved_tensors(*passes, options["num_fwd_outputs"])
+    save_old_values(*passes, options["num_fwd_outputs"])
+    for own in passes:
+        own.recompile()
     return passes

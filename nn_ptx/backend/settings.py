@@ -10,6 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard, TracingContext
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
 _precision = torch._C._get_fp32_precision_getter  # pyright: ignore[reportAttributeAccessIssue]
@@ -51,6 +55,13 @@ def current_values() -> tuple:
 
 def current() -> Settings:
     return Settings(*current_values())
+
+
+def is_in_dual_level() -> bool:
+    """Whether forward-mode gradients are on. Dynamo is told to compile again if that changes."""
+    if TracingContext.try_get():
+        install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
+    return forward_ad._current_level >= 0
 
 
 def without_autocast(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch import nn, randint, randn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ptxgym.nn_ptx.backend import FallbackWarning, accuracy, programs, settings
@@ -224,3 +225,15 @@ def test_sums_stay_in_float32_whatever_shorter_ones_are_allowed(place, name, all
     ones = torch.ones(8, 4096, device=place).half()
     with _setting(MATMUL, name)(allowed):
         assert compiled(lambda a, b: a @ b.T)(ones, ones.clone()).eq(4096).all()
+
+
+def test_forward_mode_gradients_are_left_to_pytorch_and_not_lost(place):
+    x, tangent = torch.randn(2, 5, device=place)
+    compiled = torch.compile(lambda x: x.sin(), backend="ptxgym")
+    compiled(x)
+    with forward_ad.dual_level(), pytest.warns(FallbackWarning, match="forward-mode"):
+        found = forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, tangent))).tangent
+    torch.testing.assert_close(found, x.cos() * tangent)
+    with recording() as ran:
+        compiled(x)
+    assert ran
