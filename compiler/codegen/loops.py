@@ -106,6 +106,10 @@ class _Builder(Statements):
     def evaluate(self, expr: Expr, mask: Expr) -> Value:
         return self._scanned(*expr.arguments) if expr.op == "scan" else super().evaluate(expr, mask)
 
+    def guarded(self, mask: Expr, *terms: Term) -> Expr:
+        """In scalar work an idle thread has loaded zeros, which an index's check must not see."""
+        return mask & self.in_rows if self._is_scalar else super().guarded(mask, *terms)
+
     def _as_vector(self, buffer: Buffer, offset: Index, mask: Expr) -> Index | None:
         """Of an access that a row's ragged ends would otherwise cut into single elements."""
         if not self.is_ragged or mask is not TRUE or offset.is_from_data:

@@ -19,8 +19,6 @@ OPERATIONS |= {name: getattr(math, name) for name in ("floor", "ceil", "trunc", 
 OPERATIONS |= {
     "add": lambda *terms: sum(terms),
     "mul": lambda *factors: math.prod(factors),
-    "all": lambda *conditions: all(conditions),
-    "any": lambda *conditions: any(conditions),
     "tuple": lambda *items: items,
     "max": max,
     "min": min,
@@ -31,6 +29,8 @@ OPERATIONS |= {
     "word": lambda number: number % (1 << 64),
     "bits": lambda number: int.from_bytes(struct.pack(">d", number)),
 }
+# They stop early, since a condition may divide by what an earlier one holds to be positive.
+_CONNECTIVES = {"all": all, "any": any}
 
 
 class Reading(NamedTuple):
@@ -55,11 +55,13 @@ def evaluator(formula: Formula) -> Callable[[Symbols], Any]:
     name, *operands = formula
     if name == "symbol":
         return operator.itemgetter(*operands)
+    parts = list(map(evaluator, operands))
+    if connective := _CONNECTIVES.get(name):
+        return lambda symbols: connective(part(symbols) for part in parts)
     operation = OPERATIONS[name]
     if not any(isinstance(operand, tuple) for operand in operands):
         value = operation(*operands)
         return lambda _: value
-    parts = list(map(evaluator, operands))
     return lambda symbols: operation(*[part(symbols) for part in parts])
 
 

@@ -140,7 +140,10 @@ class _Fusion:
         values = [weight.value for weight in team]
         has_softmax = any(True for value in values for _ in softmaxes_in(value))
         fields: dict[str, Any] = {"pairs": first.pairs, "summed": summed}
-        if softmax := self._scores.softmax(problem, first):
+        softmax = self._scores.softmax(problem, first)
+        if softmax and self._graph.producers[buffer_of(softmax.total)] in self.replaced:
+            softmax = None  # An earlier node gives its statistics.
+        if softmax:
             problem = with_splits(problem._replace(exponent=1))
         else:
             scored = tuple(other for _, other in first.pairs[: len(team)])

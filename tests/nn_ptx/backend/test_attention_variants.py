@@ -126,7 +126,13 @@ def _needs_its_own_result(q, k, v):
     return scores.mT @ (scores @ v)
 
 
+def _has_two_values(q, k, v):
+    shares = (q @ k.mT / 5).softmax(-1)
+    return shares @ v, shares @ k.sin()
+
+
 NEAR_MISSES = {
+    "two-values": _has_two_values,
     "probabilities": _keeps_probabilities,
     "down-the-queries": lambda q, k, v: (q @ k.mT / 5).softmax(-2) @ v,
     "squared": lambda q, k, v: (q @ k.mT / 5).softmax(-1).square() @ v,

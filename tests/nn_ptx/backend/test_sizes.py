@@ -342,6 +342,12 @@ def test_a_size_that_an_operator_needs_is_compiled_in_and_the_others_are_not(pro
     assert is_one_program(each[:2]) and not is_one_program(each)
 
 
+def test_one_variants_condition_may_have_no_value_at_anothers_sizes():
+    ours = torch.compile(functional.adaptive_avg_pool1d, backend="ptxgym")
+    for x in (randn(2, 3, length) for length in (4, 5, 6)):
+        torch.testing.assert_close(ours(x, 3), functional.adaptive_avg_pool1d(x, 3))
+
+
 def test_compiling_for_each_size_is_reported():
     ours = torch.compile(lambda x: x.as_strided([2], [2]) + 1, backend="ptxgym", dynamic=True)
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -123,6 +123,11 @@ def test_an_index_out_of_range_is_an_error(name):
             run(randn(5, 5), tensor([0, index]))
 
 
+def test_a_single_index_is_checked_only_by_the_thread_that_loads_it(agrees):
+    agrees(lambda a, i: a.index_add(0, i - 1, a[:1]), randn(5), tensor([2]))
+    agrees(lambda a: torch._assert_async(a.sum() > 0, "positive") or a + 1, torch.ones(2))
+
+
 def test_an_index_out_of_range_stops_a_gpu(gpu):
     program = "a, i = torch.ones(5).cuda(), torch.tensor([5]).cuda()\n"
     program += "print(torch.compile(lambda a, i: a[i], backend='ptxgym')(a, i))"
