@@ -14,7 +14,7 @@ from torch._functorch import config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor.codecache import FxGraphCachePickler
 from torch._inductor.output_code import OutputCode
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from . import settings
 from .operations import NAMESPACES
@@ -58,9 +58,19 @@ class Uncached(Cacheable):
         raise autograd_cache.BypassAOTAutogradCache("ptxgym runs this graph in pieces")
 
 
+def _reads_a_float(node: Node) -> bool:
+    return node.target == "item" and isinstance(node.meta.get("example_value"), torch.SymFloat)
+
+
 def _may_be_cached(parts: Sequence[GraphModule], inputs: Sequence[Any], options: Options) -> bool:
-    """Rules out what PyTorch's key does not cover: other libraries' operators, and aliasing."""
-    targets = (node.target for part in parts for node in part.graph.nodes)
+    """Rules out what PyTorch's key does not cover: other libraries' operators, and aliasing.
+
+    Nor does it cover the value of a float that varies, which a trace may still hold as a constant.
+    """
+    nodes = [node for part in parts for node in part.graph.nodes]
+    if any(map(_reads_a_float, nodes)):
+        return False
+    targets = (node.target for node in nodes)
     operators = torch._ops.OpOverload | torch._ops.OpOverloadPacket
     spaces = {str(target).partition(".")[0] for target in targets if isinstance(target, operators)}
     storages = [x.untyped_storage()._cdata for x in inputs if is_plain(x)]

@@ -54,6 +54,7 @@ class Tracing:
         )
         with (
             stage("tracing"),
+            settings.backward_without_autocast(),
             cached(graph, inputs, options, is_cached) as self._passes,
             traced_whole(options.strict),
             saving.interpolations_whole() if trains and is_static else contextlib.nullcontext(),

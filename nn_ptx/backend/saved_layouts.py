@@ -7,25 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 
 from ...compiler.fusion.layouts import padded_length
 from ...compiler.graph.indices import dense_strides
-from .tracing.nodes import times_returned, views_behind, with_views
+from .tracing.nodes import inserted, times_returned, views_behind, with_views
 
 aten = torch.ops.aten
 _TYPES = torch.float16, torch.bfloat16, torch.float32
 _WRITES = aten.copy_.default, aten.set_.source_Tensor
 _SMALL_BYTES, _LEAST_BUNDLED, _MOST_BUNDLED = 64 << 10, 8, 32
-
-
-def _inserted(after: Node, op: Any, *arguments: Any, **keywords: Any) -> Node:
-    with after.graph.inserting_after(after):
-        node = after.graph.call_function(op, arguments, keywords)
-    values: Any = map_arg(arguments, lambda given: given.meta["val"])
-    with _value(node.all_input_nodes[0]).fake_mode:
-        node.meta = {"val": op(*values, **keywords)}
-    return node
 
 
 def _value(node: Node) -> Any:
@@ -39,7 +29,7 @@ def _order(node: Node) -> list[int]:
 
 def _dense_copy(source: Node) -> Node:
     """Views count on dense strides. No kernel ever stores this copy."""
-    return _inserted(source, aten.clone.default, source, memory_format=torch.contiguous_format)
+    return inserted(source, aten.clone.default, source, memory_format=torch.contiguous_format)
 
 
 def _padded_strides(node: Node) -> tuple[int, ...] | None:
@@ -59,7 +49,7 @@ def _padded_strides(node: Node) -> tuple[int, ...] | None:
 
 def _pad_rows(output: Node, node: Node, saved: Node, strides: Sequence[int]) -> None:
     """TMA can then store logits, and their gradient can overwrite them for its matmuls."""
-    padded = _inserted(node, torch.ops.prims.copy_strided.default, node, strides)
+    padded = inserted(node, torch.ops.prims.copy_strided.default, node, strides)
     output.replace_input_with(node, padded)
     node.replace_all_uses_with(_dense_copy(padded), lambda user: user is not padded)
     saved.meta = saved.meta | padded.meta
@@ -82,14 +72,14 @@ def _shows_storage(node: Node) -> bool:
 
 def _flattened(after: Node, node: Node) -> Node:
     """In the order of its memory."""
-    permuted = _inserted(after, aten.permute.default, node, _order(node))
-    return _inserted(permuted, aten.view.default, permuted, [-1])
+    permuted = inserted(after, aten.permute.default, node, _order(node))
+    return inserted(permuted, aten.view.default, permuted, [-1])
 
 
 def _bundle(output: Node, nodes: Sequence[Node], saved: Sequence[Node]) -> None:
     """Each tensor takes the host some microseconds in each step, however small it is."""
     parts = [_flattened(output.prev, node) for node in nodes]
-    whole = _inserted(output.prev, aten.cat.default, parts)
+    whole = inserted(output.prev, aten.cat.default, parts)
     results: Any = output.args[0]
     kept = (whole if node is nodes[0] else node for node in results if node not in nodes[1:])
     output.args = (tuple(kept),)
@@ -100,10 +90,10 @@ def _bundle(output: Node, nodes: Sequence[Node], saved: Sequence[Node]) -> None:
     first_call = next(node for node in graph.nodes if node.op != "placeholder")
     for old in saved:
         value, order = _value(old), _order(old)
-        part = _inserted(first_call.prev, aten.slice.Tensor, given, 0, start, start + value.numel())
-        part = _inserted(part, aten.view.default, part, [value.shape[axis] for axis in order])
+        part = inserted(first_call.prev, aten.slice.Tensor, given, 0, start, start + value.numel())
+        part = inserted(part, aten.view.default, part, [value.shape[axis] for axis in order])
         back = list(map(order.index, range(value.ndim)))
-        old.replace_all_uses_with(_inserted(part, aten.permute.default, part, back))
+        old.replace_all_uses_with(inserted(part, aten.permute.default, part, back))
         graph.erase_node(old)
         start += value.numel()
 
@@ -154,5 +144,5 @@ def save_old_values(forward: GraphModule, backward: GraphModule, num_user_output
     saved = list(results[num_user_outputs:])
     for number, node in enumerate(saved):
         if (write := writes.get(views_behind(node)[0])) and node.name not in destinations:
-            saved[number] = _inserted(write.prev, aten.clone.default, node)
+            saved[number] = inserted(write.prev, aten.clone.default, node)
     output.args = ((*results[:num_user_outputs], *saved),)

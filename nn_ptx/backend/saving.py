@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from ...compiler.graph.indices import dense_strides
 from ...compiler.graph.operators.pooling import each_axis
+from .merging import merge_equal_nodes, separate_gradients
 from .operations.windows import INTERPOLATIONS
 from .recomputing import recompute_scores
 from .saved_layouts import lay_out_saved_tensors, save_old_values
@@ -184,7 +186,10 @@ def partitioned(module: GraphModule, *given: Any, **options: Any) -> Any:
     _without_round_trips(module)
     _masks_from_inputs(module)
     recompute_scores(module)
-    passes = min_cut_rematerialization_partition(module, *given, **options)
+    merge_equal_nodes(module)
+    with config.patch(cse=False):  # pyright: ignore[reportAttributeAccessIssue]
+        passes = min_cut_rematerialization_partition(module, *given, **options)
+    separate_gradients(passes[1])
     lay_out_saved_tensors(*passes, options["num_fwd_outputs"])
     save_old_values(*passes, options["num_fwd_outputs"])
     for own in passes:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._guards import Guard, TracingContext
+from torch._functorch import config
+from torch._guards import TracingContext
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -60,8 +61,15 @@ def current() -> Settings:
 def is_in_dual_level() -> bool:
     """Whether forward-mode gradients are on. Dynamo is told to compile again if that changes."""
     if TracingContext.try_get():
-        install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
     return forward_ad._current_level >= 0
+
+
+def backward_without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """By default AOTAutograd would narrow the gradients of a region that has turned it off."""
+    chosen = config.backward_pass_autocast
+    chosen = "off" if chosen == "same_as_forward" else chosen
+    return config.patch(backward_pass_autocast=chosen)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def without_autocast(run: Callable[..., Any]) -> Callable[..., Any]:

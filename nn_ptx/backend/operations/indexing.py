@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.node import has_side_effect
 
 from ....compiler.graph.buffers import View
 from ....compiler.graph.builder import Body, Update
@@ -257,6 +258,10 @@ def _bucketize(x: torch.Tensor, edges: torch.Tensor, **options: Any) -> torch.Te
 @composes("put")
 def _put(x: torch.Tensor, index: Any, source: Any, accumulate: bool = False) -> torch.Tensor:
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+# FX knows only the form with a message, and would drop this one as unused.
+has_side_effect(torch.ops.aten._assert_async.default)
 
 
 @lowers("_assert_async")

@@ -225,6 +225,12 @@ def _spread(x: torch.Tensor, mean: float = 0, std: float = 1, **options: Any) ->
     return torch.randn_like(x, **{k: v for k, v in options.items() if v}) * std + mean
 
 
+@composes("randint_like.default randint_like.low_dtype")
+def _whole_like(x: torch.Tensor, *ends: Any, **options: Any) -> torch.Tensor:
+    like = torch.empty_like(x, **options)
+    return like.copy_(torch.randint(*ends, size=x.shape, device=like.device))
+
+
 @composes("linspace")
 def _linspace(start: Any, end: Any, steps: int, **options: Any) -> torch.Tensor:
     """For a result of integers PyTorch cuts the ends first, and its decomposition does not."""

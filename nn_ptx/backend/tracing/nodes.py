@@ -6,6 +6,17 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
+
+
+def inserted(after: Node, op: Any, *arguments: Any, **keywords: Any) -> Node:
+    """A new call, with a fake result."""
+    with after.graph.inserting_after(after):
+        node = after.graph.call_function(op, arguments, keywords)
+    values: Any = map_arg(arguments, lambda given: given.meta["val"])
+    with node.all_input_nodes[0].meta["val"].fake_mode:
+        node.meta = {"val": op(*values, **keywords)}
+    return node
 
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:

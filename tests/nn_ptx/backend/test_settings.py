@@ -237,3 +237,35 @@ def test_forward_mode_gradients_are_left_to_pytorch_and_not_lost(place):
     with recording() as ran:
         compiled(x)
     assert ran
+
+
+def test_a_region_that_turns_autocast_off_has_float32_gradients(place):
+    def exact(x, weight):
+        with torch.autocast(x.device.type, enabled=False):
+            return (x @ weight).sin().sum()
+
+    inputs = [torch.randn(16, 16, device=place, requires_grad=True) for _ in range(2)]
+    with torch.autocast(inputs[0].device.type, torch.bfloat16):
+        losses = exact(*inputs), torch.compile(exact, backend="ptxgym")(*inputs)
+    gradients = (torch.autograd.grad(loss, inputs) for loss in losses)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_no_cached_graph_holds_an_earlier_value_of_a_float(place):
+    def function(x, bound):
+        return x * bound + x.clamp(max=bound)
+
+    x, ours = torch.randn(32, device=place), torch.compile(function, backend="ptxgym")
+    for bound in (0.1, 0.2, 0.3, 0.4):
+        torch.testing.assert_close(ours(x, bound), function(x, bound))
+
+
+def test_an_assertion_without_a_message_is_kept():
+    def function(x):
+        torch._assert_async(x.sum() > 0)
+        return x + 1
+
+    ours = torch.compile(function, backend="ptxgym")
+    assert ours(torch.ones(2)).tolist() == [2, 2]
+    with pytest.raises((RuntimeError, IndexError)):
+        ours(-torch.ones(2))
