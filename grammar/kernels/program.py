@@ -279,10 +279,25 @@ def swapped(body: Body, old: Loop | Statement, *new: Loop | Statement) -> Body:
     return tuple(result)
 
 
+def _live_part(body: Body, live: frozenset[str]) -> tuple[Body, frozenset[str]]:
+    """What stores or the `live` registers depend on, and the registers that are live before it."""
+    kept: list[Loop | Statement] = []
+    for item in reversed(body):
+        if isinstance(item, Loop):
+            inner, before = _live_part(item.body, live)
+            while not before <= live:  # A pass also feeds the next one.
+                live |= before
+                inner, before = _live_part(item.body, live)
+            kept += [replace(item, body=inner)] * bool(inner)
+        elif not item.written or item.written.name in live:
+            kept.append(item)
+            if item.written:
+                live -= {item.written.name}
+            live |= {x.name for x in item.read}
+    return tuple(reversed(kept)), live
+
+
 def without_dead_code(kernel: Kernel) -> Kernel:
-    found, live, count = kernel.statements, set(), -1
-    while count != len(live):
-        count = len(live)
-        live |= {x.name for s in found if not s.written or s.written.name in live for x in s.read}
-    body = each_statement(kernel.body, lambda s: (s,) * (not s.written or s.written.name in live))
+    """For a kernel as the writer drafts it: of single registers, and with no guards."""
+    body, _ = _live_part(kernel.body, frozenset())
     return replace(kernel, body=body)

@@ -8,9 +8,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from ptxgym.envs import KernelVerifier, TaskError
+from ptxgym.envs import KERNELS, KernelVerifier, TaskError
+from ptxgym.envs.kernels import drafts
+from ptxgym.envs.kernels.sampling import random_drafts
 from ptxgym.envs.kernels.stopwatch import Stopwatch
 from ptxgym.grammar.kernels import Loop, Place, check, lower_kernel, parse_kernel
+from ptxgym.grammar.kernels.program import without_dead_code
 from ptxgym.grammar.program import SassError
 from ptxgym.runtime.comparison import Comparison, Tolerance, count_terms
 from ptxgym.runtime.hard_data import hard_cases
@@ -151,6 +154,27 @@ def interpreted(task, kernel, inputs, sizes):
     with np.errstate(all="ignore"):
         run(kernel.body, dict(sizes))
     return arrays["y"]
+
+
+def test_a_loop_whose_result_nothing_reads_afterwards_is_dead():
+    text = "FOR.GRID I0, n { LDG R0, x[I0]; FADD R1, R0, R0; %s STG y[I0], R1; }"
+    loop = "FOR I1, n { LDG R2, x[I1]; FMIN R0, R2, R0; }"
+    assert without_dead_code(parse_kernel(text % loop)) == parse_kernel(text % "")
+
+
+def test_dead_code_changes_no_result(monkeypatch):
+    monkeypatch.setattr(drafts, "without_dead_code", lambda kernel: kernel)
+    task, rng, shortened = KERNELS["matvec"], np.random.default_rng(0), 0
+    sizes = task.other_sizes(3, 4)
+    inputs = task.draw(rng, sizes)
+    for draft in random_drafts(drafts.Rules(task, 12), rng, 300):
+        whole = draft.kernel([rng.choice(draft.visible)])
+        short = without_dead_code(whole)
+        check(short, task.shapes, sizes)
+        results = (interpreted(task, kernel, inputs, sizes) for kernel in (whole, short))
+        np.testing.assert_array_equal(*results)
+        shortened += short != whole
+    assert shortened > 100
 
 
 def alters_the_result(task, right, changed):
