@@ -25,6 +25,8 @@ _EXACT = (bool, int, str, bytes, type(None), enum.Enum, torch.dtype, torch.Size)
 _LEAST_EXPONENT, _BINADES = -1074, 2100  # Binade 0 holds the zeros, and what is not finite.
 _NEAR_BINADES = 3  # Elements up to eight times as large count as being of the same size.
 _FEWEST_PEERS, _SHARE_OF_PEERS = 256, 1 / 8  # The smallest elements are judged together.
+_FEWEST_ERRORS = 8  # With fewer elements, all of eager's errors may be small by luck.
+_ROUNDING_SHARE = 1 / 4  # of the noise, which moves a value by whole last bits
 _UNLIKELY_BITS = 24  # Values that fall on either side of zero leave such a gap once in 2^24.
 _NOISE_FACTOR = 8  # One error passes so many times the largest of eight others once in a million.
 _UNSEEN_ERROR = 2.0**-30  # relative, that cancellation may cost eager in float64 unnoticed
@@ -142,6 +144,9 @@ class _Floats:
         Eager's largest error anywhere still bounds all but the elements that are noise themselves.
         """
         other = self.exact if perturbed is None else perturbed
+        if other.numel() < _FEWEST_ERRORS:
+            movement = _largest(_finite_size(_distance(other, self.exact)))
+            self._widest = max(self._widest, _ROUNDING_SHARE * movement)
         for suspects, *values in _pieces(self.suspects, self.ours, self.eager, self.exact, other):
             ours, eager, exact, moved = (x[suspects] for x in values)
             noise = _NOISE_FACTOR * _finite_size(_distance(moved, exact))

@@ -62,6 +62,22 @@ def test_another_order_of_summing_passes_however_the_rows_are_scaled(seed):
     assert not check_call(lambda a, b: (a @ b).relu(), in_halves, [a, b]).doubt
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_loss_that_is_rounded_less_often_than_eagers_passes_and_one_slightly_off_fails(count):
+    def loss(x, weight, bias):
+        return (x @ weight + bias).bfloat16().float().square().mean((1, 2))
+
+    def rounded_once(*inputs):
+        return loss(*(x.double() for x in inputs))
+
+    for seed in range(20):
+        torch.manual_seed(seed)
+        inputs = [x.bfloat16() for x in (randn(count, 50, 16), randn(16, 24) / 4, randn(24))]
+        assert not check_call(loss, rounded_once, inputs).doubt
+        with pytest.raises(WrongResultError):
+            check_call(loss, lambda *x: rounded_once(*x) * 1.003, inputs)
+
+
 @dataclasses.dataclass(slots=True)
 class Output:
     y: torch.Tensor
