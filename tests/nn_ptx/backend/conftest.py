@@ -42,6 +42,16 @@ def mesh(monkeypatch):
     distributed.destroy_process_group()
 
 
+def _reparse(kernel, arch):
+    """Its text lowers to its PTX again, but for the prefetches before an early start's wait."""
+    parsed = [*map(parse_kernel, kernel.sass.split("\n\n"))]
+    assert "\n".join(map(str, parsed)) == kernel.sass
+    entries = [entry_of(x, arch=arch, routines=ROUTINES) for x in parsed]
+    whole = side_by_side(entries, is_coherent=kernel.overlaps)
+    ptx = (whole.overlapping() if kernel.overlaps else whole).lowered(kernel.name).ptx
+    assert ptx.split("griddepcontrol.wait")[-1] == kernel.ptx.split("griddepcontrol.wait")[-1]
+
+
 @pytest.fixture
 def agrees(place):
     """Holds a function to eager PyTorch, strictly, and returns its kernels."""
@@ -54,11 +64,7 @@ def agrees(place):
             accuracy.check_call(function, compiled, inputs, options.get("atol", 0))
         kernels = [kernel for program, _ in ran for kernel in program.kernels]
         for kernel in kernels * reparse:
-            texts, arch = kernel.sass.split("\n\n"), programs.target_of(place).arch
-            parsed = [*map(parse_kernel, texts)]
-            assert "\n".join(map(str, parsed)) == kernel.sass
-            entries = [entry_of(x, arch=arch, routines=ROUTINES) for x in parsed]
-            assert side_by_side(entries).lowered(kernel.name).ptx == kernel.ptx
+            _reparse(kernel, programs.target_of(place).arch)
         return kernels
 
     return check

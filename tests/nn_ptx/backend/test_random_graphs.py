@@ -128,7 +128,8 @@ def test_rows_that_start_or_end_within_a_vector(agrees, name, seed):
 
 def test_odd_rows_still_move_in_vectors(agrees):
     (kernel,) = agrees(lambda a: a.softmax(1), torch.randn(8, 1021), agent="rule")
-    assert "ld.global.nc.v4" in kernel.ptx and "st.global.v4" in kernel.ptx
+    load = "ld.global.v4" if kernel.overlaps else "ld.global.nc.v4"
+    assert load in kernel.ptx and "st.global.v4" in kernel.ptx
 
 
 @pytest.mark.parametrize("shape", [(128, 64), (3, 96, 40), (2, 24, 7, 20), (33, 16)], ids=str)

@@ -196,6 +196,13 @@ def test_a_chain_of_short_kernels_overlaps_on_hopper_and_stays_in_order(place):
     assert overlaps == {(target.is_gpu and target.arch >= 90,) * 2}
 
 
+def test_a_kernel_that_starts_early_is_the_one_that_its_text_says(agrees, place, monkeypatch):
+    if place == "cpu":
+        monkeypatch.setattr(programs, "target_of", lambda _: Target(90, 132, True))
+    (kernel,) = agrees(lambda x: x.softmax(1), torch.randn(8, 300), reparse=True)
+    assert kernel.overlaps == (programs.target_of(place).arch >= 90)
+
+
 @pytest.mark.skipif(not toolchain.find_tool("ptxas"), reason="needs ptxas")
 def test_a_waiting_kernel_fetches_its_weights_but_no_table_that_it_picks_from(monkeypatch):
     def function(table, at, weight):
