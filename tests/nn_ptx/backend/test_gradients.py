@@ -249,7 +249,7 @@ def test_a_gelus_slope_at_every_bfloat16(agrees, approximate, dtype):
 def test_the_gradient_of_a_loss_sums_nothing_and_loads_once_for_each_row(trains):
     targets = randint(2051, (257,))
     targets[::7] = -100
-    kernels = trains(functional.cross_entropy, randn(257, 2051), targets)
+    kernels = trains(functional.cross_entropy, randn(257, 2051), targets, agent="rule")
     assert not any("reduce" in kernel.schedule for kernel in kernels)
     assert "map along" in kernels[-1].schedule
 
