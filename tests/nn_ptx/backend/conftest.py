@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -49,7 +51,8 @@ def _reparse(kernel, arch):
     entries = [entry_of(x, arch=arch, routines=ROUTINES) for x in parsed]
     whole = side_by_side(entries, is_coherent=kernel.overlaps)
     ptx = (whole.overlapping() if kernel.overlaps else whole).lowered(kernel.name).ptx
-    assert ptx.split("griddepcontrol.wait")[-1] == kernel.ptx.split("griddepcontrol.wait")[-1]
+    found, prefetches = re.subn(r"(?s) *\{ \.reg \.b32 %block.*fetched: }\n", "", kernel.ptx)
+    assert found == (ptx.replace(".version 7.8", ".version 8.0") if prefetches else ptx)
 
 
 @pytest.fixture
