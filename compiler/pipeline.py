@@ -13,7 +13,8 @@ from .fusion.grouping import coefficients_first, grouped
 from .fusion.in_place import with_scatters_in_place
 from .fusion.inlining import inlined
 from .fusion.layouts import with_layouts
-from .fusion.shifted_scans import with_scans_shifted
+from .fusion.scans import with_scans_mirrored, with_scans_shifted
+from .fusion.slices import with_inputs_sliced
 from .fusion.splitting import with_rows_split
 from .fusion.work import Work
 from .graph import graph as graphs
@@ -64,11 +65,13 @@ def fuse_prepared(graph: Graph, agent: Rule, targets: Targets) -> regions.Region
         return agent_for(node, agent).band(rows, columns, targets[node.device])
 
     agent.study(graph)
+    graph = with_inputs_sliced(graph)
     graph = inlined(graph, agent)
     graph = with_scans_shifted(graph)
     graph = with_layouts(graph, agent)
     graph = with_tiled_attention(graph, agent, targets)
     graph = with_tiled_matmuls(graph, agent, targets)
+    graph = with_scans_mirrored(graph)
     graph = coefficients_first(graph)
     graph = with_rows_split(graph, parts_for, band_for)
     fused = grouped(graph, agent)

@@ -1,6 +1,7 @@
 """Writes each scheduled region's program in the kernel language."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 from ...grammar.kernels import Kernel
 from ...grammar.kernels.numbers import Resizing
@@ -19,6 +20,7 @@ from ..scheduling.tma_attention import TmaAttention
 from ..target import Target, Targets
 from .attention.staged import StagedAttentionWriter
 from .attention.tma import tma_attention_kernel
+from .forms import Form
 from .frames import Frame
 from .loops import loop_kernel
 from .staged_matmul import staged_kernel
@@ -66,10 +68,7 @@ def _body(frame: Frame, step: ScheduledRegion, target: Target) -> Body:
     return loop_kernel(frame, region.work, step.schedule)
 
 
-def _generated(step: Node, targets: Targets, extents: Extents) -> GeneratedKernel | Call:
-    if isinstance(step, Call):
-        return step
-    assert isinstance(step, ScheduledRegion)
+def _written(step: ScheduledRegion, targets: Targets, extents: Extents) -> GeneratedKernel:
     has_padding = any(x.memory.layout or x in extents for x in (*step.inputs, *step.outputs))
     frame = Frame(extents, has_padding or step.is_padded)
     program, arrays = frame.kernel(_body(frame, step, targets[step.device]))
@@ -80,5 +79,18 @@ def _generated(step: Node, targets: Targets, extents: Extents) -> GeneratedKerne
 
 def generated(schedules: Schedules, targets: Targets, extents: Extents) -> Kernels:
     """The language checks each program when it is lowered to PTX."""
-    steps = tuple(_generated(step, targets, extents) for step in schedules.steps)
-    return Kernels(steps, schedules.outputs, schedules.num_inputs)
+    known: dict[Hashable, tuple[GeneratedKernel, Form]] = {}
+
+    def kernel_of(step: Node) -> GeneratedKernel:
+        assert isinstance(step, ScheduledRegion)
+        form = Form(step, extents)
+        if form.key not in known:
+            known[form.key] = _written(step, targets, extents), form
+        kernel, first = known[form.key]
+        own = dict(zip(first.buffers, form.buffers, strict=True))
+        arrays = tuple(own[array] for array in kernel.arrays)
+        maps = tuple((own[array], described) for array, described in kernel.maps)
+        return replace(kernel, scheduled=step, arrays=arrays, maps=maps)
+
+    steps = (step if isinstance(step, Call) else kernel_of(step) for step in schedules.steps)
+    return Kernels(tuple(steps), schedules.outputs, schedules.num_inputs)

@@ -101,7 +101,8 @@ class Policy(Deciding):
         actions = dict(enumerate(self.actions(decisions)))
         doubts = self._doubts(decisions, list(actions.values()))
         turns = [x for x, action in actions.items() if action and decisions[x].kind == "layout"]
-        count = min(_LEAST_CHECKS + len(graph.steps) // _NODES_A_CHECK, _MOST_CHECKS)
+        least = 1 if graph.formulas else _LEAST_CHECKS  # Each bucket pays for its checks again.
+        count = min(least + len(graph.steps) // _NODES_A_CHECK, _MOST_CHECKS)
         if doubts:
             targets = dict.fromkeys(graph.devices, self.costs.target)
             excerpts = Excerpts(survey, self._scheduler, Estimator(self.costs), targets)

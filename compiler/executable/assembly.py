@@ -9,7 +9,7 @@ from ...grammar.kernels.lowering import entry_of
 from ...grammar.kernels.routines import Placement
 from ...ptx_kernels.loops import ROUTINES
 from ..codegen.kernels import GeneratedKernel, Kernels
-from ..graph.buffers import Buffer, View
+from ..graph.buffers import Buffer, Slice, View
 from ..graph.indices import Size
 from ..graph.nodes import Call, views_in, with_views
 from ..target import Targets
@@ -131,7 +131,8 @@ class Assembler:
     def _may_overwrite(self, buffer: Buffer) -> bool:
         if buffer.position is None:
             return self._usage.in_cuda_graph  # Nothing is freed within a CUDA graph.
-        return buffer.position in self._usage.donated and not self._usage.is_timed
+        is_donated = buffer.position in self._usage.donated and not isinstance(buffer, Slice)
+        return is_donated and not self._usage.is_timed
 
     def assembled(self, kernels: Kernels, formulas: tuple[Formula, ...] = ()) -> Executable:
         steps = self._steps(kernels)
@@ -180,6 +181,10 @@ class _ArrayTable:
         # One that is returned whole is made in the shape in which it is returned.
         view: View = buffer.view if is_given else self._returned_whole.get(buffer, buffer.view)
         form = repr(buffer), buffer.type.name, view.shape, view.strides, buffer.device
+        if isinstance(buffer, Slice):
+            return Array(
+                *form, True, buffer.start * buffer.type.size, host=self.number(buffer.whole)
+            )
         alias = self._numbers[self._aliases[buffer]] if buffer in self._aliases else None
         source = buffer.layout.source if buffer.layout else None
         host = self._arena.hosts[buffer].position if buffer in self._arena.hosts else None
@@ -187,9 +192,10 @@ class _ArrayTable:
 
     def number(self, buffer: Buffer) -> int:
         if buffer not in self._numbers:
-            if buffer.position is None:
+            number = None if isinstance(buffer, Slice) else buffer.position
+            if number is None:
+                number = len(self.arrays)
                 self.arrays.append(None)
-            number = len(self.arrays) - 1 if buffer.position is None else buffer.position
             self.arrays[number] = self._array(buffer)
             self._numbers[buffer] = number
         return self._numbers[buffer]

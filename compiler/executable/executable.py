@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,11 @@ class Array:
     offset: int | None = None  # in the arena, or in its host
     alias: int | None = None  # the array whose memory it takes over
     source: int | None = None  # the input that has its real shape and strides, if they vary
-    host: int | None = None  # the input in which it lies, once nobody needs that
+    host: int | None = None  # the input that it is a slice of, or lies in once nobody needs that
+
+    @property
+    def is_slice(self) -> bool:
+        return self.is_given and self.host is not None
 
     @property
     def nbytes(self) -> int:
@@ -153,9 +157,15 @@ class Executable:
         for at, arrays in enumerate(
             [*(step.arrays for step in self.steps), arrays_in(self.outputs)]
         ):
-            for number in arrays:
+            for number in self.with_wholes(arrays):
                 lives[number] = range(lives[number].start if number in lives else at, at + 1)
         return lives
+
+    def with_wholes(self, numbers: Iterable[int]) -> Iterator[int]:
+        """Whoever needs a slice also needs its input."""
+        for number in numbers:
+            array = self.array(number)
+            yield from (number, array.host or 0) if array.is_slice else (number,)
 
     def array(self, number: int) -> Array:
         array = self.arrays[number]
@@ -219,7 +229,10 @@ def _validate_arena(executable: Executable) -> None:
     occupants: dict[int, int] = {}  # the latest in each host
     for number, life in executable.lives.items():
         array = executable.array(number)
-        if array.host is not None:
+        if array.is_slice:
+            end = (array.offset or 0) + array.nbytes
+            require(end <= executable.array(array.host or 0).nbytes, array, "outgrows its host")
+        elif array.host is not None:
             before = occupants.get(array.host, array.host)
             is_free = executable.lives[before].stop <= life.start or before == array.alias
             require(is_free, array, f"overwrites array {before}")
@@ -238,7 +251,8 @@ def validate(executable: Executable) -> None:
     for number, life in executable.lives.items():
         array = executable.array(number)
         first = executable.steps[life.start : life.start + 1]
-        is_written = number < executable.num_inputs or first and number in first[0].writes
+        is_input = number < executable.num_inputs or array.is_slice
+        is_written = is_input or first and number in first[0].writes
         require(is_written or not array.nbytes, array, "is read before it is written")
         if array.alias is not None:
             is_last = executable.lives[array.alias].stop == life.start + 1

@@ -132,7 +132,9 @@ class Runner:
         for number, life in lives.items():
             self._plan_life(number, life)
         launched = {n for step in executable.steps if isinstance(step, Launch) for n in step.arrays}
-        self._read_inputs = sorted(number for number in launched if number < self._num_given)
+        self._read_inputs = sorted(
+            {n for n in executable.with_wholes(launched) if n < self._num_given}
+        )
         self._outputs = list(self._output_getters())
         self._lender = None
         if executable.arena_bytes:

@@ -116,6 +116,17 @@ class Buffer:
         return f"{self!r} {self.type.name}{list(self.shape)}" if form else repr(self)
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Slice(Buffer):
+    """A part of an input that nothing writes. A kernel gets a pointer to its start."""
+
+    whole: Buffer
+    start: int
+
+    def __repr__(self) -> str:
+        return f"{self.whole!r}[{self.start}:]"
+
+
 @dataclass(frozen=True)
 class View:
     buffer: Buffer

@@ -95,5 +95,7 @@ def moves_in_vectors(access: Access, work: Work, variable: Variable, width: int)
     placed = substitution({variable: rest.index * width + lane.index - start % width})
     buffer = access.buffer
     offset, _ = buffer.located(placed(access.offset))
+    if offset.step(lane) == -1 and not is_ragged:  # A flip takes the same vector in reverse.
+        offset = substitution({lane: ZERO + (width - 1) - lane.index})(offset)
     fits = holds_vectors(buffer, width) if is_ragged else buffer.memory.aligned
     return offset.step(lane) == 0 or fits and aligned(offset, lane, start) is not None

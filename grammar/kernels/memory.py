@@ -56,6 +56,8 @@ class Memory:
             return 1
         count, array = loop.count(self._writer.sizes), self._array(item.element, item.opcode)
         offset = self._offset(item.element, array).given(scope.fixed)
+        if offset[loop.index] == -1 and item.family != ATOMIC:  # Its lanes are then in reverse.
+            offset = Affine((), -1) + offset * -1
         guards = self._writer.open_guards(item, scope.within({loop.index: count}))
         # A guard that cannot change within an aligned vector holds for all of it or for none.
         aligned = [offset, *(x + Affine((), limit) for x, limit in guards if x[loop.index])]
@@ -141,6 +143,10 @@ class Memory:
             for lane in lanes:
                 self._argument(statement, array, lane)
             return
+        if lanes[1:]:
+            offset = self._offset(statement.element, array)
+            first, second = (offset.given(x.fixed).constant for x in lanes[:2])
+            lanes = lanes if first < second else lanes[::-1]
         guard, is_load = writer.guard(statement, lanes[0]), statement.opcode in LOADS
         address, zeroes = self._address(statement.element, array, lanes[0]), "Z" in statement.opcode
         place, bits = statement.written or statement.read[0], array.bits

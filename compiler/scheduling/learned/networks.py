@@ -44,8 +44,12 @@ class Ensemble:
         # On busy cores, threads wait for each other far longer than these small matmuls take.
         with _pools().limit(limits=1, user_api="blas"):
             for weights, biases in hidden:
-                x = (x @ weights[members] + biases[members]) / 2
-                x *= 1 + np.tanh(x)  # SiLU, in a form that cannot overflow
+                x = x @ weights[members]
+                x += biases[members]
+                x /= 2
+                gate = np.tanh(x)  # SiLU, in a form that cannot overflow
+                gate += 1
+                x *= gate
             weights, biases = last
             return (x @ weights[members] + biases[members])[..., 0]
 

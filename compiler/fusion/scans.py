@@ -1,13 +1,14 @@
-"""Widens a scan to the map that pads it, as in an exclusive sum, so that one kernel does both."""
+"""Lines a scan up with a map that pads or flips it, so that one kernel does both."""
 
 import dataclasses
+from collections.abc import Callable
 
 from ..graph.buffers import indices_of, placed_at, variables_of
 from ..graph.expressions import identity, masked, within
 from ..graph.graph import Graph
-from ..graph.indices import dense_strides, linearize, with_index
+from ..graph.indices import ZERO, dense_strides, linearize, with_index
 from ..graph.nodes import Map, Node, Scan, buffer_of
-from ..graph.terms import replacing
+from ..graph.terms import replacing, substitution
 
 
 def _widened(scan: Scan, reader: Map) -> dict[Node, Node]:
@@ -33,11 +34,30 @@ def _widened(scan: Scan, reader: Map) -> dict[Node, Node]:
     }
 
 
-def with_scans_shifted(graph: Graph) -> Graph:
+def _mirrored(scan: Scan, reader: Map) -> dict[Node, Node]:
+    """A map that reads the scan only in reverse runs in reverse itself, as a suffix sum's does."""
+    (axis,) = scan.axes
+    variable = variables_of(scan.space)[axis]
+    mirror = substitution({variable: ZERO + (variable.size - 1) - variable.index})
+    offsets = {x.arguments[1] for x in reader.reads if buffer_of(x) is scan.output}
+    is_flip = reader.space == scan.space and offsets == {mirror(scan.place)}
+    return {reader: reader.rewritten(mirror)} if is_flip else {}
+
+
+def _lined_up(graph: Graph, change: Callable[[Scan, Map], dict[Node, Node]]) -> Graph:
     changes: dict[Node, Node] = {}
     for scan in (node for node in graph.steps if isinstance(node, Scan)):
         reader, *others = graph.readers[scan.output] or [None]
         is_private = not (others or scan.output in graph.results or scan.output in graph.extents)
         if is_private and isinstance(reader, Map) and reader not in changes:
-            changes |= _widened(scan, reader)
+            changes |= change(scan, reader)
     return graph.with_steps(changes.get(node, node) for node in graph.steps) if changes else graph
+
+
+def with_scans_shifted(graph: Graph) -> Graph:
+    return _lined_up(graph, _widened)
+
+
+def with_scans_mirrored(graph: Graph) -> Graph:
+    """After layouts and epilogues, which count on maps that store in order."""
+    return _lined_up(graph, _mirrored)
