@@ -7,7 +7,7 @@ from .executable import executable
 from .executable.assembly import Assembler, Usage
 from .executable.side_jobs import with_side_jobs
 from .fusion import regions
-from .fusion.chains import with_chains_fused
+from .fusion.attention.chains import with_chains_fused
 from .fusion.choices import Chain
 from .fusion.grouping import coefficients_first, grouped
 from .fusion.in_place import with_scatters_in_place

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from ..graph.buffers import Buffer
+from ..graph.buffers import Buffer, variables_of
 from ..graph.graph import Graph
 from ..graph.nodes import Empty, Loop, Map, Node, Reduce, Scan, Write
 from .choices import Agent, Rows
@@ -54,6 +54,17 @@ def _is_transposing_pack(node: Loop) -> bool:
     return read != written
 
 
+def _spreads_across(node: Loop, group: Group) -> bool:
+    """Whether a large map only broadcasts, with the rows' results side by side in its output."""
+    points, accesses = math.prod(node.space), loads_of(node)
+    if points <= _SMALL or any(bytes_moved(access) >= points for access in accesses):
+        return False
+    *_, fastest = (axis for axis in writing_order(node) if node.space[axis] > 1)
+    results = {member.output for member in group.members}
+    variable = variables_of(node.space)[fastest]
+    return any(buffer in results and variable in at.variables for buffer, at in accesses)
+
+
 def _may_join(node: Loop, group: Group, agent: Agent) -> bool:
     anchor = group.anchor
     if not agent.fuses():
@@ -68,6 +79,8 @@ def _may_join(node: Loop, group: Group, agent: Agent) -> bool:
     if not is_whole or not anchor.axes or isinstance(anchor, Scan) or anchor.serves:
         return True
     along = reading_order(anchor)[-1] in anchor.axes
+    if along and _spreads_across(node, group):
+        return False  # Each row would store a column, and a kernel of its own reads little.
     largest = max(loads_of(anchor), key=bytes_moved, default=None)
     size = largest.buffer.type.size if largest else 4
     return agent.finishes(Rows(group.row.size, group.column.size, along, size))

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ...compiler.fusion.scores import WIDEST_HEAD
+from ...compiler.fusion.attention.scores import WIDEST_HEAD
 from ...compiler.graph.operators.attention_gradients import FEW_KEYS
 from . import philox
 from .attention import fits

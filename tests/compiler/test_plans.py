@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from ptxgym.runtime import toolchain
 from support import h100
@@ -29,6 +30,15 @@ def test_a_plan_keeps_its_kernels_and_assembles(name):
     assert summary(kernels) == json.loads(EXPECTED.read_text())[name]
     if toolchain.find_tool("ptxas"):
         assert all(toolchain.assemble(x, "90a") for x in {x.ptx for x in kernels})
+
+
+@pytest.mark.parametrize(("channels", "takes_tma"), [(3, False), (8, False), (256, True)])
+def test_the_rule_keeps_a_convolution_of_few_channels_off_tma(channels, takes_tma):
+    """There its steps are shorter than a line, and it is several times slower."""
+    shapes = (64, channels, 56, 56), (128, channels, 3, 3)
+    inputs = [torch.empty(x).bfloat16().to(memory_format=torch.channels_last) for x in shapes]
+    kernels = h100.kernels_of(torch.nn.functional.conv2d, inputs, agent="rule")
+    assert ("TMA" in kernels[-1].schedule) == takes_tma
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ....grammar.kernels.program import ATOMIC, REGISTERS, SPLIT, Body
 from ....ptx_kernels.loops import hopper
 from ....ptx_kernels.loops.layouts import accumulators
-from ...fusion.softmaxes import unrounded
+from ...fusion.attention.softmaxes import unrounded
 from ...graph import functions as f
 from ...graph.buffers import Buffer, placed_at
 from ...graph.expressions import FALSE, TRUE, Expr, all_of, apply, below, fma, value_of, where

@@ -153,7 +153,7 @@ def matmul_menu(facts: TilingFacts, target: Target, is_whole: bool = False) -> M
     later = epilogue_cost.later_seconds + is_split * facts.combines * again
     total = seconds + later
     rule = epilogue_costs.quickest()
-    order = np.flatnonzero(total <= (1e9 if is_whole else _SLOWEST * total[rule]))
+    order = np.flatnonzero(total <= (1e9 if is_whole else max(_SLOWEST * total.min(), total[rule])))
     unit, *box, width, down, across, chunks, stepped, stages, _, cluster, alternates = choices
     is_tma, coarse = unit == _UNITS.index(TMA), np.searchsorted(WIDTHS, width)
     codes = [unit, coarse, stepped, *map(exponent, (math.prod(box), box[3], box[2], box[1]))]

@@ -62,8 +62,8 @@ class EpilogueCosts:
         return EpilogueCost(*costs)
 
     def quickest(self, more: int = 0) -> int:
-        """The row with the least estimate. It works out `more` costs than that takes."""
-        own, table = self.tilings.seconds, self.table()
+        """The row whose cautious estimate is least. It works out `more` costs than that takes."""
+        own, table = self.tilings.cautious_seconds, self.table()
         totals = own + table.seconds + table.later_seconds
         while self._work_out and (unknown := np.flatnonzero(np.isinf(totals) & (own < 1e9))).size:
             row = int(unknown[own[unknown].argmin()])

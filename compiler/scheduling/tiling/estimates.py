@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....ptx_kernels.launching import ceil_div
-from ....ptx_kernels.loops.staged import CHUNK
+from ....ptx_kernels.loops.staged import CHUNK, LINE
 from ...target import Target
 from . import tma_tilings
 from .gemms import Tiles
@@ -69,6 +69,7 @@ class Estimate(NamedTuple):
     before: Any  # the seconds of the kernels that lay the operands out
     reading: Any  # seconds
     seconds: np.ndarray
+    cautious_seconds: np.ndarray  # The rule goes by these. The cost model corrects the others.
 
 
 class Tilings(Mapping[Tiling, float]):
@@ -79,6 +80,7 @@ class Tilings(Mapping[Tiling, float]):
         every = (layouts(facts, unit, target) for unit in units(facts, target))
         self.units = [_estimate(x, waves, facts, target) for x, waves in every if len(x)]
         self.seconds = np.concatenate([x.seconds for x in self.units])
+        self.cautious_seconds = np.concatenate([x.cautious_seconds for x in self.units])
 
     def at(self, row: int) -> Tiling:
         for layouts_of_unit, *_ in self.units:
@@ -104,6 +106,16 @@ class Tilings(Mapping[Tiling, float]):
 tilings = functools.lru_cache(maxsize=16)(Tilings)
 
 
+def _tma_shortfall(facts: MatmulFacts) -> tuple[float, float]:
+    """How much longer than estimated its packing and its loop take, in the shipped timings."""
+    gemm = facts.gemm
+    if gemm.problem.precision == "split" or facts.unfolding:
+        return 1, 1
+    if gemm.depth * gemm.element_bytes < LINE:
+        return 1.5, 4  # With few channels, a step costs as much as a full one.
+    return (1, 1) if gemm.problem.is_pointwise else (1.5, 1.6)
+
+
 def _estimate(layout: Layouts, waves: np.ndarray, facts: MatmulFacts, target: Target) -> Estimate:
     is_streamed = layout.tiling.unit == TMA
     before = reading = 0
@@ -118,13 +130,15 @@ def _estimate(layout: Layouts, waves: np.ndarray, facts: MatmulFacts, target: Ta
     if is_streamed:
         tiles = Tiles(facts.gemm, layout.tiling)
         cycles = tma_tilings.cycles(tiles, facts.tma_sides, target)
-        seconds = before + tma_tilings.seconds(tiles, cycles.total / target.hertz, reading, target)
+        working, (packing, loop) = cycles.total / target.hertz, _tma_shortfall(facts)
+        seconds = before + tma_tilings.seconds(tiles, working, reading, target)
+        cautious = packing * before + tma_tilings.seconds(tiles, loop * working, reading, target)
     else:
         cycles = _staged_cycles(layout, facts, target)
-        seconds = before + np.hypot(cycles.total / target.hertz, reading)
+        seconds = cautious = before + np.hypot(cycles.total / target.hertz, reading)
     if not target.is_gpu and facts.problem.precision in ("split", "f64"):
-        seconds = _cpu_seconds(layout)
-    return Estimate(layout, waves, cycles, before, reading, seconds)
+        seconds = cautious = _cpu_seconds(layout)
+    return Estimate(layout, waves, cycles, before, reading, seconds, cautious)
 
 
 def _cpu_seconds(layout: Layouts) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..trees import copies, flattened, is_plain, leaves, tensors_in
 from .comparison import Verdict, WrongResultError, compare
 from .draws import OurDraws, RandomState
-from .references import AsFlagsAllow, Noise, in_float64
+from .references import PIECE, AsFlagsAllow, Noise, in_float64
 
 _PERTURBED_RUNS = 8
 _OTHER_NUMBERS = "it draws random numbers that eager PyTorch cannot be given"
@@ -22,7 +22,8 @@ def _is_unchanged(x: Tensor, original: Tensor | None) -> bool:
         return False
     if (x.shape, x.stride(), x.device) != (original.shape, original.stride(), original.device):
         return False
-    return torch.equal(flattened(x), flattened(original).to(x.dtype))
+    pieces = zip(flattened(x).split(PIECE), flattened(original).split(PIECE), strict=True)
+    return all(torch.equal(own, first.to(x.dtype)) for own, first in pieces)
 
 
 class CallCheck:

@@ -16,10 +16,9 @@ import torch
 from torch import Tensor
 
 from ..trees import leaves
-from .references import least_noise
+from .references import PIECE, least_noise
 
 Outcome = dict[str, Any]  # leaves, by their paths
-_PIECE = 1 << 24  # elements that are compared at once
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _EXACT = (bool, int, str, bytes, type(None), enum.Enum, torch.dtype, torch.Size)
 _LEAST_EXPONENT, _BINADES = -1074, 2100  # Binade 0 holds the zeros, and what is not finite.
@@ -60,7 +59,7 @@ def _largest(x: Tensor) -> float:
 
 
 def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    return zip(*(tensor.flatten().split(_PIECE) for tensor in tensors), strict=True)
+    return zip(*(tensor.flatten().split(PIECE) for tensor in tensors), strict=True)
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:

@@ -26,7 +26,7 @@ _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _SUMS = re.compile("sum|mean|mm|conv|norm|softmax|attention|var|std")  # in operators' names
 # Eager adds 1 to an erf or a tanh, so in the tail its error is a last bit of its first argument.
 _CANCELLING = ("gelu", "gelu_backward")
-_PIECE = 1 << 24  # elements that are changed at once
+PIECE = 1 << 24  # elements that are changed or compared at once, which bounds the memory for that
 _MOST_SCORES = 1 << 26
 
 
@@ -139,7 +139,7 @@ class Noise(TorchDispatchMode):
         distinct = {id(tensor): tensor for tensor in tensors if is_plain(tensor)}.values()
         for x in (x for x in distinct if x.dtype in (*_NARROW, torch.float64)):
             generator = torch.Generator(x.device).manual_seed(next(self._seeds))
-            for piece in flattened(x).split(_PIECE):
+            for piece in flattened(x).split(PIECE):
                 noise = torch.empty_like(piece).uniform_(-1, 1, generator=generator)
                 moved = piece + piece * noise * least_noise(x.dtype)
                 piece.copy_(moved.where((piece != piece.round()) & moved.isfinite(), piece))

@@ -208,3 +208,15 @@ def test_attention_in_float64_is_the_same_head_by_head(monkeypatch, mask_shape):
     expected = with_gradients(*(x.double() for x in inputs))
     torch.testing.assert_close(in_float64(with_gradients, inputs), expected)
     assert len(calls) > 12
+
+
+def test_a_write_to_an_inputs_last_piece_is_seen(monkeypatch):
+    def overwriting(x):
+        y = x * 2
+        x[-1] += 1
+        return y
+
+    monkeypatch.setattr("ptxgym.nn_ptx.backend.accuracy.calls.PIECE", 8)
+    check_call(overwriting, overwriting, [randn(30)])
+    with pytest.raises(WrongResultError, match="input 0 is wrong: 1 of 30"):
+        check_call(lambda x: x * 2, overwriting, [randn(30)])

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from ptxgym.compiler.scheduling.rule import Chance
+from support import h100
 
 
 def parts(kernels):
@@ -130,3 +131,13 @@ def test_a_cache_is_changed_where_it_lies_only_if_nothing_can_tell(agrees, funct
 )
 def test_a_scan_and_its_padding_are_one_kernel_if_it_only_shifts(agrees, function, launches):
     assert len(agrees(function, torch.randn(9, 70))) == launches
+
+
+@pytest.mark.parametrize(("shape", "launches"), [((1024, 1), 2), ((1, 2048), 1)])
+def test_a_rows_result_is_not_broadcast_down_a_column_by_the_rows_own_kernel(shape, launches):
+    def function(x, bias):
+        least = x.amin(1)
+        return least.view(1, -1) + bias if shape[1] == 1 else least.view(-1, 1) + bias
+
+    x = torch.empty((2048, 1024) if shape[1] == 1 else (1024, 2048))
+    assert len(h100.kernels_of(function, [x, torch.empty(shape)], agent="rule")) == launches

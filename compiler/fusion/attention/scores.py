@@ -4,20 +4,20 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..graph.buffers import Buffer, placed_at, variables_of
-from ..graph.expanding import expander
-from ..graph.expressions import Expr
-from ..graph.graph import Graph
-from ..graph.indices import ZERO, Index, Indices, delinearize, linearize
-from ..graph.nodes import Map, Matmul, Node, Reduce, buffer_of
-from ..graph.problems import PRECISIONS, AttentionProblem, coordinate
-from ..graph.terms import rewriter, walk
+from ...graph.buffers import Buffer, placed_at, variables_of
+from ...graph.expanding import expander
+from ...graph.expressions import Expr
+from ...graph.graph import Graph
+from ...graph.indices import ZERO, Index, Indices, delinearize, linearize
+from ...graph.nodes import Map, Matmul, Node, Reduce, buffer_of
+from ...graph.problems import PRECISIONS, AttentionProblem, coordinate
+from ...graph.terms import rewriter, walk
+from ..work import instruction_count
 from .softmaxes import (
     Softmax,
     softmaxes_in,
     unrounded,
 )
-from .work import instruction_count
 
 WIDEST_HEAD, _MOST_SCORES, _MOST_INSTRUCTIONS = 512, 2, 400
 Sources = dict[Buffer, frozenset[Matmul]]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..graph.expressions import Expr
-from ..graph.terms import rewriter, walk
-from ..graph.types import BF16, F16
+from ...graph.expressions import Expr
+from ...graph.terms import rewriter, walk
+from ...graph.types import BF16, F16
 
 
 class Softmax(NamedTuple):

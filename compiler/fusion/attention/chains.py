@@ -8,24 +8,24 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..graph.buffers import Buffer, indices_of, placed_at, variables_of
-from ..graph.builder import GraphBuilder
-from ..graph.expressions import FALSE, TRUE, Expr, where
-from ..graph.graph import Graph
-from ..graph.indices import ZERO, Index, Indices, delinearize, dense_strides, linearize
-from ..graph.nodes import Attention, Map, Node, Reduce, buffer_of
-from ..graph.operators.attention import (
+from ...graph.buffers import Buffer, indices_of, placed_at, variables_of
+from ...graph.builder import GraphBuilder
+from ...graph.expressions import FALSE, TRUE, Expr, where
+from ...graph.graph import Graph
+from ...graph.indices import ZERO, Index, Indices, delinearize, dense_strides, linearize
+from ...graph.nodes import Attention, Map, Node, Reduce, buffer_of
+from ...graph.operators.attention import (
     results_of,
     row_sums,
     whole_results,
     with_splits,
     zeros_to_add_to,
 )
-from ..graph.operators.masks import Coverage, packed, pays_to_pack
-from ..graph.problems import PRECISIONS, AttentionProblem, coordinate
-from ..graph.terms import replacing, rewriter, substitution, walk
-from .choices import Chain
-from .inlining import stored_buffers
+from ...graph.operators.masks import Coverage, packed, pays_to_pack
+from ...graph.problems import PRECISIONS, AttentionProblem, coordinate
+from ...graph.terms import replacing, rewriter, substitution, walk
+from ..choices import Chain
+from ..inlining import stored_buffers
 from .scores import NoChainError, Scores, Use, Weight, elements_of, groups_of, insist, sources_of
 from .softmaxes import (
     Softmax,

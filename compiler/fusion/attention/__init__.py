@@ -1,0 +1,1 @@
+"""Recognises attention that was written out, and other chains of two matmuls."""
