@@ -36,7 +36,7 @@ def learning_curve() -> Figure:
 
 def untuned_speedups(level: int) -> list[float]:
     """Of a level's even-numbered problems, without those that needed PyTorch's help."""
-    rows = recorded("kernelbench")["rows"] + recorded("kernelbench-level3")["rows"]
+    rows = recorded("kernelbench")["rows"]
     strict = {level_and_number(row["case"]): row for row in rows if not row.get("help")}
     return [row["speedup"] for key, row in strict.items() if key[0] == level and key[1] % 2 == 0]
 
@@ -61,7 +61,7 @@ def speedups() -> Figure:
     axes.set_ylim(len(_LEVELS) + 0.4, 0.4)
     axes.set_xlabel("speed-up over the better of eager and Inductor")
     device = recorded("kernelbench")["device"]
-    title = f"KernelBench's even-numbered problems\non {device}, at PyTorch's default precision"
+    title = f"KernelBench's even-numbered problems\non {device}, with TF32 on both sides"
     axes.set_title(title, fontsize=11)
     return figure
 

@@ -10,7 +10,7 @@ from ..files import markdown_table, read_text, write_text
 from ..grammar import TABLE, Kind
 from .harness.results import by_choice, recorded, report, table
 from .search_tables import TABLES
-from .suites import kernelbench, learning, operations, reward
+from .suites import kernelbench, learning, operations, reward, sizes
 
 _MEANS = {"speedup": "", "rule_speedup": " by the rule"}
 _LAYOUTS = {  # where the manual does not show what the suite's command prints
@@ -18,13 +18,13 @@ _LAYOUTS = {  # where the manual does not show what the suite's command prints
     "cpu-16": table,
     "gemm-tiles": by_choice,
     "kernelbench": kernelbench.summary,
-    "kernelbench-level3": kernelbench.summary,
     "learning": learning.summary,
     "models-inference": partial(report, "models"),
     "models-training": partial(report, "models"),
     "operations": operations.without_drawn_rows,
-    "operations-attention": operations.without_drawn_rows,
+    "operations-attention": operations.summary,
     "reward": reward.summary,
+    "sizes": sizes.without_kernel_rows,
 }
 
 

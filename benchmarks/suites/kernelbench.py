@@ -7,6 +7,7 @@ import contextlib
 import re
 import statistics
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -91,4 +92,7 @@ def summary(results: dict[str, Any]) -> str:
                 lines[-1] += [f"{statistics.geometric_mean(found):.2f}" if found else ""]
                 lines[-1] += [str(sum(x > 1 for x in found))]
     notes = {x: f"right with PyTorch's help: {why}" for x, why in helped.items()}
-    return with_notes(titles, lines, notes | results["failures"])
+    alike = defaultdict[str, list[str]](list)
+    for case, note in (notes | results["failures"]).items():
+        alike[note.partition(". ")[0]].append(case)  # PyTorch's errors go on for a paragraph.
+    return with_notes(titles, lines, {", ".join(cases): note for note, cases in alike.items()})

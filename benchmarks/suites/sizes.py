@@ -11,7 +11,7 @@ from typing import Any
 
 from ...runtime.children import Child
 from ..harness.progress import Finished, chosen
-from ..harness.results import against_the_best, with_notes
+from ..harness.results import against_the_best, table, with_notes
 from ..harness.workers import Outcome, Workers
 
 _ROUNDS, _SPECIALISED = 3, "specialised"
@@ -67,7 +67,19 @@ def summary(results: dict[str, Any]) -> str:
     programs = [x for x in results["rows"] if x["peer"] != _SPECIALISED]
     lines = [[x["case"], *(f"{x[key]:.1f}" if x[key] else "" for key in keys)] for x in programs]
     notes = dict(results["failures"])
-    if shares := [x["speedup"] for x in results["rows"] if x["peer"] == _SPECIALISED]:
-        mean = statistics.geometric_mean(shares)
+    if shares := {x["case"]: x["speedup"] for x in results["rows"] if x["peer"] == _SPECIALISED}:
+        mean, least = (
+            statistics.geometric_mean(shares.values()),
+            min(shares, key=shares.__getitem__),
+        )
         notes["share of the specialised speed, in the geometric mean"] = f"{mean:.2f}"
+        notes[f"the least share, in {least}"] = f"{shares[least]:.2f}"
     return with_notes(["Case", "First pass, s", "Inductor's"], lines, notes)
+
+
+def without_kernel_rows(results: dict[str, Any]) -> str:
+    """As the manual shows it."""
+    programs = [dict(row) for row in results["rows"] if row["peer"] != _SPECIALISED]
+    for row in programs:
+        del row["compile_seconds"]  # The summary has it.
+    return f"{table(results | {'rows': programs})}\n\n{summary(results)}"

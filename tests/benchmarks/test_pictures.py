@@ -5,9 +5,7 @@ from ptxgym.benchmarks.suites import kernelbench
 
 
 def test_the_readmes_chart_has_the_means_of_the_manuals_tables():
-    tables = "".join(
-        kernelbench.summary(recorded(x)) for x in ("kernelbench", "kernelbench-level3")
-    )
+    tables = kernelbench.summary(recorded("kernelbench"))
     for level in (1, 2, 3):
         ratios = pictures.untuned_speedups(level)
         (line,) = [x for x in tables.splitlines() if x.startswith(f"| {level} | even")]
