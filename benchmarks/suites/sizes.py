@@ -68,10 +68,8 @@ def summary(results: dict[str, Any]) -> str:
     lines = [[x["case"], *(f"{x[key]:.1f}" if x[key] else "" for key in keys)] for x in programs]
     notes = dict(results["failures"])
     if shares := {x["case"]: x["speedup"] for x in results["rows"] if x["peer"] == _SPECIALISED}:
-        mean, least = (
-            statistics.geometric_mean(shares.values()),
-            min(shares, key=shares.__getitem__),
-        )
+        mean = statistics.geometric_mean(shares.values())
+        least = min(shares, key=shares.__getitem__)
         notes["share of the specialised speed, in the geometric mean"] = f"{mean:.2f}"
         notes[f"the least share, in {least}"] = f"{shares[least]:.2f}"
     return with_notes(["Case", "First pass, s", "Inductor's"], lines, notes)

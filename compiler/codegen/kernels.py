@@ -20,9 +20,9 @@ from ..scheduling.tma_attention import TmaAttention
 from ..target import Target, Targets
 from .attention.staged import StagedAttentionWriter
 from .attention.tma import tma_attention_kernel
-from .forms import Form
 from .frames import Frame
 from .loops import loop_kernel
+from .signatures import Signature
 from .staged_matmul import staged_kernel
 from .tma_matmul.kernel import TmaMatmulWriter
 
@@ -68,7 +68,7 @@ def _body(frame: Frame, step: ScheduledRegion, target: Target) -> Body:
     return loop_kernel(frame, region.work, step.schedule)
 
 
-def _written(step: ScheduledRegion, targets: Targets, extents: Extents) -> GeneratedKernel:
+def _generated(step: ScheduledRegion, targets: Targets, extents: Extents) -> GeneratedKernel:
     has_padding = any(x.memory.layout or x in extents for x in (*step.inputs, *step.outputs))
     frame = Frame(extents, has_padding or step.is_padded)
     program, arrays = frame.kernel(_body(frame, step, targets[step.device]))
@@ -79,15 +79,15 @@ def _written(step: ScheduledRegion, targets: Targets, extents: Extents) -> Gener
 
 def generated(schedules: Schedules, targets: Targets, extents: Extents) -> Kernels:
     """The language checks each program when it is lowered to PTX."""
-    known: dict[Hashable, tuple[GeneratedKernel, Form]] = {}
+    known: dict[Hashable, tuple[GeneratedKernel, Signature]] = {}
 
     def kernel_of(step: Node) -> GeneratedKernel:
         assert isinstance(step, ScheduledRegion)
-        form = Form(step, extents)
-        if form.key not in known:
-            known[form.key] = _written(step, targets, extents), form
-        kernel, first = known[form.key]
-        own = dict(zip(first.buffers, form.buffers, strict=True))
+        signature = Signature(step, extents)
+        if not (found := known.get(signature.key)):
+            found = known[signature.key] = _generated(step, targets, extents), signature
+        kernel, first = found
+        own = dict(zip(first.buffers, signature.buffers, strict=True))
         arrays = tuple(own[array] for array in kernel.arrays)
         maps = tuple((own[array], described) for array, described in kernel.maps)
         return replace(kernel, scheduled=step, arrays=arrays, maps=maps)

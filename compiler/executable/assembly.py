@@ -182,9 +182,8 @@ class _ArrayTable:
         view: View = buffer.view if is_given else self._returned_whole.get(buffer, buffer.view)
         form = repr(buffer), buffer.type.name, view.shape, view.strides, buffer.device
         if isinstance(buffer, Slice):
-            return Array(
-                *form, True, buffer.start * buffer.type.size, host=self.number(buffer.whole)
-            )
+            offset, host = buffer.start * buffer.type.size, self.number(buffer.whole)
+            return Array(*form, is_given=True, offset=offset, host=host)
         alias = self._numbers[self._aliases[buffer]] if buffer in self._aliases else None
         source = buffer.layout.source if buffer.layout else None
         host = self._arena.hosts[buffer].position if buffer in self._arena.hosts else None

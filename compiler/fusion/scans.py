@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
-from ..graph.buffers import indices_of, placed_at, variables_of
+from ..graph.buffers import flipping, indices_of, placed_at, variables_of
 from ..graph.expressions import identity, masked, within
 from ..graph.graph import Graph
-from ..graph.indices import ZERO, dense_strides, linearize, with_index
+from ..graph.indices import dense_strides, linearize, with_index
 from ..graph.nodes import Map, Node, Scan, buffer_of
-from ..graph.terms import replacing, substitution
+from ..graph.terms import replacing
 
 
 def _widened(scan: Scan, reader: Map) -> dict[Node, Node]:
@@ -37,8 +37,7 @@ def _widened(scan: Scan, reader: Map) -> dict[Node, Node]:
 def _mirrored(scan: Scan, reader: Map) -> dict[Node, Node]:
     """A map that reads the scan only in reverse runs in reverse itself, as a suffix sum's does."""
     (axis,) = scan.axes
-    variable = variables_of(scan.space)[axis]
-    mirror = substitution({variable: ZERO + (variable.size - 1) - variable.index})
+    mirror = flipping(variables_of(scan.space)[axis])
     offsets = {x.arguments[1] for x in reader.reads if buffer_of(x) is scan.output}
     is_flip = reader.space == scan.space and offsets == {mirror(scan.place)}
     return {reader: reader.rewritten(mirror)} if is_flip else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,11 @@ def indices_of(shape: Sequence[int]) -> Indices:
 
 def placed_at(term: Any, variables: Iterable[Variable], indices: Iterable[Index]) -> Any:
     return substitution(dict(zip(variables, indices, strict=True)))(term)
+
+
+def flipping(variable: Variable) -> Callable[[Any], Any]:
+    """Makes a term count along the variable from its other end."""
+    return substitution({variable: ZERO + (variable.size - 1) - variable.index})
 
 
 def storage_size_of(shape: Sequence[int], strides: Sequence[int]) -> int:

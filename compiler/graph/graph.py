@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
@@ -102,7 +102,15 @@ class Graph(Stage[Node]):
         """Its nodes read other buffers, of the same layouts."""
 
         def view(old: View) -> View:
-            return dataclasses.replace(old, buffer=replacements.get(old.buffer, old.buffer))
+            return dataclasses.replace(old, buffer=replacements[old.buffer])
+
+        return self.with_views_of(replacements.keys(), view)
+
+    def with_views_of(self, buffers: Set[Buffer], replacement: Callable[[View], View]) -> Self:
+        """Wherever it reads or returns a view of one of the buffers, it has another."""
+
+        def view(old: View) -> View:
+            return replacement(old) if old.buffer in buffers else old
 
         @rewriter
         def change(term: Any) -> Any:
@@ -111,7 +119,7 @@ class Graph(Stage[Node]):
             return Expr("read", term.type, view(term.arguments[0]), term.arguments[1])
 
         def reading(node: Node) -> Node:
-            if replacements.keys().isdisjoint(node.inputs):
+            if buffers.isdisjoint(node.inputs):
                 return node
             if isinstance(node, Call):
                 arguments, keywords = with_views((node.arguments, node.keywords), view)

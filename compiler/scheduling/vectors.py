@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from ..fusion.groups import spread
 from ..fusion.work import Access, Store, Work, bytes_moved, loads
-from ..graph.buffers import Buffer, variables_of
+from ..graph.buffers import Buffer, flipping, variables_of
 from ..graph.indices import ZERO, Index, Variable
 from ..graph.terms import substitution
 
@@ -96,6 +96,6 @@ def moves_in_vectors(access: Access, work: Work, variable: Variable, width: int)
     buffer = access.buffer
     offset, _ = buffer.located(placed(access.offset))
     if offset.step(lane) == -1 and not is_ragged:  # A flip takes the same vector in reverse.
-        offset = substitution({lane: ZERO + (width - 1) - lane.index})(offset)
+        offset = flipping(lane)(offset)
     fits = holds_vectors(buffer, width) if is_ragged else buffer.memory.aligned
     return offset.step(lane) == 0 or fits and aligned(offset, lane, start) is not None

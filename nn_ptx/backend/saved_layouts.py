@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ...compiler.fusion.layouts import padded_length
+from ...compiler.fusion.slices import LEAST_SLICES, MOST_SLICES
 from ...compiler.graph.indices import dense_strides
 from .tracing.nodes import inserted, times_returned, views_behind, with_views
 
 aten = torch.ops.aten
 _TYPES = torch.float16, torch.bfloat16, torch.float32
 _WRITES = aten.copy_.default, aten.set_.source_Tensor
-_SMALL_BYTES, _LEAST_BUNDLED, _MOST_BUNDLED = 64 << 10, 8, 32
+_SMALL_BYTES = 64 << 10
 
 
 def _value(node: Node) -> Any:
@@ -125,8 +126,8 @@ def lay_out_saved_tensors(
         elif _is_small(node) and not _shows_storage(inputs[node.name]):
             small[_value(node).dtype, _value(node).device].append(node)
     for nodes in small.values():
-        for first in range(0, len(nodes) - _LEAST_BUNDLED + 1, _MOST_BUNDLED):
-            own = nodes[first : first + _MOST_BUNDLED]
+        for first in range(0, len(nodes) - LEAST_SLICES + 1, MOST_SLICES):
+            own = nodes[first : first + MOST_SLICES]
             _bundle(output, own, [inputs[node.name] for node in own])
 
 

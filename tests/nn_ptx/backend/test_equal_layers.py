@@ -12,8 +12,8 @@ from support import h100
 @pytest.fixture
 def written(monkeypatch):
     """The regions whose programs have been written."""
-    regions, write = [], codegen._written
-    monkeypatch.setattr(codegen, "_written", lambda *x: regions.append(x[0]) or write(*x))
+    regions, write = [], codegen._generated
+    monkeypatch.setattr(codegen, "_generated", lambda *x: regions.append(x[0]) or write(*x))
     return regions
 
 

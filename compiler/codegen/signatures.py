@@ -1,4 +1,4 @@
-"""Says what a scheduled region computes, without naming its arrays. Equal layers get one form."""
+"""Says what a scheduled region computes, without naming its arrays, so that equal layers match."""
 
 import dataclasses
 from collections.abc import Collection, Hashable
@@ -16,7 +16,7 @@ _OF_NODES = "origins", "serves", "subject", "description"
 _OF_BUFFERS = "id", "position", "whole", "start"
 
 
-class Form:
+class Signature:
     """Two regions with one `key` have one kernel, whose arrays correspond by their `buffers`."""
 
     def __init__(self, step: ScheduledRegion, extents: Extents) -> None:
@@ -28,7 +28,7 @@ class Form:
         self.buffers = [x for x in self._numbers if isinstance(x, Buffer)]
 
     def _add(self, part: Any, description: Hashable) -> None:
-        self._numbers[part] = Form, len(self._parts)
+        self._numbers[part] = Signature, len(self._parts)  # The tag tells it from a plain number.
         self._parts.append((type(part), description))
 
     def _fields(self, record: Any, hidden: Collection[str] = ()) -> Hashable:
