@@ -32,7 +32,7 @@ from .frames import Frame, enclosed
 from .opcodes import opcode
 from .private_copies import PrivateCopies
 from .skipping import exit_if, exit_if_idle, is_runtime_bound
-from .statements import NO_STEP, Statements, Value
+from .statements import NO_STEP, Statements, Value, Varying
 
 
 def _columns_vary(frame: Frame, work: Work) -> bool:
@@ -152,32 +152,40 @@ class _Builder(Statements):
         assert isinstance(register, Place)
         return Value(Place(register.name, (Affine((), own),)))
 
-    def _local(self, op: str, operand: Expr) -> Expr:
-        """The reduction of a thread's elements in one step. Whole vectors are masked at once."""
+    def _in_one_step(self, op: str, operand: Expr) -> tuple[Expr, Expr, Varying]:
+        """A mask, the terms under it, and the tile's indices along which the mask varies."""
         over = self.of_columns - {self.step}
         neutral = identity(op, operand.type)
-        steps = self.of_columns & {self.step}
         is_masked = operand.op == "where" and operand.arguments[::2] == (self.in_columns, neutral)
-        if is_masked and not self.is_ragged:
-            inner = over - self.in_columns.variables
-            operand = where(
-                self.in_columns, self.folded(op, operand.arguments[1], inner, steps), neutral
-            )
-            over -= inner
-        return self.folded(op, operand, over, steps)
+        if not is_masked or self.is_ragged:
+            return TRUE, operand, over
+        terms = operand.arguments[1]
+        if alike := over - self.in_columns.variables:
+            terms = self.folded(op, terms, alike, self.of_columns & {self.step})
+        return self.in_columns, terms, over - alike
+
+    def _local(self, op: str, operand: Expr) -> Expr:
+        """The reduction of a thread's elements in one step. Whole vectors are masked at once."""
+        mask, terms, over = self._in_one_step(op, operand)
+        terms = where(mask, terms, identity(op, operand.type))
+        return self.folded(op, terms, over, self.of_columns & {self.step})
 
     def accumulate(self, reduction: Expr) -> Expr:
         """A thread's share. Each step is summed by itself first, which loses less to rounding."""
         op, operand = reduction.arguments
         if operand.op == "centred" and self.depth(operand) == self.depth(reduction):
             return self._streamed(*operand.arguments)
-        part = self._local(op, where(self.in_columns, operand, identity(op, operand.type)))
+        masked = where(self.in_columns, operand, identity(op, operand.type))
         if self.step.size == 1:
-            return part
+            return self._local(op, masked)
+        mask, part, over = self._in_one_step(op, masked)
+        if over:
+            mask, part = TRUE, self._local(op, masked)
         value = self.value(part)
         total = self.started(op, operand, value.varies & self.of_rows)
-        adding = self.statement(opcode(op, operand.type), total, total, value)
-        self.add(value.varies, adding, alone=True)
+        name, when = opcode(op, operand.type), self.condition(mask)
+        adding = self.statement(name, total, total, value, when=when)
+        self.add(value.varies | {self.step}, adding, alone=True)
         return self.named(total, operand.type)
 
     def _streamed(self, name: str, centre: Expr, *values: Expr) -> Expr:

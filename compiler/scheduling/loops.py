@@ -254,18 +254,27 @@ def in_one_block(work: Work, threads: int, tile: Buffer) -> Schedule:
 
 def parts_by_rule(work: Work, target: Target) -> int:
     """Into how many parts to cut the rows of a reduction or scan that would leave the card idle."""
+    return (_parts_along if work.runs_along_columns else _parts_across)(work, target)
+
+
+def _parts_along(work: Work, target: Target) -> int:
     rows, columns = work.row.size, work.column.size
-    if work.runs_along_columns:
-        together = target.largest_cluster if target.has_clusters and not work.scans else 1
-        blocks, least = rows * together, 8192
-        if blocks >= 2 * target.multiprocessors or columns <= together * 32768:
-            return 1
-        wanted = 8 * target.multiprocessors / rows
-    else:
-        width = widest_vector(work, work.row)
-        blocks, least = ceil_div(rows, WARP * width), 128
-        least *= max(1, WARP // power_above(rows))
-        if blocks >= 2 * target.multiprocessors or columns <= 4 * least:
-            return 1
-        wanted = min(16 / width, 8) * target.multiprocessors / blocks
-    return power_below(min(wanted, columns / least))
+    together = target.largest_cluster if target.has_clusters and not work.scans else 1
+    if rows * together >= 2 * target.multiprocessors or columns <= together * 32768:
+        return 1
+    return power_below(min(8 * target.multiprocessors / rows, columns / 8192))
+
+
+def _parts_across(work: Work, target: Target) -> int:
+    """The rows of all parts come to a power of two for each multiprocessor.
+
+    Otherwise a few blocks would be left for a last wave, which takes as long as a full one.
+    """
+    rows, columns, width = work.row.size, work.column.size, widest_vector(work, work.row)
+    blocks, length = ceil_div(rows, WARP * width), 128 * max(1, WARP // power_above(rows))
+    if blocks >= 2 * target.multiprocessors or columns <= 4 * length:
+        return 1
+    wanted = min(min(16 / width, 8) * target.multiprocessors / blocks, columns / length)
+    most = 256 if streams(work) >= 4 else 512  # Many loads leave registers for fewer threads.
+    each = min(power_above(wanted * rows / target.multiprocessors), most)
+    return max(min(each * target.multiprocessors // rows, int(2 * wanted)), 1)
