@@ -84,9 +84,12 @@ def _steps(
     agents = {f"ppo-{n}": Policy(model_weights=x) for n, x in enumerate(POLICIES) if n}
     agents |= {"rule": Rule(), "search": Search(), "greedy": Greedy(seconds=clocked.seconds)}
     ways |= {key: contest.way(agent) for key, agent in agents.items()}
-    ways |= {"tuned": contest.way(Policy(), measurements)} if measurements else {}
-    timing.card_lock = filelock.FileLock(lock)
-    plans |= {key: contest.plan_of(way) for key, way in ways.items()}
+    plans |= {key: contest.plan_of(way) for key, way in ways.items() if key not in plans}
+    keep_to()  # The cores that other models have left free can assemble what is to be measured.
+    if measurements:
+        timing.card_lock = filelock.FileLock(lock)
+        ways["tuned"] = contest.way(Policy(), measurements)
+        plans["tuned"] = contest.plan_of(ways["tuned"])
     firsts = {plan: key for key, plan in reversed(plans.items())}  # Equal plans are timed once.
     # Without dropout it is another graph, for which a measured search would start again.
     checked = [ways[key] for key in firsts.values() if key != "tuned" or not case.has_dropout]
@@ -95,7 +98,6 @@ def _steps(
     case.model.zero_grad()
     torch.cuda.empty_cache()
     yield found
-    keep_to()
     exact = exact_results(name, device)
     eager, errors = case.results(case.forward), []
     for way in checked:

@@ -31,7 +31,7 @@ from ..harness.results import commit, interval, row
 from ..harness.workers import Outcome, Workers
 from .learning_worker import Contest
 
-DEFAULT, SEEDS, MEASUREMENTS = "model-search", 3, 500
+DEFAULT, SEEDS, MEASUREMENTS = "ppo", 3, 500
 TRIES = {
     "proposals": [0, 2, 4, 8],
     "random": [1, 2, 4, 8, 16, 32, 64],

@@ -18,7 +18,7 @@ from .survey import Survey
 
 
 class ClockedPolicy(Policy):
-    """It adds up the time that it takes to answer, which is what `Greedy` gets."""
+    """It adds up the CPU time that it takes to answer, which is what `Greedy` gets."""
 
     seconds = 0.0
 
@@ -28,9 +28,9 @@ class ClockedPolicy(Policy):
             setattr(self, name, functools.partial(self._answer_to, getattr(self, name)))
 
     def _answer_to(self, method: Callable[..., Any], *question: Any) -> Any:
-        start = time.perf_counter()
+        start = time.thread_time()
         answer = method(*question)
-        self.seconds += time.perf_counter() - start
+        self.seconds += time.thread_time() - start
         return answer
 
 
@@ -47,9 +47,9 @@ class Greedy(Search):
     def decide(self, graph: Graph) -> Fusion:
         survey, targets = Survey(graph), dict.fromkeys(graph.devices, self.costs.target)
         excerpts = KernelExcerpts(survey, self._scheduler, Estimator(self.costs), targets)
-        decisions, end = survey.decisions, time.perf_counter() + self._seconds
+        decisions, end = survey.decisions, time.thread_time() + self._seconds
         actions = dict.fromkeys(range(len(decisions)), 0)
         for number in sorted(actions, key=lambda n: -decisions[n].at_stake):
-            if time.perf_counter() < end:
+            if time.thread_time() < end:
                 actions[number] = excerpts.best(number, actions)
         return survey.fusion(list(actions.values()))

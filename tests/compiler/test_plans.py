@@ -4,6 +4,7 @@ After a wanted change, run this file with PYTHONPATH=tests.
 """
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -39,6 +40,14 @@ def test_the_rule_keeps_a_convolution_of_few_channels_off_tma(channels, takes_tm
     inputs = [torch.empty(x).bfloat16().to(memory_format=torch.channels_last) for x in shapes]
     kernels = h100.kernels_of(torch.nn.functional.conv2d, inputs, agent="rule")
     assert ("TMA" in kernels[-1].schedule) == takes_tma
+
+
+@pytest.mark.parametrize("channels", [72, 144, 160, 288, 576])
+def test_the_parts_of_a_column_sum_leave_no_wave_nearly_empty(channels):
+    x = torch.empty(64 * 56 * 56, channels, dtype=torch.bfloat16)
+    first, _ = h100.kernels_of(lambda x: x.sum(0), [x], agent="rule")
+    each = first.grid / h100.H100.multiprocessors
+    assert each / math.ceil(each) > 0.8
 
 
 if __name__ == "__main__":
