@@ -60,18 +60,18 @@ class Nearest(Proposer):
         tasks, best = set(SPLITS["train"]), dict[Any, Any]()
         for row in sorted(timings.rows, key=lambda x: -x.seconds):
             best |= {row.facts: row.choice} if row.task in tasks else {}
-        found = defaultdict[type, list[Any]](list)
+        found = defaultdict[tuple[type, int], list[Any]](list)
         for facts, choice in best.items():
-            found[type(facts)].append((facts.context, choice))
+            found[type(facts), len(facts.context)].append((facts.context, choice))
         self._known = {
             kind: (np.log2(1 + np.array([x for x, _ in own], float)), [x for _, x in own])
             for kind, own in found.items()
         }
 
     def searched(self, menu: Menu, count: int) -> list[int]:
-        if type(menu.facts) not in self._known:
+        if (kind := (type(menu.facts), len(menu.context))) not in self._known:
             return [menu.rule]
-        contexts, choices = self._known[type(menu.facts)]
+        contexts, choices = self._known[kind]
         distances = np.square((contexts - menu.context) / contexts.std(0).clip(0.25)).sum(1)
         rows = {tuple(x): n for n, x in enumerate(menu.choices.T.tolist())}
         found = (rows[choices[n]] for n in distances.argsort()[:2000] if choices[n] in rows)

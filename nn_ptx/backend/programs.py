@@ -17,28 +17,22 @@ from ...compiler.executable.executable import CompiledKernel, Executable, from_j
 from ...compiler.executable.formulas import Formula
 from ...compiler.executable.loading import graph_of, loaded, unload_unused
 from ...compiler.executable.runner import Runner
-from ...compiler.graph.graph import Graph
 from ...compiler.pipeline import Compiler
 from ...compiler.pipeline import prepared as prepared_graph
-from ...compiler.scheduling.learned.chooser import Chooser
-from ...compiler.scheduling.learned.measuring import Kernels, PlanTimer, measured, quickest_fusion
+from ...compiler.scheduling.learned.measuring import measured, quickest_fusion
 from ...compiler.scheduling.learned.policy import Proposer
-from ...compiler.target import Targets
 from ...files import cached_bytes
-from ...grammar.kernels.program import ATOMIC
 from ...runtime import prepared
 from ..tensors import without_collection
 from . import settings
 from .options import NAMED_AGENTS, Options
 from .running.host import TorchHost
-from .running.timing import kernel_seconds
+from .running.tuning import Around, plan_timer
 from .sizes.interpreting import Bucket, Interpreter, PinError
 from .tracing.listing import Listing, Source
 from .tracing.tracer import Layout, Tracer
-from .trees import copies
 
 _ONE_AT_A_TIME = threading.RLock()
-Around = Callable[[CompiledKernel, prepared.Launch], prepared.Launch]
 
 
 @dataclasses.dataclass
@@ -101,42 +95,6 @@ def fingerprint() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _timer(graph: Graph, targets: Targets, tracer: Tracer, given: Sequence[Any]) -> PlanTimer:
-    """Returns a timer that runs each plan with a new kernel, on copies of the inputs."""
-    planner = Compiler(targets, Usage(is_timed=True))
-    seconds: dict[tuple[str, int, Sequence[int]], float] = {}
-
-    def around(kernel: CompiledKernel, launch: prepared.Launch) -> prepared.Launch:
-        def measure(stream: int, *pointers: int) -> None:
-            key = kernel.ptx, kernel.grid, kernel.numbers
-            # A scatter must add only once, since its sums may serve as indices.
-            if key in seconds or f"{ATOMIC}." in kernel.sass and not kernel.multiplications:
-                seconds.setdefault(key, kernel.bytes_moved / Target.bytes_a_second)
-                launch(stream, *pointers)
-            else:
-                seconds[key] = kernel_seconds(kernel.device, launch, pointers)
-
-        return measure
-
-    def timed(executable: Executable) -> list[float]:
-        keys = [(kernel.ptx, kernel.grid, kernel.numbers) for kernel in executable.kernels]
-        if set(keys) - seconds.keys():
-            with torch.random.fork_rng([device for device in targets if device != "cpu"]):
-                Program(executable, tracer.fallbacks).load(around)(copies(given))
-        return [seconds[key] for key in keys]
-
-    def timer(agents: Sequence[Chooser]) -> list[Kernels]:
-        plans = [planner.plan(graph, agent) for agent in agents]
-        on_gpu = [x for plan in plans for x in plan.executable.kernels if x.device != "cpu"]
-        _held = loaded(on_gpu)  # They assemble side by side, and stay loaded while they are timed.
-        return [
-            list(zip(agent.behind(plan.schedules), timed(plan.executable), strict=True))
-            for agent, plan in zip(agents, plans, strict=True)
-        ]
-
-    return timer
-
-
 def compiled(
     module: Callable[..., Any] | Bucket,
     inputs: Sequence[Any],
@@ -156,7 +114,11 @@ def compiled(
     targets = {name: target_of(name) for name in devices if name.startswith(("cpu", "cuda"))}
     agent = options.new_agent()
     if options.measurements and isinstance(agent, Proposer):
-        count, timer = options.measurements, _timer(graph, targets, tracer, given)
+
+        def load(executable: Executable, around: Around) -> Callable[..., Any]:
+            return Program(executable, tracer.fallbacks).load(around)
+
+        count, timer = options.measurements, plan_timer(graph, targets, given, load)
         fusion = quickest_fusion(agent, count, timer, prepared_graph(graph, agent, targets))
         agent = measured(agent, count, timer, fusion)
     donated = {position for position, layout in layouts.items() if layout.is_donated}

@@ -12,6 +12,7 @@ from sb3_contrib import MaskablePPO
 
 from ptxgym.agents.scheduling import load_policy
 from ptxgym.agents.scheduling.fit import validated
+from ptxgym.agents.scheduling.searches import Nearest
 from ptxgym.benchmarks import run_suite
 from ptxgym.benchmarks.suites import learning
 from ptxgym.cli import main
@@ -171,6 +172,13 @@ def test_collecting_on_ray(tmp_path, capsys):
 def test_bad_input_is_named(tmp_path, capsys, arguments, cause):
     status, found = learn(capsys, tmp_path, *arguments)
     assert status == 2 and cause in found["error"]
+
+
+def test_the_nearest_kernel_is_one_of_the_same_kind():
+    """A norm's bands and attention both have plain estimates, but other facts."""
+    nearest = Nearest(Timings.load(SHIPPED_TIMINGS))
+    kernels = planned("norm-gradients-2000", nearest, Target()).executable.kernels
+    assert any("bands" in x.schedule for x in kernels)
 
 
 def test_a_damaged_policy_is_named(tmp_path):

@@ -54,6 +54,12 @@ def test_a_kernel_is_timed_in_a_graph(card):
     assert card.log == "a" + f"({'a' * 10})|" * 6
 
 
+def test_a_single_launch_is_queued_behind_a_wait(card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda _: card.work("w", 1)())
+    assert timing.timed_launch("cuda:0", card.work("a", 1e-5))() == pytest.approx(1e-5)
+    assert card.log == "w||a|"
+
+
 @pytest.mark.parametrize(("seconds", "calls", "rounds"), [(9e-4, 2, 5), (0.03, 1, 3)])
 def test_whole_calls_take_turns_outside_graphs(card, seconds, calls, rounds):
     works = {"ours": card.work("a", 1e-5), "peer": card.work("b", seconds)}

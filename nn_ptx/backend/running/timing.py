@@ -1,6 +1,6 @@
 """Times one kernel, or whole calls side by side, on PyTorch's stream. It needs no PyCUDA."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from ...tensors import captured, without_collection
 from .host import stream_getter
 
 _CALLS, _SAMPLE_SECONDS = 10, 2e-3
+_HEAD_START_CYCLES = 300_000  # in which the host queues a launch and its events
 # Processes that time kernels on one card can put a lock here, and so take turns.
 card_lock: AbstractContextManager[object] = nullcontext()
 
@@ -42,8 +43,22 @@ def kernel_seconds(device: str, launch: Launch, pointers: Sequence[int]) -> floa
             return Timer(HostEvent).seconds(work)
     work()
     timer = Timer(partial(_StreamEvent, device), samples=5, calls=_CALLS)
-    with torch.cuda.device(device), card_lock:
+    with torch.cuda.device(device):
         return timer.seconds(work, partial(captured, device))
+
+
+def timed_launch(device: str, work: Work) -> Callable[[], float]:
+    """Launches once, with the caches as the kernels before left them. The result reads the time."""
+    if device == "cpu":
+        clock = HostEvent
+    else:
+        clock = partial(_StreamEvent, device)
+        with torch.cuda.device(device):
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+    idle, start = clock(), clock()  # An event takes time too.
+    work()
+    end = clock()
+    return lambda: max(end.seconds_since(start) - start.seconds_since(idle), 0)
 
 
 def call_times(device: torch.device, works: Mapping[str, Work]) -> dict[str, float]:

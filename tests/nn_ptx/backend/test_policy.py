@@ -10,7 +10,8 @@ import torch
 from torch.nn import functional
 
 from ptxgym.compiler import Policy, Proposer, Rule, Search
-from ptxgym.nn_ptx.backend import Options, programs
+from ptxgym.nn_ptx.backend import Options
+from ptxgym.nn_ptx.backend.running import timing
 
 
 def last_allowed(_, mask):
@@ -46,7 +47,7 @@ def test_ppo_is_the_default_and_the_learned_agents_have_schedules_of_their_own(a
 
 
 def test_the_quickest_of_different_proposals_is_kept(agrees, monkeypatch):
-    timed, seconds = [], programs.kernel_seconds
+    timed, seconds = [], timing.kernel_seconds
 
     def third_is_quickest(device, launch, pointers):
         timed.append(seconds(device, launch, pointers))
@@ -60,10 +61,41 @@ def test_the_quickest_of_different_proposals_is_kept(agrees, monkeypatch):
         return a.square().sum(1)
 
     x = torch.randn(70, 900)
-    monkeypatch.setattr(programs, "kernel_seconds", third_is_quickest)
+    monkeypatch.setattr(timing, "kernel_seconds", third_is_quickest)
     (kept,) = agrees(function, x, agent=Policy(), measurements=4)
     assert len(timed) == 4 and min(timed) > 0
     assert kept.schedule == agrees(function, x, agent=Third())[0].schedule
+
+
+def test_a_large_kernel_is_timed_once_in_each_run_of_its_plan(agrees, monkeypatch):
+    """One stray sample does not decide."""
+    samples = iter([5, 5, 5, 9, 1, 1, 0, 3, 3])
+
+    def scripted(device, work):
+        work()
+        seconds = next(samples)
+        return lambda: seconds
+
+    class Second(Policy):
+        def pick(self, menu):
+            return self.proposals(menu, 3)[1]
+
+    x = torch.randn(1100, 1024)
+    monkeypatch.setattr(timing, "timed_launch", scripted)
+    monkeypatch.setattr(timing, "kernel_seconds", lambda *_: pytest.fail("it ran in a loop"))
+    (kept,) = agrees(torch.sin, x, agent=Policy(), measurements=3)
+    assert next(samples, None) is None
+    assert kept.schedule == agrees(torch.sin, x, agent=Second())[0].schedule
+
+
+def test_measuring_a_scatter_keeps_its_sums_fit_to_be_indices(place):
+    def function(table, places):
+        counts = torch.zeros(4, dtype=torch.long, device=place).index_add(0, places, places * 0 + 1)
+        return table[counts]
+
+    inputs = torch.randn(301, 4096, device=place), torch.zeros(300, device=place).long()
+    tuned = torch.compile(function, backend="ptxgym", mode="max-autotune")
+    assert torch.equal(tuned(*inputs), function(*inputs))
 
 
 @pytest.mark.parametrize(("apart", "kernels"), [(0.2, 2), (0.7, 1)])
@@ -78,7 +110,7 @@ def test_a_cut_of_the_agents_own_stays_only_if_it_is_quicker(agrees, monkeypatch
         return times[-1]
 
     times = []
-    monkeypatch.setattr(programs, "kernel_seconds", fixed)
+    monkeypatch.setattr(timing, "kernel_seconds", fixed)
     found = agrees(
         lambda a: a / a.amax(1, True), torch.rand(17, 4096), agent=Apart(), measurements=1
     )

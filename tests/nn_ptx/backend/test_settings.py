@@ -9,8 +9,9 @@ from torch import nn, randint, randn
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ptxgym.nn_ptx.backend import FallbackWarning, accuracy, programs, settings
+from ptxgym.nn_ptx.backend import FallbackWarning, accuracy, settings
 from ptxgym.nn_ptx.backend.explaining import recording
+from ptxgym.nn_ptx.backend.running import timing
 
 
 def compiled(function, **options):
@@ -116,7 +117,7 @@ def test_a_deterministic_product_of_scattered_floats_is_left_to_pytorch():
 
 
 def test_a_deterministic_plan_does_not_depend_on_timings(monkeypatch):
-    monkeypatch.setattr(programs, "kernel_seconds", lambda *_: pytest.fail("it was timed"))
+    monkeypatch.setattr(timing, "kernel_seconds", lambda *_: pytest.fail("it was timed"))
     with deterministic():
         compiled(lambda x: x.sum(1), measurements=4)(randn(9, 300))
 
