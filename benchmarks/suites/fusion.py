@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ...compiler.scheduling.learned.policy import Search
+from ...compiler import Policy
 from ...nn_ptx.backend import accuracy, compile_graph
 from ...nn_ptx.backend.explaining import floor_seconds, recording
 from ...runtime import Device
@@ -24,7 +24,7 @@ from ..harness.results import row
 _INDUCTORS = {"Inductor": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class _Converting(Search):
+class _Converting(Policy):
     def dequantises(self) -> bool:
         return False
 

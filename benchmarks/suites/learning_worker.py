@@ -45,7 +45,7 @@ def _parts(plan: Plan) -> list[tuple[str, Steps]]:
     found: dict[int, tuple[str, Steps]] = {}
     for step in plan.steps:
         pick = step.pick
-        about = (pick.menu.facts, int(pick.menu.branches[pick.row])) if pick else step.kernel
+        about = (pick.menu.facts, pick.branch) if pick else step.kernel
         key = hashlib.sha256(repr(about).encode()).hexdigest()[:12]
         found.setdefault(id(pick or step), (key, []))[1].append(step)
     return [*found.values()]

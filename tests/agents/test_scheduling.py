@@ -16,12 +16,15 @@ from ptxgym.agents.scheduling.searches import Nearest
 from ptxgym.benchmarks import run_suite
 from ptxgym.benchmarks.suites import learning
 from ptxgym.cli import main
-from ptxgym.compiler import Policy, Target
+from ptxgym.compiler import Policy, Search, Target
+from ptxgym.compiler.pipeline import fuse, schedule
+from ptxgym.compiler.scheduling.learned.measuring import measured
 from ptxgym.compiler.scheduling.learned.menus import KINDS
 from ptxgym.compiler.scheduling.learned.networks import POLICY, SHIPPED
 from ptxgym.envs.compiling.models.library import load_tasks
-from ptxgym.envs.compiling.tasks import SPLITS, planned
+from ptxgym.envs.compiling.tasks import SPLITS, graph_of, planned
 from ptxgym.envs.compiling.timings import SHIPPED_TIMINGS, Timings
+from support.h100 import H100
 
 
 def returns(act, **options):
@@ -179,6 +182,28 @@ def test_the_nearest_kernel_is_one_of_the_same_kind():
     nearest = Nearest(Timings.load(SHIPPED_TIMINGS))
     kernels = planned("norm-gradients-2000", nearest, Target()).executable.kernels
     assert any("bands" in x.schedule for x in kernels)
+
+
+@pytest.mark.parametrize(("left_seconds", "is_kept"), [(1e-9, False), (1, True)])
+def test_measuring_times_the_work_that_a_row_leaves_to_other_kernels(left_seconds, is_kept):
+    """Attention's gradients are one kernel or two. The first of the two always looks quick."""
+    graph, targets = graph_of("attention-gradients-2001", H100), {"cpu": H100}
+
+    def picks_of(agent):
+        return agent.behind(schedule(fuse(graph, agent, targets), agent, targets))
+
+    first = {pick.menu.facts: pick.branch for pick in picks_of(Search()) if pick}
+
+    def seconds(pick):
+        if not pick or pick.menu.facts not in first:
+            return left_seconds if pick else 0
+        return 1e-3 if pick.branch == first[pick.menu.facts] else 1e-9
+
+    def timer(agents):
+        return [[(pick, seconds(pick)) for pick in picks_of(agent)] for agent in agents]
+
+    chosen = picks_of(measured(Search(), 8, timer))
+    assert ({pick.menu.facts: pick.branch for pick in chosen if pick} == first) == is_kept
 
 
 def test_a_damaged_policy_is_named(tmp_path):

@@ -66,6 +66,11 @@ class Pick(NamedTuple):
     def choice(self) -> tuple[int, ...]:
         return tuple(self.menu.choices[:, self.row].tolist())
 
+    @property
+    def branch(self) -> int:
+        """Rows of one branch leave the same work to later kernels."""
+        return int(self.menu.branches[self.row])
+
 
 class Fusion(NamedTuple):
     """All that is decided about a whole graph, by the ids of its arrays."""
@@ -110,7 +115,7 @@ class Chooser(Rule):
         return elements < self.least_elements * (1 if target.is_gpu else 16)
 
     def _picked(self, menu: Menu) -> Pick:
-        self.picks.append(Pick(menu, self.pick(menu)))
+        self.picks.append(Pick(menu, int(self.pick(menu))))
         return self.picks[-1]
 
     def _answer(self, question: Question | None) -> int:

@@ -54,16 +54,25 @@ def summed(kernels: Iterable[tuple[Pick | None, float]]) -> list[tuple[Pick, flo
 
 def _quickest(
     proposer: Proposer, count: int, timer: PlanTimer, cuts_by_rule: bool, fusion: Fusion | None
-) -> tuple[Chooser, bool]:
-    """Also returns whether any cut or layout was not the rule's."""
+) -> tuple[list[Chooser], bool]:
+    """One or two agents, and whether any cut or layout was not the rule's.
+
+    A row may leave work to later kernels, whose time is only an estimate. So a second agent keeps
+    to the rows that leave the same work as the first proposal does.
+    """
     agents = [Taking(proposer, count, rank, cuts_by_rule, fusion) for rank in range(count)]
     timed = [
         (x + y.menu.later_seconds[y.row], y) for plan in timer(agents) for y, x in summed(plan)
     ]
-    slowest_first = sorted(timed, key=operator.itemgetter(0), reverse=True)
-    agents[0].settled = {x.menu.facts: x.row for _, x in slowest_first}
+    slowest_first = [x for _, x in sorted(timed, key=operator.itemgetter(0), reverse=True)]
+    branches = {x.menu.facts: x.branch for x in agents[0].picks}
+    alike = [x for x in slowest_first if branches.get(x.menu.facts, x.branch) == x.branch]
+    bold, safe = (Taking(proposer, count, 0, cuts_by_rule, fusion) for _ in range(2))
+    bold.settled = {x.menu.facts: x.row for x in slowest_first}
+    safe.settled = {x.menu.facts: x.row for x in alike}
     cuts = (x for agent in agents for x in agent.picks if x.menu.kind not in KERNEL_KINDS)
-    return agents[0], any(cut.row != cut.menu.rule for cut in cuts)
+    found: list[Chooser] = [bold] if bold.settled == safe.settled else [bold, safe]
+    return found, any(cut.row != cut.menu.rule for cut in cuts)
 
 
 def quickest_fusion(
@@ -94,9 +103,10 @@ def measured(
 
     If the proposer's cuts or layouts are not the rule's, the graph is tried both ways.
     """
-    own, differs = _quickest(proposer, count, timer, False, fusion)
-    if not differs:
-        return own
-    both = own, _quickest(proposer, count, timer, True, fusion)[0]
-    totals = [sum(seconds for _, seconds in plan) for plan in timer(both)]
-    return both[totals[1] < totals[0]]
+    agents, differs = _quickest(proposer, count, timer, False, fusion)
+    if differs:
+        agents += _quickest(proposer, count, timer, True, fusion)[0]
+    if len(agents) == 1:
+        return agents[0]
+    totals = [sum(seconds for _, seconds in plan) for plan in timer(agents)]
+    return agents[totals.index(min(totals))]
