@@ -1,4 +1,4 @@
-"""Draws the README's pictures from the results: `python -m ptxgym.benchmarks.pictures FOLDER`."""
+"""Draws pictures from the results: `python -m ptxgym.benchmarks.pictures FOLDER`."""
 
 import statistics
 import sys
@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from ..files import new_figure, write_figure
 from .harness.results import recorded
+from .suites import learning
 from .suites.kernelbench import level_and_number
 
 _SIZE = (5.4, 3.4)  # inches, so that the two fit side by side
@@ -69,3 +70,4 @@ def speedups() -> Figure:
 if __name__ == "__main__":
     write_figure(Path(sys.argv[1], "curve.png"), learning_curve())
     write_figure(Path(sys.argv[1], "speedups.png"), speedups())
+    learning.plot(recorded("learning"), Path(sys.argv[1], "learning.png"))

@@ -22,7 +22,6 @@ _LAYOUTS = {  # where the manual does not show what the suite's command prints
     "models-inference": partial(report, "models"),
     "models-training": partial(report, "models"),
     "operations": operations.without_drawn_rows,
-    "operations-attention": operations.summary,
     "reward": reward.summary,
     "sizes": sizes.without_kernel_rows,
 }
