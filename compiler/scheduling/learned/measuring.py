@@ -67,11 +67,13 @@ def _quickest(
     slowest_first = [x for _, x in sorted(timed, key=operator.itemgetter(0), reverse=True)]
     branches = {x.menu.facts: x.branch for x in agents[0].picks}
     alike = [x for x in slowest_first if branches.get(x.menu.facts, x.branch) == x.branch]
-    bold, safe = (Taking(proposer, count, 0, cuts_by_rule, fusion) for _ in range(2))
-    bold.settled = {x.menu.facts: x.row for x in slowest_first}
-    safe.settled = {x.menu.facts: x.row for x in alike}
+    any_branch, same_branch = (Taking(proposer, count, 0, cuts_by_rule, fusion) for _ in range(2))
+    any_branch.settled = {x.menu.facts: x.row for x in slowest_first}
+    same_branch.settled = {x.menu.facts: x.row for x in alike}
+    found: list[Chooser] = [any_branch]
+    if same_branch.settled != any_branch.settled:
+        found.append(same_branch)
     cuts = (x for agent in agents for x in agent.picks if x.menu.kind not in KERNEL_KINDS)
-    found: list[Chooser] = [bold] if bold.settled == safe.settled else [bold, safe]
     return found, any(cut.row != cut.menu.rule for cut in cuts)
 
 
